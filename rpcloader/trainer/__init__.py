@@ -1,0 +1,1 @@
+"""The training side: pool, scheduler, dataset handles and the loader."""

@@ -1,0 +1,1 @@
+"""What the trainer and the nodes share. Imports neither side."""
