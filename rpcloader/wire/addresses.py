@@ -1,0 +1,312 @@
+"""Reads the ways to name nodes: addresses, ranges, `local`, host files and announce folders."""
+
+import codecs
+import ipaddress
+import itertools
+import math
+import os
+import re
+import stat
+import unicodedata
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+DEFAULT_PORT = 6543
+MAX_NODES = 4096
+MAX_HOST_FILE_BYTES = 1024 * 1024
+WORKERS_VARIABLE = "RPCLOADER_WORKERS"
+
+_FORMS = "host, host:port, [::1]:port, node[01-04,07]:port, local, local:4 or @PATH"
+_QUOTES = "\"'\u2018\u2019\u201c\u201d"
+# Whatever this doesn't match separates entries: white space, commas, semicolons and quotes.
+_TOKEN = re.compile(
+    rf"""
+      \#.*                                          # a comment
+    | (?:max[-_])?slots \s*=\s* [0-9]+ (?![^\s,;\#{_QUOTES}])  # MPI's count; launchers decide ours
+    | (?P<entry>
+        (?:@"|"@) [^"]* " | (?:@'|'@) [^']* '       # a quoted path
+      | @ [^\s,]*
+      | (?: \[ [^\[\]\#]* \] | [^\s,;\#{_QUOTES}] )+  # commas in brackets belong to a range
+    )
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+_LOCAL = re.compile(r"local(?::(.*))?", re.IGNORECASE)
+_HOST_AND_PORT = re.compile(r"(?:\[(?P<ipv6>[^\]]*:[^\]]*)\]|(?P<host>[^:]*))(?::(?P<port>[^:]*))?")
+_HOST_NAME = re.compile(r"(?:\w[\w-]{0,62}\.)*\w[\w-]{0,62}\.?", re.ASCII)
+_RANGE_GROUP = re.compile(r"\[([^\[\]:]*)\]")  # With a colon it is an IPv6 address.
+_RANGE_PART = re.compile(r"\s*([0-9]{1,18})\s*(?:-\s*([0-9]{1,18})\s*)?")
+_NUMBER = re.compile(r"[0-9]{1,9}")
+
+
+class Address(NamedTuple):
+    """Where a node listens."""
+
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class Local(NamedTuple):
+    """A node on this machine, with this many workers if the user said."""
+
+    workers: int | None
+
+
+@dataclass(frozen=True)
+class WorkerList:
+    """The nodes that a user named, and the folders where more may announce themselves."""
+
+    addresses: tuple[Address, ...]
+    local: Local | None
+    folders: tuple[Path, ...]
+
+
+def parse_workers(spec: str | Iterable[str | tuple[str, int]] | None) -> WorkerList | None:
+    """Read `workers`, or $RPCLOADER_WORKERS if that is None. None if neither names anything."""
+    source = "workers"
+    if spec is None:
+        source, spec = f"${WORKERS_VARIABLE}", os.environ.get(WORKERS_VARIABLE)
+        if spec is None:
+            return None
+    collector = _Collector()
+    with _errors_prefixed(source):
+        if isinstance(spec, str):
+            collector.add_text(spec)
+        elif _is_host_and_port(spec) or isinstance(spec, bytes) or not isinstance(spec, Iterable):
+            collector.add_item(spec)
+        else:
+            for item in spec:
+                collector.add_item(item)
+    return collector.finish(source)
+
+
+def parse_address(text: str) -> Address:
+    """Read one node's address: `host`, `host:port`, `tcp://host:port` or `[::1]:port`."""
+    entry = _without_invisibles(text).strip()
+    with _errors_prefixed(f"bad address {_shown(entry)}"):
+        if _LOCAL.fullmatch(entry) or entry.startswith("@") or _RANGE_GROUP.search(entry):
+            raise ValueError("one node's address is needed here; write host or host:port")
+        return _split_address(entry)
+
+
+def read_host_file(path: str | os.PathLike[str]) -> WorkerList:
+    """Read a file of entries. A relative @PATH in it starts from the file's own folder."""
+    absolute = Path(path).absolute()
+    collector = _Collector()
+    collector.add_file(absolute)
+    return collector.finish(f"the host file {absolute}")
+
+
+def checked_address(host: str, port: int) -> Address:
+    """An address in its one spelling, so that equal addresses compare equal."""
+    if not 1 <= port <= 65535:
+        raise ValueError(f"the port must be from 1 to 65535, not {port}")
+    if ":" in host:
+        try:
+            return Address(str(ipaddress.IPv6Address(host.strip("[]"))), port)
+        except ValueError:
+            raise ValueError("not an IPv6 address; write one like [::1]:6543") from None
+    # The resolver would take 6543, 10.1 or 010.0.0.1 for some other machine's address.
+    if re.fullmatch(r"[0-9.]+", host):
+        try:
+            return Address(str(ipaddress.IPv4Address(host)), port)
+        except ValueError:
+            raise ValueError(
+                "neither a host name nor an IPv4 address like 10.0.0.1; "
+                "a port is joined to its host, as in node01:6543"
+            ) from None
+    if "/" in host:
+        raise ValueError('a path is written @PATH, or @"PATH" if it has spaces or commas')
+    if len(host) > 253 or not _HOST_NAME.fullmatch(host):
+        raise ValueError(f"not a host name; write {_FORMS}")
+    return Address(host.lower(), port)
+
+
+class _Collector:
+    """Gathers entries in order, without repeats, through any files that they name."""
+
+    def __init__(self) -> None:
+        self._addresses: dict[Address, None] = {}
+        self._folders: dict[Path, None] = {}
+        self._local: Local | None = None
+        self._files_open: set[str] = set()
+        self._files_read: set[str] = set()
+
+    def finish(self, source: str) -> WorkerList:
+        if not (self._addresses or self._folders) and self._local is None:
+            raise ValueError(f"{source} is empty; name at least one node, as {_FORMS}")
+        return WorkerList(tuple(self._addresses), self._local, tuple(self._folders))
+
+    def add_item(self, item: object) -> None:
+        if isinstance(item, str):
+            if item.startswith("@") and "," not in item:  # One path, spaces and all.
+                self._add_entry(item.strip(), Path())
+            else:
+                self.add_text(item)
+        elif isinstance(item, tuple | list) and _is_host_and_port(item):
+            with _errors_prefixed(f"bad entry {_shown(tuple(item))}"):
+                self._add_address(checked_address(*item))
+        elif isinstance(item, os.PathLike):
+            raise ValueError(f"bad entry {item!r}: write a path as '@{os.fspath(item)}'")
+        else:
+            raise ValueError(f"bad entry {_shown(item)}: give (host, port) or a string: {_FORMS}")
+
+    def add_text(self, text: str, relative_to: Path = Path()) -> None:
+        for token in _TOKEN.finditer(_without_invisibles(text)):
+            if token["entry"]:
+                self._add_entry(token["entry"], relative_to)
+
+    def add_file(self, path: Path) -> None:
+        identity = os.path.realpath(path)
+        if identity in self._files_open:
+            raise ValueError(f"the host file {path} includes itself; remove this entry")
+        if identity in self._files_read:
+            return
+        self._files_open.add(identity)
+        text = _without_invisibles(_read_text(path))
+        lines = re.split(r"\r\n|[\r\n\x85\u2028\u2029]", text)
+        if not any(token["entry"] for line in lines for token in _TOKEN.finditer(line)):
+            raise ValueError(f"the host file {path} is empty; name at least one node, as {_FORMS}")
+        for number, line in enumerate(lines, start=1):
+            with _errors_prefixed(f"{path}, line {number}"):
+                self.add_text(line, path.parent)
+        self._files_open.remove(identity)
+        self._files_read.add(identity)
+
+    def _add_entry(self, entry: str, relative_to: Path) -> None:
+        if entry.lstrip(_QUOTES).startswith("@"):
+            self._add_path(entry.lstrip(_QUOTES)[1:].strip(_QUOTES), relative_to)
+            return
+        with _errors_prefixed(f"bad entry {_shown(entry)}"):
+            if local := _LOCAL.fullmatch(entry):
+                self._add_local(local[1])
+            else:
+                for expanded in _expand_ranges(entry):
+                    self._add_address(_split_address(expanded))
+
+    def _add_path(self, text: str, relative_to: Path) -> None:
+        if not text:
+            raise ValueError("bad entry '@': put a host file or a folder right after the @")
+        path = (relative_to / os.path.expanduser(text)).absolute()
+        if os.path.isdir(path) or not os.path.exists(path):
+            self._folders[path] = None
+        else:
+            self.add_file(path)
+
+    def _add_local(self, count: str | None) -> None:
+        if count is not None and not (_NUMBER.fullmatch(count) and int(count) > 0):
+            raise ValueError("write local, or local:N for N workers, at least 1")
+        local = Local(None if count is None else int(count))
+        if self._local not in (None, local):
+            raise ValueError("local is already named with another number of workers; keep one")
+        self._local = local
+
+    def _add_address(self, address: Address) -> None:
+        self._addresses[address] = None
+        if len(self._addresses) > MAX_NODES:
+            raise ValueError(f"it takes the list over the limit of {MAX_NODES} nodes; name fewer")
+
+
+def _is_host_and_port(item: object) -> bool:
+    match item:
+        case [str(), int() as port]:
+            return not isinstance(port, bool)
+    return False
+
+
+def _split_address(entry: str) -> Address:
+    scheme, separator, rest = entry.partition("://")
+    if separator:
+        if scheme.lower() != "tcp":
+            raise ValueError("the only scheme is tcp://; write host:port")
+        entry = rest.removesuffix("/")
+    parts = _HOST_AND_PORT.fullmatch(entry)
+    if parts is None:
+        raise ValueError("too many colons; write host:port, or [::1]:port for IPv6")
+    port = str(DEFAULT_PORT) if parts["port"] is None else parts["port"]
+    if not _NUMBER.fullmatch(port):
+        raise ValueError("the port must be a number right after the colon, as in node01:6543")
+    return checked_address(parts["ipv6"] or parts["host"], int(port))
+
+
+def _expand_ranges(entry: str) -> Iterator[str]:
+    """SLURM's notation: `r[1-2]n[08-10,12]` is r1n08, r1n09, r1n10, r1n12, r2n08 and so on."""
+    pieces = _RANGE_GROUP.split(entry)
+    literals = pieces[::2]
+    groups = [[_parse_range(part) for part in group.split(",")] for group in pieces[1::2]]
+    if math.prod(sum(len(numbers) for numbers, _ in group) for group in groups) > MAX_NODES:
+        raise ValueError(f"it names more than the limit of {MAX_NODES} nodes; narrow the range")
+    choices = [
+        [str(number).zfill(width) for numbers, width in group for number in numbers]
+        for group in groups
+    ]
+    for chosen in itertools.product(*choices):
+        yield "".join(map("".join, zip(literals, (*chosen, ""), strict=True)))
+
+
+def _parse_range(part: str) -> tuple[range, int]:
+    """The numbers of `08-10` or `12`, and the width that they are padded to."""
+    bounds = _RANGE_PART.fullmatch(part)
+    if bounds is None:
+        raise ValueError("brackets hold numbers and ranges, as in node[01-04,07]")
+    first, last = bounds[1], bounds[2] or bounds[1]
+    if int(first) > int(last):
+        raise ValueError(f"the range runs backwards; write {last}-{first}")
+    return range(int(first), int(last) + 1), len(first)
+
+
+def _read_text(path: Path) -> str:
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):  # Opening a FIFO could block for ever.
+            raise ValueError(f"the host file {path} is not a regular file; save the list in one")
+        with path.open("rb") as file:
+            content = file.read(MAX_HOST_FILE_BYTES + 1)
+    except OSError as error:
+        raise ValueError(
+            f"can't read the host file {path}: {error.strerror}; check its path and permissions"
+        ) from error
+    if len(content) > MAX_HOST_FILE_BYTES:
+        raise ValueError(
+            f"{path} is too large for a host file (over {MAX_HOST_FILE_BYTES} bytes); "
+            "check the path"
+        )
+    text = _decode(content)
+    if "\0" in text:
+        raise ValueError(f"the host file {path} is not plain text; save it as UTF-8")
+    return text
+
+
+def _decode(content: bytes) -> str:
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return content.decode("utf-16", errors="replace")
+    try:
+        return content.decode("utf-8")
+    except UnicodeDecodeError:
+        # Host names are ASCII, so the guess matters only to comments, spaces and quotes.
+        return content.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="replace")
+
+
+def _without_invisibles(text: str) -> str:
+    """Drop byte-order marks, zero-width spaces and the like, which come along with pasted text."""
+    if text.isascii():
+        return text
+    return "".join(character for character in text if unicodedata.category(character) != "Cf")
+
+
+def _shown(entry: object) -> str:
+    text = repr(entry)
+    return text if len(text) <= 100 else f"{text[:100]}..."
+
+
+@contextmanager
+def _errors_prefixed(place: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{place}: {error}") from error.__cause__
