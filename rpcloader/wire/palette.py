@@ -34,9 +34,8 @@ _ITEMSIZES = (2, 4, 8)
 _MAX_LEADING_CHANNELS = 4  # A longer first axis is the batch.
 _MAX_SOURCES = 8
 
-_SAMPLE_RUN_ELEMENTS = 16  # Neighbours share a cache line, so they come for free.
-_SAMPLE_RUNS_PER_CHANNEL = 40
-_SAMPLE_FRACTIONS = np.random.default_rng(0).random(MAX_CHANNELS * _SAMPLE_RUNS_PER_CHANNEL)
+# Where a channel is sampled. Enough places for even bfloat16 noise to show over 256 values.
+_SAMPLE_FRACTIONS = np.sort(np.random.default_rng(0).random(640))
 
 # About one multiplier in seven gives 256 values a slot each.
 _SLOT_BITS = 14
@@ -44,7 +43,7 @@ _ODD_MULTIPLIERS = np.random.default_rng(1).integers(2**64, size=256, dtype=np.u
     1
 )
 
-_ENCODE_PIECE_ELEMENTS = 32 * 1024  # Keeps the scratch arrays in the L2 cache.
+_ENCODE_PIECE_ELEMENTS = 64 * 1024  # Keeps the scratch arrays in the L2 cache.
 _DECODE_PIECE_LOOKUPS = 1024 * 1024  # Large, as each piece gives up the GIL twice.
 _MIN_PAIRED_ELEMENTS_PER_CHANNEL = 256 * 1024  # Pays for building a table of pairs.
 _MIN_ROW_LOOKUPS = 4096  # NumPy is slow over a short last axis.
@@ -179,8 +178,7 @@ class _Palette:
         hashes, slot_numbers, found = scratch.shaped(bits.shape, self._word)
         while True:
             np.multiply(bits, self._multiplier, out=hashes, dtype=self._word)
-            np.right_shift(hashes, self._slot_shift, out=found)
-            np.copyto(slot_numbers, found, casting="unsafe")
+            np.right_shift(hashes, self._slot_shift, out=slot_numbers, casting="unsafe")
             self._slots.take(slot_numbers, out=found, mode="wrap")
             found ^= hashes
             if not np.bitwise_or.reduce(found, axis=None) & self._mismatch_mask:
@@ -208,7 +206,9 @@ class _Palette:
 
     def _vacant_slots(self) -> _Bits:
         # Each differs from every hash that leads to it, in the lowest bit of the slot number.
-        slots: _Bits = (np.arange(2**_SLOT_BITS, dtype=self._word) ^ 1) << self._slot_shift
+        slots = np.arange(2**_SLOT_BITS, dtype=self._word)
+        slots ^= self._word(1)
+        slots <<= self._slot_shift
         return slots
 
 
@@ -216,7 +216,7 @@ class _Scratch:
     """Working memory for one piece, which all of a tensor's pieces share."""
 
     def __init__(self) -> None:
-        self._rows = np.empty((3, _ENCODE_PIECE_ELEMENTS), np.uint64)
+        self._rows = tuple(np.empty((3, _ENCODE_PIECE_ELEMENTS), np.uint64))
 
     def shaped(
         self, shape: tuple[int, ...], word: type[np.unsignedinteger[Any]]
@@ -298,21 +298,14 @@ def _candidate_layouts(itemsize: int, shape: tuple[int, ...]) -> list[Layout]:
 
 def _screen(bits: _Bits, layouts: list[Layout]) -> tuple[Layout, list[_Bits]] | None:
     """Return the layout that a sample fits best and each channel's sampled values, if any fits."""
-    most_channels = max(channels for _, _, channels, _ in layouts)
-    fractions = _SAMPLE_FRACTIONS[: most_channels * _SAMPLE_RUNS_PER_CHANNEL]
-    run_starts = (fractions * (bits.size - _SAMPLE_RUN_ELEMENTS)).astype(np.intp)
-    positions = np.add.outer(run_starts, np.arange(_SAMPLE_RUN_ELEMENTS)).ravel()
-    sample = bits.take(positions)
-    if _distinct(sample).size > most_channels * TABLE_ENTRIES:
-        return None
-
     best, fewest_values = None, TABLE_ENTRIES + 1
     for layout in layouts:
-        _, _, channels, inner = layout
-        channel_of = positions // inner % channels
+        _, outer, channels, inner = layout
+        rows, columns = np.divmod((_SAMPLE_FRACTIONS * (outer * inner)).astype(np.intp), inner)
+        first_channel_positions = rows * (channels * inner) + columns
         sampled = []
         for channel in range(channels):
-            sampled.append(_distinct(sample[channel_of == channel]))
+            sampled.append(_distinct(bits[channel * inner :].take(first_channel_positions)))
             if sampled[-1].size >= fewest_values:
                 break
         else:
@@ -357,33 +350,37 @@ def _look_up(tables: _Bits, keys: _Bits, run: int, out: _Bits) -> None:
     """
     count, entries, width = tables.shape
     all_entries = tables.reshape(-1, width)
-    table_starts = np.arange(count) * entries
+    table_starts = np.arange(0, count * entries, entries, dtype=np.uint32)
     out = out.reshape(-1, width)
-    scratch = np.empty(min(keys.size, _DECODE_PIECE_LOOKUPS), np.intp)
+    # An entry as wide as an index can replace its own index: no scratch, so no need for pieces.
+    in_place = width * tables.itemsize == np.dtype(np.intp).itemsize
+    limit = max(keys.size, _MIN_ROW_LOOKUPS) if in_place else _DECODE_PIECE_LOOKUPS
+    scratch = np.empty(0 if in_place else min(keys.size, limit), np.intp)
     done = 0
-    for piece, starts in _keys_with_table_starts(keys, table_starts, run):
-        indices = scratch[: piece.size]
+    for piece, starts in _keys_with_table_starts(keys, table_starts, run, limit):
+        target = out[done : done + piece.size]
+        indices = target.reshape(-1).view(np.intp) if in_place else scratch[: piece.size]
         np.add(piece, starts, out=indices.reshape(piece.shape))
         # No index is out of range, but the default mode would buffer the output.
-        all_entries.take(indices, axis=0, out=out[done : done + piece.size], mode="wrap")
+        all_entries.take(indices, axis=0, out=target, mode="clip")
         done += piece.size
 
 
 def _keys_with_table_starts(
-    keys: _Bits, table_starts: NDArray[np.intp], run: int
-) -> Iterator[tuple[_Bits, NDArray[np.intp]]]:
+    keys: _Bits, table_starts: _Bits, run: int, limit: int
+) -> Iterator[tuple[_Bits, _Bits]]:
     """Yield successive pieces of `keys`, each with its tables' starts in a broadcastable shape."""
     cycle = table_starts.size * run
     if cycle < _MIN_ROW_LOOKUPS:
         row = np.tile(table_starts.repeat(run), _MIN_ROW_LOOKUPS // cycle)
         whole = keys.size - keys.size % row.size
         grid = keys[:whole].reshape(-1, row.size)
-        for rows, _ in _pieces(len(grid), row.size, _DECODE_PIECE_LOOKUPS):
+        for rows, _ in _pieces(len(grid), row.size, limit):
             yield grid[rows], row
         if whole < keys.size:
             yield keys[whole:], row[: keys.size - whole]
     else:
         grid = keys.reshape(-1, run)
-        for rows, columns in _pieces(len(grid), run, _DECODE_PIECE_LOOKUPS):
+        for rows, columns in _pieces(len(grid), run, limit):
             planes = np.arange(*rows.indices(len(grid)))
             yield grid[rows, columns], table_starts[planes % table_starts.size, np.newaxis]
