@@ -43,7 +43,7 @@ _ODD_MULTIPLIERS = np.random.default_rng(1).integers(2**64, size=256, dtype=np.u
     1
 )
 
-_ENCODE_PIECE_ELEMENTS = 64 * 1024  # Keeps the scratch arrays in the L2 cache.
+_ENCODE_PIECE_ELEMENTS = 64 * 1024  # Keeps the scratch arrays in cache.
 _DECODE_PIECE_LOOKUPS = 1024 * 1024  # Large, as each piece gives up the GIL twice.
 _MIN_PAIRED_ELEMENTS_PER_CHANNEL = 256 * 1024  # Pays for building a table of pairs.
 _MIN_ROW_LOOKUPS = 4096  # NumPy is slow over a short last axis.
@@ -178,7 +178,8 @@ class _Palette:
         hashes, slot_numbers, found = scratch.shaped(bits.shape, self._word)
         while True:
             np.multiply(bits, self._multiplier, out=hashes, dtype=self._word)
-            np.right_shift(hashes, self._slot_shift, out=slot_numbers, casting="unsafe")
+            np.right_shift(hashes, self._slot_shift, out=found)
+            np.copyto(slot_numbers, found, casting="unsafe")
             self._slots.take(slot_numbers, out=found, mode="wrap")
             found ^= hashes
             if not np.bitwise_or.reduce(found, axis=None) & self._mismatch_mask:
