@@ -1,0 +1,106 @@
+"""The three loaders, each opened on the same workload with its default options."""
+
+import gc
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from rpcdataloader import RPCDataloader, RPCDataset
+from torch.utils.data import DataLoader, Dataset
+
+import rpcloader
+from benchmarks.bench import Bench
+from benchmarks.cpu import hold_process_to
+from benchmarks.datasets import SLOWDOWN_VARIABLE
+from benchmarks.processes import STOP_TIMEOUT_S
+from benchmarks.results import RPCDATALOADER, RPCLOADER, TORCH
+from benchmarks.servers import Node, Server
+
+# torch counts the trainer's one core, but its workers run on the other.
+warnings.filterwarnings("ignore", message="This DataLoader will create")
+
+
+@dataclass(frozen=True)
+class Workload:
+    dataset: Callable[[], Dataset]
+    batch_size: int
+    nodes: Sequence[Node] = (Node(),)
+
+
+@contextmanager
+def open_rpcloader(
+    bench: Bench,
+    workload: Workload,
+    *,
+    launchers: Sequence[Server] | None = None,
+    compress: bool | str = "auto",
+    **loader_options: Any,
+) -> Iterator[Iterable]:
+    addresses = [server.address for server in launchers or bench.servers.launchers(workload.nodes)]
+    with (
+        # Wait for every node, or the first round would time a smaller pool.
+        rpcloader.WorkerPool(addresses, min_nodes=len(addresses), compress=compress) as pool,
+        rpcloader.RemoteDataset(pool, workload.dataset) as dataset,
+        rpcloader.RemoteDataLoader(
+            dataset, workload.batch_size, shuffle=True, **loader_options
+        ) as loader,
+    ):
+        yield loader
+
+
+@contextmanager
+def open_torch(bench: Bench, workload: Workload, **loader_options: Any) -> Iterator[Iterable]:
+    slowdowns = [node.slowdown for node in workload.nodes for _ in range(node.workers)]
+    yield DataLoader(
+        workload.dataset(),
+        workload.batch_size,
+        shuffle=True,
+        num_workers=len(slowdowns),
+        worker_init_fn=partial(_join_data_side, bench.cores.data, slowdowns),
+        **loader_options,
+    )
+
+
+def _join_data_side(core: int, slowdowns: Sequence[float], worker_id: int) -> None:
+    hold_process_to(core)
+    os.environ[SLOWDOWN_VARIABLE] = str(slowdowns[worker_id])
+
+
+@contextmanager
+def open_rpcdataloader(bench: Bench, workload: Workload) -> Iterator[Iterable]:
+    servers = bench.servers.rpcdataloader_workers(workload.nodes)
+    # It deals batches to addresses in turn, so a node is listed once for each of its workers.
+    addresses = [
+        server.address
+        for server, node in zip(servers, workload.nodes, strict=True)
+        for _ in range(node.workers)
+    ]
+    dataset = RPCDataset(addresses, workload.dataset)
+    try:
+        yield RPCDataloader(dataset, workload.batch_size, shuffle=True)
+    finally:
+        _release(dataset)
+
+
+def _release(dataset: RPCDataset) -> None:
+    """It frees remote datasets from finalizer threads, which must end while the servers are up."""
+    earlier_threads = set(threading.enumerate())
+    dataset.rrefs.clear()
+    gc.collect()
+    for thread in set(threading.enumerate()) - earlier_threads:
+        thread.join(STOP_TIMEOUT_S)
+
+
+OPENERS = {RPCLOADER: open_rpcloader, TORCH: open_torch, RPCDATALOADER: open_rpcdataloader}
+
+
+def loaders(
+    bench: Bench, workload: Workload, names: Iterable[str] = OPENERS
+) -> dict[str, AbstractContextManager[Iterable]]:
+    """Contenders for `Bench.compare`. Nothing starts until one is entered."""
+    return {name: OPENERS[name](bench, workload) for name in names}

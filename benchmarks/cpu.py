@@ -1,0 +1,60 @@
+"""Holding processes to cores, and reading how much CPU they use."""
+
+import os
+import time
+import warnings
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import psutil
+
+REST_WINDOW_S = 0.08
+REST_TIMEOUT_S = 5
+
+
+@dataclass(frozen=True)
+class Cores:
+    trainer: int
+    data: int
+
+    @classmethod
+    def choose(cls) -> "Cores":
+        allowed = sorted(os.sched_getaffinity(0))
+        if len(allowed) < 2:
+            raise SystemExit("The benchmarks need two cores: one for each side.")
+        return cls(trainer=allowed[0], data=allowed[1])
+
+
+def hold_process_to(core: int) -> None:
+    """Affinity belongs to a thread: set it on those that exist, and later ones inherit it."""
+    for thread in psutil.Process().threads():
+        os.sched_setaffinity(thread.id, {core})
+
+
+def cpu_seconds(processes: Iterable[psutil.Process]) -> float:
+    total = 0.0
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):  # One that has ended uses no more.
+            times = process.cpu_times()
+            total += times.user + times.system
+    return total
+
+
+def wait_until_children_rest() -> None:
+    """Let one contender's leftover prefetching end before the next is timed on the same core."""
+    children = psutil.Process().children(recursive=True)
+    deadline = time.monotonic() + REST_TIMEOUT_S
+    while time.monotonic() < deadline:
+        before = cpu_seconds(children)
+        time.sleep(REST_WINDOW_S)
+        if abs(cpu_seconds(children) - before) < REST_WINDOW_S / 5:
+            return
+    warnings.warn("The data side is busy between turns; the figures may be low.", stacklevel=2)
+
+
+def spin(iterations: int) -> None:
+    """A fixed amount of pure Python, which gives up the GIL only when it is made to."""
+    total = 0
+    for number in range(iterations):
+        total ^= number

@@ -1,0 +1,99 @@
+"""The datasets, which nodes import by name. A sample is a tensor and a label.
+
+torchvision is imported only where it is used: it would add seconds to every dataset's first batch.
+"""
+
+import os
+import time
+from collections.abc import Sequence
+
+import torch
+from torch.utils.data import Dataset
+
+from examples.photos import cut_photos
+
+SLOWDOWN_VARIABLE = "BENCHMARK_SLOWDOWN"
+LONG_EPOCH = 500_000
+IMAGE_SHAPE = (3, 224, 224)
+DISTINCT_IMAGES = 128
+CLASSES = 10
+MEAN = (0.485, 0.456, 0.406)
+STD = (0.229, 0.224, 0.225)
+
+Sample = tuple[torch.Tensor, int]
+
+
+class Repeated(Dataset):
+    """A few samples over and over, so that no epoch ends in the middle of a measurement."""
+
+    def __init__(self, samples: Sequence[Sample], length: int = LONG_EPOCH) -> None:
+        self.samples = samples
+        self.length = length
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: int) -> Sample:
+        return self.samples[index % len(self.samples)]
+
+
+class Sleepy(Repeated):
+    """Tiny samples that take time but no CPU, so that one core can play many workers."""
+
+    def __init__(self, sleep_s: float, length: int = LONG_EPOCH) -> None:
+        super().__init__(tiny().samples, length)
+        self.sleep_s = sleep_s
+
+    def __getitem__(self, index: int) -> Sample:
+        time.sleep(self.sleep_s * float(os.environ.get(SLOWDOWN_VARIABLE, 1)))
+        return super().__getitem__(index)
+
+
+def _ready_made(tensors: Sequence[torch.Tensor], length: int = LONG_EPOCH) -> Repeated:
+    return Repeated([(tensor, i % CLASSES) for i, tensor in enumerate(tensors)], length)
+
+
+def _random_floats(count: int, *shape: int) -> list[torch.Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(shape, generator=generator) for _ in range(count)]
+
+
+def tiny(length: int = LONG_EPOCH) -> Repeated:
+    return _ready_made(_random_floats(256, 128), length)
+
+
+def noise() -> Repeated:
+    return _ready_made(_random_floats(DISTINCT_IMAGES, *IMAGE_SHAPE))
+
+
+def uint8_photographs() -> Repeated:
+    from torchvision.transforms.functional import pil_to_tensor
+
+    pictures = cut_photos(per_class=16, size=IMAGE_SHAPE[1:])
+    return _ready_made([pil_to_tensor(picture).contiguous() for _, picture in pictures])
+
+
+def normalise(images: torch.Tensor) -> torch.Tensor:
+    """ToTensor's and Normalize's arithmetic, on a uint8 image or batch on any device."""
+    scaled = images.float().div_(255)
+    # Plain numbers: a tensor of means would be copied to the GPU, and wait for it, at every call.
+    for channel, mean, std in zip(scaled.unbind(-3), MEAN, STD, strict=True):
+        channel.sub_(mean).div_(std)
+    return scaled
+
+
+def photographs() -> Repeated:
+    return _ready_made([normalise(image) for image, _ in uint8_photographs().samples])
+
+
+def jpegs(root: str) -> Repeated:
+    from torchvision import transforms
+    from torchvision.datasets import ImageFolder
+
+    steps = [
+        transforms.RandomResizedCrop(IMAGE_SHAPE[1:]),
+        transforms.RandomHorizontalFlip(),
+        transforms.ToTensor(),
+        transforms.Normalize(MEAN, STD),
+    ]
+    return Repeated(ImageFolder(root, transforms.Compose(steps)))

@@ -1,0 +1,71 @@
+"""Data nodes for rpcloader and RPCDataloader, kept up all run since importing torch is slow."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+
+import psutil
+
+from benchmarks.datasets import SLOWDOWN_VARIABLE
+from benchmarks.processes import read_ready_line, run_module, wait_for_listening_port
+
+
+@dataclass(frozen=True)
+class Node:
+    workers: int = 1
+    slowdown: float = 1
+    host: str = "127.0.0.1"
+    namespace: str | None = None
+
+
+@dataclass(frozen=True)
+class Server:
+    address: str
+    process: psutil.Popen
+
+
+def _run_on(node: Node, core: int, *arguments: object) -> AbstractContextManager[psutil.Popen]:
+    return run_module(
+        [*arguments, "--host", node.host, "--port", 0],
+        core,
+        node.namespace,
+        {SLOWDOWN_VARIABLE: str(node.slowdown)},
+    )
+
+
+@contextmanager
+def run_launcher(node: Node, core: int) -> Iterator[Server]:
+    options = ["--workers", node.workers, "--log-level", "WARNING"]
+    with _run_on(node, core, "rpcloader.launch", *options) as process:
+        yield Server(read_ready_line(process, r"rpcloader listening on (\S+:\d+)"), process)
+
+
+@contextmanager
+def run_rpcdataloader_worker(node: Node, core: int) -> Iterator[Server]:
+    with _run_on(node, core, "rpcdataloader.launch", "--parallel", node.workers) as process:
+        yield Server(f"{node.host}:{wait_for_listening_port(process)}", process)
+
+
+class Servers:
+    """Starts each server when it is first asked for; `stack` stops them all."""
+
+    def __init__(self, core: int, stack: ExitStack) -> None:
+        self._core = core
+        self._stack = stack
+        self._running: dict[tuple, Server] = {}
+
+    def launchers(self, nodes: Sequence[Node]) -> list[Server]:
+        return self._provide(run_launcher, nodes)
+
+    def rpcdataloader_workers(self, nodes: Sequence[Node]) -> list[Server]:
+        return self._provide(run_rpcdataloader_worker, nodes)
+
+    def _provide(self, run: Callable, nodes: Sequence[Node]) -> list[Server]:
+        servers = []
+        for position, node in enumerate(nodes):
+            # Equal nodes in one list are separate servers.
+            key = (run, node, nodes[:position].count(node))
+            if key not in self._running:
+                self._running[key] = self._stack.enter_context(run(node, self._core))
+            servers.append(self._running[key])
+        return servers

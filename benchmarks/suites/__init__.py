@@ -1,0 +1,39 @@
+"""The registry, in running order.
+
+A benchmark is a function that takes a `Bench` and returns or yields `Row`s, with a one-line
+docstring for `--help`. To add one, write it in a file here and list it below.
+"""
+
+from benchmarks.suites import (
+    busy,
+    coding,
+    flat,
+    gigabit,
+    gpu,
+    idle,
+    kill,
+    latency,
+    throughput,
+    transport,
+)
+
+BENCHMARKS = {
+    run.__name__: run
+    for run in (
+        throughput.jpeg,
+        throughput.bulk,
+        throughput.bulk128,
+        throughput.tiny,
+        gigabit.gigabit,
+        throughput.wide,
+        throughput.uneven,
+        kill.kill,
+        busy.busy,
+        latency.latency,
+        idle.idle,
+        flat.flat,
+        coding.coding,
+        transport.transport,
+        gpu.gpu,
+    )
+}
