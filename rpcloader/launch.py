@@ -1,0 +1,121 @@
+"""`python -m rpcloader.launch`: runs a data node."""
+
+import signal
+
+if __name__ == "__main__":
+    # Schedulers send these to a whole job, and may do so while the rest is still being imported.
+    signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2))
+
+import argparse
+import errno
+import ipaddress
+import logging
+import os
+import socket
+import sys
+from contextlib import ExitStack
+
+from rpcloader.errors import RpcLoaderError
+from rpcloader.node.options import parse_arguments
+from rpcloader.node.supervisor import Options, Supervisor
+from rpcloader.wire import announce, machine
+from rpcloader.wire.addresses import Address
+from rpcloader.wire.keys import load_key
+from rpcloader.wire.reactor import Timer
+
+logger = logging.getLogger("rpcloader.launch")
+
+
+def _listen(host: str, port: int, flag: str) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+        family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        return socket.create_server(
+            address, family=family, backlog=1024, dualstack_ipv6=address[0] == "::"
+        )
+    except (OSError, UnicodeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise RpcLoaderError(
+                f"port {port} on {host} is already in use. Stop what listens there, or choose "
+                f"another with {flag} (0 picks a free one)."
+            ) from error
+        raise RpcLoaderError(
+            f"can't listen on {Address(host, port)}: {error}. Give --host an address of this "
+            f"machine, or 0.0.0.0 for all of them, and {flag} a port above 1023."
+        ) from error
+
+
+def _announce(arguments: argparse.Namespace, bound: Address, supervisor: Supervisor) -> None:
+    everywhere = ipaddress.ip_address(bound.host).is_unspecified
+    host = arguments.advertise or (socket.gethostname() if everywhere else bound.host)
+    try:
+        announcement = announce.Announcement(arguments.announce, Address(host, bound.port))
+    except (OSError, ValueError) as error:
+        raise RpcLoaderError(
+            f"can't announce this node in {arguments.announce}: {error}. --announce needs a "
+            "folder that you can write to, and --advertise a host name or an address."
+        ) from error
+
+    timer: Timer
+
+    def refresh() -> None:
+        nonlocal timer
+        announcement.refresh()
+        timer = supervisor.reactor.after(announce.REFRESH_INTERVAL_S, refresh)
+
+    def withdraw() -> None:
+        timer.cancel()
+        announcement.withdraw()
+
+    refresh()
+    supervisor.on_drain = withdraw
+
+
+def _serve(arguments: argparse.Namespace) -> None:
+    machine.allow_many_descriptors()
+    key = load_key(arguments.key_file)
+    options = Options(
+        workers=arguments.workers or machine.usable_cpus(),
+        max_buffer_bytes=arguments.max_buffer_bytes or machine.memory_limit() // 4,
+        max_message_bytes=arguments.max_message_bytes,
+        idle_exit_s=arguments.idle_exit,
+        owner_pid=arguments.owner,
+    )
+    if arguments.ready_fd is not None:
+        os.set_inheritable(arguments.ready_fd, False)
+    control = _listen(arguments.host, arguments.port, "--port")
+    data = _listen(arguments.host, arguments.data_port, "--data-port")
+    bound = Address(*control.getsockname()[:2])
+    details = f"data port {data.getsockname()[1]}, {options.workers} workers, key {key.fingerprint}"
+    with ExitStack() as cleanup:
+        supervisor = Supervisor(options, key, control, data)
+        if arguments.announce:
+            _announce(arguments, bound, supervisor)
+            cleanup.callback(supervisor.on_drain)
+        ready_line = f"rpcloader listening on {bound} ({details})"
+        if arguments.ready_fd is None:
+            print(ready_line, flush=True)
+        else:
+            with open(arguments.ready_fd, "w") as pipe:
+                print(ready_line, file=pipe)
+        logger.info("using the key in %s", key.path)
+        if ipaddress.ip_address(bound.host).is_loopback:
+            logger.info("only this machine can connect; add --host 0.0.0.0 to serve others")
+        supervisor.run()
+
+
+def main(argv: list[str] | None = None) -> int:
+    arguments = parse_arguments(argv)
+    logging.basicConfig(
+        level=arguments.log_level, format="%(asctime)s rpcloader %(levelname)s %(message)s"
+    )
+    try:
+        _serve(arguments)
+    except RpcLoaderError as error:
+        print(f"rpcloader: error: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,58 @@
+"""Imports the user's modules from the source that the trainer sent. Nothing touches the disk."""
+
+import importlib.abc
+import linecache
+import os
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+from rpcloader.wire.requests import Environment, Source
+
+
+class _ShippedModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def __init__(self) -> None:
+        self.sources: dict[str, Source] = {}
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        source = self.sources.get(fullname)
+        if source is None:
+            return None
+        spec = ModuleSpec(fullname, self, origin=source.path or None)
+        spec.has_location = bool(source.path)
+        spec.submodule_search_locations = source.search_path
+        return spec
+
+    def exec_module(self, module: ModuleType) -> None:
+        source = self.sources[module.__name__]
+        # With no modification time, tracebacks show these lines whatever the disk holds.
+        lines = source.text.splitlines(keepends=True)
+        linecache.cache[source.path] = (len(source.text), None, lines, source.path)
+        exec(compile(source.text, source.path, "exec", dont_inherit=True), vars(module))
+
+    def get_source(self, fullname: str) -> str:
+        return self.sources[fullname].text
+
+
+_shipped = _ShippedModules()
+
+
+def enter(environment: Environment) -> None:
+    """Makes this process look like the trainer's."""
+    for name, source in environment.modules.items():
+        if name in _shipped.sources and _shipped.sources[name] != source:
+            sys.modules.pop(name, None)  # The trainer reloaded it.
+        _shipped.sources[name] = source
+    if _shipped not in sys.meta_path:
+        sys.meta_path.insert(0, _shipped)
+    for name, value in environment.variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+    folder = environment.folder
+    if folder and os.path.isdir(folder) and os.access(folder, os.X_OK):
+        os.chdir(folder)

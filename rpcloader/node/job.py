@@ -1,0 +1,319 @@
+"""One version of one trainer's dataset on this node: its template, its workers and their tasks."""
+
+import logging
+import os
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Protocol
+
+from rpcloader.node import commands
+from rpcloader.node.memory import Region, SpareRegions, Upload
+from rpcloader.node.processes import Family, Process
+from rpcloader.node.slots import Claim, Queue, Share, Slots
+from rpcloader.node.system import describe_exit
+from rpcloader.node.tally import Tally
+from rpcloader.wire import messages
+from rpcloader.wire.messages import Manifest, Message, Parcel
+from rpcloader.wire.reactor import Reactor, Timer
+
+logger = logging.getLogger(__name__)
+
+# A task that nobody wants any more gets this long, or a few usual tasks' time, to end by itself.
+_STUCK_AFTER_S = 2.0
+_STUCK_AFTER_TASKS = 4
+
+
+@dataclass
+class Resources:
+    """What all jobs on a node share."""
+
+    reactor: Reactor
+    family: Family
+    slots: Slots
+    spare_regions: SpareRegions = field(default_factory=SpareRegions)
+    tally: Tally = field(default_factory=Tally)
+
+
+class Client(Protocol):
+    """The trainer's session, as a job sees it."""
+
+    share: Share
+    coding: bool
+    max_message_bytes: int
+
+    def send(self, message: Message) -> None: ...
+    def finished(self, work: "Work", done: commands.Done, region: Region | None) -> None: ...
+    def abandoned(self, work: "Work", reply: Message) -> None: ...
+    def lost(self, job: "Job", report: Message) -> None: ...
+    def discard(self, upload: Upload) -> None: ...
+
+
+@dataclass(eq=False, kw_only=True)
+class Work(Claim):
+    job: "Job"
+    task: messages.Task
+    request: Parcel | Upload
+    worker: "Worker | None" = None
+    unwanted: bool = False
+    stuck_timer: Timer | None = None
+
+
+@dataclass(eq=False)
+class Worker:
+    # Its place among the job's workers, or None if it serves a lane.
+    index: int | None
+    process: Process = field(init=False)
+    work: Work | None = None
+    lent_region: Region | None = None
+    backlog: deque[Work] = field(default_factory=deque)
+    # Why a lane's process is gone. Its state went with it, so it is never replaced.
+    death: str = ""
+
+
+class Job:
+    def __init__(
+        self,
+        resources: Resources,
+        client: Client,
+        request: messages.Open,
+        steps: list[Parcel | Upload],
+        workers: int,
+    ) -> None:
+        self.number = request.job
+        self.queue = Queue(client.share, workers)
+        self.template: Process | None = None
+        self.ready = False
+        self._node, self._client, self._request, self._steps = resources, client, request, steps
+        self._pool: dict[int, Worker] = {}
+        self._idle: list[Worker] = []
+        self._lanes: dict[int, Worker] = {}
+        self._unfinished: dict[Work, None] = {}
+        self._usual_task_s = 0.0
+        self._closed = False
+
+    def build(self, parent: Process | None) -> None:
+        if not self._request.isolated:
+            self.template = self._node.family.fork(
+                parent, self._template_reported, self._template_exited
+            )
+        self._await_uploads()
+
+    def _await_uploads(self) -> None:
+        if self._closed:
+            return
+        for step in self._steps:
+            if isinstance(step, Upload) and not step.complete:
+                step.when_complete(self._await_uploads)
+                return
+        if self.template:
+            self._send_steps(self.template)
+            self.template.send(commands.Describe())
+        else:
+            self._opened(None)
+
+    def _send_steps(self, process: Process) -> None:
+        for step in self._steps:
+            if isinstance(step, Upload):
+                process.send(commands.Step(step.stored), [os.dup(step.file.fd)])
+            else:
+                process.send(commands.Step(step))
+
+    def _drop_steps(self) -> None:
+        for step in self._steps:
+            if isinstance(step, Upload):
+                self._client.discard(step)
+        self._steps = []
+
+    def _template_reported(self, report: commands.Report) -> None:
+        if isinstance(report, messages.Warned):
+            self._client.send(report)
+        elif isinstance(report, commands.Built):
+            self._drop_steps()
+            if report.failure:
+                self._client.lost(self, messages.OpenFailed(self.number, report.failure))
+            else:
+                self._opened(report.outcome)
+
+    def _opened(self, description: messages.Description | None) -> None:
+        self.ready = True
+        self._client.send(messages.Opened(self.number, self.queue.workers, description))
+        if self._request.eager:
+            self._idle = [self._add_worker() for _ in range(self.queue.workers)][::-1]
+
+    def _template_exited(self, code: int | None) -> None:
+        reason = describe_exit(code)
+        logger.warning("a dataset's template process ended with %s", reason)
+        self._node.tally.crashes += 1
+        self._client.lost(self, messages.JobLost(self.number, reason, not self.ready))
+
+    def _add_worker(self) -> Worker:
+        index = next(index for index in range(self.queue.workers) if index not in self._pool)
+        worker = self._pool[index] = self._fork_worker(index)
+        return worker
+
+    def _fork_worker(self, index: int | None) -> Worker:
+        worker = Worker(index)
+        worker.process = self._node.family.fork(
+            self.template,
+            partial(self._worker_reported, worker),
+            partial(self._worker_exited, worker),
+        )
+        self._send_steps(worker.process)
+        limit = self._client.max_message_bytes
+        worker.process.send(commands.Become(index, self.queue.workers, limit))
+        return worker
+
+    def accept(self, work: Work) -> None:
+        self._unfinished[work] = None
+        if lane := work.task.lane:
+            if lane not in self._lanes:
+                self._lanes[lane] = self._fork_worker(None)
+            work.worker = self._lanes[lane]
+            work.worker.backlog.append(work)
+            if work.worker.death:
+                self._end_lane(work.worker, work.worker.death)
+                return
+        if isinstance(work.request, Upload):
+            work.request.when_complete(partial(self._enqueue, work))
+        else:
+            self._enqueue(work)
+
+    def _enqueue(self, work: Work) -> None:
+        arrived = isinstance(work.request, Parcel) or work.request.complete
+        if work in self._unfinished and arrived:
+            lane = work.worker
+            if lane is None or (lane.work is None and lane.backlog[0] is work):
+                self._node.slots.add(work, time.monotonic())
+
+    def start(self, work: Work) -> None:
+        if work.worker:
+            work.worker.backlog.popleft()
+        else:
+            work.worker = self._idle.pop() if self._idle else self._add_worker()
+        worker, task, request = work.worker, work.task, work.request
+        worker.work = work
+        region = worker.lent_region = self._node.spare_regions.take(worker.process)
+        worker.process.send(
+            commands.Run(
+                task.attempt,
+                request.stored if isinstance(request, Upload) else request,
+                task.may_inline,
+                self._client.coding,
+                region.number if region else 0,
+            ),
+            [os.dup(request.file.fd)] if isinstance(request, Upload) else (),
+        )
+
+    def _worker_reported(self, worker: Worker, report: commands.Report) -> None:
+        if isinstance(report, commands.Done):
+            self._done(worker, report)
+        elif isinstance(report, messages.Warned):
+            self._client.send(report)
+
+    def _done(self, worker: Worker, done: commands.Done) -> None:
+        work, region, now = worker.work, worker.lent_region, time.monotonic()
+        assert work and work.started_at is not None
+        worker.work = worker.lent_region = None
+        if done.region_is_new:
+            if region:
+                os.close(region.fd)  # The user's code kept it, and the worker has let go of it.
+            region = Region(worker.process, done.region, worker.process.channel.take_descriptor())
+        if region:
+            region.size = done.region_bytes
+            if work.unwanted or not isinstance(done.ready.result, Manifest):
+                self._node.spare_regions.put(region, now)
+                region = None
+        elapsed_s = now - work.started_at
+        self._usual_task_s += (elapsed_s - self._usual_task_s) * 0.2
+        self._node.tally.busy_s += elapsed_s
+        self._node.slots.finish(work, None if work.unwanted else region.size if region else 0, now)
+        self._forget(work)
+        if worker.index is not None:
+            self._idle.append(worker)
+        elif worker.backlog:
+            self._enqueue(worker.backlog[0])
+        if work.unwanted:
+            self._client.abandoned(work, messages.Returned(work.task.attempt))
+        else:
+            self._client.finished(work, done, region)
+
+    def _forget(self, work: Work) -> None:
+        del self._unfinished[work]
+        if work.stuck_timer:
+            work.stuck_timer.cancel()
+        if isinstance(work.request, Upload):
+            self._client.discard(work.request)
+
+    def _give_up(self, work: Work, reply: Message | None = None) -> None:
+        if work.started_at is None:
+            self._node.slots.withdraw(work)
+        else:
+            self._node.slots.finish(work, None, time.monotonic())
+        self._forget(work)
+        self._client.abandoned(work, reply or messages.Returned(work.task.attempt))
+
+    def cancel(self, work: Work) -> None:
+        worker = work.worker
+        if work.started_at is None:
+            self._give_up(work)
+            if worker:
+                worker.backlog.remove(work)
+                if worker.backlog:
+                    self._enqueue(worker.backlog[0])
+        elif not work.unwanted:
+            assert worker
+            work.unwanted = True
+            patience_s = max(_STUCK_AFTER_S, _STUCK_AFTER_TASKS * self._usual_task_s)
+            work.stuck_timer = self._node.reactor.after(
+                patience_s, partial(self._replace_stuck, worker)
+            )
+
+    def hand_back_waiting(self) -> None:
+        for work in [work for work in reversed(self._unfinished) if work.started_at is None]:
+            self.cancel(work)
+
+    def _replace_stuck(self, worker: Worker) -> None:
+        logger.info("replacing worker %s, stuck on a task that nobody wants", worker.process.pid)
+        self._retire(worker, "being stuck", suspect=False)
+
+    def _worker_exited(self, worker: Worker, code: int | None) -> None:
+        reason = describe_exit(code)
+        logger.warning("worker %s ended with %s", worker.process.pid, reason)
+        self._node.tally.crashes += 1
+        self._retire(worker, reason, suspect=worker.process.pid is not None)
+
+    def _retire(self, worker: Worker, reason: str, suspect: bool) -> None:
+        worker.process.kill()
+        self._node.spare_regions.forget(worker.process)
+        if worker.lent_region:
+            worker.lent_region.close()
+        work, worker.work, worker.lent_region = worker.work, None, None
+        if work:
+            self._give_up(work, messages.Crashed(work.task.attempt, reason, suspect))
+        if worker.index is None:
+            self._end_lane(worker, reason)
+        else:
+            del self._pool[worker.index]
+            if worker in self._idle:
+                self._idle.remove(worker)
+
+    def _end_lane(self, worker: Worker, reason: str) -> None:
+        worker.death = reason
+        while worker.backlog:
+            work = worker.backlog.popleft()
+            self._give_up(work, messages.Crashed(work.task.attempt, reason, suspect=False))
+
+    def close_lane(self, lane: int) -> None:
+        if worker := self._lanes.pop(lane, None):
+            self._retire(worker, "being closed", suspect=False)
+
+    def close(self) -> None:
+        self._closed = True
+        for worker in [*self._pool.values(), *self._lanes.values()]:
+            self._retire(worker, "the loss of its template process", suspect=False)
+        self.hand_back_waiting()
+        if self.template:
+            self.template.kill()
+        self._drop_steps()

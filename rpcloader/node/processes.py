@@ -1,0 +1,161 @@
+"""The supervisor's hold on the processes below it."""
+
+import itertools
+import logging
+import os
+import socket
+import sys
+from collections.abc import Callable, Sequence
+
+from rpcloader.errors import RpcLoaderError
+from rpcloader.node import commands, system
+from rpcloader.node.commands import Channel, Report
+from rpcloader.wire.messages import Message
+from rpcloader.wire.reactor import Reactor, Timer
+
+logger = logging.getLogger(__name__)
+
+# A process's channel closes a moment before its parent can say how it ended.
+_EXIT_STATUS_WAIT_S = 0.5
+_PROCESS_ENVIRONMENT = {
+    "PYTHONHASHSEED": "0",
+    "OMP_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    # So that asking whether there is a GPU doesn't set up CUDA, which no fork survives.
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+}
+
+
+class Process:
+    """Calls `on_exit` once if it ends by itself, and nothing after `kill()`."""
+
+    def __init__(
+        self,
+        family: "Family",
+        on_report: Callable[[Report], None],
+        on_exit: Callable[[int | None], None],
+    ) -> None:
+        self.number = next(family.numbers)
+        self.pid: int | None = None
+        self.alive = True
+        self._family, self._on_report, self._on_exit = family, on_report, on_exit
+        self._exit_timer: Timer | None = None
+        ours, theirs = socket.socketpair()
+        ours.setblocking(False)
+        self.channel = Channel(ours, commands.REPORTS)
+        # We keep the read end too, so that it still ends what a crashed process left running.
+        self._lifeline = os.pipe()
+        self.inheritance = (theirs.detach(), os.dup(self._lifeline[0]))
+        family.members[self.number] = self
+        family.reactor.watch(ours, self._read)
+
+    def send(self, command: Message, descriptors: Sequence[int] = ()) -> None:
+        self.channel.send(command, descriptors)
+        if self.channel.backlogged and self._exit_timer is None:
+            self._family.reactor.watch(self.channel.socket, self._read, self._write)
+
+    def _write(self) -> None:
+        self.channel.flush()
+        if not self.channel.backlogged:
+            self._family.reactor.watch(self.channel.socket, self._read)
+
+    def _read(self) -> bool:
+        try:
+            reports = self.channel.receive()
+        except BlockingIOError:
+            return False
+        except EOFError:
+            reactor = self._family.reactor
+            reactor.watch(self.channel.socket, None)
+            self._exit_timer = reactor.after(_EXIT_STATUS_WAIT_S, lambda: self.ended(None))
+            return False
+        for report in reports:
+            if not self.alive:
+                return False
+            if isinstance(report, commands.Started):
+                self.pid = report.pid
+            elif isinstance(report, commands.Exited):
+                if child := self._family.members.get(report.child):
+                    child.ended(report.status)
+            else:
+                self._on_report(report)
+        return self.alive
+
+    def ended(self, code: int | None) -> None:
+        while self._exit_timer is None and self._read():
+            pass  # Its last words may be a finished result, which must not be blamed.
+        if self.alive:
+            self.kill()
+            self._on_exit(code)
+
+    def kill(self) -> None:
+        if not self.alive:
+            return
+        self.alive = False
+        if self._exit_timer:
+            self._exit_timer.cancel()
+        del self._family.members[self.number]
+        self._family.reactor.watch(self.channel.socket, None)
+        read_end, write_end = self._lifeline
+        os.close(write_end)
+        os.close(read_end)
+        self.channel.close()
+
+
+class Family:
+    """All of them, and the first one, which is replaced if it dies."""
+
+    def __init__(self, reactor: Reactor) -> None:
+        self.reactor = reactor
+        self.numbers = itertools.count(1)
+        self.members: dict[int, Process] = {}
+        self.libraries: dict[str, str] = {}
+        system.adopt_orphans()
+        self._start_zygote()
+
+    def fork(
+        self,
+        parent: Process | None,
+        on_report: Callable[[Report], None],
+        on_exit: Callable[[int | None], None],
+    ) -> Process:
+        child = Process(self, on_report, on_exit)
+        (parent or self._zygote).send(commands.Fork(child.number), child.inheritance)
+        return child
+
+    def _start_zygote(self) -> None:
+        zygote = self._zygote = Process(self, self._zygote_reported, self._zygote_exited)
+        for descriptor in zygote.inheritance:
+            os.set_inheritable(descriptor, True)
+        zygote.pid = os.posix_spawn(
+            sys.executable,
+            [sys.executable, "-m", "rpcloader.node.zygote", *map(str, zygote.inheritance)],
+            {**os.environ, **_PROCESS_ENVIRONMENT},
+            file_actions=[(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)],
+            setsigmask=system.JOB_SIGNALS,
+        )
+        for descriptor in zygote.inheritance:
+            os.close(descriptor)
+
+    def _zygote_reported(self, report: Report) -> None:
+        if isinstance(report, commands.Booted):
+            self.libraries = report.libraries
+
+    def _zygote_exited(self, code: int | None) -> None:
+        if not self.libraries and code is not None and code > 0:
+            raise RpcLoaderError(
+                f"{sys.executable} can't start a worker; its error is above. Check that torch and "
+                "NumPy import there."
+            )
+        logger.warning("the root process ended with %s; replacing it", system.describe_exit(code))
+        self._start_zygote()
+
+    def reap(self) -> None:
+        for pid, code in system.reap():
+            for process in [member for member in self.members.values() if member.pid == pid]:
+                process.ended(code)
+
+    def kill_all(self) -> None:
+        for process in list(self.members.values()):
+            process.kill()

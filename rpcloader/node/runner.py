@@ -1,0 +1,207 @@
+"""The main loop of every process below the supervisor.
+
+The first one has torch imported and nothing else. It forks a template for each dataset, and a
+template forks workers, or further templates for changed versions of its dataset.
+"""
+
+import gc
+import os
+import selectors
+import signal
+import socket
+import sys
+import traceback
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+
+from rpcloader.node import commands, system
+from rpcloader.node.commands import Channel, Stored
+from rpcloader.node.hosted import Hosted, library_versions
+from rpcloader.node.worker import Worker
+from rpcloader.wire import failures
+from rpcloader.wire.buffers import Recycler, bytes_of
+from rpcloader.wire.codec import unpack_request
+from rpcloader.wire.messages import Failure, Parcel, Warned
+from rpcloader.wire.randomness import seed_all
+
+_SPARE_UPLOAD_BYTES = 64 << 20
+_MAX_DISTINCT_WARNINGS = 1000
+
+
+class _Forked(BaseException):
+    """Unwinds a new child's stack, which would otherwise grow with every generation."""
+
+    def __init__(self, channel_fd: int, lifeline_fd: int) -> None:
+        self.descriptors = (channel_fd, lifeline_fd)
+
+
+class Runner:
+    def __init__(self) -> None:
+        self._hosted = Hosted()
+        self._failure: Failure | None = None
+        self._worker: Worker | None = None
+        self._allocate = Recycler(_SPARE_UPLOAD_BYTES)
+        self._warned: set[tuple[str, type]] = set()
+        self._children: dict[int, int] = {}
+        self._signals: system.SignalPipe | None = None
+
+    def serve(self, channel_fd: int, lifeline_fd: int) -> None:
+        """Returns when the supervisor hangs up."""
+        system.die_with_lifeline(lifeline_fd)
+        system.survive_job_signals()
+        self._pid, self._lifeline = os.getpid(), lifeline_fd
+        self._channel = Channel(socket.socket(fileno=channel_fd), commands.COMMANDS)
+        self._channel.send(commands.Started(self._pid))
+        if self._hosted.dataset is None:
+            self._channel.send(commands.Booted(library_versions()))
+        warnings.showwarning = self._forward_warning
+        while True:
+            if self._signals:
+                self._reap_until_command(self._signals)
+            try:
+                received = self._channel.receive()
+            except EOFError:
+                return
+            for command in received:
+                self._obey(command)
+
+    def _obey(self, command: commands.Command) -> None:
+        match command:
+            case commands.Run():
+                assert self._worker
+                self._channel.send(*self._worker.run(command, self._unpacker(command.request)))
+                _flush_output()
+            case commands.DropRegion():
+                assert self._worker
+                self._worker.regions.drop(command.region)
+            case commands.Fork():
+                self._fork(command.child)
+            case commands.Step():
+                self._apply(self._unpacker(command.step))
+            case commands.Describe():
+                self._channel.send(self._describe())
+            case commands.Become():
+                self._worker = Worker(self._hosted, command, self._failure)
+
+    def _apply(self, unpack: Callable[[], Any]) -> None:
+        try:
+            seed_all(0)
+            step = unpack()
+            if self._failure is None:
+                self._hosted.apply(step)
+        except Exception as error:
+            self._failure = self._failure or failures.capture(error)
+        _flush_output()
+
+    def _describe(self) -> commands.Built:
+        if self._failure is None:
+            try:
+                return commands.Built(self._hosted.describe(), None)
+            except Exception as error:
+                self._failure = failures.capture(error)
+        return commands.Built(None, self._failure)
+
+    def _unpacker(self, packed: Parcel | Stored) -> Callable[[], Any]:
+        if isinstance(packed, Parcel):
+            return partial(unpack_request, packed.head, packed.buffers)
+        return partial(self._unpack_stored, packed, self._channel.take_descriptor())
+
+    def _unpack_stored(self, stored: Stored, fd: int) -> Any:
+        """Copies it out, as the user's code may keep it and the supervisor reuses the file."""
+        try:
+            head = bytearray(stored.head_size)
+            buffers = [self._allocate(size) for size in stored.sizes]
+            offset = 0
+            for view in (memoryview(head), *(bytes_of(buffer).data for buffer in buffers)):
+                while view:
+                    count = os.preadv(fd, [view], offset)
+                    if not count:
+                        raise EOFError("an upload is shorter than announced")
+                    view, offset = view[count:], offset + count
+        finally:
+            os.close(fd)
+        return unpack_request(bytes(head), buffers)
+
+    def _fork(self, child: int) -> None:
+        descriptors = self._channel.take_descriptor(), self._channel.take_descriptor()
+        self._signals = self._signals or system.SignalPipe()
+        gc.freeze()  # Or the collector's bookkeeping would copy every page into every child.
+        signal.pthread_sigmask(signal.SIG_BLOCK, system.JOB_SIGNALS)
+        try:
+            with warnings.catch_warnings():
+                # Idle library threads are common. torch's own workers fork past them as well.
+                warnings.simplefilter("ignore", DeprecationWarning)
+                pid = os.fork()
+        except OSError as error:
+            print(f"rpcloader: can't fork a process: {error}", file=sys.stderr, flush=True)
+            self._channel.send(commands.Exited(child, None))
+        else:
+            if pid == 0:
+                self._signals.close()
+                self._signals = None
+                self._children.clear()
+                self._channel.close()
+                os.close(self._lifeline)
+                raise _Forked(*descriptors)
+            self._children[pid] = child
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, system.JOB_SIGNALS)
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+    def _reap_until_command(self, signals: system.SignalPipe) -> None:
+        with selectors.PollSelector() as selector:
+            selector.register(signals, selectors.EVENT_READ)
+            selector.register(self._channel.socket, selectors.EVENT_READ)
+            while any(key.fileobj is signals for key, _ in selector.select()):
+                signals.read()
+                for pid, code in system.reap():
+                    if pid in self._children:
+                        self._channel.send(commands.Exited(self._children.pop(pid), code))
+
+    def _forward_warning(
+        self,
+        message: Warning | str,
+        category: type[Warning],
+        filename: str,
+        lineno: int,
+        file: object = None,
+        line: object = None,
+    ) -> None:
+        text = str(message).encode(errors="backslashreplace").decode()[:10_000]
+        if os.getpid() != self._pid:  # In a process of the user's, which has no channel.
+            sys.stderr.write(warnings.formatwarning(message, category, filename, lineno))
+        elif (text, category) not in self._warned and len(self._warned) < _MAX_DISTINCT_WARNINGS:
+            self._warned.add((text, category))
+            self._channel.send(
+                Warned(category.__module__, category.__qualname__, text, filename, lineno)
+            )
+
+
+def _flush_output() -> None:
+    """These processes end by SIGKILL, which would lose what the user's code printed."""
+    sys.stdout.flush()
+
+
+def main(channel_fd: int, lifeline_fd: int) -> NoReturn:
+    torch.set_num_threads(1)
+    # Processes that user code starts, a multiprocessing.Pool's say, must be able to be stopped.
+    os.register_at_fork(after_in_child=system.obey_termination)
+    runner, descriptors = Runner(), (channel_fd, lifeline_fd)
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    while True:
+        try:
+            runner.serve(*descriptors)
+        except _Forked as forked:
+            descriptors = forked.descriptors
+        except SystemExit as stop:
+            os._exit(stop.code if isinstance(stop.code, int) else 1)
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+        else:
+            os._exit(0)

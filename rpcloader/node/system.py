@@ -1,0 +1,124 @@
+"""The operating system's part in a node: anonymous files, signals, and ties between processes."""
+
+import ctypes
+import fcntl
+import os
+import select
+import signal
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+
+# Schedulers and terminals send these to every process of a job. Only the supervisor acts on them.
+JOB_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def anonymous_file() -> int:
+    """Memory that can be passed as a descriptor. Not /dev/shm, which is tiny in containers."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("rpcloader")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+def adopt_orphans() -> None:
+    """A template may outlive the one that forked it, and should still be reaped by us."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def reap() -> Iterator[tuple[int, int]]:
+    """The pid and exit code (minus the signal) of each child that has ended."""
+    while True:
+        try:
+            ended, status = os.waitpid(-1, os.WNOHANG)
+        except ChildProcessError:
+            return
+        if not ended:
+            return
+        yield ended, os.waitstatus_to_exitcode(status)
+
+
+def describe_exit(code: int | None) -> str:
+    if code is None:
+        return "an unknown cause"
+    if code >= 0:
+        return f"exit code {code}"
+    known = {member.value: member.name for member in signal.Signals}
+    name = known.get(-code, f"signal {-code}")
+    return f"{name} (out of memory?)" if -code == signal.SIGKILL else name
+
+
+def die_with_lifeline(read_end: int) -> None:
+    """Ends this process and all that it starts when the pipe's write end closes.
+
+    On Linux the kernel does it, so it works while user code holds the GIL and after the
+    supervisor was killed.
+    """
+    os.setpgid(0, 0)
+    if sys.platform == "linux":
+        fcntl.fcntl(read_end, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(read_end, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(read_end, fcntl.F_SETFL, fcntl.fcntl(read_end, fcntl.F_GETFL) | os.O_ASYNC)
+        closed = select.poll()
+        closed.register(read_end)
+        if closed.poll(0):
+            os._exit(0)
+    else:
+        threading.Thread(target=_watch_lifeline, args=(read_end,), daemon=True).start()
+
+
+def _watch_lifeline(read_end: int) -> None:
+    os.read(read_end, 1)
+    os.killpg(0, signal.SIGKILL)
+
+
+def do_nothing(*_: object) -> None:
+    """A signal handler. Unlike SIG_IGN, it isn't inherited by programs that user code runs."""
+
+
+def survive_job_signals() -> None:
+    for number in JOB_SIGNALS:
+        signal.signal(number, do_nothing)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_SIGNALS)
+
+
+def obey_termination() -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+class SignalPipe:
+    """Turns signals that have a Python handler into bytes that a selector can wait for."""
+
+    def __init__(self) -> None:
+        self._read_end, self._write_end = os.pipe()
+        os.set_blocking(self._write_end, False)
+        signal.set_wakeup_fd(self._write_end, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, do_nothing)
+
+    def fileno(self) -> int:
+        return self._read_end
+
+    def read(self) -> bytes:
+        return os.read(self._read_end, 4096)
+
+    def close(self) -> None:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        signal.set_wakeup_fd(-1)
+        os.close(self._read_end)
+        os.close(self._write_end)
+
+
+def wait_for_children(signals: SignalPipe, limit_s: float) -> None:
+    deadline = time.monotonic() + limit_s
+    waiting = select.poll()
+    waiting.register(signals, select.POLLIN)
+    while (remaining_s := deadline - time.monotonic()) > 0:
+        try:
+            if not os.waitpid(-1, os.WNOHANG)[0] and waiting.poll(remaining_s * 1000):
+                signals.read()
+        except ChildProcessError:
+            return

@@ -1,0 +1,170 @@
+"""RemoteDataset: a handle on a dataset that is built, and stays, on the nodes."""
+
+import reprlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+from torch.utils.data import Dataset, IterableDataset, get_worker_info
+
+from rpcloader.trainer import recipe
+from rpcloader.trainer.deployment import Deployment
+from rpcloader.trainer.inbox import unpack
+from rpcloader.trainer.job import Job
+from rpcloader.trainer.pool import pool_for
+from rpcloader.trainer.recipe import Handle, Recipe
+from rpcloader.trainer.remote import Remote, request_seed
+from rpcloader.trainer.streams import StreamEpoch, StreamPlan, StreamProgress
+from rpcloader.wire import requests
+
+_ITEMS_IN_FLIGHT = 16
+
+
+class RemoteDataset(Handle, Dataset[Any]):
+    """A handle on `dataset(*args, **kwargs)`, which runs once on each of the `workers`.
+
+    The signature is `RemoteDataset(workers, dataset, *args, **kwargs)`. Reading an attribute
+    returns a copy. Assignments, `set_*` methods and `apply` change every node's dataset, and reach
+    a loader when its next epoch starts. The handle is an IterableDataset exactly when the real
+    dataset is.
+    """
+
+    _remote: Remote
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        positional = list(args)
+        # A name is ours only while that argument has not come by position.
+        has_workers = bool(positional) and not callable(positional[0])
+        workers = positional.pop(0) if has_workers else kwargs.pop("workers", None)
+        if not positional and "dataset" not in kwargs:
+            raise TypeError("RemoteDataset needs `dataset`: a class or function that makes one")
+        dataset = positional.pop(0) if positional else kwargs.pop("dataset")
+        if not callable(dataset):
+            raise TypeError(
+                f"`dataset` must be a class or function that makes a dataset, not a "
+                f"{type(dataset).__name__}. To send one that exists, use "
+                "RemoteDataLoader(dataset, workers=...)."
+            )
+        construct = requests.Construct(dataset, tuple(positional), kwargs)
+        remote = vars(self)["_remote"] = Remote.build(pool_for(workers), construct)
+        if remote.description.iterable and not isinstance(self, IterableDataset):
+            object.__setattr__(self, "__class__", _iterable_twin(type(self)))
+
+    def __len__(self) -> int:
+        description = self._remote.description
+        length: int | None = description.length
+        if description.iterable:
+            length = self._remote.call(requests.Length(), "len()")
+        if length is None:
+            raise TypeError(f"object of type '{description.type_name}' has no len()")
+        return length
+
+    def __bool__(self) -> bool:
+        return self._remote.description.length != 0
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._remote.call(requests.GetItem(request_seed(), index), _sample(index))
+
+    def __getitems__(self, indices: list[Any]) -> list[Any]:
+        request = requests.GetItems(request_seed(), indices)
+        samples: list[Any] = self._remote.call(request, f"samples {reprlib.repr(indices)}")
+        return samples
+
+    def fetch(self, index: Any) -> Future[Any]:
+        """`self[index]` without waiting for it. Many can be in flight."""
+        return self._remote.submit(requests.GetItem(request_seed(), index), _sample(index))
+
+    def apply(self, fn: Callable[[Any], object]) -> None:
+        """Runs `fn(dataset)` on every node's copy, and on those of nodes that join later."""
+        self._remote.change(requests.Apply(fn), "in ds.apply()")
+
+    def close(self) -> None:
+        self._remote.close()
+
+    def __enter__(self) -> "RemoteDataset":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_remote" or (name.startswith("__") and name.endswith("__")):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        is_method, value = self._remote.read(name)
+        return partial(self._remote.call_method, name) if is_method else value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_remote" not in vars(self) or (name.startswith("__") and name.endswith("__")):
+            super().__setattr__(name, value)
+            return
+        self._remote.change(requests.Assign(name, value), f"in the assignment to {name!r}")
+        self._remote.watch.forget(name)
+
+    def __delattr__(self, name: str) -> None:
+        self._remote.change(requests.Delete(name), f"in the deletion of {name!r}")
+        self._remote.watch.forget(name)
+
+    def __copy__(self) -> "RemoteDataset":
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _remote=self._remote.twin())
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "RemoteDataset":
+        return self.__copy__()
+
+    def __repr__(self) -> str:
+        return f"RemoteDataset({self._remote.pool!r}, {self._remote.description.type_name})"
+
+    def _recipe_for_nodes(self) -> Recipe:
+        self._remote.check_open()
+        self._remote.watch.check_all()
+        return self._remote.recipe
+
+
+class RemoteIterableDataset(RemoteDataset, IterableDataset[Any]):
+    """What a RemoteDataset turns into when the real dataset is iterable."""
+
+    def __iter__(self) -> Iterator[Any]:
+        # Inside one of torch's own workers, be that worker's stream.
+        info = get_worker_info()
+        plan = StreamPlan(
+            streams=info.num_workers if info else 0,
+            only=info.id if info else 0,
+            base_seed=info.seed - info.id if info else request_seed(),
+            depth=_ITEMS_IN_FLIGHT,
+        )
+        remote = self._remote
+        remote.deployment().wait_until_started()
+        options = remote.pool.connections.options
+        serve = requests.Serve(self, requests.unchanged, None, False, None, False)
+        steps = recipe.extend(Recipe(), recipe.draft(serve), options).steps
+        job = Job(steps, "while starting a stream", remote.lineage)
+        return _items(Deployment(remote.pool.connections, job), plan)
+
+
+def _items(deployment: Deployment, plan: StreamPlan) -> Iterator[Any]:
+    epoch = StreamEpoch(lambda: deployment, StreamProgress.fresh(plan))
+    try:
+        while task := epoch.next_ready():
+            outcome, what = task.outcome, epoch.describe(task)
+            epoch.commit(task)
+            yield unpack(outcome, what)
+    finally:
+        epoch.close()
+        deployment.close()
+
+
+def _iterable_twin(kind: type[RemoteDataset]) -> type[RemoteDataset]:
+    if kind is RemoteDataset:
+        return RemoteIterableDataset
+    return type(kind.__name__, (kind, RemoteIterableDataset), {})
+
+
+def _sample(index: Any) -> str:
+    return f"sample {reprlib.repr(index)}"
+
+
+def remote_of(handle: Handle) -> Remote:
+    assert isinstance(handle, RemoteDataset)
+    return handle._remote

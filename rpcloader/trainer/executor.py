@@ -1,0 +1,68 @@
+"""Runs plain functions on whichever worker is free, for `WorkerPool.submit`."""
+
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from rpcloader.trainer import recipe
+from rpcloader.trainer.calls import Futures
+from rpcloader.trainer.connections import Connections
+from rpcloader.trainer.deployment import Deployment
+from rpcloader.trainer.job import Job, Lineage
+from rpcloader.trainer.recipe import Recipe
+from rpcloader.trainer.work import Crew
+from rpcloader.wire import requests
+
+
+class FunctionRunner:
+    def __init__(self, connections: Connections) -> None:
+        self._connections = connections
+        self._lock = threading.Lock()
+        self._lineage = Lineage()
+        self._recipe = Recipe()
+        self._current: Futures | None = None
+        self._all: weakref.WeakSet[Futures] = weakref.WeakSet()
+        self._modules_seen = 0
+        self._code_seen: weakref.WeakSet[types.CodeType] = weakref.WeakSet()
+
+    def submit(
+        self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Future[Any]:
+        draft = recipe.draft(requests.Call(fn, args, kwargs))
+        if draft.handles:
+            raise TypeError(
+                "a RemoteDataset can't be an argument of submit(); use its fetch() or its methods"
+            )
+        with self._lock:
+            futures = self._futures_for(draft.functions)
+        name = getattr(fn, "__qualname__", type(fn).__name__)
+        return futures.submit(draft.snapshot(self._connections.options), f"the call of {name}")
+
+    def _futures_for(self, functions: list[types.FunctionType]) -> Futures:
+        """Workers that have all the code which this process might refer to by now."""
+        current, base = self._current, self._recipe
+        new = [function for function in functions if function.__code__ not in self._code_seen]
+        if new or len(sys.modules) != self._modules_seen or not base.is_current():
+            self._recipe = recipe.with_code(base, new, self._connections.options)
+            self._modules_seen = len(sys.modules)
+            self._code_seen.update(function.__code__ for function in new)
+        if (
+            current is None
+            or self._recipe is not base
+            or not current.deployment.usable
+            or current.deployment.job.problem
+        ):
+            # One call per worker: the next goes to whichever comes free, and only running calls
+            # are lost with a node.
+            crew = Crew(prefetch_factor=1)
+            job = Job(self._recipe.steps, "while starting workers", self._lineage, crew=crew)
+            current = self._current = Futures(Deployment(self._connections, job), retry=False)
+            self._all.add(current)
+        return current
+
+    def pending(self) -> list[Future[Any]]:
+        return [future for futures in list(self._all) for future in futures.pending()]

@@ -1,0 +1,45 @@
+"""The random generators that can decide an epoch's order: the global ones and the samplers' own."""
+
+from typing import Any
+
+import torch
+
+from rpcloader.wire.randomness import global_states, set_global_states
+
+States = dict[str, Any]
+
+
+class Generators:
+    def __init__(self, owners: list[object]) -> None:
+        found = (getattr(owner, "generator", None) for owner in owners)
+        unique = {id(g): g for g in found if isinstance(g, torch.Generator)}
+        self._own = {f"generator{n}": generator for n, generator in enumerate(unique.values())}
+
+    @property
+    def own_names(self) -> set[str]:
+        return set(self._own)
+
+    def states(self) -> States:
+        return global_states() | {name: own.get_state() for name, own in self._own.items()}
+
+    def set_states(self, states: States) -> None:
+        set_global_states(states)
+        for name, own in self._own.items():
+            if name in states:
+                own.set_state(states[name].cpu())
+
+    def initial_seeds(self) -> dict[str, int]:
+        own = {name: generator.initial_seed() for name, generator in self._own.items()}
+        return {"torch": torch.initial_seed(), **own}
+
+
+def only(states: States, names: set[str]) -> States:
+    return {name: state for name, state in states.items() if name in names}
+
+
+def changed(before: States, after: States) -> set[str]:
+    return {
+        name
+        for name, state in before.items()
+        if not (torch.equal(state, after[name]) if torch.is_tensor(state) else state == after[name])
+    }

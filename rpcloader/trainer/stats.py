@@ -1,0 +1,151 @@
+"""Where a loader's time goes, and what to do about it."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Literal
+
+from rpcloader.trainer.transfers import Arrival
+
+Bottleneck = Literal["trainer", "cpu", "storage", "network", "unknown"]
+
+_TOLERABLE_WAIT_SHARE = 0.1
+_HARDLY_BUSY_SHARE = 0.4
+_MAX_TOLD_GROWTH = 20
+
+
+@dataclass
+class _NodeTotals:
+    workers: int = 0
+    samples: int = 0
+    fetch_s: float = 0.0
+    collate_s: float = 0.0
+    pack_s: float = 0.0
+    blocked_s: float = 0.0
+    transfer_s: float = 0.0
+
+    @property
+    def work_s(self) -> float:
+        return self.fetch_s + self.collate_s + self.pack_s
+
+
+@dataclass
+class Recorder:
+    """Rates leave out the wait for the very first batch, and the time between epochs."""
+
+    batches: int = 0
+    samples: int = 0
+    wire_bytes: int = 0
+    decoded_bytes: int = 0
+    retries: int = 0
+    duplicates: int = 0
+    elapsed_s: float = 0.0
+    wait_s: float = 0.0
+    # The most workers that can be of use, if that is fewer than the nodes have.
+    streams: int | None = None
+    nodes: defaultdict[str, _NodeTotals] = field(default_factory=lambda: defaultdict(_NodeTotals))
+
+    def add(self, arrival: Arrival, elapsed_s: float, wait_s: float) -> None:
+        timing, node = arrival.timing, self.nodes[arrival.node]
+        self.batches += 1
+        self.samples += timing.samples
+        self.wire_bytes += arrival.wire_bytes
+        self.decoded_bytes += arrival.decoded_bytes
+        node.workers = arrival.workers
+        if self.batches == 1:
+            return
+        self.elapsed_s += elapsed_s
+        self.wait_s += wait_s
+        node.samples += timing.samples
+        node.fetch_s += timing.fetch_s
+        node.collate_s += timing.collate_s
+        node.pack_s += timing.pack_s
+        node.blocked_s += timing.blocked_s
+        node.transfer_s += arrival.transfer_s
+
+
+class LoaderStats(dict[str, float]):
+    """A flat dict of numbers, ready for a logger. Printed, it is a table and a verdict."""
+
+    def __init__(self, totals: Recorder) -> None:
+        elapsed_s = totals.elapsed_s or math.inf
+        super().__init__(
+            batches=totals.batches,
+            samples=totals.samples,
+            samples_per_s=sum(node.samples for node in totals.nodes.values()) / elapsed_s,
+            wait_share=totals.wait_s / elapsed_s,
+            wire_bytes=totals.wire_bytes,
+            decoded_bytes=totals.decoded_bytes,
+            retries=totals.retries,
+            duplicates=totals.duplicates,
+        )
+        self.nodes = sorted(totals.nodes)
+        for name, node in sorted(totals.nodes.items()):
+            figures = {
+                "workers": node.workers,
+                "samples_per_s": node.samples / elapsed_s,
+                "busy_share": min(1.0, node.work_s / elapsed_s / node.workers),
+                "fetch_s": node.fetch_s,
+                "collate_s": node.collate_s + node.pack_s,
+                "transfer_s": node.transfer_s,
+            }
+            self.update({f"node/{name}/{key}": value for key, value in figures.items()})
+        self.bottleneck, self.verdict = _judge(totals)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return dict.__new__, (type(self),), vars(self), None, iter(self.items())
+
+    def __str__(self) -> str:
+        lines = [
+            f"{self['samples_per_s']:,.0f} samples/s, waiting {self['wait_share']:.0%}; "
+            f"{self['wire_bytes'] / 1e6:,.1f} MB received, {self['decoded_bytes'] / 1e6:,.1f} MB "
+            f"decoded; {self['retries']} retries, {self['duplicates']} duplicates"
+        ]
+        width = max(map(len, ["node", *self.nodes]))
+        lines.append(f"{'node':<{width}}  workers  samples/s  busy  fetch s  collate s  transfer s")
+        for name in self.nodes:
+            workers, rate, busy, fetch, collate, transfer = (
+                value for key, value in self.items() if key.startswith(f"node/{name}/")
+            )
+            lines.append(
+                f"{name:<{width}}  {workers:7}  {rate:9,.0f}  {busy:4.0%}  {fetch:7.1f}  "
+                f"{collate:9.1f}  {transfer:10.1f}"
+            )
+        return "\n".join([*lines, self.verdict])
+
+
+def _judge(totals: Recorder) -> tuple[Bottleneck, str]:
+    if not totals.elapsed_s:
+        return "unknown", "Too few batches for a verdict."
+    nodes = totals.nodes.values()
+    wait_share = totals.wait_s / totals.elapsed_s
+    if wait_share < _TOLERABLE_WAIT_SHARE:
+        return "trainer", "Bound by the trainer: more nodes would not help."
+    workers = totals.streams or sum(node.workers for node in nodes)
+    work_s = sum(node.work_s for node in nodes)
+    busy_share = work_s / totals.elapsed_s / workers
+    link_share = max(node.transfer_s for node in nodes) / totals.elapsed_s
+    if max(busy_share, link_share) < _HARDLY_BUSY_SHARE:
+        return "trainer", (
+            "Bound by the trainer's cost per batch, or by round trips: workers and links are "
+            "mostly idle. Use larger batches, or raise prefetch_factor or lookahead if set."
+        )
+    if link_share > busy_share:
+        rate = totals.wire_bytes * 8 / totals.elapsed_s / 1e9
+        return "network", (
+            f"Bound by the network, at {rate:.2f} Gbit/s: send fewer bytes (uint8 images with "
+            "device_transform), or use a faster link."
+        )
+    if sum(node.blocked_s for node in nodes) > work_s / 2:
+        return "storage", (
+            "Bound by storage: workers mostly wait rather than compute. Use faster or local "
+            "storage, or more --workers than CPUs."
+        )
+    growth = min(1.0, busy_share) / max(1 - wait_share, 1e-9)
+    unit = "streams (num_workers)" if totals.streams else "workers"
+    needed = (
+        f"over {workers * _MAX_TOLD_GROWTH}"
+        if growth > _MAX_TOLD_GROWTH + 1
+        else f"about {max(1, round(workers * (growth - 1)))}"
+    )
+    return "cpu", f"Bound by the nodes' CPUs: {needed} more {unit} would end the wait."

@@ -1,0 +1,55 @@
+"""Notices when the user edits a copy that was read from a handle, which changes nothing remote."""
+
+from collections import deque
+from typing import Any
+
+from rpcloader.trainer.notices import warn_user
+from rpcloader.wire.codec import pack_result
+from rpcloader.wire.digests import digest_of
+
+_IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, range, frozenset, type)
+_COPIES_PER_ATTRIBUTE = 4
+
+
+def _digest(value: Any) -> int | None:
+    try:
+        return digest_of(pack_result(value))
+    except Exception:
+        return None  # It was pickled once, so this too means that it has been edited.
+
+
+class CopyWatch:
+    def __init__(self) -> None:
+        self._copies: dict[str, deque[tuple[Any, int | None]]] = {}
+        self._unchecked: set[str] = set()
+
+    def add(self, name: str, value: Any) -> None:
+        if not isinstance(value, _IMMUTABLE):
+            copies = self._copies.setdefault(name, deque(maxlen=_COPIES_PER_ATTRIBUTE))
+            copies.append((value, _digest(value)))
+            self._unchecked.add(name)
+
+    def forget(self, name: str) -> None:
+        """The attribute was assigned, which is the right way to hand an edited copy back."""
+        self._copies.pop(name, None)
+        self._unchecked.discard(name)
+
+    def check_latest(self) -> None:
+        """Cheap enough for every use of the handle: each copy is looked at once."""
+        while self._unchecked:
+            name = self._unchecked.pop()
+            self._check(name, [self._copies[name][-1]])
+
+    def check_all(self) -> None:
+        self._unchecked.clear()
+        for name, copies in list(self._copies.items()):
+            self._check(name, list(copies))
+
+    def _check(self, name: str, copies: list[tuple[Any, int | None]]) -> None:
+        if any(_digest(value) != digest for value, digest in copies):
+            self.forget(name)
+            warn_user(
+                f"a copy of the remote dataset's {name!r} was edited, which does not reach the "
+                f"nodes. Assign it back (ds.{name} = ...), or edit it there with "
+                f"ds.apply(lambda d: ...)."
+            )

@@ -1,0 +1,57 @@
+"""The first frame in each direction of a control connection.
+
+It is JSON, and `protocol` and `python` keep their meaning in every version, so that any two
+releases can tell each other apart before anything else is parsed.
+"""
+
+import sys
+from typing import Literal
+
+import msgspec
+
+PROTOCOL_VERSION = 1
+PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
+TOKEN_BYTES = 32
+
+
+class Versions(msgspec.Struct):
+    protocol: int
+    python: str
+
+
+class Hello(Versions):
+    role: Literal["trainer", "lifeline", "observer"]
+    name: str = ""
+    max_message_bytes: int = 0
+    lifeline_token: bytes = b""
+
+
+class Welcome(Versions):
+    version: str
+    executable: str
+    workers: int
+    data_port: int
+    max_message_bytes: int
+    lifeline_token: bytes = b""
+    trainer_token: bytes = b""
+    node_token: bytes = b""
+
+
+def is_greeting(frame: bytes) -> bool:
+    return frame.startswith(b"{")
+
+
+def encode_greeting(greeting: Versions) -> bytes:
+    return msgspec.json.encode(greeting)
+
+
+def read_versions(frame: bytes) -> Versions:
+    return msgspec.json.decode(frame, type=Versions)
+
+
+def read_hello(frame: bytes) -> Hello:
+    return msgspec.json.decode(frame, type=Hello)
+
+
+def read_welcome(frame: bytes) -> Welcome:
+    return msgspec.json.decode(frame, type=Welcome)

@@ -1,0 +1,76 @@
+"""What this process may use of its machine, given affinity, cgroups and resource limits."""
+
+import math
+import os
+import resource
+from collections.abc import Iterator
+from pathlib import Path
+
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+_WANTED_DESCRIPTORS = 65536
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []  # No such controller here, so no limit.
+
+
+def _cgroup_folders(controller: str, root: Path, membership: Path) -> Iterator[Path]:
+    """This process's cgroup and its ancestors, whose limits apply too, in either version."""
+    for entry in _words(membership):
+        controllers, _, path = entry.partition(":")[2].partition(":")
+        if controllers == "" or controller in controllers.split(","):
+            base = root / controllers
+            relative = Path(path.lstrip("/"))
+            yield from (base / folder for folder in (relative, *relative.parents))
+
+
+def usable_cpus(root: Path = _CGROUP_ROOT, membership: Path = _OWN_CGROUPS) -> int:
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for folder in _cgroup_folders("cpu", root, membership):
+        quota = _words(folder / "cpu.max") or (
+            _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+        )
+        if len(quota) == 2 and quota[0].isdigit():
+            cpus = min(cpus, math.ceil(int(quota[0]) / int(quota[1])))
+    return max(1, cpus)
+
+
+def _physical_memory() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def _memory_cgroup(root: Path, membership: Path) -> tuple[int, Path | None]:
+    tightest: tuple[int, Path | None] = (_physical_memory(), None)
+    for folder in _cgroup_folders("memory", root, membership):
+        limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
+        if limit and limit[0].isdigit() and int(limit[0]) < tightest[0]:
+            tightest = (int(limit[0]), folder)
+    return tightest
+
+
+def memory_limit(root: Path = _CGROUP_ROOT, membership: Path = _OWN_CGROUPS) -> int:
+    return _memory_cgroup(root, membership)[0]
+
+
+def memory_used() -> int:
+    """What counts against `memory_limit()`, or 0 where the system doesn't say."""
+    limit, folder = _memory_cgroup(_CGROUP_ROOT, _OWN_CGROUPS)
+    if folder is not None:
+        used = _words(folder / "memory.current") or _words(folder / "memory.usage_in_bytes")
+        return int(used[0]) if used else 0
+    info = _words(Path("/proc/meminfo"))
+    if "MemAvailable:" not in info:
+        return 0
+    return limit - 1024 * int(info[info.index("MemAvailable:") + 1])
+
+
+def allow_many_descriptors() -> None:
+    """The usual soft limit of 1,024 runs out at about a hundred nodes or workers."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 10240 if hard == resource.RLIM_INFINITY else min(hard, _WANTED_DESCRIPTORS)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

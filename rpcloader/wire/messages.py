@@ -1,0 +1,343 @@
+"""Control messages. A frame is a MessagePack list of them, checked against these types.
+
+Nothing here is a pickle, though fields named `head` carry one for a process that runs user code.
+docs/protocol.md shows how the messages fit together.
+"""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+import msgspec
+
+MAX_FRAME_BYTES = 64 << 20
+# A result or request up to this size travels inside its control message.
+INLINE_BYTES = 64 << 10
+
+Size = Annotated[int, msgspec.Meta(ge=0)]
+# What decoding a frame can raise. Text fields can hold bad UTF-8, and JSON can nest without end.
+MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+
+class ProtocolError(Exception):
+    """The peer sent something that no rpcloader of this protocol version sends."""
+
+
+class Record(msgspec.Struct, array_like=True, gc=False):
+    pass
+
+
+class Message(Record, tag=True):
+    pass
+
+
+class Parcel(Record, tag=True):
+    """A pickle, and the bytes of the tensors that it refers to."""
+
+    head: bytes
+    buffers: list[bytearray]
+
+
+class Part(Record):
+    """One tensor of a result that waits on the node: its bytes on the wire, and their coding."""
+
+    size: Size
+    palette: tuple[Size, Size, Size, Size] | None = None
+
+
+class Manifest(Record, tag=True):
+    """A result that waits on the node. `head` is None if it, too, has to be pulled."""
+
+    head: bytes | None
+    head_size: Size
+    parts: list[Part]
+
+
+class Failure(Record, tag=True):
+    summary: str
+    traceback: str
+    pickled: bytes
+    missing_module: str = ""
+
+
+class Timing(Record):
+    samples: Size = 0
+    fetch_s: float = 0.0
+    collate_s: float = 0.0
+    pack_s: float = 0.0
+    # The part of the above spent neither on a CPU nor waiting for one.
+    blocked_s: float = 0.0
+
+
+class Mark(Record):
+    """Where a stream stands after a read."""
+
+    digest: int = 0
+    ended: bool = False
+    diverged: bool = False
+    state: bytes | None = None
+    carry_at_start: bytes | None = None
+    carry_at_end: bytes | None = None
+
+
+class Description(Record):
+    length: int | None
+    iterable: bool
+    type_name: str
+    libraries: dict[str, str]
+
+
+class Fingerprint(Record):
+    """Digests of a few samples: of their labels, strings and shapes, and of all they hold."""
+
+    length: int | None
+    labels: list[int]
+    contents: list[int]
+
+
+# Both directions
+
+
+class Chunk(Message):
+    data: bytes
+
+
+class Ack(Message):
+    pass
+
+
+class Goodbye(Message):
+    reason: str = ""
+
+
+# Trainer to node
+
+
+class Configure(Message):
+    """Ends the handshake by saying whether tensor bytes use the data connection."""
+
+    data_connection: bool
+
+
+class Coding(Message):
+    on: bool
+
+
+class Put(Message):
+    """Announces an upload, which one later Open or Task names."""
+
+    upload: int
+    head_size: Size
+    sizes: list[Size]
+
+
+class Open(Message):
+    """Makes a job: forks the template of `parent` (0: a clean process) and applies `steps`."""
+
+    job: int
+    parent: int
+    steps: list[Parcel | int]
+    # The most workers to use. 0 leaves it to the node.
+    share: Size
+    # Start all workers now, as a loader's, and not one by one on demand.
+    eager: bool
+    # No template: every worker applies the steps itself.
+    isolated: bool
+
+
+class Close(Message):
+    job: int
+
+
+class Task(Message):
+    """Gets exactly one of Ready, Crashed and Returned, even if it is released first."""
+
+    attempt: int
+    job: int
+    # Tasks of one lane run in order, in a process of their own. 0: any worker.
+    lane: int
+    request: Parcel | int
+    may_inline: bool
+    urgent: bool
+    needs_slot: bool
+
+
+class Urge(Message):
+    """The trainer can't go on without this attempt, so it may exceed the node's memory budget."""
+
+    attempt: int
+
+
+class Pull(Message):
+    attempt: int
+
+
+class Release(Message):
+    """The trainer has the result, or no longer wants it."""
+
+    attempt: int
+
+
+class CloseLane(Message):
+    job: int
+    lane: int
+
+
+class AskStatus(Message):
+    pass
+
+
+class Echo(Message):
+    """Asks for `size` bytes by the route that tensors take, to measure it."""
+
+    size: Size
+
+
+# Node to trainer
+
+
+class Opened(Message):
+    job: int
+    workers: Annotated[int, msgspec.Meta(ge=1)]
+    description: Description | None
+
+
+class OpenFailed(Message):
+    job: int
+    failure: Failure
+
+
+class JobLost(Message):
+    job: int
+    reason: str
+    while_building: bool
+
+
+class Ready(Message):
+    attempt: int
+    result: Parcel | Manifest | Failure
+    timing: Timing
+    mark: Mark | None = None
+
+
+class Crashed(Message):
+    attempt: int
+    reason: str
+    # False if the process was lost for a reason that can't have been this task.
+    suspect: bool
+
+
+class Returned(Message):
+    """The task did not run, or ran after it had been released."""
+
+    attempt: int
+
+
+class Warned(Message):
+    category_module: str
+    category_name: str
+    text: str
+    filename: str
+    line: int
+
+
+class Draining(Message):
+    pass
+
+
+class TrainerStatus(Record):
+    name: str
+    jobs: int
+    running: int
+    samples: int
+
+
+class Status(Message):
+    """Counters run from the launcher's start; rates cover its last few seconds."""
+
+    hostname: str
+    libraries: dict[str, str]
+    uptime_s: float
+    draining: bool
+    workers: int
+    busy_workers: int
+    processes: int
+    load_average: float
+    memory_used_bytes: int
+    memory_limit_bytes: int
+    buffer_bytes: int
+    max_buffer_bytes: int
+    batches: int
+    samples: int
+    sent_bytes: int
+    crashes: int
+    busy_s: float
+    samples_per_s: float
+    bytes_per_s: float
+    trainers: list[TrainerStatus]
+
+
+ToNode = (
+    Chunk
+    | Ack
+    | Goodbye
+    | Configure
+    | Coding
+    | Put
+    | Open
+    | Close
+    | Task
+    | Urge
+    | Pull
+    | Release
+    | CloseLane
+    | AskStatus
+    | Echo
+)
+ToTrainer = (
+    Chunk
+    | Ack
+    | Goodbye
+    | Opened
+    | OpenFailed
+    | JobLost
+    | Ready
+    | Crashed
+    | Returned
+    | Warned
+    | Draining
+    | Status
+)
+
+_encode = msgspec.msgpack.Encoder().encode
+_to_node = msgspec.msgpack.Decoder(list[ToNode])
+_to_trainer = msgspec.msgpack.Decoder(list[ToTrainer])
+
+
+def encode_frames(messages: Sequence[Message]) -> list[bytes]:
+    """As few frames as stay well under the limit."""
+    frame = _encode(messages)
+    if len(frame) <= MAX_FRAME_BYTES // 16 or len(messages) == 1:
+        return [frame]
+    half = len(messages) // 2
+    return encode_frames(messages[:half]) + encode_frames(messages[half:])
+
+
+def decode_for_node(frame: bytes) -> list[ToNode]:
+    try:
+        return _to_node.decode(frame)
+    except MALFORMED as error:
+        raise ProtocolError(f"malformed message: {error}") from error
+
+
+def decode_for_trainer(frame: bytes) -> list[ToTrainer]:
+    try:
+        return _to_trainer.decode(frame)
+    except MALFORMED as error:
+        raise ProtocolError(f"malformed message: {error}") from error
+
+
+def too_large(what: str, size: int, limit: int) -> str:
+    return (
+        f"{what} of {size:,} bytes is above max_message_bytes ({limit:,}). Make it smaller, or "
+        "raise both WorkerPool(max_message_bytes=...) and the launcher's --max-message-bytes."
+    )

@@ -1,0 +1,133 @@
+"""Real launchers for tests, and ways to wait on them."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import psutil
+
+from rpcloader.trainer.dial import Dialer
+from rpcloader.trainer.options import PoolOptions
+from rpcloader.wire import messages, sockets
+from rpcloader.wire.addresses import parse_address
+from rpcloader.wire.keys import key_path, load_key
+
+ROOT = Path(__file__).parents[1]
+
+
+def wait_until(condition, timeout_s=30):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still false after {timeout_s} s: {condition}"
+        time.sleep(0.02)
+    return result
+
+
+def is_running(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@contextlib.contextmanager
+def dialed(address, role="observer", key_file=None, **options):
+    """A raw, authenticated connection to a node."""
+    context = sockets.new_context()
+    try:
+        options = PoolOptions(key_path(key_file), **options)
+        dialer = Dialer(context, load_key(key_file), options, threading.Event())
+        connection = dialer.dial(parse_address(address), role)
+        try:
+            yield connection
+        finally:
+            connection.close()
+    finally:
+        context.term()
+
+
+def send(connection, *mail):
+    connection.control.send(messages.encode_frames(mail)[0])
+
+
+def receive(connection, kind):
+    while True:
+        assert connection.control.poll(30_000), f"no {kind.__name__} came"
+        for message in messages.decode_for_trainer(connection.control.recv()):
+            if isinstance(message, kind):
+                return message
+
+
+class Launcher:
+    """Runs in an empty folder, so it has the tests' code only if that is sent to it.
+
+    Its processes find its name in $NODE_NAME.
+    """
+
+    def __init__(self, *flags, workers=2, port=0, name="node", env=None):
+        self._folder = tempfile.TemporaryDirectory(prefix="rpcloader-node-")
+        self.folder = Path(self._folder.name)
+        self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
+        command = [sys.executable, "-m", "rpcloader.launch", f"--port={port}"]
+        self.process = subprocess.Popen(
+            [*command, f"--workers={workers}", *map(str, flags)],
+            cwd=self.folder,
+            env={**os.environ, "NODE_NAME": name, **(env or {})},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            text=True,
+        )
+        self.name, self.pid = name, self.process.pid
+        self.ready_line = self.process.stdout.readline()
+        ready = re.match(r"rpcloader listening on (\S+:(\d+)) \(data port (\d+)", self.ready_line)
+        assert ready, self.log()
+        self.address, self.port, self.data_port = ready[1], int(ready[2]), int(ready[3])
+
+    def log(self):
+        self._log.seek(0)
+        return self._log.read()
+
+    def status(self):
+        with dialed(self.address, encrypt=True) as connection:
+            send(connection, messages.AskStatus())
+            return receive(connection, messages.Status)
+
+    def warm(self):
+        """Waits until torch is imported there."""
+        wait_until(lambda: self.status().libraries, 90)
+        return self
+
+    def descendants(self):
+        return [p for p in psutil.Process(self.pid).children(recursive=True) if is_running(p)]
+
+    def wait_until_unused(self):
+        """Only the root process is left, and no trainer."""
+        wait_until(lambda: not self.status().trainers and len(self.descendants()) == 1)
+
+    def signal(self, number):
+        self.process.send_signal(number)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def stop(self):
+        self.signal(signal.SIGCONT)
+        self.signal(signal.SIGINT)
+        try:
+            self.process.wait(10)
+        finally:
+            self.kill()
+            log = self.log()
+            self.process.stdout.close()
+            self._log.close()
+            self._folder.cleanup()
+        assert "Traceback" not in log, log
