@@ -117,10 +117,11 @@ class Channel(Generic[Incoming]):
     def backlogged(self) -> bool:
         return bool(self._unsent)
 
-    def send(self, message: Message, descriptors: Sequence[int] = ()) -> None:
+    def send(self, messages: Sequence[Message], descriptors: Sequence[int] = ()) -> None:
         """Takes ownership of `descriptors`."""
-        body = _encode(message)
-        self._unsent.append((len(body).to_bytes(_LENGTH_BYTES, "little") + body, descriptors))
+        bodies = map(_encode, messages)
+        data = b"".join([len(body).to_bytes(_LENGTH_BYTES, "little") + body for body in bodies])
+        self._unsent.append((data, descriptors))
         self.flush()
 
     def flush(self) -> None:

@@ -4,7 +4,7 @@ import logging
 import os
 import time
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Protocol
 
@@ -23,6 +23,10 @@ logger = logging.getLogger(__name__)
 # A task that nobody wants any more gets this long, or a few usual tasks' time, to end by itself.
 _STUCK_AFTER_S = 2.0
 _STUCK_AFTER_TASKS = 4
+# Batches this quick cost less than waking two processes for each, so they are sent in convoys.
+_QUICK_TASK_S = 0.001
+_MAX_CONVOY = 24
+_CONVOY_STALLED_S = 0.25
 
 
 @dataclass
@@ -57,6 +61,8 @@ class Work(Claim):
     request: Parcel | Upload
     worker: "Worker | None" = None
     unwanted: bool = False
+    # Holds the place in a convoy of a task that has been taken back. Nobody hears of its end.
+    is_ghost: bool = False
     stuck_timer: Timer | None = None
 
 
@@ -67,7 +73,9 @@ class Worker:
     process: Process = field(init=False)
     work: Work | None = None
     lent_region: Region | None = None
+    # A lane's tasks that wait here, and a convoy's that the process has been sent already.
     backlog: deque[Work] = field(default_factory=deque)
+    convoy: deque[Work] = field(default_factory=deque)
     # Why a lane's process is gone. Its state went with it, so it is never replaced.
     death: str = ""
 
@@ -90,7 +98,8 @@ class Job:
         self._idle: list[Worker] = []
         self._lanes: dict[int, Worker] = {}
         self._unfinished: dict[Work, None] = {}
-        self._usual_task_s = 0.0
+        self._usual_task_s = _QUICK_TASK_S
+        self._convoy_timer: Timer | None = None
         self._closed = False
 
     def build(self, parent: Process | None) -> None:
@@ -206,6 +215,53 @@ class Job:
             [os.dup(request.file.fd)] if isinstance(request, Upload) else (),
         )
 
+    def form_convoys(self) -> float:
+        """Lines quick tasks up behind running ones. Returns how long all workers now have work."""
+        slots = self._node.slots
+        busy = [worker for worker in self._pool.values() if worker.work]
+        if not self._request.eager or self._usual_task_s >= _QUICK_TASK_S or not busy:
+            return 0.0
+        stalled_before = time.monotonic() - _CONVOY_STALLED_S
+        moving = [w for w in busy if w.work and (w.work.started_at or 0) > stalled_before]
+        length = min(_MAX_CONVOY, -(-len(self.queue.pooled) // max(1, len(moving))))
+        for worker in moving:
+            runs: list[commands.Run] = []
+            while len(runs) < length and len(worker.convoy) < _MAX_CONVOY:
+                work = slots.next_in_sole_queue()
+                if not isinstance(work, Work) or not isinstance(work.request, Parcel):
+                    break
+                slots.withdraw(work)
+                work.worker = worker
+                worker.convoy.append(work)
+                task = work.task
+                runs.append(commands.Run(task.attempt, work.request, task.may_inline, False, 0))
+            if runs:
+                worker.process.send_all(runs)
+        if self._convoy_timer is None:
+            self._convoy_timer = self._node.reactor.after(_CONVOY_STALLED_S, self._check_convoys)
+        if slots.running > len(busy):
+            return 0.0
+        return min(len(worker.convoy) for worker in busy) * self._usual_task_s
+
+    def _check_convoys(self) -> None:
+        """Gives tasks that wait behind a slow one to the other workers."""
+        self._convoy_timer, now = None, time.monotonic()
+        for worker in self._pool.values() if self.queue.workers > 1 else ():
+            if worker.work and now - (worker.work.started_at or now) > _CONVOY_STALLED_S:
+                for work in [work for work in worker.convoy if not work.is_ghost]:
+                    self._leave_convoy(work)
+                    self._enqueue(work)
+            elif worker.convoy and self._convoy_timer is None:
+                self._convoy_timer = self._node.reactor.after(
+                    _CONVOY_STALLED_S, self._check_convoys
+                )
+
+    def _leave_convoy(self, work: Work) -> None:
+        assert work.worker
+        convoy = work.worker.convoy
+        convoy[convoy.index(work)] = replace(work, is_ghost=True)
+        work.worker = None
+
     def _worker_reported(self, worker: Worker, report: commands.Report) -> None:
         if isinstance(report, commands.Done):
             self._done(worker, report)
@@ -214,7 +270,7 @@ class Job:
 
     def _done(self, worker: Worker, done: commands.Done) -> None:
         work, region, now = worker.work, worker.lent_region, time.monotonic()
-        assert work and work.started_at is not None
+        assert work
         worker.work = worker.lent_region = None
         if done.region_is_new:
             if region:
@@ -225,19 +281,25 @@ class Job:
             if work.unwanted or not isinstance(done.ready.result, Manifest):
                 self._node.spare_regions.put(region, now)
                 region = None
-        elapsed_s = now - work.started_at
-        self._usual_task_s += (elapsed_s - self._usual_task_s) * 0.2
-        self._node.tally.busy_s += elapsed_s
+        task_s = done.ready.timing.total_s
+        self._usual_task_s += (task_s - self._usual_task_s) * 0.2
+        self._node.tally.busy_s += task_s
         self._node.slots.finish(work, None if work.unwanted else region.size if region else 0, now)
         self._forget(work)
-        if worker.index is not None:
+        if worker.convoy:
+            following = worker.work = worker.convoy.popleft()
+            self._node.slots.start(following, now)
+            if following.is_ghost:
+                self._unfinished[following] = None
+                self.cancel(following)
+        elif worker.index is not None:
             self._idle.append(worker)
         elif worker.backlog:
             self._enqueue(worker.backlog[0])
-        if work.unwanted:
-            self._client.abandoned(work, messages.Returned(work.task.attempt))
-        else:
+        if not work.unwanted:
             self._client.finished(work, done, region)
+        elif not work.is_ghost:
+            self._client.abandoned(work, messages.Returned(work.task.attempt))
 
     def _forget(self, work: Work) -> None:
         del self._unfinished[work]
@@ -252,9 +314,12 @@ class Job:
         else:
             self._node.slots.finish(work, None, time.monotonic())
         self._forget(work)
-        self._client.abandoned(work, reply or messages.Returned(work.task.attempt))
+        if not work.is_ghost:
+            self._client.abandoned(work, reply or messages.Returned(work.task.attempt))
 
     def cancel(self, work: Work) -> None:
+        if work.worker and work.started_at is None and not work.in_lane:
+            self._leave_convoy(work)
         worker = work.worker
         if work.started_at is None:
             self._give_up(work)
@@ -292,6 +357,9 @@ class Job:
         work, worker.work, worker.lent_region = worker.work, None, None
         if work:
             self._give_up(work, messages.Crashed(work.task.attempt, reason, suspect))
+        for work in [work for work in worker.convoy if not work.is_ghost]:
+            self._leave_convoy(work)
+            self._enqueue(work)
         if worker.index is None:
             self._end_lane(worker, reason)
         else:

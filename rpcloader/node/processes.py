@@ -51,7 +51,10 @@ class Process:
         family.reactor.watch(ours, self._read)
 
     def send(self, command: Message, descriptors: Sequence[int] = ()) -> None:
-        self.channel.send(command, descriptors)
+        self.send_all([command], descriptors)
+
+    def send_all(self, commands: Sequence[Message], descriptors: Sequence[int] = ()) -> None:
+        self.channel.send(commands, descriptors)
         if self.channel.backlogged and self._exit_timer is None:
             self._family.reactor.watch(self.channel.socket, self._read, self._write)
 

@@ -117,7 +117,7 @@ class Regions:
 
     def _stack(self, batch: Sequence[torch.Tensor], **_: Any) -> torch.Tensor:
         first = batch[0]
-        if not _is_ordinary(first):
+        if first.is_nested or first.layout is not torch.strided:
             return torch_internals.stock_tensor_collation(batch)
         size = first.nbytes * len(batch)
         if (

@@ -12,7 +12,7 @@ import socket
 import sys
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
@@ -25,7 +25,7 @@ from rpcloader.node.worker import Worker
 from rpcloader.wire import failures
 from rpcloader.wire.buffers import Recycler, bytes_of
 from rpcloader.wire.codec import unpack_request
-from rpcloader.wire.messages import Failure, Parcel, Warned
+from rpcloader.wire.messages import Failure, Message, Parcel, Warned
 from rpcloader.wire.randomness import seed_all
 
 _SPARE_UPLOAD_BYTES = 64 << 20
@@ -55,9 +55,9 @@ class Runner:
         system.survive_job_signals()
         self._pid, self._lifeline = os.getpid(), lifeline_fd
         self._channel = Channel(socket.socket(fileno=channel_fd), commands.COMMANDS)
-        self._channel.send(commands.Started(self._pid))
+        self._report(commands.Started(self._pid))
         if self._hosted.dataset is None:
-            self._channel.send(commands.Booted(library_versions()))
+            self._report(commands.Booted(library_versions()))
         warnings.showwarning = self._forward_warning
         while True:
             if self._signals:
@@ -69,11 +69,14 @@ class Runner:
             for command in received:
                 self._obey(command)
 
+    def _report(self, report: Message, descriptors: Sequence[int] = ()) -> None:
+        self._channel.send([report], descriptors)
+
     def _obey(self, command: commands.Command) -> None:
         match command:
             case commands.Run():
                 assert self._worker
-                self._channel.send(*self._worker.run(command, self._unpacker(command.request)))
+                self._report(*self._worker.run(command, self._unpacker(command.request)))
                 _flush_output()
             case commands.DropRegion():
                 assert self._worker
@@ -83,7 +86,7 @@ class Runner:
             case commands.Step():
                 self._apply(self._unpacker(command.step))
             case commands.Describe():
-                self._channel.send(self._describe())
+                self._report(self._describe())
             case commands.Become():
                 self._worker = Worker(self._hosted, command, self._failure)
 
@@ -138,7 +141,7 @@ class Runner:
                 pid = os.fork()
         except OSError as error:
             print(f"rpcloader: can't fork a process: {error}", file=sys.stderr, flush=True)
-            self._channel.send(commands.Exited(child, None))
+            self._report(commands.Exited(child, None))
         else:
             if pid == 0:
                 self._signals.close()
@@ -160,7 +163,7 @@ class Runner:
                 signals.read()
                 for pid, code in system.reap():
                     if pid in self._children:
-                        self._channel.send(commands.Exited(self._children.pop(pid), code))
+                        self._report(commands.Exited(self._children.pop(pid), code))
 
     def _forward_warning(
         self,
@@ -176,9 +179,7 @@ class Runner:
             sys.stderr.write(warnings.formatwarning(message, category, filename, lineno))
         elif (text, category) not in self._warned and len(self._warned) < _MAX_DISTINCT_WARNINGS:
             self._warned.add((text, category))
-            self._channel.send(
-                Warned(category.__module__, category.__qualname__, text, filename, lineno)
-            )
+            self._report(Warned(category.__module__, category.__qualname__, text, filename, lineno))
 
 
 def _flush_output() -> None:

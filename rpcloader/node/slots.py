@@ -98,10 +98,20 @@ class Slots:
         if len(candidates) > 1:
             claim = min(candidates, key=lambda claim: _rank(claim.queue, now))
         self.withdraw(claim)
+        self.start(claim, now)
+        return claim
+
+    def start(self, claim: Claim, now: float) -> None:
         claim.started_at = claim.queue.waiting_since = now
         self._count(claim, 1)
         self._hold(claim, _expected_bytes(claim))
-        return claim
+
+    def next_in_sole_queue(self) -> Claim | None:
+        """A claim that may line up behind a running one: it needs no memory and has no rival."""
+        if len(self._waiting) != 1:
+            return None
+        (queue,) = self._waiting
+        return next(iter(queue.pooled), None) if queue.result_bytes == 0 else None
 
     def finish(self, claim: Claim, result_bytes: int | None, now: float) -> None:
         """Frees the slot. The memory stays held until `release`. None: there was no result."""

@@ -27,6 +27,7 @@ from rpcloader.wire.reactor import Reactor
 logger = logging.getLogger(__name__)
 
 _TICK_S = 0.5
+_MAX_NAP_S = 0.004
 # Inside the shortest wait between TERM and KILL that schedulers commonly allow.
 _DRAIN_S = 4.0
 _LIFELINE_WAIT_S = 30.0
@@ -83,8 +84,13 @@ class Supervisor:
         while work := slots.start_next(now):
             assert isinstance(work, Work)
             work.job.start(work)
+        waiting = slots.next_in_sole_queue()
+        supplied_s = waiting.job.form_convoys() if isinstance(waiting, Work) else 0.0
         self._node.spare_regions.trim(slots.budget_bytes - slots.held_bytes, now)
         self._send_mail()
+        if supplied_s:
+            # Let results gather, rather than wake for each one and send it on alone.
+            time.sleep(min(_MAX_NAP_S, supplied_s * 0.75))
         if self._gate.has_input():
             self._gate.read()
             self.reactor.run_once(deadline=now)

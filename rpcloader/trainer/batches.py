@@ -12,7 +12,7 @@ from rpcloader.trainer.sampling import Draws
 from rpcloader.trainer.work import Task
 from rpcloader.wire import requests
 from rpcloader.wire.buffers import Allocator
-from rpcloader.wire.codec import pack_request, unpack_request
+from rpcloader.wire.codec import pack_batch, unpack_request
 from rpcloader.wire.randomness import derive_seed
 
 # How far the sampler runs ahead depends on the position alone, so that the order of its draws
@@ -143,9 +143,8 @@ class BatchEpoch:
         tasks = []
         for position, indices in self._unsubmitted:
             seed = derive_seed(plan.base_seed, plan.epoch, plan.rank, position)
-            request = pack_request(requests.Batch(seed, indices))
-            tasks.append(Task(self.inbox.flow, position, request.snapshot()))
-        self.inbox.submit(tasks)
+            tasks.append(Task(self.inbox.flow, position, pack_batch(seed, indices)))
+        (self.inbox.submit_soon if self._tasks else self.inbox.submit)(tasks)
         self._tasks.update((task.position, task) for task in tasks)
         self._unsubmitted = []
 

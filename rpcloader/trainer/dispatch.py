@@ -98,8 +98,7 @@ class Dispatcher:
             self._scheduler.returned(attempt, Loss(link.name, "it handed the work back"))
 
     def _ready(self, link: Link, attempt: Attempt, report: messages.Ready) -> None:
-        result, timing = report.result, report.timing
-        task_s = timing.fetch_s + timing.collate_s + timing.pack_s
+        result, task_s = report.result, report.timing.total_s
         if isinstance(result, Manifest):
             size, scratch = sizes_of(result)
             attempt.report = report

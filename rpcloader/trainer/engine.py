@@ -38,6 +38,7 @@ from rpcloader.wire.reactor import Reactor
 logger = logging.getLogger(__name__)
 
 _TICK_S = 1.0
+_DOZE_S = 0.004
 _THREADS_EXIT_WAIT_S = 0.3
 _CLOSE_WAIT_S = 1.5
 
@@ -60,7 +61,7 @@ class Engine:
         self._reactor = Reactor()
         self._context = sockets.new_context()
         self._commands: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
-        self._asleep = False
+        self._asleep = self._dozing = False
         self._bell, self._bell_push = socket.socketpair()
         self._bell_push.setblocking(False)
         self._links: set[Link] = set()
@@ -83,7 +84,16 @@ class Engine:
     def post(self, function: Callable[..., object], *args: Any) -> None:
         """Runs `function` on the I/O thread. Takes no lock, so finalizers may call it."""
         self._commands.append((function, args))
-        if self._asleep and self.pid == os.getpid():
+        self.wake()
+
+    def post_soon(self, function: Callable[..., object], *args: Any) -> None:
+        """Like `post`, but a thread that was just active is left to finish its short doze."""
+        self._commands.append((function, args))
+        if not self._dozing:
+            self.wake()
+
+    def wake(self) -> None:
+        if self._asleep and self._commands and self.pid == os.getpid():
             self._asleep = False
             # It fails if the bell is already ringing, or has been closed with the engine.
             with contextlib.suppress(OSError):
@@ -114,8 +124,10 @@ class Engine:
             self._shut_down()
 
     def _turn(self) -> None:
+        self._dozing = bool(self._commands)
         self._run_commands()
-        busy = self.dispatcher.act(time.monotonic())
+        now = time.monotonic()
+        busy = self.dispatcher.act(now)
         while self._with_mail:
             link = self._with_mail.pop()
             if link.open:
@@ -127,7 +139,8 @@ class Engine:
                 else:
                     busy |= self._read(link)
         self._asleep = True
-        self._reactor.run_once(0.0 if busy or self._commands else self.scheduler.deadline)
+        deadline = now + _DOZE_S if self._dozing else self.scheduler.deadline
+        self._reactor.run_once(0.0 if busy or self._commands else deadline)
         self._asleep = False
 
     def _run_commands(self) -> None:

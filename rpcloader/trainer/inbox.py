@@ -38,8 +38,12 @@ class Inbox:
     def submit(self, tasks: list[Task]) -> None:
         self._engine.post(self._engine.dispatcher.submit, tasks)
 
+    def submit_soon(self, tasks: list[Task]) -> None:
+        """For tasks that are not needed for a while."""
+        self._engine.post_soon(self._engine.dispatcher.submit, tasks)
+
     def take(self, task: Task) -> None:
-        self._engine.post(self._engine.scheduler.take, task)
+        self._engine.post_soon(self._engine.scheduler.take, task)
 
     def close(self) -> None:
         self._engine.post(self._engine.scheduler.close, self.flow)
@@ -56,6 +60,7 @@ class Inbox:
             self._bell.put(None)
 
     def sleep(self, limit_s: float) -> None:
+        self._engine.wake()
         try:
             self._bell.get(timeout=limit_s)
         except queue.Empty:

@@ -4,8 +4,8 @@ from rpcloader.trainer.work import Crew, Lane, Loss, Seat
 
 _BASE_DEPTH = 2
 # Tasks shorter than this are sent in greater numbers, to cover the round trip for the next ones.
-_COVERED_S = 0.008
-_MAX_DEPTH = 32
+_COVERED_S = 0.016
+_MAX_DEPTH = 64
 # A node whose link is the slow part gets no more work while this many results queue up on it.
 _MAX_TRANSFERS = 4
 _SMOOTHING = 0.1

@@ -169,7 +169,7 @@ class StreamEpoch:
         # In the order of delivery, so that the scheduler knows which one is due.
         position = (stream.cursor.delivered + len(stream.reads)) * len(self._streams) + stream.index
         stream.reads.append(Task(self.inbox.flow, position, request, stream.lane))
-        self.inbox.submit([stream.reads[-1]])
+        self.inbox.submit_soon([stream.reads[-1]])
 
     def _due(self) -> _Stream | None:
         """The stream to deliver from, if it has a batch or an error."""

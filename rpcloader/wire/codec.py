@@ -13,11 +13,15 @@ import cloudpickle
 import numpy as np
 import torch
 
+from rpcloader.wire import flat
 from rpcloader.wire.messages import Parcel
+from rpcloader.wire.requests import Batch
 from rpcloader.wire.tensors import Buffer, Reduction, Storage, reduce_array, reduce_tensor
 
 # Each buffer has an entry in a control message. Beyond this many, they go inside the pickle.
 _MAX_BUFFERS = 100_000
+# Marks the commonest request, whose pickle then needs no class looked up on either side.
+_PLAIN_BATCH = b"B"
 _OWN_MODULES = ("rpcloader.wire.tensors", "rpcloader.wire.requests")
 
 # Classes that travel by value are known on both sides by a token. Sent back by value, they would
@@ -39,7 +43,10 @@ class Packed:
 
     @property
     def size(self) -> int:
-        return len(self.head) + sum(len(buffer.data) for buffer in self.buffers)
+        size = len(self.head)
+        for buffer in self.buffers:
+            size += len(buffer.data)
+        return size
 
     def parcel(self) -> Parcel:
         return Parcel(self.head, [bytearray(buffer.data.data) for buffer in self.buffers])
@@ -173,7 +180,16 @@ def pack_request(obj: object) -> Packed:
     return RequestPickler().pack(obj)
 
 
+def pack_batch(seed: int, indices: Any) -> Packed:
+    """A Batch request, which the sampler's later changes to `indices` can't reach."""
+    if type(indices) is list and set(map(type, indices)) == {int}:
+        return Packed(_PLAIN_BATCH + pickle.dumps((seed, indices)))
+    return pack_request(Batch(seed, indices)).snapshot()
+
+
 def unpack_request(head: bytes, buffers: Sequence[Storage]) -> Any:
+    if head.startswith(_PLAIN_BATCH):
+        return Batch(*pickle.loads(head[len(_PLAIN_BATCH) :]))
     file = io.BytesIO(head)
     unpickler = pickle.Unpickler(file, buffers=buffers)
     obj = unpickler.load()
@@ -184,10 +200,14 @@ def unpack_request(head: bytes, buffers: Sequence[Storage]) -> Any:
 
 
 def pack_result(obj: object) -> Packed:
+    if described := flat.pack(obj):
+        return Packed(*described)
     pickler = _ResultPickler()
     pickler.dump(obj)
     return pickler.packed()
 
 
 def unpack_result(head: bytes | bytearray, buffers: Sequence[Storage]) -> Any:
+    if head.startswith(flat.PREFIX):
+        return flat.unpack(head, buffers)
     return pickle.loads(head, buffers=buffers)

@@ -67,6 +67,10 @@ class Timing(Record):
     # The part of the above spent neither on a CPU nor waiting for one.
     blocked_s: float = 0.0
 
+    @property
+    def total_s(self) -> float:
+        return self.fetch_s + self.collate_s + self.pack_s
+
 
 class Mark(Record):
     """Where a stream stands after a read."""

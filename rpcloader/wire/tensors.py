@@ -24,12 +24,12 @@ class Buffer(NamedTuple):
 # Sets a buffer aside, and returns the object that stands for it in the pickle.
 SetAside = Callable[[Buffer], object]
 
-_DTYPE_NAMES = {
+DTYPE_NAMES = {
     dtype: str(dtype).removeprefix("torch.")
     for dtype in vars(torch).values()
     if isinstance(dtype, torch.dtype)
 }
-_DTYPES = {name: dtype for dtype, name in _DTYPE_NAMES.items()}
+_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 _ROW_COMPRESSED = (torch.sparse_csr, torch.sparse_bsr)
 _COLUMN_COMPRESSED = (torch.sparse_csc, torch.sparse_bsc)
 
@@ -97,18 +97,21 @@ def _reduce_strided(
             size, in_memory = span * tensor.itemsize, (span,)
         else:
             tensor = tensor.contiguous()
-    dtype = tensor.dtype
-    buffer = Buffer(bytes_of(tensor, size), dtype.itemsize * dtype.is_floating_point, in_memory)
-    return _rebuild_strided, (
-        set_aside(buffer),
-        _DTYPE_NAMES[dtype],
+    return rebuild_strided, (
+        set_aside(dense_buffer(tensor, in_memory, size)),
+        DTYPE_NAMES[tensor.dtype],
         shape,
         tensor.stride(),
         needs_grad,
     )
 
 
-def _rebuild_strided(
+def dense_buffer(tensor: torch.Tensor, shape: tuple[int, ...], size: int | None = None) -> Buffer:
+    dtype = tensor.dtype
+    return Buffer(bytes_of(tensor, size), dtype.itemsize * dtype.is_floating_point, shape)
+
+
+def rebuild_strided(
     data: Storage,
     dtype_name: str,
     shape: tuple[int, ...],
