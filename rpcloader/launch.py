@@ -5,6 +5,8 @@ import signal
 if __name__ == "__main__":
     # Schedulers send these to a whole job, and may do so while the rest is still being imported.
     signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2))
+    # Until the supervisor takes over there is nothing to clean up, and so no use for a traceback.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 import argparse
 import errno
@@ -14,14 +16,19 @@ import os
 import socket
 import sys
 from contextlib import ExitStack
+from typing import TYPE_CHECKING
 
 from rpcloader.errors import RpcLoaderError
+from rpcloader.node import system
 from rpcloader.node.options import parse_arguments
 from rpcloader.node.supervisor import Options, Supervisor
 from rpcloader.wire import announce, machine
 from rpcloader.wire.addresses import Address
 from rpcloader.wire.keys import load_key
 from rpcloader.wire.reactor import Timer
+
+if TYPE_CHECKING:
+    from rpcloader.node.metrics import MetricsPort
 
 logger = logging.getLogger("rpcloader.launch")
 
@@ -71,7 +78,31 @@ def _announce(arguments: argparse.Namespace, bound: Address, supervisor: Supervi
     supervisor.on_drain = withdraw
 
 
+def _import_metrics() -> "type[MetricsPort]":
+    try:
+        from rpcloader.node.metrics import MetricsPort
+    except ImportError as error:
+        raise RpcLoaderError(
+            f"--metrics-port needs prometheus-client ({error}). Install it with: "
+            "pip install 'rpcloader[metrics]'"
+        ) from error
+    return MetricsPort
+
+
+def _say_ready(line: str, ready_fd: int | None) -> None:
+    # Past sys.stdout's buffer, where a line that failed would fail again at exit.
+    try:
+        if ready_fd is not None:
+            with open(ready_fd, "w") as pipe:
+                print(line, file=pipe)
+        elif sys.stdout:
+            os.write(sys.stdout.fileno(), f"{line}\n".encode())
+    except OSError as error:
+        logger.warning("can't print the ready line (%s): %s", error.strerror, line)
+
+
 def _serve(arguments: argparse.Namespace) -> None:
+    serve_metrics = None if arguments.metrics_port is None else _import_metrics()
     machine.allow_many_descriptors()
     key = load_key(arguments.key_file)
     options = Options(
@@ -88,17 +119,20 @@ def _serve(arguments: argparse.Namespace) -> None:
     bound = Address(*control.getsockname()[:2])
     details = f"data port {data.getsockname()[1]}, {options.workers} workers, key {key.fingerprint}"
     with ExitStack() as cleanup:
+        if serve_metrics:
+            scraped = _listen(arguments.host, arguments.metrics_port, "--metrics-port")
+            metrics_address = Address(*cleanup.enter_context(scraped).getsockname()[:2])
+            details += f", metrics port {metrics_address.port}"
         supervisor = Supervisor(options, key, control, data)
+        if serve_metrics:
+            supervisor.on_status = serve_metrics(supervisor.reactor, scraped).update
         if arguments.announce:
             _announce(arguments, bound, supervisor)
             cleanup.callback(supervisor.on_drain)
-        ready_line = f"rpcloader listening on {bound} ({details})"
-        if arguments.ready_fd is None:
-            print(ready_line, flush=True)
-        else:
-            with open(arguments.ready_fd, "w") as pipe:
-                print(ready_line, file=pipe)
+        _say_ready(f"rpcloader listening on {bound} ({details})", arguments.ready_fd)
         logger.info("using the key in %s", key.path)
+        if serve_metrics:
+            logger.info("serving metrics on http://%s/metrics", metrics_address)
         if ipaddress.ip_address(bound.host).is_loopback:
             logger.info("only this machine can connect; add --host 0.0.0.0 to serve others")
         supervisor.run()
@@ -118,4 +152,8 @@ def main(argv: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    exit_code = main()
+    # Python drops its handlers as it exits, and a second TERM would then spoil a clean stop.
+    for number in system.JOB_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    sys.exit(exit_code)

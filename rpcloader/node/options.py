@@ -2,20 +2,24 @@
 
 import argparse
 import math
+import os
 import re
 from pathlib import Path
 
-from rpcloader.wire.addresses import DEFAULT_PORT
+import rpcloader
+from rpcloader.wire.addresses import DEFAULT_PORT, checked_address
 
 _UNITS = {"": 0, "k": 10, "m": 20, "g": 30, "t": 40}
+_MAX_BYTES = 1 << 60
+_MAX_WORKERS = 4096
 
 
 def _byte_count(text: str) -> int:
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])i?)?b?", text.strip().lower())
-    size = int(float(match[1]) * (1 << _UNITS[match[2] or ""])) if match else 0
-    if size < 1:
+    size = float(match[1]) * (1 << _UNITS[match[2] or ""]) if match else 0
+    if not 1 <= size <= _MAX_BYTES:
         raise argparse.ArgumentTypeError(f"{text!r} is not a size; give bytes, or say 512M or 8G")
-    return size
+    return int(size)
 
 
 def _port(text: str) -> int:
@@ -24,9 +28,9 @@ def _port(text: str) -> int:
     return int(text)
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+def _worker_count(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= _MAX_WORKERS:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {_MAX_WORKERS}")
     return int(text)
 
 
@@ -40,6 +44,21 @@ def _seconds(text: str) -> float:
     return seconds
 
 
+def _folder(text: str) -> Path:
+    if not text:  # An unset shell variable, most likely.
+        raise argparse.ArgumentTypeError("the folder's name is empty")
+    return Path(os.path.expanduser(text))
+
+
+def _advertised_host(text: str) -> str:
+    try:
+        return checked_address(text, DEFAULT_PORT).host
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a host name or an IP address; give one with no port"
+        ) from None
+
+
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m rpcloader.launch",
@@ -47,6 +66,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
         "SIGTERM lets it hand back its work and exit; SIGINT stops it at once.",
     )
     add = parser.add_argument
+    add("--version", action="version", version=f"rpcloader {rpcloader.__version__}")
     add(
         "--host",
         default="127.0.0.1",
@@ -55,7 +75,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--port", type=_port, default=DEFAULT_PORT, help="0 picks one (default: %(default)s)")
     add(
         "--workers",
-        type=_count,
+        type=_worker_count,
         help="batches to work on at once (default: the CPUs that affinity and the cgroup allow)",
     )
     add("--data-port", type=_port, default=0, help="port for tensor bytes (default: a free one)")
@@ -65,12 +85,13 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     )
     add(
         "--announce",
-        type=Path,
+        type=_folder,
         metavar="DIR",
         help='publish this node\'s address in DIR, for trainers with workers="@DIR"',
     )
     add(
         "--advertise",
+        type=_advertised_host,
         metavar="HOST",
         help="the name or address to announce (default: --host, or this machine's name)",
     )
@@ -96,7 +117,8 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add(
         "--metrics-port",
         type=_port,
-        help="serve Prometheus metrics on this port; needs the 'metrics' extra (default: off)",
+        help="serve Prometheus metrics on this port of --host, to anyone; 0 picks one; needs the "
+        "'metrics' extra (default: off)",
     )
     add(
         "--log-level",
@@ -108,4 +130,10 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     # For a trainer that starts its own local node.
     add("--owner", type=int, help=argparse.SUPPRESS)
     add("--ready-fd", type=int, help=argparse.SUPPRESS)
-    return parser.parse_args(argv)
+    arguments = parser.parse_args(argv)
+    if arguments.advertise and not arguments.announce:
+        parser.error("--advertise sets the address that --announce publishes; add --announce DIR")
+    ports = [port for port in (arguments.port, arguments.data_port, arguments.metrics_port) if port]
+    if len(set(ports)) < len(ports):
+        parser.error("--port, --data-port and --metrics-port must differ")
+    return arguments

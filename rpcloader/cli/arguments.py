@@ -1,0 +1,118 @@
+"""The command line: its help, and which function each command runs."""
+
+import argparse
+import math
+from typing import NoReturn
+
+import rpcloader
+from rpcloader.cli import check, key, status
+from rpcloader.cli.targets import parse_targets
+from rpcloader.cli.text import plain
+from rpcloader.wire.keys import load_key
+
+_DEFAULT_INTERVAL_S = 2.0
+_MIN_INTERVAL_S, _MAX_INTERVAL_S = 0.1, 86400
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(plain(message))
+
+
+def _interval(text: str) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not _MIN_INTERVAL_S <= seconds <= _MAX_INTERVAL_S:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a number of seconds from {_MIN_INTERVAL_S} to {_MAX_INTERVAL_S}"
+        )
+    return seconds
+
+
+def _build_parser() -> _Parser:
+    parser = _Parser(
+        prog="rpcloader",
+        description="Look at data nodes, and at the key that they share with trainers.",
+        epilog="To start a data node, see: python -m rpcloader.launch --help",
+    )
+    parser.add_argument("--version", action="version", version=f"rpcloader {rpcloader.__version__}")
+    commands = parser.add_subparsers(dest="command", title="commands", metavar="COMMAND")
+
+    status_parser = commands.add_parser(
+        "status",
+        help="show what each node is doing",
+        description="Show each node's versions, workers, load, memory, trainers and rates.",
+        epilog="Exits with 0 if a trainer here could use every node, 1 if not, and 2 for a "
+        "mistake in the command or the key file.",
+    )
+    status_parser.add_argument("--watch", action="store_true", help="keep it live until Ctrl-C")
+    status_parser.add_argument(
+        "--interval",
+        type=_interval,
+        metavar="SECONDS",
+        help=f"time between updates; implies --watch (default: {_DEFAULT_INTERVAL_S:g})",
+    )
+    status_parser.add_argument(
+        "--json", action="store_true", help="print JSON; with --watch, one line per update"
+    )
+
+    check_parser = commands.add_parser(
+        "check",
+        help="test the way to each node, and say what to fix",
+        description="Test each node's name, connection, key, versions, data port, round trip "
+        "and bandwidth, and say what to fix. Run it where the trainer will run.",
+        epilog="Exits with 0 if no step failed (warnings aside), 1 if one did, and 2 for a "
+        "mistake in the command or the key file.",
+    )
+
+    key_parser = commands.add_parser(
+        "key",
+        help="show the key's path and fingerprint, or replace it",
+        description="Show the key's path and fingerprint, making the key if there is none. "
+        "Trainers and nodes need the same key file. The fingerprint is safe to share.",
+    )
+    key_parser.add_argument(
+        "--new", action="store_true", help="replace the key; launchers need a restart to use it"
+    )
+    key_parser.add_argument("--path", action="store_true", help="print only the path, for scripts")
+
+    for command in (status_parser, check_parser):
+        command.add_argument(
+            "workers",
+            nargs="*",
+            metavar="WORKERS",
+            help="host, host:port, [::1]:port, node[01-04,07]:port, or @PATH of a host file or "
+            "an --announce folder (default: $RPCLOADER_WORKERS)",
+        )
+    for command in (status_parser, check_parser, key_parser):
+        command.add_argument(
+            "--key-file",
+            metavar="PATH",
+            help="default: $RPCLOADER_KEY_FILE, else rpcloader/key in your config folder",
+        )
+    return parser
+
+
+def run_command(argv: list[str] | None) -> int:
+    parser = _build_parser()
+    # argparse takes only one run of positionals, so nodes named after a flag are left over.
+    arguments, left_over = parser.parse_known_args(argv)
+    takes_workers = arguments.command in ("status", "check")
+    if unknown := [word for word in left_over if word.startswith("-") or not takes_workers]:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    if arguments.command is None:
+        parser.print_help()
+        return 2
+    if arguments.command == "key":
+        key.show(arguments.key_file, replace=arguments.new, path_only=arguments.path)
+        return 0
+
+    workers = parse_targets([*arguments.workers, *left_over])
+    own_key = load_key(arguments.key_file, create=False)
+    if arguments.command == "check":
+        return 0 if check.run(workers, own_key) else 1
+    if arguments.watch or arguments.interval:
+        status.watch(workers, own_key, arguments.json, arguments.interval or _DEFAULT_INTERVAL_S)
+    return 0 if status.show(workers, own_key, arguments.json) else 1

@@ -1,0 +1,130 @@
+"""Visits to nodes as an observer, which holds no worker and doesn't put off `--idle-exit`."""
+
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from typing import TypeVar
+
+import zmq
+
+from rpcloader.errors import AuthenticationError, VersionMismatchError
+from rpcloader.trainer.dial import Connection, Dialer, Unreachable
+from rpcloader.trainer.options import PoolOptions
+from rpcloader.wire import machine, messages, sockets
+from rpcloader.wire.addresses import Address
+from rpcloader.wire.chunks import CHUNK_BYTES
+from rpcloader.wire.keys import Key
+
+_ANSWER_WAIT_S = 5.0
+_SLICE_MS = 50
+_MAX_VISITS_AT_ONCE = 256
+
+Result = TypeVar("Result")
+Expected = TypeVar("Expected", bound=messages.Message)
+
+
+class Visit:
+    """One open connection."""
+
+    def __init__(self, connection: Connection, stop: threading.Event) -> None:
+        self.welcome, self.data_problem = connection.welcome, connection.data_problem
+        self._connection, self._stop = connection, stop
+        self._mail = self._read_mail()
+        if connection.data:
+            connection.data.settimeout(_ANSWER_WAIT_S)
+
+    def status(self) -> messages.Status:
+        self._send(messages.AskStatus())
+        return self._receive(messages.Status)
+
+    def download(self, size: int) -> None:
+        """Takes `size` bytes from the node, by the route that tensors would take."""
+        self._send(messages.Echo(size))
+        data, room = self._connection.data, bytearray(min(size, CHUNK_BYTES))
+        while size > 0:
+            if data is None:
+                size -= len(self._receive(messages.Chunk).data)
+                self._send(messages.Ack())
+            elif count := data.recv_into(room):
+                size -= count
+            else:
+                raise Unreachable("answer", "it closed the data connection; see the launcher's log")
+
+    def _send(self, message: messages.Message) -> None:
+        try:
+            self._connection.control.send(messages.encode_frames([message])[0], sockets.NOBLOCK)
+        except zmq.Again as error:
+            raise Unreachable("answer", "it hung up; see the launcher's log") from error
+
+    def _receive(self, kind: type[Expected]) -> Expected:
+        while not isinstance(message := next(self._mail), kind):
+            if isinstance(message, messages.Goodbye):
+                raise Unreachable("answer", f"it hung up: {message.reason}")
+        return message
+
+    def _read_mail(self) -> Iterator[messages.Message]:
+        while True:
+            self._wait_for_frame()
+            yield from messages.decode_for_trainer(self._connection.control.recv())
+
+    def _wait_for_frame(self) -> None:
+        for _ in range(int(_ANSWER_WAIT_S * 1000 / _SLICE_MS)):
+            if self._connection.control.poll(_SLICE_MS):
+                return
+            if self._stop.is_set() or self._connection.monitor.poll(0):
+                raise Unreachable("answer", "it hung up; see the launcher's log")
+        raise Unreachable("answer", "it stopped answering; is it frozen?")
+
+
+class Observer:
+    def __init__(self, key: Key) -> None:
+        machine.allow_many_descriptors()
+        self.key = key
+        self._context = sockets.new_context()
+        self._stop = threading.Event()
+        self._turns = threading.Semaphore(_MAX_VISITS_AT_ONCE)
+
+    @contextmanager
+    def visit(self, address: Address, data_port: bool) -> Iterator[Visit]:
+        """Raises Unreachable, AuthenticationError or VersionMismatchError.
+
+        Their texts call the node "it", so that nodes with one problem can share a line.
+        """
+        options = PoolOptions(self.key.path, encrypt=not data_port)
+        dialer = Dialer(self._context, self.key, options, self._stop)
+        try:
+            connection = dialer.dial(address, "observer")
+            try:
+                yield Visit(connection, self._stop)
+            finally:
+                connection.close()
+        except (AuthenticationError, VersionMismatchError) as error:
+            raise type(error)(str(error).replace(str(address), "it", 1)) from error
+        except (OSError, zmq.ZMQError, messages.ProtocolError) as error:
+            raise Unreachable(
+                "answer", f"the connection failed ({error}); see the launcher's log"
+            ) from error
+
+    def in_background(
+        self, ask: Callable[["Observer", Address], Result], address: Address
+    ) -> Future[Result]:
+        """Waits only if very many are under way."""
+        future: Future[Result] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(ask(self, address))
+            except Exception as error:
+                future.set_exception(error)
+            finally:
+                self._turns.release()
+
+        self._turns.acquire()
+        # A daemon, unlike an executor's threads, so that a stuck name lookup can't delay Ctrl-C.
+        threading.Thread(target=run, name="rpcloader-observer", daemon=True).start()
+        return future
+
+    def close(self) -> None:
+        self._stop.set()
+        self._context.term()
