@@ -1,17 +1,21 @@
 """RemoteDataset: a handle on a dataset that is built, and stays, on the nodes."""
 
 import reprlib
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-from torch.utils.data import Dataset, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
+from rpcloader.integrations.triggers import hook_frameworks
 from rpcloader.trainer import recipe
 from rpcloader.trainer.deployment import Deployment
 from rpcloader.trainer.inbox import unpack
 from rpcloader.trainer.job import Job
+from rpcloader.trainer.notices import warn_user
 from rpcloader.trainer.pool import pool_for
 from rpcloader.trainer.recipe import Handle, Recipe
 from rpcloader.trainer.remote import Remote, request_seed
@@ -31,8 +35,10 @@ class RemoteDataset(Handle, Dataset[Any]):
     """
 
     _remote: Remote
+    _warned_of_blocking = False
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        hook_frameworks()
         positional = list(args)
         # A name is ours only while that argument has not come by position.
         has_workers = bool(positional) and not callable(positional[0])
@@ -64,12 +70,28 @@ class RemoteDataset(Handle, Dataset[Any]):
         return self._remote.description.length != 0
 
     def __getitem__(self, index: Any) -> Any:
+        self._warn_if_blocking()
         return self._remote.call(requests.GetItem(request_seed(), index), _sample(index))
 
     def __getitems__(self, indices: list[Any]) -> list[Any]:
+        self._warn_if_blocking()
         request = requests.GetItems(request_seed(), indices)
         samples: list[Any] = self._remote.call(request, f"samples {reprlib.repr(indices)}")
         return samples
+
+    def _warn_if_blocking(self) -> None:
+        if self._warned_of_blocking or get_worker_info():
+            return
+        callers = (
+            frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe())
+        )
+        if DataLoader.__module__ in callers:
+            vars(self)["_warned_of_blocking"] = True
+            warn_user(
+                "a plain DataLoader is reading a RemoteDataset, and waits for the nodes at each "
+                "batch. To load ahead, use RemoteDataLoader, or pass a loader that a library "
+                "built to rpcloader.integrations.make_remote."
+            )
 
     def fetch(self, index: Any) -> Future[Any]:
         """`self[index]` without waiting for it. Many can be in flight."""
@@ -104,6 +126,10 @@ class RemoteDataset(Handle, Dataset[Any]):
     def __delattr__(self, name: str) -> None:
         self._remote.change(requests.Delete(name), f"in the deletion of {name!r}")
         self._remote.watch.forget(name)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        hook_frameworks()
+        vars(self).update(state)
 
     def __copy__(self) -> "RemoteDataset":
         twin = object.__new__(type(self))

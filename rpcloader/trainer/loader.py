@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
+from rpcloader.integrations.triggers import hook_frameworks
 from rpcloader.trainer import devices
 from rpcloader.trainer.devices import Feeder
 from rpcloader.trainer.iterator import LoaderIterator
@@ -98,6 +99,7 @@ class RemoteDataLoader(DataLoader[Sample]):
         self._start_afresh()
 
     def _start_afresh(self) -> None:
+        hook_frameworks()
         self._service = Service()
         self._recorder = Recorder()
         self._iterators: weakref.WeakSet[LoaderIterator] = weakref.WeakSet()
@@ -178,3 +180,16 @@ class RemoteDataLoader(DataLoader[Sample]):
 
     def check_worker_number_rationality(self) -> None:
         """torch compares num_workers with this machine's CPUs, which are not the ones in use."""
+
+
+def share_workers(donor: RemoteDataLoader[Any], loader: RemoteDataLoader[Any]) -> None:
+    """For a loader rebuilt from `donor`: one set of workers, and of figures, serves both."""
+    loader._service, loader._recorder = donor._service, donor._recorder
+    loader._iterators, loader._timeline.idle_lanes = donor._iterators, donor._timeline.idle_lanes
+    loader._warned_of_one_stream = donor._warned_of_one_stream
+
+
+def copy_progress(donor: RemoteDataLoader[Any], loader: RemoteDataLoader[Any]) -> None:
+    """`loader` goes on with the donor's next epoch, or with a state that was loaded into it."""
+    idle_lanes, loader._timeline = loader._timeline.idle_lanes, copy.copy(donor._timeline)
+    loader._timeline.idle_lanes = idle_lanes

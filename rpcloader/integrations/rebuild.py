@@ -1,0 +1,105 @@
+"""Puts a RemoteDataLoader in the place of a plain DataLoader that a framework has built."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch.utils.data import DataLoader
+
+from rpcloader.trainer.loader import RemoteDataLoader
+
+Loader = TypeVar("Loader")
+
+# Copied as they are: DataLoader's constructor would derive new samplers, or refuse these together.
+_BATCHING = ("batch_size", "drop_last", "sampler", "batch_sampler")
+_OPTIONS = (
+    "num_workers",
+    "collate_fn",
+    "pin_memory",
+    "timeout",
+    "worker_init_fn",
+    "multiprocessing_context",
+    "generator",
+    "prefetch_factor",
+    "persistent_workers",
+    "pin_memory_device",
+    "in_order",
+)
+
+
+class UnexpectedLoaderError(TypeError):
+    """There is no DataLoader here that a RemoteDataLoader could stand in for."""
+
+
+class PreparedLoader(RemoteDataLoader[Any]):
+    """Accelerate saves the state after every batch if there is a `state_dict`, so this has none."""
+
+    @property
+    def state_dict(self) -> Any:
+        raise AttributeError(
+            "a prepared loader has a state only with "
+            "DataLoaderConfiguration(use_stateful_dataloader=True)"
+        )
+
+
+def make_remote(loader: Loader, **options: Any) -> Loader:
+    """Moves a loader that something else has built onto the nodes.
+
+    A DataLoader gives a new RemoteDataLoader with its dataset, samplers and options. An object that
+    holds one, as timm's and Accelerate's loaders do, is changed in place and returned.
+
+    Args:
+        options: RemoteDataLoader's keywords, such as `workers`, but for those that form batches.
+    """
+    if fixed := sorted(options.keys() & {"dataset", "shuffle", *_BATCHING}):
+        raise TypeError(f"make_remote keeps the loader's own batches; it can't set {fixed[0]}")
+    return replace_within(loader, lambda plain, holder: remote_copy(plain, holder, options))
+
+
+def replace_within(loader: Loader, replace: Callable[[DataLoader[Any], object], Any]) -> Loader:
+    """`replace` gets the innermost DataLoader, and the object that holds it or None."""
+    holder, name, inner = _locate(loader)
+    replacement: Loader = replace(inner, holder)
+    if holder is None:
+        return replacement
+    setattr(holder, name, replacement)
+    return loader
+
+
+def innermost(loader: object) -> DataLoader[Any]:
+    return _locate(loader)[2]
+
+
+def _locate(loader: Any) -> tuple[object, str, DataLoader[Any]]:
+    holder, name = None, ""
+    # By type(): Accelerate's wrappers pass for DataLoaders under isinstance.
+    while not issubclass(type(loader), DataLoader):
+        fields = getattr(loader, "__dict__", {})
+        names = [name for name, value in fields.items() if isinstance(value, DataLoader)]
+        if len(names) != 1:
+            raise UnexpectedLoaderError(
+                f"a {type(loader).__name__} is no DataLoader, and does not hold exactly one"
+            )
+        holder, name, loader = loader, names[0], fields[names[0]]
+    return holder, name, loader
+
+
+def own_options(loader: RemoteDataLoader[Any]) -> dict[str, Any]:
+    """Those that a plain DataLoader lacks, or changes."""
+    names = ("num_workers", "prefetch_factor", "workers", "device", "device_transform", "lookahead")
+    return {name: getattr(loader, name) for name in names}
+
+
+def remote_copy(
+    loader: DataLoader[Any], holder: object, options: dict[str, Any]
+) -> RemoteDataLoader[Any]:
+    if type(loader).__iter__ not in (DataLoader.__iter__, RemoteDataLoader.__iter__):
+        raise UnexpectedLoaderError(
+            f"a {type(loader).__name__} has an __iter__ of its own, which would be lost"
+        )
+    kept = {name: getattr(loader, name) for name in _OPTIONS}
+    if isinstance(loader, RemoteDataLoader):
+        kept |= own_options(loader)
+    stateless = getattr(holder, "use_stateful_dataloader", None) is False
+    remote = (PreparedLoader if stateless else RemoteDataLoader)(loader.dataset, **kept | options)
+    vars(remote).update({name: getattr(loader, name) for name in _BATCHING})
+    return remote
