@@ -6,6 +6,7 @@ import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
+from rpcloader import WorkerPool
 from tests.nodes import Launcher, is_running, wait_until
 
 settings.register_profile(
@@ -48,6 +49,13 @@ def node(nodes):
     return nodes[0]
 
 
+@pytest.fixture(scope="module")
+def pool(nodes):
+    with WorkerPool(nodes, min_nodes=2) as pool:
+        pool.submit(int).result()  # Connected now, so that no test is blamed for its thread.
+        yield pool
+
+
 @pytest.fixture
 def start_node():
     """Starts launchers that are the test's own. Each costs an import of torch."""
@@ -63,7 +71,7 @@ def start_node():
 
 
 def _leftovers():
-    threads = [t for t in threading.enumerate() if t.name.startswith("rpcloader-")]
+    threads = [t for t in threading.enumerate() if t.name in ("rpcloader-io", "rpcloader-dial")]
     local_nodes = []
     for child in psutil.Process().children():
         try:

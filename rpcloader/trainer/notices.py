@@ -38,7 +38,8 @@ class Notices:
             if isinstance(notice, str):
                 warn_user(notice)
             else:
-                warnings.warn_explicit(notice.text, _category(notice), notice.filename, notice.line)
+                warning = _rebuild(notice)
+                warnings.warn_explicit(warning, type(warning), notice.filename, notice.line)
 
 
 def warn_user(text: str) -> None:
@@ -49,14 +50,13 @@ def warn_user(text: str) -> None:
     warnings.warn(text, RpcLoaderWarning, stacklevel=level)
 
 
-def _category(warned: Warned) -> type[Warning]:
+def _rebuild(warned: Warned) -> Warning:
+    """Of its own class if that is loaded here. Not through __init__, which may want more."""
     found: object = functools.reduce(
         lambda owner, name: getattr(owner, name, None),
         warned.category_name.split("."),
         sys.modules.get(warned.category_module),
     )
-    # warn_explicit calls the class with the text alone.
-    plain = isinstance(found, type) and "__init__" not in vars(found)
-    return (
-        found if plain and isinstance(found, type) and issubclass(found, Warning) else UserWarning
-    )
+    if isinstance(found, type) and issubclass(found, Warning) and found.__str__ is Warning.__str__:
+        return found.__new__(found, warned.text)
+    return UserWarning(warned.text)

@@ -120,7 +120,7 @@ class Timeline:
             if is_datapipe:
                 shared_seed = torch_internals.draw_datapipe_seed(loader.generator)
             if self._draw_base_seed(loader) and is_datapipe and loader.num_workers:
-                shared_seed = torch_internals.draw_datapipe_seed(loader.generator)
+                torch_internals.draw_datapipe_seed(loader.generator)  # As torch does, unused.
         assert self._base_seed is not None
         plan = StreamPlan(
             streams=loader.num_workers,

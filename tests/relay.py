@@ -1,0 +1,103 @@
+"""A stretch of network between a trainer and a node, which a test can watch, slow down or break."""
+
+import contextlib
+import socket
+import threading
+import time
+
+# Another loopback address, so that the node's data port has the same number through the relay.
+_HOST = "127.0.0.2"
+
+
+class Relay:
+    def __init__(self, launcher, data="relayed", record=False, bytes_per_s=None):
+        self.recorded = bytearray()
+        # Once this many more bytes have come from the data port, `on_trip` runs.
+        self.trip_after = None
+        self.on_trip = self.cut
+        self._record, self._bytes_per_s = record, bytes_per_s
+        self._flowing = threading.Event()
+        self._flowing.set()
+        self._connections, self._listeners, self._threads = set(), [], []
+        self._listen(launcher.port, lambda near: self._join(near, launcher.port, False))
+        if data == "relayed":
+            self._listen(
+                launcher.data_port, lambda near: self._join(near, launcher.data_port, True)
+            )
+        elif data == "impostor":
+            self._listen(launcher.data_port, lambda near: near.sendall(bytes(64)))
+        self.address = f"{_HOST}:{launcher.port}"
+
+    def _start(self, target, *args):
+        thread = threading.Thread(target=target, args=args, daemon=True)
+        thread.start()
+        self._threads.append(thread)
+        return thread
+
+    def _listen(self, port, serve):
+        self._listeners.append(socket.create_server((_HOST, port)))
+        self._start(self._accept, self._listeners[-1], serve)
+
+    def _accept(self, listener, serve):
+        with contextlib.suppress(OSError):  # How it learns that the relay has closed.
+            while True:
+                near = listener.accept()[0]
+                self._connections.add(near)
+                self._start(serve, near)
+
+    def _join(self, near, port, is_data):
+        with near, socket.socket() as far:
+            self._connections.add(far)
+            if far.connect_ex(("127.0.0.1", port)) == 0:
+                for end in (near, far):
+                    end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                upstream = self._start(self._copy, near, far, False)
+                self._copy(far, near, is_data)
+                upstream.join()
+        self._connections -= {near, far}
+
+    def _copy(self, source, sink, is_batches):
+        with contextlib.suppress(OSError):  # Either end may be cut.
+            while data := source.recv(64 << 10):
+                if is_batches and self.trip_after is not None:
+                    self.trip_after -= len(data)
+                    if self.trip_after < 0:
+                        self.trip_after = None
+                        self.on_trip()
+                self._flowing.wait()
+                if self._record:
+                    self.recorded += data
+                if is_batches and self._bytes_per_s:
+                    time.sleep(len(data) / self._bytes_per_s)
+                sink.sendall(data)
+        self._flowing.wait()
+        _hang_up([source, sink])
+
+    def cut(self):
+        _hang_up(self._connections)
+
+    def swallow(self):
+        """A black hole: nothing passes, and nothing says so."""
+        self._flowing.clear()
+
+    def restore(self):
+        self._flowing.set()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._flowing.set()
+        _hang_up(self._listeners)
+        for thread in self._threads:
+            while thread.is_alive():
+                self.cut()
+                thread.join(0.1)
+        for end in [*self._listeners, *self._connections]:
+            end.close()
+
+
+def _hang_up(ends):
+    for end in list(ends):
+        with contextlib.suppress(OSError):  # It is down already.
+            end.shutdown(socket.SHUT_RDWR)
