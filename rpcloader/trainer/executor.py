@@ -25,7 +25,7 @@ class FunctionRunner:
         self._lineage = Lineage()
         self._recipe = Recipe()
         self._current: Futures | None = None
-        self._all: weakref.WeakSet[Futures] = weakref.WeakSet()
+        self._pending: set[Future[Any]] = set()
         self._modules_seen = 0
         self._code_seen: weakref.WeakSet[types.CodeType] = weakref.WeakSet()
 
@@ -40,7 +40,10 @@ class FunctionRunner:
         with self._lock:
             futures = self._futures_for(draft.functions)
         name = getattr(fn, "__qualname__", type(fn).__name__)
-        return futures.submit(draft.snapshot(self._connections.options), f"the call of {name}")
+        future = futures.submit(draft.snapshot(self._connections.options), f"the call of {name}")
+        self._pending.add(future)
+        future.add_done_callback(self._pending.discard)
+        return future
 
     def _futures_for(self, functions: list[types.FunctionType]) -> Futures:
         """Workers that have all the code which this process might refer to by now."""
@@ -61,8 +64,7 @@ class FunctionRunner:
             crew = Crew(prefetch_factor=1)
             job = Job(self._recipe.steps, "while starting workers", self._lineage, crew=crew)
             current = self._current = Futures(Deployment(self._connections, job), retry=False)
-            self._all.add(current)
         return current
 
     def pending(self) -> list[Future[Any]]:
-        return [future for futures in list(self._all) for future in futures.pending()]
+        return list(self._pending.copy())
