@@ -14,6 +14,7 @@ from rpcloader.errors import (
 )
 
 if TYPE_CHECKING:
+    from rpcloader.compute.module import RemoteModule
     from rpcloader.trainer.dataset import RemoteDataset
     from rpcloader.trainer.loader import RemoteDataLoader
     from rpcloader.trainer.pool import WorkerPool
@@ -26,6 +27,7 @@ __all__ = [
     "NodeUnavailableError",
     "RemoteDataLoader",
     "RemoteDataset",
+    "RemoteModule",
     "RpcLoaderError",
     "RpcLoaderWarning",
     "VersionMismatchError",
@@ -37,6 +39,7 @@ __all__ = [
 _LAZY = {
     "RemoteDataLoader": "rpcloader.trainer.loader",
     "RemoteDataset": "rpcloader.trainer.dataset",
+    "RemoteModule": "rpcloader.compute.module",
     "WorkerPool": "rpcloader.trainer.pool",
 }
 

@@ -1,0 +1,141 @@
+"""Joins the trainer's autograd graph to the one that a forward leaves on the node.
+
+    inputs, stand-in --> _Inputs ------> _Outputs --> outputs
+            stand-in --> _Parameters --^
+
+torch doesn't tell a Function whether a backward pass retains the graph, or which leaves it is
+for. Three Functions can see both. _Outputs runs first and collects the gradients; the engine then
+frees what it saved, unless the graph is retained. _Parameters runs only if the pass is for the
+parameters, and before _Inputs, because the engine takes the younger of two ready nodes first.
+_Inputs then calls the node.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rpcloader.compute import nests
+from rpcloader.compute.proxy import Proxy
+from rpcloader.errors import RpcLoaderError
+from rpcloader.trainer.work import next_number
+
+
+class _Graph:
+    """The node keeps its half for as long as this lives, or until a backward uses it up."""
+
+    def __init__(self, proxy: Proxy) -> None:
+        self.proxy, self.number = proxy, next_number()
+        self.drop = weakref.finalize(self, proxy.defer, "drop_graph", self.number)
+        self.saved: Callable[[], _Saved | None] = lambda: None
+        # Of the backward pass in progress.
+        self.gradients: tuple[Tensor | None, ...] = ()
+        self.into_parameters = False
+
+
+class _Saved:
+    """Held by the engine in place of a saved tensor."""
+
+    def __init__(self, graph: _Graph) -> None:
+        graph.saved = weakref.ref(self)
+
+    def unpack(self) -> Tensor:
+        return _joint()
+
+
+def _joint() -> Tensor:
+    # On the CPU, so that one thread of the engine runs all three Functions.
+    return torch.empty(0, device="cpu")
+
+
+class _Inputs(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, graph: _Graph, stand_in: Tensor, *inputs: Tensor) -> Tensor:
+        ctx.graph, ctx.count = graph, len(inputs)
+        return _joint()
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        graph: _Graph = ctx.graph
+        gradients, graph.gradients = graph.gradients, ()
+        retain = graph.saved() is not None
+        try:
+            if all(gradient is None for gradient in gradients):
+                return (None,) * (2 + int(ctx.count))
+            arguments = (graph.number, gradients, retain, graph.into_parameters)
+            results: list[Tensor | None]
+            results, graph.proxy.has_gradients = graph.proxy.call("backward", *arguments)
+            return None, None, *results
+        finally:
+            if not retain:
+                graph.drop()
+
+
+class _Parameters(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, graph: _Graph, stand_in: Tensor) -> Tensor:
+        ctx.graph = graph
+        return _joint()
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[None, None]:
+        ctx.graph.into_parameters = True
+        return None, None
+
+
+class _Outputs(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, graph: _Graph, outputs: list[Tensor], *joints: Tensor) -> Any:
+        ctx.graph = graph
+        ctx.save_for_backward(joints[0])
+        ctx.set_materialize_grads(False)
+        return tuple(output.detach() for output in outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, ...]:
+        _ = ctx.saved_tensors  # Raises torch's own error if the graph has been used up.
+        if torch.is_grad_enabled():
+            raise RpcLoaderError(
+                "a RemoteModule can't be differentiated twice, so create_graph=True is refused. "
+                "Take the inner gradient inside its forward(), on the node."
+            )
+        ctx.graph.gradients, ctx.graph.into_parameters = gradients, False
+        return None, None, None, None
+
+
+def _apply(function: type[torch.autograd.Function], *args: object) -> Any:
+    apply: Callable[..., Any] = function.apply
+    return apply(*args)
+
+
+def forward(proxy: Proxy, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    nest, inputs = nests.split((args, kwargs))
+    home = next((t.device for t in inputs if not t.is_cpu), torch.device("cpu"))
+    inputs = [tensor.cpu() for tensor in inputs]
+    inference = torch.is_inference_mode_enabled()
+    graph = _Graph(proxy) if torch.is_grad_enabled() and not inference else None
+    autocast = _autocast_dtype(proxy.device.type) or _autocast_dtype(home.type)
+    number = graph.number if graph else None
+    nest, outputs = proxy.call("forward", number, nest, inputs, inference, autocast)
+    if graph and (ends := [output for output in outputs if output.requires_grad]):
+        attached = iter(_attach(graph, [t for t in inputs if t.requires_grad], ends))
+        outputs = [next(attached) if output.requires_grad else output for output in outputs]
+    return nests.join(nest, [output.to(home) for output in outputs])
+
+
+def _attach(graph: _Graph, inputs: list[Tensor], outputs: list[Tensor]) -> tuple[Tensor, ...]:
+    stand_in: Tensor = graph.proxy.stand_in.parameter
+    if not stand_in.requires_grad:
+        stand_in = _joint().requires_grad_()  # Parts may have been thawed on the node since.
+    joints = _apply(_Inputs, graph, stand_in, *inputs), _apply(_Parameters, graph, stand_in)
+    with torch.autograd.graph.saved_tensors_hooks(lambda _: _Saved(graph), _Saved.unpack):
+        attached: tuple[Tensor, ...] = _apply(_Outputs, graph, outputs, *joints)
+    return attached
+
+
+def _autocast_dtype(device_type: str) -> torch.dtype | None:
+    if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
+        return torch.get_autocast_dtype(device_type)
+    return None

@@ -1,0 +1,249 @@
+"""The node's half of a RemoteModule, which has a process to itself."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from rpcloader.compute import nests
+from rpcloader.compute.nests import Nest
+from rpcloader.compute.stepping import Options, Stepper
+from rpcloader.wire import randomness
+
+# The name of one of Resident's methods, and its arguments.
+Errand = tuple[str, tuple[Any, ...]]
+Selector = Callable[[nn.Module], Any]
+
+
+class Blueprint(NamedTuple):
+    module: nn.Module | Callable[..., nn.Module]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    device: torch.device
+    default_dtype: torch.dtype
+    # The trainer's generators, for the factory to draw from, and a seed for all later draws.
+    generators: dict[str, Any]
+    seed: int
+
+
+class Built(NamedTuple):
+    type_name: str
+    training: bool
+    dtype: torch.dtype
+    generators: dict[str, Any]
+
+
+class _Graph(NamedTuple):
+    """Of one forward, the tensors that require grad."""
+
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+
+
+class _NotLeaf(torch.autograd.Function):
+    """An input that the module may change in place, as it could a local layer's output."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: Tensor) -> Tensor:
+        return leaf.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
+_not_leaf: Callable[[Tensor], Tensor] = _NotLeaf.apply
+
+
+class Resident:
+    def __init__(self) -> None:
+        self.module = nn.Module()
+        self.device = torch.device("cpu")
+        self.graphs: dict[int, _Graph] = {}
+        self.steppers: dict[int, Stepper] = {}
+        self.last_errand = 0
+
+    # The module
+
+    def build(self, plan: Blueprint) -> Built:
+        self.device = plan.device
+        if plan.device.type == "cuda" and plan.device.index is not None:
+            torch.cuda.set_device(plan.device)
+        torch.set_default_dtype(plan.default_dtype)
+        torch.manual_seed(plan.seed)  # For the device's own generator.
+        randomness.set_global_states(plan.generators)
+        made: object = plan.module
+        if not isinstance(made, nn.Module):
+            made = plan.module(*plan.args, **plan.kwargs)
+        if not isinstance(made, nn.Module):
+            name = getattr(plan.module, "__name__", plan.module)
+            raise TypeError(f"{name} returned a {type(made).__name__}, not an nn.Module")
+        generators = randomness.global_states()
+        # The trainer goes on from those states, so dropout here must not.
+        randomness.seed_all(plan.seed)
+        self.module = made
+        made.to(plan.device)
+        floats = (weight.dtype for weight in made.parameters() if weight.is_floating_point())
+        dtype = next(floats, plan.default_dtype)
+        return Built(type(made).__name__, made.training, dtype, generators)
+
+    def run(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return fn(self.module, *args, **kwargs)
+
+    def train(self, mode: bool) -> None:
+        self.module.train(mode)
+
+    def requires_grad(self, required: bool) -> None:
+        self.module.requires_grad_(required)
+
+    def convert(self, dtype: torch.dtype) -> None:
+        self.module.to(dtype)
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self.module.state_dict())
+
+    def load_state_dict(self, state: dict[str, Any]) -> tuple[list[str], list[str], list[str]]:
+        """Missing keys, unexpected keys and errors, for torch to report with the parent's own."""
+        try:
+            missing, unexpected = self.module.load_state_dict(state, strict=False)
+        except RuntimeError as error:
+            return [], [], [str(error)]
+        return missing, unexpected, []
+
+    # Autograd
+
+    def forward(
+        self,
+        graph: int | None,
+        nest: Nest,
+        tensors: list[Tensor],
+        inference: bool,
+        autocast: torch.dtype | None,
+    ) -> tuple[Nest, list[Tensor]]:
+        """`graph` is the number to keep it under, or None if gradients are off."""
+        leaves, inputs = [], []
+        for tensor in tensors:
+            placed = tensor.detach().to(self.device)
+            if graph is not None and tensor.requires_grad:
+                leaves.append(placed.requires_grad_())
+                placed = _not_leaf(placed)
+            inputs.append(placed)
+        args, kwargs = nests.join(nest, inputs)
+        with contextlib.ExitStack() as modes:
+            if graph is None:
+                modes.enter_context(torch.inference_mode() if inference else torch.no_grad())
+            if autocast:
+                modes.enter_context(torch.autocast(self.device.type, autocast))
+            nest, outputs = nests.split(self.module(*args, **kwargs))
+        if graph is not None and (ends := [end for end in outputs if end.requires_grad]):
+            self.graphs[graph] = _Graph(leaves, ends)
+        return nest, outputs
+
+    def backward(
+        self, graph: int, gradients: list[Tensor | None], retain: bool, into_parameters: bool
+    ) -> tuple[list[Tensor | None], bool]:
+        """The inputs' gradients, and whether any parameter has one now."""
+        inputs, outputs = self.graphs[graph] if retain else self.graphs.pop(graph)
+        for leaf in inputs:
+            leaf.grad = None
+        used = [(end, g) for end, g in zip(outputs, gradients, strict=True) if g is not None]
+        torch.autograd.backward(
+            [end for end, _ in used],
+            [gradient.to(end.device) for end, gradient in used],
+            retain_graph=retain,
+            inputs=None if into_parameters else inputs,
+        )
+        has_gradients = any(weight.grad is not None for weight in self.module.parameters())
+        return [leaf.grad for leaf in inputs], has_gradients
+
+    def drop_graph(self, graph: int) -> None:
+        self.graphs.pop(graph, None)
+
+    def zero_grad(self, set_to_none: bool) -> None:
+        self.module.zero_grad(set_to_none)
+
+    def clip_grad_norm(self, max_norm: float, norm_type: float, local: list[Tensor]) -> Tensor:
+        """`local` holds the norm of the trainer's gradients, if it has any."""
+        weights = list(self.module.parameters())
+        gradients = [weight.grad for weight in weights if weight.grad is not None]
+        total: Tensor = nn.utils.get_total_norm(gradients + local, norm_type)
+        nn.utils.clip_grads_with_norm_(weights, max_norm, total)
+        return total
+
+    # Optimizers
+
+    def add_optimizer(
+        self,
+        number: int,
+        factory: Callable[..., torch.optim.Optimizer],
+        select: Selector | None,
+        options: Options,
+    ) -> tuple[Options, list[Options]]:
+        weights: Iterable[Any] = select(self.module) if select else self.module.parameters()
+        stepper = self.steppers[number] = Stepper(factory(weights, **options), self.device)
+        return stepper.optimizer.defaults, stepper.options()
+
+    def add_param_group(self, number: int, select: Selector, options: Options) -> Options:
+        stepper = self.steppers[number]
+        stepper.optimizer.add_param_group({**options, "params": select(self.module)})
+        return stepper.options()[-1]
+
+    def step(self, number: int, groups: list[Options], closure: bool) -> tuple[bool, list[Options]]:
+        """Whether it waits for a loss, and the options, which some optimizers change."""
+        stepper = self.steppers[number]
+        stepper.set_options(groups)
+        if closure:
+            return stepper.begin(), stepper.options()
+        stepper.optimizer.step()
+        return False, stepper.options()
+
+    def resume_step(self, number: int, loss: object) -> tuple[bool, list[Options]]:
+        stepper = self.steppers[number]
+        return stepper.resume(loss), stepper.options()
+
+    def abandon_step(self, number: int) -> None:
+        self.steppers[number].abandon()
+
+    def optimizer_zero_grad(self, number: int, set_to_none: bool) -> None:
+        self.steppers[number].optimizer.zero_grad(set_to_none=set_to_none)
+
+    def optimizer_state(self, number: int, groups: list[Options]) -> dict[str, Any]:
+        stepper = self.steppers[number]
+        stepper.set_options(groups)
+        return stepper.optimizer.state_dict()
+
+    def load_optimizer_state(self, number: int, state: dict[str, Any]) -> list[Options]:
+        stepper = self.steppers[number]
+        stepper.optimizer.load_state_dict(state)
+        return stepper.options()
+
+    def drop_optimizer(self, number: int) -> None:
+        self.steppers.pop(number, None)
+
+
+here = Resident()
+
+
+def serve(errands: list[tuple[int, Errand]], name: str, args: tuple[Any, ...]) -> tuple[Any, float]:
+    """Runs the numbered errands that are new, then the call. Its result, and the seconds taken."""
+    started = time.perf_counter()
+    for number, (errand, arguments) in errands:
+        if number > here.last_errand:
+            here.last_errand = number
+            getattr(here, errand)(*arguments)
+    result = getattr(here, name)(*args)
+    if here.device.type == "cuda":
+        torch.cuda.synchronize(here.device)  # Or the kernels' time would count as the link's.
+    return result, time.perf_counter() - started
+
+
+def device_problem(device: torch.device) -> str | None:
+    try:
+        torch.empty(1, device=device)
+    except Exception as error:  # Its type depends on the device and on how torch was built.
+        reason = str(error).strip().partition("\n")[0].partition(". ")[0]
+        return f"{reason or type(error).__name__} (torch {torch.__version__})"
+    return None

@@ -1,0 +1,240 @@
+import copy
+import importlib
+import pickle
+import random
+import sys
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from rpcloader import RemoteModule, RpcLoaderError, WorkerPool
+from tests.compute.models import Calling, gradients, mlp
+
+
+def test_a_seed_gives_the_weights_that_it_gives_locally(pool):
+    def build(middle):
+        torch.manual_seed(3)
+        random.seed(3)
+        model = nn.Sequential(nn.Linear(4, 4), middle(), middle(), nn.Linear(4, 4))
+        return model.state_dict(), random.random()
+
+    def factory(inputs, *, bias):
+        return nn.Linear(inputs, random.randint(1, 100), bias=bias)
+
+    remote = build(lambda: RemoteModule(pool, factory, (4,), {"bias": False}))
+    assert_close(remote, build(lambda: factory(4, bias=False)))
+
+
+def test_dropout_differs_between_modules_and_from_the_trainers(pool):
+    x = torch.ones(200)
+    one, two = RemoteModule(pool, nn.Dropout), RemoteModule(pool, nn.Dropout)
+    masks = [one(x), one(x), two(x), nn.Dropout()(x)]
+    assert len({tuple(mask.tolist()) for mask in masks}) == 4
+
+
+def test_bad_arguments(pool):
+    with pytest.raises(TypeError, match="not a str"):
+        RemoteModule(pool, "Linear")
+    with pytest.raises(TypeError, match="not an instance"):
+        RemoteModule(pool, nn.ReLU(), (1,))
+    with pytest.raises(TypeError, match=r"dict returned a dict, not an nn\.Module"):
+        RemoteModule(pool, dict)
+    with pytest.raises(TypeError, match="in_features"):
+        RemoteModule(pool, nn.Linear)
+
+
+def test_train_and_eval_through_a_parent(twins):
+    local, remote = twins(mlp().eval())
+    assert not remote.training
+    x = torch.randn(5, 4)
+    for modes in ([], [True], [False, True, False], [True, False, True]):
+        for mode in modes:
+            nn.Sequential(local, remote).train(mode)
+        assert_close(remote(x), local(x))
+    assert_close(remote.state_dict(), local.state_dict())
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize(
+    "owner",
+    [lambda m: m, nn.Sequential, lambda m: torch.optim.SGD(m.parameters(), foreach=True)],
+    ids=["itself", "parent", "local optimizer"],
+)
+def test_zero_grad_reaches_the_node_once(twins, owner, set_to_none):
+    local, remote = twins(mlp())
+    x = torch.randn(5, 4)
+    for zero in (False, True, False, True):
+        for module in (local, remote):
+            module(x).square().sum().backward()
+            if zero:
+                owner(module).zero_grad(set_to_none)
+        assert_close(remote.run(gradients), gradients(local))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_local_clipping_is_not_taken_for_zeroing(twins, dtype):
+    _, remote = twins(nn.Linear(4, 4, dtype=dtype))
+    model = nn.Sequential(nn.Linear(4, 4, dtype=dtype), remote)
+    model(torch.ones(4, dtype=dtype)).sum().backward()
+    expected = nn.utils.get_total_norm([weight.grad for weight in model[0].parameters()])
+    assert nn.utils.clip_grad_norm_(model.parameters(), 1e-20) == expected
+    assert remote.run(gradients)["bias"].tolist() == [1, 1, 1, 1]
+
+
+def test_zero_grad_survives_a_call_that_never_runs(node):
+    with WorkerPool(node, max_message_bytes=1 << 20) as pool:
+        remote = RemoteModule(pool, nn.Linear, (4, 4))
+        remote(torch.ones(4)).sum().backward()
+        assert remote.run(gradients)["bias"] is not None
+        remote.zero_grad()
+        with pytest.raises(RpcLoaderError, match="max_message_bytes"):
+            remote(torch.ones(1 << 20, 4))
+        with pytest.raises(TypeError, match="lock"):
+            remote.run(print, threading.Lock())
+        assert remote.run(gradients)["bias"] is None
+
+
+def test_zero_grad_is_not_repeated_after_a_call_that_fails(twins):
+    def fail(module):
+        module.bias.grad = torch.ones(4)
+        raise LookupError
+
+    _, remote = twins(nn.Linear(4, 4))
+    remote.zero_grad()
+    with pytest.raises(LookupError):
+        remote.run(fail)
+    assert remote.run(gradients)["bias"] is not None
+
+
+@pytest.mark.parametrize("norm_type", [2.0, float("inf")])
+def test_clipping_by_the_joint_norm(twins, norm_type):
+    local, remote = twins(mlp())
+    first, x = nn.Linear(4, 4), torch.randn(5, 4)
+    whole, split = nn.Sequential(copy.deepcopy(first), local), nn.Sequential(first, remote)
+    for model in (whole, split):
+        model(x).square().sum().backward()
+    total = remote.clip_grad_norm_(0.1, norm_type, together_with=split.parameters())
+    assert_close(total, nn.utils.clip_grad_norm_(whole.parameters(), 0.1, norm_type))
+    assert_close(gradients(first), gradients(whole[0]))
+    total = remote.clip_grad_norm_(0.01, norm_type)
+    assert_close(total, nn.utils.clip_grad_norm_(local.parameters(), 0.01, norm_type))
+    assert_close(remote.run(gradients), gradients(local))
+
+
+def test_freezing_and_thawing(twins):
+    def trainable(module):
+        return [weight.requires_grad for weight in module.parameters()]
+
+    layer = nn.Linear(4, 4)
+    layer.bias.requires_grad_(False)
+    _, remote = twins(layer)
+    assert remote.run(trainable) == [True, False]
+    assert remote.requires_grad_().run(trainable) == [True, True]
+    nn.Sequential(remote).requires_grad_(False)
+    assert not remote(torch.ones(4)).requires_grad
+    remote.run(lambda module: module.bias.requires_grad_())
+    remote(torch.ones(4)).sum().backward()
+    assert [g is None for g in remote.run(gradients).values()] == [True, False]
+
+
+def test_a_frozen_module_passes_gradients_on_without_a_warning(twins):
+    local, remote = twins(mlp().requires_grad_(False))
+    x = torch.randn(5, 4, requires_grad=True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for _ in range(2):
+            remote.zero_grad()
+            x.grad = None
+            remote(x).square().sum().backward()
+    assert_close(x.grad, torch.autograd.grad(local(x).square().sum(), x)[0])
+
+
+def test_a_parents_change_of_dtype_reaches_the_node(twins):
+    _, remote = twins(nn.Linear(4, 4, dtype=torch.bfloat16))
+    nn.Sequential(remote).float()
+    assert remote(torch.ones(4)).dtype is torch.float32
+
+
+def test_state_dicts_through_a_parent_report_keys_as_torch_does(twins):
+    local, remote = twins(mlp())
+    whole = nn.ModuleDict({"body": local, "body2": nn.Linear(1, 1)})
+    split = nn.ModuleDict({"body": remote, "body2": nn.Linear(1, 1)})
+    state = {key: value + 1 for key, value in whole.state_dict().items()}
+    assert tuple(split.load_state_dict(state)) == ([], [])
+    assert list(split.state_dict()) == list(state)
+    assert_close(split.state_dict(), state)
+
+    state["body.extra"] = state["body.3.extra"] = state.pop("body.0.bias")
+    expected = whole.load_state_dict(state, strict=False)
+    assert expected.missing_keys and split.load_state_dict(state, strict=False) == expected
+    with pytest.raises(RuntimeError, match=r'Missing key\(s\) in state_dict: "body\.0\.bias"'):
+        split.load_state_dict(state)
+    with pytest.raises(RuntimeError, match=r"(?s)body\.\* on .*size mismatch for 0\.bias"):
+        split.load_state_dict({"body.0.bias": torch.ones(3)}, strict=False)
+
+
+def test_loading_with_assign_keeps_zero_grad_working(twins):
+    local, remote = twins(nn.Linear(4, 4))
+    remote.load_state_dict(local.state_dict(), assign=True)
+    remote(torch.ones(4)).sum().backward()
+    assert remote.run(gradients)["bias"] is not None
+    remote.zero_grad()
+    assert remote.run(gradients)["bias"] is None
+
+
+@pytest.mark.parametrize("duplicate", [pickle.dumps, copy.deepcopy, copy.copy])
+def test_copying_is_refused(twins, duplicate):
+    with pytest.raises(TypeError, match="state_dict"):
+        duplicate(twins(nn.ReLU())[1])
+
+
+def test_a_local_copy_can_be_fetched(twins):
+    local, remote = twins(mlp())
+    assert_close(remote.run(lambda module: module).state_dict(), local.state_dict())
+    assert repr(remote) == f"RemoteModule(Sequential on {remote.node}, device='cpu')"
+
+
+def test_an_exception_keeps_its_type_and_leaves_the_module_usable(twins):
+    _, remote = twins(Calling(lambda self, key: {"known": 1}[key]))
+    with pytest.raises(KeyError) as caught:
+        remote("unknown")
+    assert f"Raised on {remote.node} in forward of the remote Calling." in caught.value.__notes__
+    assert remote("known") == 1
+
+
+def test_code_imported_later_is_sent(twins, tmp_path, monkeypatch):
+    _, remote = twins(nn.Linear(4, 7))
+    (tmp_path / "latecomer.py").write_text("def width(module):\n    return module.out_features\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    try:
+        assert remote.run(importlib.import_module("latecomer").width) == 7
+    finally:
+        del sys.modules["latecomer"]
+
+
+def test_threads_may_share_a_module(twins):
+    local, remote = twins(nn.Linear(4, 4))
+    inputs = list(torch.randn(40, 4))
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda x: remote(x).square().sum().backward(), inputs))
+    local(torch.stack(inputs)).square().sum().backward()
+    assert_close(remote.run(gradients), gradients(local))
+
+
+def test_stats_give_each_calls_time_and_bytes(twins):
+    _, remote = twins(nn.Linear(1000, 10))
+    remote(torch.randn(100, 1000, requires_grad=True)).square().sum().backward()
+    build, forward, backward = remote.stats().recent
+    assert (build.kind, forward.kind, backward.kind) == ("build", "forward", "backward")
+    assert (forward.sent_bytes // 1000, forward.received_bytes // 1000) == (400, 4)
+    assert (backward.sent_bytes // 1000, backward.received_bytes // 1000) == (4, 400)
+    assert forward.compute_s > 0 and forward.link_s > 0
+    remote(torch.randn(100, 1000))
+    total = remote.stats().totals["forward"]
+    assert (total.calls, total.sent_bytes // 10_000) == (2, 80)
+    assert str(remote.stats()).splitlines()[2].split()[:2] == ["forward", "2"]
