@@ -7,6 +7,7 @@ docstring for `--help`. To add one, write it in a file here and list it below.
 from benchmarks.suites import (
     busy,
     coding,
+    compute,
     flat,
     gigabit,
     gpu,
@@ -34,6 +35,7 @@ BENCHMARKS = {
         flat.flat,
         coding.coding,
         transport.transport,
+        compute.compute,
         gpu.gpu,
     )
 }
