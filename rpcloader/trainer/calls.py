@@ -72,10 +72,6 @@ class Futures:
         self._inbox.submit([task])
         return future
 
-    def pending(self) -> list[Future[Any]]:
-        with self._lock:
-            return list(self._pending.values())
-
     def _run(self) -> None:
         inbox = self._inbox
         while self._has_work():

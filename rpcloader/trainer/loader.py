@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
+from rpcloader.integrations.lightning import holds_untrained_batch
 from rpcloader.integrations.triggers import hook_frameworks
 from rpcloader.trainer import devices
 from rpcloader.trainer.devices import Feeder
@@ -143,7 +144,7 @@ class RemoteDataLoader(DataLoader[Sample]):
 
     def state_dict(self) -> dict[str, Any]:
         """Where the run stands, counting delivered batches. It loads under `weights_only=True`."""
-        return self._timeline.save(self)
+        return self._timeline.save(self, before_last_batch=holds_untrained_batch())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes effect at the next `iter()`. Raises ValueError if the state doesn't fit."""

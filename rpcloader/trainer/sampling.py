@@ -4,6 +4,7 @@ A resumed epoch replays its sampler, which loads no samples: from the generators
 epoch's start, or from a stateful sampler's latest snapshot. A checksum proves the replay right.
 """
 
+import copy
 import pickle
 import zlib
 from array import array
@@ -113,6 +114,7 @@ class Draws:
         self._at_iter: States = {}
         self._at_first_draw: States = {}
         self._sampler_epoch: int | None = None
+        self._last_delivered: int | None = None
         self._snapshots: deque[tuple[int, bytes]] = deque()
         self._checksums, self._checksums_from = array("I"), 0
 
@@ -158,12 +160,23 @@ class Draws:
         return position < self.delivered or position in self.ahead
 
     def deliver(self, position: int) -> None:
+        self._drop_old_snapshots()
+        self._last_delivered = position
         self.ahead.add(position)
         while self.delivered in self.ahead:
             self.delivered += 1
             self.ahead.remove(self.delivered - 1)
+
+    def _drop_old_snapshots(self) -> None:
         while len(self._snapshots) > 1 and self._snapshots[1][0] <= self.delivered:
             self._snapshots.popleft()
+
+    def before_last(self) -> "Draws":
+        earlier, last = copy.copy(self), self._last_delivered
+        if last is not None:
+            earlier.delivered = min(self.delivered, last)
+            earlier.ahead = {*self.ahead, *range(last, self.delivered)} - {last}
+        return earlier
 
     @property
     def finished(self) -> bool:
@@ -175,7 +188,8 @@ class Draws:
         return zlib.crc32(self._checksums[position - offset : end - offset].tobytes())
 
     def to_plain(self) -> dict[str, Any]:
-        position, snapshot = self._snapshots[0] if self._snapshots else (0, None)
+        usable = [entry for entry in self._snapshots if entry[0] <= self.delivered]
+        position, snapshot = usable[-1] if usable else (0, None)
         if snapshot and self.drawn == self.delivered and not self.exhausted:
             # A sampler that reacts to training may have changed since it was last drawn from.
             position, snapshot = self.drawn, self.samplers.snapshot()
@@ -213,8 +227,7 @@ class Draws:
                         break
                     if not self.is_delivered(self.drawn - 1):
                         undelivered.append((self.drawn - 1, indices))
-                    elif len(self._snapshots) > 1 and self.drawn <= self.delivered:
-                        self._snapshots.popleft()
+                    self._drop_old_snapshots()
         finally:
             samplers.generators.set_states(present)
         expected = saved["checksum"]

@@ -1,5 +1,6 @@
 """An epoch over an iterable dataset: a process per stream, read in turn as torch reads workers."""
 
+import copy
 import time
 from collections import deque
 from collections.abc import Callable
@@ -42,11 +43,21 @@ class StreamProgress:
     plan: StreamPlan
     cursors: list[Cursor]
     turn: int = 0
+    # The stream of the last delivered batch, and its cursor and the turn before that.
+    undo: tuple[int, Cursor, int] | None = None
 
     @classmethod
     def fresh(cls, plan: StreamPlan) -> "StreamProgress":
         count = max(1, plan.streams) if plan.only is None else 1
         return cls(plan, [Cursor() for _ in range(count)])
+
+    def before_last(self) -> "StreamProgress":
+        if self.undo is None:
+            return self
+        index, cursor, turn = self.undo
+        return StreamProgress(
+            self.plan, [*self.cursors[:index], cursor, *self.cursors[index + 1 :]], turn
+        )
 
     @property
     def finished(self) -> bool:
@@ -258,6 +269,7 @@ class StreamEpoch:
         assert self.inbox
         stream, outcome = self._streams[task.position % len(self._streams)], task.outcome
         mark: Mark | None = outcome.mark if isinstance(outcome, Arrival) else None
+        self.progress.undo = stream.index, copy.copy(stream.cursor), self.progress.turn
         self.progress.turn = (stream.index + 1) % len(self._streams)
         if mark is None:
             self._end(stream)  # It failed outside the dataset's code, and its place is unknown.

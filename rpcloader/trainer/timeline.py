@@ -54,7 +54,7 @@ class Timeline:
         if loaded:
             self._restore(loaded, samplers)
         self._loaded = None
-        self._at_start = loaded or self._between_epochs(loader, samplers)
+        self._at_start = loaded or self._between_epochs(loader, samplers, self._streams)
         epoch: BatchEpoch | StreamEpoch
         if isinstance(loader.dataset, IterableDataset):
             self._streams = self._stream_progress(loader, loaded)
@@ -149,7 +149,7 @@ class Timeline:
             fitted = state.fit(given, _shape(loader, samplers), *_rank(samplers), samplers)
             self._loaded, self._restores_at_load = copy.deepcopy(fitted), Timeline._global_restores
 
-    def save(self, loader: Loader) -> State:
+    def save(self, loader: Loader, before_last_batch: bool = False) -> State:
         if self._loaded:
             return copy.deepcopy(self._loaded)
         epoch, draws, streams = self._epoch and self._epoch(), self._draws, self._streams
@@ -157,7 +157,9 @@ class Timeline:
             epoch.look_ahead()
         if draws and not draws.drawn and not draws.exhausted and self._at_start:
             return copy.deepcopy(self._at_start)
-        saved = self._between_epochs(loader, _samplers(loader))
+        if before_last_batch:
+            draws, streams = draws and draws.before_last(), streams and streams.before_last()
+        saved = self._between_epochs(loader, _samplers(loader), streams)
         under_way = {"epoch": self._next_epoch - 1, "base_seed": self._base_seed, "samplers": None}
         if streams and not streams.finished:
             saved["streams"]["under_way"] = True
@@ -167,15 +169,17 @@ class Timeline:
             return saved | under_way | {"draws": draws.to_plain()}
         return saved
 
-    def _between_epochs(self, loader: Loader, samplers: Samplers) -> State:
+    def _between_epochs(
+        self, loader: Loader, samplers: Samplers, progress: StreamProgress | None
+    ) -> State:
         rank, world_size = _rank(samplers)
         names = {"torch", *samplers.generators.own_names}
         names |= self._draws.used_generators if self._draws else set()
-        streams = self._streams and {
+        streams = progress and {
             "under_way": False,
-            "turn": self._streams.turn,
-            "shared_seed": self._streams.plan.shared_seed,
-            "cursors": [cursor.to_plain() for cursor in self._streams.cursors],
+            "turn": progress.turn,
+            "shared_seed": progress.plan.shared_seed,
+            "cursors": [cursor.to_plain() for cursor in progress.cursors],
         }
         return {
             "version": state.VERSION,

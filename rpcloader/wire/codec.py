@@ -22,7 +22,6 @@ from rpcloader.wire.tensors import Buffer, Reduction, Storage, reduce_array, red
 _MAX_BUFFERS = 100_000
 # Marks the commonest request, whose pickle then needs no class looked up on either side.
 _PLAIN_BATCH = b"B"
-_OWN_MODULES = ("rpcloader.wire.tensors", "rpcloader.wire.requests")
 
 # Classes that travel by value are known on both sides by a token. Sent back by value, they would
 # make cloudpickle overwrite the methods of the trainer's own class with copies.
@@ -90,7 +89,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
-        if (kind is types.FunctionType or kind is type) and obj.__module__ in _OWN_MODULES:
+        if (kind is types.FunctionType or kind is type) and _is_ours(obj):
             return NotImplemented  # By name, without cloudpickle's slow check that this works.
         reduction = None
         if issubclass(kind, torch.Tensor):
@@ -104,6 +103,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def packed(self) -> Packed:
         return Packed(self._file.getvalue(), self._aside.buffers)
+
+
+def _is_ours(obj: Any) -> bool:
+    return str(obj.__module__).startswith("rpcloader.") and "<" not in obj.__qualname__
 
 
 class _Aside:

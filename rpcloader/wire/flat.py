@@ -61,4 +61,6 @@ def unpack(head: bytes | bytearray, buffers: Sequence[Storage]) -> Any:
         for data, (dtype, shape, strides) in zip(buffers, layouts, strict=True)
     ]
     kind = _CONTAINERS[index]
-    return dict(zip(keys, tensors, strict=True)) if kind is dict else kind(tensors)
+    if kind is dict:
+        return dict(zip(keys, tensors, strict=True))
+    return tuple(tensors) if kind is tuple else tensors

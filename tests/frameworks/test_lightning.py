@@ -45,12 +45,12 @@ def test_a_resumed_fit_goes_on_with_the_same_samples(seen, checkpoint):
         assert resumed.draws == whole.draws[step * BATCH :]
 
 
-@pytest.mark.parametrize(("kind", "read_ahead"), [("SizedStream", 0), ("Stream", 1)])
-def test_a_stream_resumes_after_what_lightning_had_read(alone, kind, read_ahead):
+@pytest.mark.parametrize("kind", ["SizedStream", "Stream"])
+def test_a_stream_resumes_exactly_though_lightning_reads_ahead(alone, kind):
     ((step, whole, resumed),) = alone[kind]
     assert_whole_epochs(whole)
     assert_remote(resumed)
-    assert resumed.indices == whole.indices[(step + read_ahead) * BATCH :]
+    assert resumed.indices == whole.indices[step * BATCH :]
 
 
 def test_seed_everything_with_workers(alone):
