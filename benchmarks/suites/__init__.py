@@ -14,6 +14,7 @@ from benchmarks.suites import (
     idle,
     kill,
     latency,
+    scheduler,
     throughput,
     transport,
 )
@@ -33,6 +34,7 @@ BENCHMARKS = {
         latency.latency,
         idle.idle,
         flat.flat,
+        scheduler.scheduler,
         coding.coding,
         transport.transport,
         compute.compute,

@@ -90,7 +90,7 @@ def test_a_batch_that_kills_three_workers_is_blamed_and_no_other(nodes, width):
 
 
 def test_a_constructor_that_crashes_is_an_error_and_one_that_crashed_once_is_not(node, tmp_path):
-    with pytest.raises(WorkerCrashError, match="3 times while building .* SIGABRT"):
+    with pytest.raises(WorkerCrashError, match=r"3 times while building .* SIGABRT"):
         RemoteDataset(node, os.abort)
     assert len(RemoteDataset(node, lambda: (first_time(tmp_path / "x") and die()) or [1])) == 1
 

@@ -15,8 +15,10 @@ from tests.scripts import running
 from tests.toys import BULKY, Numbers, indices_of
 
 ENDLESS = """
-    import sys, time, torch
-    from rpcloader import RemoteDataLoader, WorkerPool
+    import signal, sys, time, torch
+    from rpcloader import RemoteDataLoader
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
 
     class Slow:
         def __len__(self):

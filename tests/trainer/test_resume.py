@@ -149,7 +149,7 @@ def test_gaps_of_an_unordered_epoch_are_filled(pool, tmp_path, monkeypatch):
     resumed.load_state_dict(state)
     assert 0 not in early and sorted(early + indices_of(resumed)) == [*range(8)]
     monkeypatch.setenv("RANK", "1")
-    with pytest.raises(ValueError, match="out of order.*each rank"):
+    with pytest.raises(ValueError, match=r"out of order.*each rank"):
         make().load_state_dict(state)
 
 
@@ -176,7 +176,7 @@ def test_what_another_rank_or_world_size_cannot_use_is_refused(pool, monkeypatch
     first = on_rank(monkeypatch, pool, 0, kind=None, shuffle=True)
     next(iter(first))
     state = first.state_dict()
-    with pytest.raises(ValueError, match="a shuffle that differs by rank.*each rank"):
+    with pytest.raises(ValueError, match=r"a shuffle that differs by rank.*each rank"):
         on_rank(monkeypatch, pool, 1, kind=None, shuffle=True, seed=1).load_state_dict(state)
     with pytest.raises(ValueError, match="world size 2, and the world size here is 4"):
         on_rank(monkeypatch, pool, 0, 4, kind=None, shuffle=True).load_state_dict(state)

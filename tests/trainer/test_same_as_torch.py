@@ -44,7 +44,16 @@ def sampling(kind, length, batch_size, drop_last, generator):
     )
 
 
-KINDS = ["in order", "shuffle", "replacement", "weighted", "subset", "distributed", "list", "batch_sampler"]
+KINDS = [
+    "in order",
+    "shuffle",
+    "replacement",
+    "weighted",
+    "subset",
+    "distributed",
+    "list",
+    "batch_sampler",
+]
 
 
 @settings(max_examples=30)
@@ -230,7 +239,7 @@ def test_a_new_epoch_after_break_sees_no_old_batch_and_two_can_run_at_once(pool)
 
 def test_device_and_device_transform_work_on_the_cpu(pool):
     options = {"device": "cpu", "device_transform": lambda batch: (os.getpid(), batch[1] / 2)}
-    pid, halves = list(RemoteDataLoader(Numbers(2), 2, workers=pool, **options))[0]
+    [(pid, halves)] = RemoteDataLoader(Numbers(2), 2, workers=pool, **options)
     assert pid == os.getpid() and halves.tolist() == [[0, 0], [0.5, 0.5]]
     nested = Made(1, lambda _: Box({"a": [Pair(torch.ones(1), "text")]}))
     [moved] = RemoteDataLoader(nested, None, workers=pool, device="meta")

@@ -162,7 +162,7 @@ class Faults(RuleBasedStateMachine):
         assert all(len(task.attempts) <= 2 for c in self.consumers for task in c.tasks)
 
     def teardown(self):
-        """With the other consumer stalled, and nodes so short of memory that only urgent work runs."""
+        """Progress, with other consumers stalled and nodes that can run only urgent work."""
         if not hasattr(self, "crew"):
             return
         self.join(1)

@@ -169,7 +169,7 @@ def test_a_replay_that_differs_is_an_error(pool, tmp_path):
     iterator = iter(loader)
     assert indices_of(islice(iterator, 20)) == [*range(20)]
     for _ in range(2):
-        with pytest.raises(DatasetMismatchError, match="repeat or skip.*state_dict"):
+        with pytest.raises(DatasetMismatchError, match=r"repeat or skip.*state_dict"):
             next(iterator)
 
 
@@ -209,7 +209,7 @@ def test_stream_positions_are_refused_on_another_rank(pool, monkeypatch):
     next(iter(loader))
     state = loader.state_dict()
     monkeypatch.setenv("RANK", "1")
-    with pytest.raises(ValueError, match="streams.*each rank"):
+    with pytest.raises(ValueError, match=r"streams.*each rank"):
         loader.load_state_dict(state)
 
 

@@ -1,0 +1,50 @@
+"""The snippets in the README and the docs run. frameworks.md and compute.md have their own tests."""
+
+import re
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch.utils.data import random_split
+from torchvision.datasets import ImageFolder
+
+import rpcloader
+from tests.nodes import ROOT
+from tests.toys import Numbers
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SNIPPETS = {
+    f"{page.name} {number}": code
+    for page in PAGES
+    if page.name not in ("frameworks.md", "compute.md", "cluster.md")
+    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+}
+
+
+@pytest.mark.filterwarnings("ignore:'pin_memory'")
+@pytest.mark.parametrize("name", SNIPPETS)
+def test_snippet(name, nodes, tmp_path):
+    for number in range(6):
+        (tmp_path / f"class{number % 2}").mkdir(exist_ok=True)
+        Image.new("RGB", (8, 8)).save(tmp_path / f"class{number % 2}/{number}.png")
+    names = {
+        **{public: getattr(rpcloader, public) for public in rpcloader.__all__},
+        **{"torch": torch, "ImageFolder": ImageFolder, "random_split": random_split},
+        **{"nodes": nodes, "root": tmp_path, "checkpoint": tmp_path / "state.pt"},
+        **{"transform": np.array, "train_set": Numbers(), "train_step": len},
+    }
+    code = SNIPPETS[name].replace('"node[01-08]"', "nodes").replace('"/data/train"', "root")
+    exec(code, names)
+    loaders = [v for v in names.values() if isinstance(v, rpcloader.RemoteDataLoader)]
+    assert all(list(loader) for loader in loaders) and (loaders or "batch" in names)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
