@@ -1,0 +1,122 @@
+"""The training script of the cluster tests, steered by files in its folder.
+
+It trains whole epochs until `finish` exists, and pauses mid-epoch while `hold` exists. It appends
+what it sees to `events`, and resumes from `checkpoint`.
+"""
+
+import argparse
+import hashlib
+import itertools
+import json
+import logging
+import os
+import signal
+import socket
+import time
+import warnings
+from pathlib import Path
+
+import torch
+
+from rpcloader import RemoteDataLoader, WorkerPool
+
+BATCHES = 40
+CHECKPOINT_AT = 5
+HOLD_AT = 10
+# Short, so that most of an epoch is still to be loaded after a fault.
+LOOKAHEAD = 8
+_BATCH_SIZE = 4
+
+
+class Noise(torch.utils.data.Dataset):
+    """Random, so that equal streams prove equal seeding, and large enough for the data port."""
+
+    def __init__(self, delay_s):
+        self.delay_s = delay_s
+
+    def __len__(self):
+        return BATCHES * _BATCH_SIZE
+
+    def __getitem__(self, index):
+        time.sleep(self.delay_s)
+        return index, torch.rand(3, 64, 64)
+
+
+def collate_and_sign(samples):
+    """The host's name can't be in a sample: nodes whose samples differ are refused."""
+    return *torch.utils.data.default_collate(samples), socket.gethostname()
+
+
+def make_loader(workers, delay_s):
+    return RemoteDataLoader(
+        Noise(delay_s),
+        _BATCH_SIZE,
+        shuffle=True,
+        generator=torch.Generator().manual_seed(0),
+        collate_fn=collate_and_sign,
+        workers=workers,
+        lookahead=LOOKAHEAD,
+    )
+
+
+def describe(batch):
+    indices, images, _ = batch
+    return [indices.tolist(), hashlib.sha256(images.numpy().tobytes()).hexdigest()[:16]]
+
+
+def train(folder, loader, report):
+    first_epoch = position = 0
+    if (folder / "checkpoint").exists():
+        first_epoch, position, state = torch.load(folder / "checkpoint", weights_only=True)
+        loader.load_state_dict(state)
+    for epoch in itertools.count(first_epoch):
+        for batch in loader:
+            report("batch", content=describe(batch), host=batch[2])
+            position += 1
+            if position == CHECKPOINT_AT:
+                torch.save((epoch, position, loader.state_dict()), folder / "checkpoint")
+            if position == HOLD_AT and (folder / "hold").exists():
+                report("held")
+                while (folder / "hold").exists():
+                    time.sleep(0.02)
+        position = 0
+        if (folder / "finish").exists():
+            return
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--node-timeout", type=float)
+    arguments = parser.parse_args()
+    events = os.open(arguments.folder / "events", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+
+    def report(kind, **details):
+        os.write(events, json.dumps({"kind": kind, **details}).encode() + b"\n")
+
+    class ReportLogs(logging.Handler):
+        def emit(self, record):
+            report("log", text=record.getMessage())
+
+    logging.getLogger("rpcloader").addHandler(ReportLogs())
+    logging.getLogger("rpcloader").setLevel(logging.INFO)
+    # Python's own filter would hide a repeated warning.
+    warnings.simplefilter("always")
+    warnings.showwarning = lambda message, *_: report("warning", text=str(message))
+    signal.signal(signal.SIGUSR1, lambda *_: report("usr1"))
+    report(
+        "start",
+        host=socket.gethostname(),
+        connect_timeout=os.environ.get("RPCLOADER_CONNECT_TIMEOUT"),
+    )
+    pool = WorkerPool(node_timeout=arguments.node_timeout) if arguments.node_timeout else None
+    try:
+        with make_loader(pool, delay_s=0.01) as loader:
+            train(arguments.folder, loader, report)
+    except Exception as error:
+        report("error", text=repr(error))
+        raise
+
+
+if __name__ == "__main__":
+    main()
