@@ -1,4 +1,4 @@
-"""The snippets in the README and the docs run. frameworks.md and compute.md have their own tests."""
+"""The snippets in the README and docs run. Frameworks and compute test their own."""
 
 import re
 
