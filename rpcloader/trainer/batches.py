@@ -18,10 +18,11 @@ from rpcloader.wire.randomness import derive_seed
 # How far the sampler runs ahead depends on the position alone, so that the order of its draws
 # among the trainer's own is the same on any pool. It ramps up to keep the first batch prompt.
 _FIRST_LOOKAHEAD = 128
-_LOOKAHEAD_GROWTH = 8
+_LOOKAHEAD_GROWTH = 2
 MAX_LOOKAHEAD = 2048
 _DRAWS_PER_SUBMISSION = 8
 _PROBED_SAMPLES = 6
+_WELL_STOCKED = 16
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,8 @@ class BatchEpoch:
         del self._tasks[task.position]
         if not self._plan.in_order:
             self.inbox.finished.popleft()
+        later = self._tasks.get(task.position + _WELL_STOCKED)
+        self.inbox.well_stocked = later is not None and later.outcome is not None
         self.inbox.take(task)
 
     def _begin(self) -> None:

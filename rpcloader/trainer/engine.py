@@ -39,6 +39,7 @@ logger = logging.getLogger(__name__)
 
 _TICK_S = 1.0
 _DOZE_S = 0.004
+_MAX_GATHERED = 16
 _THREADS_EXIT_WAIT_S = 0.3
 _CLOSE_WAIT_S = 1.5
 
@@ -86,10 +87,13 @@ class Engine:
         self._commands.append((function, args))
         self.wake()
 
-    def post_soon(self, function: Callable[..., object], *args: Any) -> None:
-        """Like `post`, but a thread that was just active is left to finish its short doze."""
-        self._commands.append((function, args))
-        if not self._dozing:
+    def post_soon(self, function: Callable[..., object], argument: object, can_wait: bool) -> None:
+        """Like `post`, but a thread that was just active is left to finish its short doze.
+
+        What `can_wait` is left until some more has gathered, or until the next tick.
+        """
+        self._commands.append((function, (argument,)))
+        if not self._dozing and not (can_wait and len(self._commands) < _MAX_GATHERED):
             self.wake()
 
     def wake(self) -> None:

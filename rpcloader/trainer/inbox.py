@@ -30,6 +30,8 @@ class Inbox:
         # In the order of arrival, for a flow that is not ordered.
         self.finished: deque[Task] = deque()
         self.listening = False
+        # Set by a consumer with so many results in hand that asking for more can wait.
+        self.well_stocked = False
         # If set, only this task is worth waking the consumer for.
         self.awaited: Task | None = None
         self._engine = engine
@@ -40,10 +42,10 @@ class Inbox:
 
     def submit_soon(self, tasks: list[Task]) -> None:
         """For tasks that are not needed for a while."""
-        self._engine.post_soon(self._engine.dispatcher.submit, tasks)
+        self._engine.post_soon(self._engine.dispatcher.submit, tasks, self.well_stocked)
 
     def take(self, task: Task) -> None:
-        self._engine.post_soon(self._engine.scheduler.take, task)
+        self._engine.post_soon(self._engine.scheduler.take, task, self.well_stocked)
 
     def close(self) -> None:
         self._engine.post(self._engine.scheduler.close, self.flow)

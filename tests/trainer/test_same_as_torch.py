@@ -217,7 +217,7 @@ def test_out_of_order_delivery_does_not_wait_for_a_slow_batch(node, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("lookahead", "expected"), [(0, [1, 2, 3]), (5, [6, 7, 8]), (None, [129, 138, 147])]
+    ("lookahead", "expected"), [(0, [1, 2, 3]), (5, [6, 7, 8]), (None, [129, 132, 135])]
 )
 def test_the_sampler_runs_ahead_by_position_alone(pool, lookahead, expected):
     drawn = []
