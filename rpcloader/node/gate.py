@@ -3,6 +3,8 @@
 import hmac
 import logging
 import socket
+import struct
+import sys
 from collections.abc import Callable
 
 import zmq
@@ -20,6 +22,24 @@ _ZAP_ENFORCE_DOMAIN = 93
 _SEND_MORE = int(zmq.SNDMORE) | sockets.NOBLOCK
 _FRAMES_PER_TURN = 64
 _LAST_WORDS_MS = 200
+# Linux's struct tcp_info, as far as tcpi_last_data_recv, in milliseconds.
+_TCP_INFO = struct.Struct("52xI")
+
+
+def silent_for_s(descriptor: int) -> float:
+    """How long nothing has arrived, not even a heartbeat, which libzmq never shows us.
+
+    Its own timer for a peer's heartbeats is not enough: only a heartbeat starts it, and any other
+    message cancels it.
+    """
+    if sys.platform != "linux":
+        return 0.0
+    try:
+        with socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as connection:
+            info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+    except OSError:
+        return 0.0  # It has just closed, which is reported separately.
+    return int(_TCP_INFO.unpack(info)[0]) / 1000
 
 
 class Gate:
@@ -82,11 +102,15 @@ class Gate:
         for _ in range(_FRAMES_PER_TURN):
             if not sockets.has_input(router):
                 return
-            peer, frame = router.recv(), router.recv()
+            self._sender, frame = router.recv(copy=False), router.recv()
             while router.get(zmq.RCVMORE):
                 frame = b""  # None of ours has several parts, and an empty frame is malformed.
                 router.recv()
-            self._on_frame(peer, frame)
+            self._on_frame(self._sender.bytes, frame)
+
+    def sender_descriptor(self) -> int:
+        """The TCP socket, which libzmq owns, of the frame that is being handled."""
+        return int(self._sender.get(zmq.SRCFD))
 
     def send(self, peer: bytes, frame: bytes) -> bool:
         """False if the peer is no longer connected."""

@@ -56,11 +56,8 @@ class Session:
         self.samples = 0
         self.jobs: dict[int, Job] = {}
         self.outbox: list[Message] = []
-        self.opened_at = time.monotonic()
-        self.lifeline: bytes | None = None
-        self.lifeline_token, self.trainer_token, self.node_token = (
-            secrets.token_bytes(TOKEN_BYTES) for _ in range(3)
-        )
+        self.timeout_s = hello.timeout_s
+        self.trainer_token, self.node_token = (secrets.token_bytes(TOKEN_BYTES) for _ in range(2))
         self._node, self._policy, self._has_mail, self._end = resources, policy, has_mail, end
         self._chunks = ChunkStream(self.send)
         self._data: DataConnection | None = None
@@ -90,7 +87,7 @@ class Session:
 
     def _data_lost(self) -> None:
         if self._configured:
-            self._end(self, "its data connection closed")
+            self._end(self, "its connection closed")
         else:
             self._close_data()
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import rpcloader
 from rpcloader.node import system
 from rpcloader.node.dataport import DataPort
-from rpcloader.node.gate import Gate
+from rpcloader.node.gate import Gate, silent_for_s
 from rpcloader.node.job import Resources, Work
 from rpcloader.node.processes import Family
 from rpcloader.node.session import Policy, Session
@@ -30,7 +30,6 @@ _TICK_S = 0.5
 _MAX_NAP_S = 0.004
 # Inside the shortest wait between TERM and KILL that schedulers commonly allow.
 _DRAIN_S = 4.0
-_LIFELINE_WAIT_S = 30.0
 # ZeroMQ says that someone left, not who, and forgets the peer a moment later.
 _ROLL_CALLS_AFTER_S = (0.005, 0.1, 1.0)
 _CHILDREN_EXIT_WAIT_S = 1.0
@@ -60,6 +59,7 @@ class Supervisor:
         )
         self._sessions: dict[bytes, Session] = {}
         self._peers: dict[Session, bytes] = {}
+        self._descriptors: dict[Session, int] = {}
         self._with_mail: list[Session] = []
         self._started_at = self._last_trainer_at = time.monotonic()
         self._stop_at: float | None = None
@@ -140,11 +140,8 @@ class Supervisor:
         theirs = greeting.read_versions(frame)
         if theirs.protocol == PROTOCOL_VERSION:
             hello = greeting.read_hello(frame)
-            if hello.role == "lifeline":
-                self._attach_lifeline(peer, hello.lifeline_token)
-            elif hello.role == "observer" or theirs.python == PYTHON_VERSION:
+            if hello.role == "observer" or theirs.python == PYTHON_VERSION:
                 session = self._open_session(peer, hello)
-                welcome.lifeline_token = session.lifeline_token
                 welcome.trainer_token = session.trainer_token
                 welcome.node_token = session.node_token
         self._gate.send(peer, greeting.encode_greeting(welcome))
@@ -152,16 +149,12 @@ class Supervisor:
     def _open_session(self, peer: bytes, hello: greeting.Hello) -> Session:
         session = Session(self._node, self._policy, hello, self._with_mail.append, self._end)
         self._sessions[peer], self._peers[session] = session, peer
+        self._descriptors[session] = self._gate.sender_descriptor()
         if session.is_trainer:
             logger.info("trainer %r connected", session.name)
         if self._stop_at is not None:
             self.reactor.after(0, session.drain)
         return session
-
-    def _attach_lifeline(self, peer: bytes, token: bytes) -> None:
-        for session in self._peers:
-            if session.lifeline is None and hmac.compare_digest(token, session.lifeline_token):
-                session.lifeline = peer
 
     def _admit_data(self, token: bytes, connection: socket.socket) -> bool:
         for session in self._peers:
@@ -176,7 +169,7 @@ class Supervisor:
         peer = self._peers.pop(session, None)
         if peer is None:
             return
-        del self._sessions[peer]
+        del self._sessions[peer], self._descriptors[session]
         if session.is_trainer:
             logger.info("trainer %r is gone: %s", session.name, reason)
             self._last_trainer_at = time.monotonic()
@@ -192,8 +185,6 @@ class Supervisor:
         for session, peer in list(self._peers.items()):
             if not self._gate.send(peer, nothing):
                 self._end(session, "its connection closed")
-            elif session.lifeline and not self._gate.send(session.lifeline, nothing):
-                self._end(session, "it stopped sending heartbeats")
 
     def _tick(self) -> None:
         now, options = time.monotonic(), self._options
@@ -202,8 +193,10 @@ class Supervisor:
             session.tidy(now)
             if session.is_trainer:
                 self._last_trainer_at = now
-                if session.lifeline is None and now - session.opened_at > _LIFELINE_WAIT_S:
-                    self._end(session, "it never finished connecting")
+            # A tick early, so that its share is free by the time its timeout has passed.
+            limit_s = max(session.timeout_s - _TICK_S, session.timeout_s / 2)
+            if limit_s and silent_for_s(self._descriptors[session]) > limit_s:
+                self._end(session, "it stopped sending heartbeats")
         if options.owner_pid is not None and os.getppid() != options.owner_pid:
             self._stop("its trainer has ended", within_s=0)
         idle_s = now - self._last_trainer_at

@@ -43,8 +43,6 @@ class Connection:
     control: sockets.Socket
     # Reports when `control` closes.
     monitor: sockets.Socket
-    # Carries only heartbeats. A node's timer for them is cancelled by any other message.
-    lifeline: sockets.Socket | None = None
     data: socket.socket | None = None
     # Why there is no data connection, unless none was wanted.
     data_problem: str = ""
@@ -53,8 +51,6 @@ class Connection:
         self.control.disable_monitor()
         self.monitor.close(linger=0)
         self.control.close(linger=linger_ms)
-        if self.lifeline:
-            self.lifeline.close()
         if self.data:
             self.data.close()
 
@@ -77,6 +73,7 @@ class Dialer:
             role,
             _own_name(),
             int(min(self._options.max_message_bytes, sys.maxsize)),
+            min(self._options.node_timeout, _MAX_HEARTBEAT_TTL_S),
         )
         for _ in range(_HANDSHAKES):
             target = self._find_launcher(address)
@@ -86,8 +83,6 @@ class Dialer:
                     continue
                 control, monitor, reply = greeted
                 connection = Connection(_check(reply, address, role), control, monitor)
-                if role == "trainer":
-                    connection.lifeline = self._open_lifeline(target, connection.welcome, undo)
                 if not self._options.encrypt:
                     self._open_data(target, connection, undo)
                 configure = messages.Configure(connection.data is not None)
@@ -218,18 +213,6 @@ class Dialer:
         dealer.heartbeat_ivl = int(interval_s * 1000)
         dealer.heartbeat_timeout = dealer.heartbeat_ttl = int((timeout_s - interval_s) * 1000)
         return dealer
-
-    def _open_lifeline(self, target: Address, welcome: Welcome, undo: ExitStack) -> sockets.Socket:
-        hello = Hello(
-            PROTOCOL_VERSION, PYTHON_VERSION, "lifeline", lifeline_token=welcome.lifeline_token
-        )
-        greeted = self._greet(target, hello, undo)
-        if greeted is None:
-            raise Unreachable("answer", "it hung up while connecting")
-        lifeline, monitor, _ = greeted
-        lifeline.disable_monitor()
-        monitor.close(linger=0)
-        return lifeline
 
     def _open_data(self, target: Address, connection: Connection, undo: ExitStack) -> None:
         welcome = connection.welcome

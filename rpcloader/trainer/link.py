@@ -65,12 +65,9 @@ class Link:
             self.connection.control.send(frame, sockets.NOBLOCK)
 
     def receive(self) -> Iterator[messages.ToTrainer]:
-        control, lifeline = self.connection.control, self.connection.lifeline
+        control = self.connection.control
         while self.open and sockets.has_input(control):
             received = messages.decode_for_trainer(control.recv(sockets.NOBLOCK))
-            # An empty frame is a roll call, which the lifeline gets too.
-            while not received and lifeline and sockets.has_input(lifeline):
-                lifeline.recv()
             for message in received:
                 if isinstance(message, messages.Chunk):
                     self._chunks.received(message)

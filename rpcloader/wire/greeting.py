@@ -20,10 +20,11 @@ class Versions(msgspec.Struct):
 
 
 class Hello(Versions):
-    role: Literal["trainer", "lifeline", "observer"]
+    role: Literal["trainer", "observer"]
     name: str = ""
     max_message_bytes: int = 0
-    lifeline_token: bytes = b""
+    # The node drops a peer that is silent for this long. 0: never.
+    timeout_s: float = 0.0
 
 
 class Welcome(Versions):
@@ -32,7 +33,6 @@ class Welcome(Versions):
     workers: int
     data_port: int
     max_message_bytes: int
-    lifeline_token: bytes = b""
     trainer_token: bytes = b""
     node_token: bytes = b""
 

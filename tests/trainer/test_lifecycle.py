@@ -10,7 +10,7 @@ import pytest
 from torch.utils.data import get_worker_info
 
 from rpcloader import RemoteDataLoader, RemoteDataset, WorkerPool
-from tests.nodes import is_running, wait_until
+from tests.nodes import ROOT, is_running, wait_until
 from tests.scripts import running
 from tests.toys import BULKY, Numbers, indices_of
 
@@ -83,6 +83,21 @@ def test_a_suspended_trainer_is_dropped_and_comes_through(launchers, tmp_path):
         launchers[0].wait_until_unused()
         trainer.send_signal(signal.SIGCONT)
         assert trainer.communicate("\n")[0] == "True\n"
+
+
+def test_a_trainer_that_freezes_before_its_first_heartbeat_is_dropped(launchers, tmp_path):
+    script = f"""
+        import os, signal, sys
+        sys.path.append({str(ROOT)!r})
+        from tests.nodes import dialed
+
+        with dialed(sys.argv[1], "trainer", node_timeout=2):
+            print("connected")
+            os.kill(os.getpid(), signal.SIGSTOP)
+    """
+    with running(tmp_path, script, launchers[0].address) as trainer:
+        assert trainer.stdout.readline() == "connected\n"
+        launchers[0].wait_until_unused()
 
 
 def local_nodes():
