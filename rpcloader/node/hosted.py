@@ -12,11 +12,17 @@ from torch.utils.data import IterableDataset
 from rpcloader.node import importer
 from rpcloader.node.regions import Regions
 from rpcloader.wire import requests, torch_internals
+from rpcloader.wire.codec import pack_result
+from rpcloader.wire.digests import digest_of
 from rpcloader.wire.lengths import map_style_length
 from rpcloader.wire.messages import Description
 from rpcloader.wire.randomness import seed_all
 
 _MAX_COMPARED_ITEMS = 100_000
+_MAX_COMPARED_BYTES = 16 << 20
+_SLOW_PICKLE_S = 0.05
+# What an attribute is and directly contains, and a digest of all that it holds.
+_Outline = tuple[list[object], int | None]
 
 
 def library_versions() -> dict[str, str]:
@@ -30,10 +36,11 @@ class Hosted:
         # Of the request in hand, for the trainer's statistics.
         self.samples = 0
         self.collate_s = 0.0
+        self._slow_to_pickle: set[str] = set()
 
     def apply(self, step: object) -> None:
         # The same on every node, rank and run, so that a split made in a constructor is too.
-        seed_all(0)
+        seed_all(getattr(step, "seed", 0))
         match step:
             case requests.Environment():
                 importer.enter(step)
@@ -99,11 +106,31 @@ class Hosted:
         return is_method, None if is_method else value
 
     def call_method(self, call: requests.CallMethod) -> tuple[Any, list[str]]:
-        before = dict(_outline(self.dataset))
+        before = dict(self._outline())
         result = getattr(self.dataset, call.name)(*call.args, **call.kwargs)
-        after = dict(_outline(self.dataset))
+        after = dict(self._outline())
         names = sorted({*before, *after})
         return result, [name for name in names if not _same(before.get(name), after.get(name))]
+
+    def _outline(self) -> Iterator[tuple[str, _Outline]]:
+        for name, value in getattr(self.dataset, "__dict__", {}).items():
+            contents: list[object] = []
+            if isinstance(value, list | set | dict) and len(value) <= _MAX_COMPARED_ITEMS:
+                contents = [*value, *value.values()] if isinstance(value, dict) else [*value]
+            yield name, ([value, *contents], self._digest(name, value))
+
+    def _digest(self, name: str, value: object) -> int | None:
+        """None for what is too large to check on every call, or can't be pickled."""
+        if name in self._slow_to_pickle:
+            return None
+        started = time.process_time()
+        try:
+            packed = pack_result(value)
+        except Exception:
+            return None
+        if time.process_time() - started > _SLOW_PICKLE_S:
+            self._slow_to_pickle.add(name)
+        return digest_of(packed) if packed.size <= _MAX_COMPARED_BYTES else None
 
 
 def _check_is_dataset(made: object, maker: Callable[..., Any]) -> None:
@@ -114,16 +141,9 @@ def _check_is_dataset(made: object, maker: Callable[..., Any]) -> None:
         )
 
 
-def _outline(dataset: object) -> Iterator[tuple[str, list[object]]]:
-    """Each attribute with what it directly contains, to compare by identity."""
-    for name, value in getattr(dataset, "__dict__", {}).items():
-        contents: list[object] = []
-        if isinstance(value, list | set | dict) and len(value) <= _MAX_COMPARED_ITEMS:
-            contents = [*value, *value.values()] if isinstance(value, dict) else [*value]
-        yield name, [value, *contents]
-
-
-def _same(before: list[object] | None, after: list[object] | None) -> bool:
+def _same(before: _Outline | None, after: _Outline | None) -> bool:
     if before is None or after is None:
         return False
-    return list(map(id, before)) == list(map(id, after))
+    if None not in (before[1], after[1]) and before[1] != after[1]:
+        return False
+    return list(map(id, before[0])) == list(map(id, after[0]))

@@ -1,5 +1,6 @@
 """One worker's passes over an iterable dataset, seeded and batched as torch does it."""
 
+import contextlib
 import pickle
 import random
 import zlib
@@ -44,6 +45,7 @@ class Stream:
         self._items: Iterator[Any] = iter(())
         self._pass: Pass | None = None
         self._ended = False
+        self._reads = 0
         self._next_digest: int | None = None
         # Checksums of the dataset's small attributes before the first pass. None: not carried.
         self._pristine: dict[str, int | None] = {}
@@ -69,7 +71,7 @@ class Stream:
         assert self._pass
         mark.ended, mark.diverged = True, self._next_digest is not None
         if self._pass.continued:
-            mark.carry_at_end = self._carry()
+            mark.carry_at_end = self._carry(mark)
         return pack_result(None)
 
     def _note(self, digest: int, mark: Mark) -> None:
@@ -79,7 +81,8 @@ class Stream:
         mark.state = self._state()
 
     def _begin(self, begin: Pass, mark: Mark) -> None:
-        is_first, self._pass = self._pass is None, begin
+        self._catch_up(begin.earlier_reads)
+        is_first, self._pass, self._reads = self._pass is None, begin, 0
         dataset = self._hosted.dataset
         self._ended = False
         if is_first:
@@ -87,7 +90,7 @@ class Stream:
         if begin.reseed is not None:
             seed_all(begin.reseed)
         if begin.continued:
-            mark.carry_at_start = self._carry()
+            mark.carry_at_start = self._carry(mark)
         torch_internals.seed_datapipe(dataset, begin.shared_seed)
         state = pickle.loads(begin.seek.state) if begin.seek.state else {}
         if "dataset" in state:
@@ -99,7 +102,14 @@ class Stream:
             self._ended = state["ended"]
             set_global_states(state["generators"])
         mark.diverged = not self._skip(begin.seek)
+        self._reads = begin.position
         self._next_digest = begin.seek.next_digest
+
+    def _catch_up(self, reads: int) -> None:
+        """Does the reads that were cancelled, so that timing can't decide what comes next."""
+        while self._pass and not self._ended and self._reads < reads:
+            with contextlib.suppress(Exception):  # Nobody wants these batches, or their errors.
+                self._next_batch(None)
 
     def _start_process(self, begin: Pass) -> None:
         hosted, seed = self._hosted, begin.base_seed + begin.stream
@@ -123,7 +133,7 @@ class Stream:
                     attributes[name] = pickle.loads(pickled)
             set_global_states(generators)
 
-    def _carry(self) -> bytes:
+    def _carry(self, mark: Mark) -> bytes:
         """What earlier passes left in this process, for another process to go on from."""
         changed = {}
         for name, value in getattr(self._hosted.dataset, "__dict__", {}).items():
@@ -131,6 +141,7 @@ class Stream:
             pickled = None if pristine is None else _small_pickle(value)
             if pickled is not None and zlib.crc32(pickled) != pristine:
                 changed[name] = (pristine, pickled)
+        mark.carried = tuple(changed)
         return pickle.dumps((global_states(), changed))
 
     def _state(self) -> bytes | None:
@@ -168,6 +179,7 @@ class Stream:
         assert loader
         if self._ended:
             return None
+        self._reads += 1
         wanted = loader.batch_size or 1
         samples = list(islice(self._items, wanted))
         self._ended = len(samples) < wanted

@@ -12,7 +12,8 @@ from rpcloader.trainer.sampling import Draws
 from rpcloader.trainer.work import Task
 from rpcloader.wire import requests
 from rpcloader.wire.buffers import Allocator
-from rpcloader.wire.codec import pack_batch, unpack_request
+from rpcloader.wire.codec import Packed, pack_batch, unpack_request
+from rpcloader.wire.lengths import length_of
 from rpcloader.wire.randomness import derive_seed
 
 # How far the sampler runs ahead depends on the position alone, so that the order of its draws
@@ -52,7 +53,7 @@ class BatchEpoch:
         self._deploy, self._draws, self._plan, self._allocator = deploy, draws, plan, allocator
         self._is_resumed, self._may_start_spent = saved is not None, may_start_spent
         self._deployment: Deployment | None = None
-        self._unsubmitted: list[tuple[int, Any]] = []
+        self._unsubmitted: list[tuple[int, Packed]] = []
         self._tasks: dict[int, Task] = {}
         self._sampler_error: Exception | None = None
         self.has_begun = False
@@ -98,7 +99,7 @@ class BatchEpoch:
     def _begin(self) -> None:
         draws = self._draws
         if self.saved:
-            self._unsubmitted = draws.replay(self.saved)
+            self._unsubmitted = draws.replay(self.saved, self._request)
             self.saved, self.has_begun = None, True
             self._fill()
             return
@@ -117,22 +118,24 @@ class BatchEpoch:
         draws = self._draws
         count = draws.delivered + len(draws.ahead)
         ahead = min(self._plan.lookahead, _FIRST_LOOKAHEAD + _LOOKAHEAD_GROWTH * count)
+        if not ahead and count + 1 == length_of(draws.samplers.outermost):
+            ahead = 1  # To reach the sampler's end, which a checkpoint after this batch must know.
         while not draws.exhausted and draws.drawn <= count + ahead:
             try:
-                indices = draws.draw()
+                self._unsubmitted.append(draws.draw(self._request))
             except StopIteration:
                 break
             except Exception as error:
                 self._sampler_error = error  # Raised once the batches before it are out.
                 break
-            # A sampler may hand out one list again and again, refilled.
-            self._unsubmitted.append(
-                (draws.drawn - 1, [*indices] if type(indices) is list else indices)
-            )
             if len(self._unsubmitted) >= _DRAWS_PER_SUBMISSION and self.inbox:
                 self._submit()
         if self._unsubmitted:
             self._submit()
+
+    def _request(self, position: int, indices: Any) -> Packed:
+        plan = self._plan
+        return pack_batch(derive_seed(plan.base_seed, plan.epoch, plan.rank, position), indices)
 
     def _submit(self) -> None:
         plan = self._plan
@@ -143,17 +146,14 @@ class BatchEpoch:
             self.inbox = deployment.inbox(
                 ordered=plan.in_order, hedge=True, allocator=self._allocator
             )
-        tasks = []
-        for position, indices in self._unsubmitted:
-            seed = derive_seed(plan.base_seed, plan.epoch, plan.rank, position)
-            tasks.append(Task(self.inbox.flow, position, pack_batch(seed, indices)))
+        tasks = [Task(self.inbox.flow, *drawn) for drawn in self._unsubmitted]
         (self.inbox.submit_soon if self._tasks else self.inbox.submit)(tasks)
         self._tasks.update((task.position, task) for task in tasks)
         self._unsubmitted = []
 
     def _probe(self) -> requests.Probe:
         step = max(1, len(self._unsubmitted) // _PROBED_SAMPLES)
-        picked = [indices for _, indices in self._unsubmitted[::step]]
+        picked = [_indices_in(request) for _, request in self._unsubmitted[::step]]
         keys = [key for indices in picked for key in indices] if self._plan.batched else picked
         keys = keys[:: max(1, len(keys) // _PROBED_SAMPLES)][:_PROBED_SAMPLES]
         # A resumed epoch must load none of the samples that it skips.
@@ -166,9 +166,7 @@ class BatchEpoch:
             self._deployment.wait_for_probes()
 
     def describe(self, task: Task) -> str:
-        parcel = task.request.parcel()
-        indices = unpack_request(parcel.head, parcel.buffers).indices
-        shown = _INDICES.repr(indices)
+        shown = _INDICES.repr(_indices_in(task.request))
         return f"batch {task.position} ({'indices' if self._plan.batched else 'index'} {shown})"
 
     def _describe_wait(self) -> str:
@@ -181,6 +179,11 @@ class BatchEpoch:
             self.inbox.close()
         self._draws.stop()
         self._deployment, self._tasks = None, {}
+
+
+def _indices_in(request: Packed) -> Any:
+    parcel = request.parcel()
+    return unpack_request(parcel.head, parcel.buffers).indices
 
 
 _INDICES = reprlib.Repr()

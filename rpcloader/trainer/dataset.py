@@ -1,5 +1,6 @@
 """RemoteDataset: a handle on a dataset that is built, and stays, on the nodes."""
 
+import os
 import reprlib
 import sys
 import traceback
@@ -21,6 +22,7 @@ from rpcloader.trainer.recipe import Handle, Recipe
 from rpcloader.trainer.remote import Remote, request_seed
 from rpcloader.trainer.streams import StreamEpoch, StreamPlan, StreamProgress
 from rpcloader.wire import requests
+from rpcloader.wire.randomness import derive_seed
 
 _ITEMS_IN_FLIGHT = 16
 
@@ -99,7 +101,7 @@ class RemoteDataset(Handle, Dataset[Any]):
 
     def apply(self, fn: Callable[[Any], object]) -> None:
         """Runs `fn(dataset)` on every node's copy, and on those of nodes that join later."""
-        self._remote.change(requests.Apply(fn), "in ds.apply()")
+        self._remote.change(requests.Apply(fn, self._remote.change_seed("apply")), "in ds.apply()")
 
     def close(self) -> None:
         self._remote.close()
@@ -166,11 +168,16 @@ class RemoteIterableDataset(RemoteDataset, IterableDataset[Any]):
         serve = requests.Serve(self, requests.unchanged, None, False, None, False)
         steps = recipe.extend(Recipe(), recipe.draft(serve), options).steps
         job = Job(steps, "while starting a stream", remote.lineage)
-        return _items(Deployment(remote.pool.connections, job), plan)
+        progress = StreamProgress.fresh(plan)
+        # A persistent worker keeps its seed, and each pass here starts in a new process.
+        if earlier := remote.passes[os.getpid()]:
+            progress.cursors[0].reseed = derive_seed(plan.base_seed, plan.only or 0, earlier)
+        remote.passes[os.getpid()] += 1
+        return _items(Deployment(remote.pool.connections, job), progress)
 
 
-def _items(deployment: Deployment, plan: StreamPlan) -> Iterator[Any]:
-    epoch = StreamEpoch(lambda: deployment, StreamProgress.fresh(plan))
+def _items(deployment: Deployment, progress: StreamProgress) -> Iterator[Any]:
+    epoch = StreamEpoch(lambda: deployment, progress)
     try:
         while task := epoch.next_ready():
             outcome, what = task.outcome, epoch.describe(task)

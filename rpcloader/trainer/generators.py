@@ -32,6 +32,19 @@ class Generators:
         own = {name: generator.initial_seed() for name, generator in self._own.items()}
         return {"torch": torch.initial_seed(), **own}
 
+    def reseeded(self, earlier_seeds: dict[str, int]) -> set[str]:
+        """Those with another seed now, or that have only just been seeded."""
+        return {
+            name
+            for name, generator in {"torch": torch.default_generator, **self._own}.items()
+            if generator.initial_seed() != earlier_seeds.get(name) or _is_fresh(generator)
+        }
+
+
+def _is_fresh(generator: torch.Generator) -> bool:
+    fresh = torch.Generator(generator.device).manual_seed(generator.initial_seed())
+    return torch.equal(fresh.get_state(), generator.get_state())
+
 
 def only(states: States, names: set[str]) -> States:
     return {name: state for name, state in states.items() if name in names}

@@ -147,7 +147,7 @@ class RemoteDataLoader(DataLoader[Sample]):
         return self._timeline.save(self, before_last_batch=holds_untrained_batch())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Takes effect at the next `iter()`. Raises ValueError if the state doesn't fit."""
+        """The next `iter()` goes on from there. Raises ValueError if the state doesn't fit."""
         self._timeline.load(self, state_dict)
 
     def stats(self, *, reset: bool = False) -> LoaderStats:
@@ -161,6 +161,7 @@ class RemoteDataLoader(DataLoader[Sample]):
         """Frees this loader's workers and buffers. A later epoch would start them again."""
         for iterator in list(self._iterators):
             iterator.close()
+        self._timeline.idle_lanes.retire()
         self._timeline.idle_lanes = IdleLanes()
         self._service.close()
 

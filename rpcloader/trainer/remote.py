@@ -1,6 +1,7 @@
 """What is behind a RemoteDataset. Kept apart so that none of its names hide the dataset's own."""
 
 import itertools
+from collections import Counter
 from concurrent.futures import Future
 from typing import Any
 
@@ -38,6 +39,9 @@ class Remote:
         self.lineage = Lineage()
         self.watch = CopyWatch()
         self.closed = False
+        self.changes: Counter[str] = Counter()
+        # Passes over an iterable dataset, by the process that made them.
+        self.passes: Counter[int] = Counter()
         self._deployment: Deployment | None = None
         self._futures: calls.Futures | None = None
         self._method_lane: Lane | None = None
@@ -45,7 +49,7 @@ class Remote:
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.check_open()
-        return Remote, (self.pool, self.recipe, self.description)
+        return Remote, (self.pool, self.recipe, self.description), {"changes": self.changes}
 
     @classmethod
     def build(cls, pool: WorkerPool, construct: requests.Construct) -> "Remote":
@@ -56,6 +60,7 @@ class Remote:
     def twin(self) -> "Remote":
         self.check_open()
         twin = Remote(self.pool, self.recipe, self.description)
+        twin.changes = self.changes.copy()
         if self._deployment and self._deployment.usable:
             twin.lineage = self.lineage
             twin.deployment()  # Now, while there is a template to fork it from.
@@ -79,6 +84,12 @@ class Remote:
     def _use(self, deployment: Deployment | None) -> None:
         self._deployment, self._futures, self._method_lane = deployment, None, None
         self._methods.clear()
+
+    def change_seed(self, name: str, *arguments: object) -> int:
+        """New each time, yet the same for set_epoch(3) in a resumed run and on every rank."""
+        call = repr((name, [a for a in arguments if isinstance(a, int | float | str)]))
+        self.changes[call] += 1
+        return derive_seed(call, self.changes[call])
 
     def change(self, step: object, doing: str) -> None:
         """Leaves the dataset as it was if the step raises."""
@@ -124,7 +135,8 @@ class Remote:
     def call_method(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         what = f"the call of {name}()"
         if name.startswith("set_"):
-            self.change(requests.CallMethod(name, args, kwargs), f"in {what}")
+            seed = self.change_seed(name, *args, *kwargs.values())
+            self.change(requests.CallMethod(name, args, kwargs, seed), f"in {what}")
             self.watch.forget(name.removeprefix("set_"))
             return None
         deployment, packed = self._prepare(requests.CallMethod(name, args, kwargs, request_seed()))

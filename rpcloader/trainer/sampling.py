@@ -9,20 +9,30 @@ import pickle
 import zlib
 from array import array
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import msgspec
 import numpy as np
 
+from rpcloader.errors import RpcLoaderError
 from rpcloader.trainer import generators
 from rpcloader.trainer.generators import Generators, States
+from rpcloader.wire.codec import Packed
 
 # Larger sampler states are snapshotted less often, to cost about this much a batch.
 _SNAPSHOT_BYTES_PER_BATCH = 16 << 10
 _ARRAY_TAG = "rpcloader.ndarray"
 _INNER_SAMPLERS = ("batch_sampler", "sampler", "_sampler")
+
+
+# Turns a position and its indices into a request.
+Keep = Callable[[int, Any], Packed]
+
+
+def _discard(position: int, indices: Any) -> Packed:
+    return Packed(b"")
 
 
 def _comparable(key: Any) -> Any:
@@ -105,7 +115,7 @@ class Draws:
     def __init__(self, samplers: Samplers) -> None:
         self.samplers = samplers
         self.drawn = 0
-        self.exhausted = False
+        self.exhausted = self._interrupted = False
         # All positions below `delivered` have been delivered, and so have those in `ahead`.
         self.delivered = 0
         self.ahead: set[int] = set()
@@ -137,13 +147,23 @@ class Draws:
         finally:
             self._note_use(self._at_first_draw)
 
-    def draw(self) -> Any:
+    def draw(self, keep: Keep) -> tuple[int, Packed]:
         """Raises StopIteration at the end, and after any other exception."""
+        if self._interrupted:
+            raise RpcLoaderError(
+                "the sampler was interrupted and can't go on. Start a new epoch, or resume this "
+                "one: loader.load_state_dict(loader.state_dict())."
+            )
         try:
             indices = next(self._iterator)
+            # At once, because a sampler may hand out one list or array again and again, refilled.
+            kept = keep(self.drawn, indices)
         except Exception:
             self.stop()
             self.exhausted = True
+            raise
+        except BaseException:
+            self._interrupted = True  # A generator that Ctrl-C went through would just end.
             raise
         self.drawn += 1
         self._checksums.append(_checksum(indices))
@@ -151,7 +171,7 @@ class Draws:
             position, snapshot = self._snapshots[-1]
             if not position or (self.drawn - position) * _SNAPSHOT_BYTES_PER_BATCH >= len(snapshot):
                 self._snapshots.append((self.drawn, self.samplers.snapshot()))
-        return indices
+        return self.drawn - 1, kept
 
     def stop(self) -> None:
         self._iterator = iter(())
@@ -205,7 +225,7 @@ class Draws:
             "checksum": self._checksum_from(position),
         }
 
-    def replay(self, saved: dict[str, Any]) -> list[tuple[int, Any]]:
+    def replay(self, saved: dict[str, Any], keep: Keep) -> list[tuple[int, Packed]]:
         """Draws as far as the saved run had, and returns what that run had not delivered."""
         samplers = self.samplers
         self._match_epoch(saved["sampler_epoch"])
@@ -222,11 +242,11 @@ class Draws:
             with self.first_draws():
                 while self.drawn < saved["drawn"]:
                     try:
-                        indices = self.draw()
+                        drawn = self.draw(_discard if self.is_delivered(self.drawn) else keep)
                     except StopIteration:
                         break
                     if not self.is_delivered(self.drawn - 1):
-                        undelivered.append((self.drawn - 1, indices))
+                        undelivered.append(drawn)
                     self._drop_old_snapshots()
         finally:
             samplers.generators.set_states(present)

@@ -69,7 +69,15 @@ class IdleLanes:
     """Streams' processes between two epochs."""
 
     deployment: Deployment | None = None
-    lanes: list[Lane] = field(default_factory=list)
+    # Each with the number of reads that its last pass was asked for.
+    lanes: list[tuple[Lane, int]] = field(default_factory=list)
+    retired: bool = False
+
+    def retire(self) -> None:
+        for lane, _ in self.lanes:
+            assert self.deployment
+            self.deployment.close_lane(lane)
+        self.deployment, self.lanes, self.retired = None, [], True
 
 
 @dataclass
@@ -77,6 +85,7 @@ class _Stream:
     index: int
     cursor: Cursor
     lane: Lane
+    earlier_reads: int
     reads: deque[Task] = field(default_factory=deque)
     ways_back: list[Seek] = field(default_factory=list)
     crashes: int = 0
@@ -146,11 +155,13 @@ class StreamEpoch:
         if not self._streams:
             # First, so that the streams are spread over all the nodes and not just the quickest.
             self._deployment.wait_until_started(self.progress.plan.timeout_s)
-            lanes: list[Lane] = []
+            lanes: list[tuple[Lane, int]] = []
             if self._idle and self._idle.deployment is self._deployment:
                 lanes, self._idle.lanes = self._idle.lanes, []
+            elif self._idle:
+                self._idle.deployment, self._idle.lanes = None, []  # Of an outdated version.
             self._streams = [
-                _Stream(index, cursor, lanes[index] if index < len(lanes) else Lane())
+                _Stream(index, cursor, *(lanes[index] if index < len(lanes) else (Lane(), 0)))
                 for index, cursor in enumerate(self.progress.cursors)
             ]
             for stream in self._streams:
@@ -169,6 +180,8 @@ class StreamEpoch:
             shared_seed=plan.base_seed if plan.shared_seed is None else plan.shared_seed,
             continued=plan.continued,
             carry=cursor.carry,
+            earlier_reads=stream.earlier_reads,
+            position=cursor.delivered,
             seek=stream.ways_back[0],
         )
         self._request(stream, pack_request(requests.Read(begin)))
@@ -209,10 +222,21 @@ class StreamEpoch:
             cursor = stream.cursor
             cursor.carry = mark.carry_at_end or mark.carry_at_start or cursor.carry
             cursor.next_digest = None if mark.ended else mark.digest
+            if mark.carried and not self.progress.plan.streams:
+                self._warn_of_carry(mark.carried)
             if not mark.ended:
                 return True
             self._end(stream)
         return bool(stream.error)
+
+    def _warn_of_carry(self, names: tuple[str, ...]) -> None:
+        assert self._deployment
+        self._deployment.engine.notices.warn(
+            f"iterating the dataset changed its {', '.join(names)} on the node, where that lasts "
+            "into later epochs. The trainer's copy doesn't show it, and setting the original value "
+            "again there doesn't undo it. For a fresh copy each epoch, use num_workers=1.",
+            topic=f"carry {id(self._deployment.job.lineage)}",
+        )
 
     def _end(self, stream: _Stream) -> None:
         assert self._deployment
@@ -296,8 +320,10 @@ class StreamEpoch:
             self.inbox.close()
         if deployment is None or not streams:
             return
-        if self._idle and self.progress.plan.continued and not self._idle.lanes:
-            self._idle.deployment, self._idle.lanes = deployment, [s.lane for s in streams]
+        idle = self._idle
+        if idle and self.progress.plan.continued and not (idle.lanes or idle.retired):
+            idle.deployment = deployment
+            idle.lanes = [(s.lane, s.cursor.delivered + len(s.reads)) for s in streams]
             return
         for stream in streams:
             if self.progress.plan.continued or not stream.cursor.ended:

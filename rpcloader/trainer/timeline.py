@@ -18,7 +18,7 @@ from rpcloader.trainer.state import State
 from rpcloader.trainer.streams import IdleLanes, StreamEpoch, StreamPlan, StreamProgress
 from rpcloader.wire import torch_internals
 from rpcloader.wire.buffers import Allocator
-from rpcloader.wire.lengths import length_of, map_style_length
+from rpcloader.wire.lengths import map_style_length
 from rpcloader.wire.randomness import derive_seed
 
 Loader = DataLoader[Any]
@@ -44,7 +44,7 @@ class Timeline:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy goes on with the next epoch, or with a state that was loaded."""
-        kept = ("_next_epoch", "_base_seed", "_loaded")
+        kept = ("_next_epoch", "_base_seed", "_loaded", "_streams")
         return Timeline, (), {name: getattr(self, name) for name in kept}
 
     def start_epoch(
@@ -84,9 +84,15 @@ class Timeline:
     def _restore(self, loaded: State, samplers: Samplers) -> None:
         self._next_epoch, self._base_seed = loaded["epoch"], loaded["base_seed"]
         self._draws = self._streams = None
+        self.idle_lanes.retire()
+        self.idle_lanes = IdleLanes()
         states: States = loaded["generators"]
         if self._restores_at_load != Timeline._global_restores:
             states = generators.only(states, samplers.generators.own_names)
+        if not state.is_mid_epoch(loaded):
+            # A loop that seeds each epoch has done so since load(), as it did in the saved run.
+            reseeded = samplers.generators.reseeded(loaded["seeds"])
+            states = generators.only(states, set(states) - reseeded)
         Timeline._global_restores += 1
         samplers.generators.set_states(states)
         if loaded["samplers"]:
@@ -148,6 +154,7 @@ class Timeline:
         if given:
             fitted = state.fit(given, _shape(loader, samplers), *_rank(samplers), samplers)
             self._loaded, self._restores_at_load = copy.deepcopy(fitted), Timeline._global_restores
+            samplers.generators.set_states(fitted["generators"])
 
     def save(self, loader: Loader, before_last_batch: bool = False) -> State:
         if self._loaded:
@@ -164,8 +171,7 @@ class Timeline:
         if streams and not streams.finished:
             saved["streams"]["under_way"] = True
             return saved | under_way
-        # With lookahead=0 the sampler has not yet been asked for more than the last batch.
-        if draws and not draws.finished and draws.delivered != length_of(draws.samplers.outermost):
+        if draws and not draws.finished:
             return saved | under_way | {"draws": draws.to_plain()}
         return saved
 

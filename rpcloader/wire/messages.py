@@ -81,6 +81,8 @@ class Mark(Record):
     state: bytes | None = None
     carry_at_start: bytes | None = None
     carry_at_end: bytes | None = None
+    # The dataset's attributes that are in the carry.
+    carried: tuple[str, ...] = ()
 
 
 class Description(Record):

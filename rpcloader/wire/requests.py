@@ -39,6 +39,7 @@ class Delete(NamedTuple):
 
 class Apply(NamedTuple):
     fn: Callable[[Any], object]
+    seed: int
 
 
 class Shelve(NamedTuple):
@@ -97,12 +98,12 @@ class GetAttribute(NamedTuple):
 
 
 class CallMethod(NamedTuple):
-    """Answered with (its result, the attributes that it changed). Also a step, without a seed."""
+    """Answered with (its result, the attributes that it changed). Also a step."""
 
     name: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    seed: int = 0
+    seed: int
 
 
 class Call(NamedTuple):
@@ -145,6 +146,10 @@ class Pass(NamedTuple):
     # Whether this pass's leftovers matter to the next one, and those of the last one.
     continued: bool
     carry: bytes | None
+    # How far an abandoned pass in this process was asked to read ahead.
+    earlier_reads: int
+    # How many of its batches have been delivered, and how to get past them.
+    position: int
     seek: Seek
 
 

@@ -25,13 +25,16 @@ from tests.toys import (
     read_log,
 )
 
-pytestmark = pytest.mark.filterwarnings("error::rpcloader.RpcLoaderWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "error::rpcloader.RpcLoaderWarning", "ignore:a plain DataLoader"
+)
 
 
 class Shifted(Numbers):
     def __init__(self, length=6, log=None):
         super().__init__(length)
         self.shift, self.steps, self.calls = 0, [], 0
+        self.config = {"weights": torch.zeros(2)}
         if log:
             log_line(log, os.environ["NODE_NAME"])
 
@@ -50,6 +53,12 @@ class Shifted(Numbers):
 
     def add_step(self, step):
         self.steps.append(step)
+
+    def bump(self):
+        self.config["weights"].add_(1)
+
+    def set_subset(self, epoch):
+        self.drawn = random.random()
 
 
 def epoch_of(loader):
@@ -144,6 +153,17 @@ def test_changes_reach_every_copy_from_the_next_epoch(nodes):
     assert not hasattr(ds, "extra")
 
 
+def test_each_change_draws_afresh_and_alike_on_all_nodes(nodes):
+    handles, drawn = [RemoteDataset(node, Shifted) for node in nodes], []
+    for epoch in (0, 1, 1):
+        for ds in handles:
+            ds.set_subset(epoch)
+            drawn.append(ds.drawn)
+            ds.apply(lambda real: real.set_subset(None))
+            drawn.append(ds.drawn)
+    assert sorted(map(drawn.count, set(drawn))) == [2] * 6
+
+
 def test_a_change_that_raises_changes_nothing(node):
     def half_done(real):
         real.shift = 5
@@ -155,7 +175,7 @@ def test_a_change_that_raises_changes_nothing(node):
     assert ds[0] == 0
 
 
-@pytest.mark.parametrize(("method", "args"), [("count_call", ()), ("add_step", (1,))])
+@pytest.mark.parametrize(("method", "args"), [("count_call", ()), ("add_step", (1,)), ("bump", ())])
 def test_a_method_that_changes_its_copy_is_told_of_apply(node, method, args):
     ds = RemoteDataset(node, Shifted)
     assert ds.double(4) == 8
@@ -212,7 +232,6 @@ def test_handles_and_loaders_can_be_copied(nodes, clone):
     assert type(clone(RemoteDataset(nodes, lambda: [Local(1)]))[0]) is Local
 
 
-@pytest.mark.filterwarnings("ignore:a plain DataLoader")
 @pytest.mark.parametrize("num_workers", [0, 2])
 def test_a_plain_torch_loader_over_a_handle_is_correct(nodes, num_workers):
     loader = DataLoader(RemoteDataset(nodes, Augmented, 12), 3, num_workers=num_workers)

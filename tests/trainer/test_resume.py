@@ -56,7 +56,7 @@ SET_UPS = {
     "shuffle": lambda seed: {"shuffle": True},
     "generator": lambda seed: {"shuffle": True, "generator": torch.Generator().manual_seed(seed)},
     "persistent": lambda seed: {"shuffle": True, "persistent_workers": True},
-    "no lookahead": lambda seed: {"shuffle": True, "lookahead": 0},
+    "no lookahead": lambda seed: SET_UPS["generator"](seed) | {"lookahead": 0},
     "random module": lambda seed: {"sampler": ShuffledByRandom()},
     "distributed": lambda seed: {"sampler": data.DistributedSampler(range(LENGTH), 1, 0)},
     "own state": lambda seed: {"sampler": OwnState(seed)},
@@ -230,3 +230,56 @@ def test_a_stored_state_of_version_1_still_resumes(pool, name):
     loader = version_1_loaders(pool)[name]
     loader.load_state_dict(stored["state"])
     assert_same([*loader, *loader], stored["rest of the epoch, and the next"])
+
+
+@pytest.mark.parametrize("buffer", [[0], np.zeros(1, int), torch.zeros(1, dtype=torch.long)])
+def test_a_sampler_that_refills_one_buffer_resumes(pool, buffer):
+    class Refilling:
+        def __iter__(self):
+            for buffer[0] in range(12):
+                yield buffer
+
+    loader = RemoteDataLoader(Augmented(12), batch_sampler=Refilling(), workers=pool)
+    seen = indices_of(islice(loader, 3))
+    loader.load_state_dict(loader.state_dict())
+    assert seen + indices_of(loader) == [*range(12)]
+
+
+def test_ctrl_c_inside_the_sampler_does_not_end_the_epoch_in_silence(pool):
+    interrupts = [KeyboardInterrupt()]
+
+    class Interrupted:
+        def __iter__(self):
+            yield 0
+            if interrupts:
+                raise interrupts.pop()
+            yield 1
+
+    loader = RemoteDataLoader(Augmented(2), sampler=Interrupted(), lookahead=0, workers=pool)
+    iterator = iter(loader)
+    next(iterator)
+    with pytest.raises(KeyboardInterrupt):
+        next(iterator)
+    with pytest.raises(RuntimeError, match="was interrupted"):
+        next(iterator)
+    loader.load_state_dict(loader.state_dict())
+    assert indices_of(loader) == [1]
+
+
+@pytest.mark.parametrize("seed_of", [lambda epoch: epoch, lambda epoch: 0])
+@pytest.mark.parametrize("own", [True, False])
+def test_a_loop_that_seeds_each_epoch_resumes(pool, own, seed_of):
+    def make():
+        generator = torch.Generator() if own else None
+        return RemoteDataLoader(Augmented(8), 2, True, generator=generator, workers=pool)
+
+    def run(loader, epoch):
+        (loader.generator or torch).manual_seed(seed_of(epoch))
+        return list(loader)
+
+    loader, resumed = make(), make()
+    run(loader, 0)
+    state = loader.state_dict()
+    unbroken = run(loader, 1)
+    resumed.load_state_dict(state)
+    assert_same(run(resumed, 1), unbroken)

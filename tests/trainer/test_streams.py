@@ -1,5 +1,7 @@
+import copy
 import os
 import signal
+import time
 from itertools import islice
 
 import pytest
@@ -85,9 +87,10 @@ def test_no_workers_means_one_stream_outside_any_worker(pool):
         assert get_worker_info() is None
 
     loader = RemoteDataLoader(Counting(2, check), workers=pool)
-    with pytest.warns(RpcLoaderWarning, match="one stream") as caught:
+    with pytest.warns(RpcLoaderWarning, match="one stream|changed its") as caught:
         batches = epochs(loader)
-    assert indices_of(batches) == [1000, 1001, 2000, 2001] and len(caught) == 1
+    assert indices_of(batches) == [1000, 1001, 2000, 2001] and len(caught) == 2
+    assert "changed its passes" in str(caught[1].message)
     assert not torch.equal(batches[0][1], batches[2][1])
 
 
@@ -222,3 +225,36 @@ def test_many_streams_of_large_batches_fit_through_no_budget_at_all(nodes, in_or
     with WorkerPool(nodes, max_buffer_bytes=0) as pool:
         loader = RemoteDataLoader(Large(30), num_workers=5, in_order=in_order, workers=pool)
         assert sorted(indices_of(loader)) == [*range(30)]
+
+
+def test_a_persistent_loader_can_be_rolled_back_and_copied(pool):
+    loader = seeded(
+        RemoteDataLoader, Counting(4), num_workers=1, persistent_workers=True, workers=pool
+    )
+    list(loader)
+    state, twin = loader.state_dict(), copy.deepcopy(loader)
+    second = list(loader)
+    loader.load_state_dict(state)
+    assert_same(list(loader), second)
+    assert_same(list(twin), second)
+
+
+def test_what_an_abandoned_epoch_read_ahead_is_skipped_whatever_the_timing(pool):
+    class Endless(IterableDataset):
+        position = 0
+
+        def __iter__(self):
+            while True:
+                time.sleep(0.02)
+                self.position += 1
+                yield self.position
+
+    options = {"num_workers": 1, "persistent_workers": True, "prefetch_factor": 3}
+    loader = RemoteDataLoader(Endless(), None, workers=pool, **options)
+    assert [list(islice(loader, 2)) for _ in range(3)] == [[1, 2], [6, 7], [11, 12]]
+
+
+def test_torchs_persistent_workers_get_new_draws_from_a_handle(pool):
+    ds = RemoteDataset(pool, Sharded, 2)
+    first, second = epochs(DataLoader(ds, 2, num_workers=1, persistent_workers=True))
+    assert not (first[1] == second[1]).any()
