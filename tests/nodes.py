@@ -71,11 +71,13 @@ class Launcher:
     Its processes find its name in $NODE_NAME.
     """
 
-    def __init__(self, *flags, workers=2, port=0, name="node", env=None):
+    def __init__(self, *flags, workers=2, port=0, name="node", env=None, descriptors=None):
         self._folder = tempfile.TemporaryDirectory(prefix="rpcloader-node-")
         self.folder = Path(self._folder.name)
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
         command = [sys.executable, "-m", "rpcloader.launch", f"--port={port}"]
+        if descriptors:
+            command = ["sh", "-c", f'ulimit -n {descriptors} && exec "$@"', "sh", *command]
         self.process = subprocess.Popen(
             [*command, f"--workers={workers}", *map(str, flags)],
             cwd=self.folder,

@@ -166,6 +166,11 @@ class Channel(Generic[Incoming]):
             del received[:end]
         return messages
 
+    @property
+    def has_descriptor(self) -> bool:
+        """The kernel drops a passed descriptor if the receiver has too many open."""
+        return bool(self._descriptors)
+
     def take_descriptor(self) -> int:
         return self._descriptors.popleft()
 

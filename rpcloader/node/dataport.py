@@ -1,5 +1,6 @@
 """The node's end of the data connection: plain TCP that carries tensor bytes and nothing else."""
 
+import logging
 import os
 import socket
 from collections import deque
@@ -10,6 +11,8 @@ from rpcloader.node.memory import Span
 from rpcloader.wire.greeting import TOKEN_BYTES
 from rpcloader.wire.reactor import Reactor, Timer
 from rpcloader.wire.sockets import tune_data_connection
+
+logger = logging.getLogger(__name__)
 
 _TOKEN_WAIT_S = 10.0
 _MAX_STRANGERS = 256
@@ -37,6 +40,11 @@ class DataPort:
             connection, _ = self._listener.accept()
         except (BlockingIOError, ConnectionError):
             return  # It hung up first.
+        except OSError as error:
+            logger.error("can't accept a data connection: %s", error)
+            self._reactor.watch(self._listener, None)
+            self._reactor.after(1, partial(self._reactor.watch, self._listener, self._accept))
+            return
         if len(self._strangers) >= _MAX_STRANGERS:
             self._turn_away(next(iter(self._strangers)))
         connection.setblocking(False)

@@ -1,6 +1,7 @@
 """The user's dataset inside a template or a worker: the steps that make it, and its uses."""
 
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator, Sized
 from typing import Any
@@ -92,12 +93,12 @@ class Hosted:
         assert self.loader
         started = time.perf_counter()
         if regions:
-            regions.collating = True
+            regions.collating = threading.get_ident()
         try:
             return self.loader.collate_fn(samples)
         finally:
             if regions:
-                regions.collating = False
+                regions.collating = None
             self.collate_s = time.perf_counter() - started
 
     def get_attribute(self, name: str) -> tuple[bool, Any]:

@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 # A task that nobody wants any more gets this long, or a few usual tasks' time, to end by itself.
 _STUCK_AFTER_S = 2.0
 _STUCK_AFTER_TASKS = 4
+_NEVER_STARTED = "a failure to fork (a limit on memory, processes or open files?)"
 # Batches this quick cost less than waking two processes for each, so they are sent in convoys.
 _QUICK_TASK_S = 0.001
 _MAX_CONVOY = 24
@@ -152,7 +153,7 @@ class Job:
             self._idle = [self._add_worker() for _ in range(self.queue.workers)][::-1]
 
     def _template_exited(self, code: int | None) -> None:
-        reason = describe_exit(code)
+        reason = describe_exit(code) if self.template and self.template.pid else _NEVER_STARTED
         logger.warning("a dataset's template process ended with %s", reason)
         self._node.tally.crashes += 1
         self._client.lost(self, messages.JobLost(self.number, reason, not self.ready))
@@ -264,7 +265,12 @@ class Job:
 
     def _worker_reported(self, worker: Worker, report: commands.Report) -> None:
         if isinstance(report, commands.Done):
-            self._done(worker, report)
+            if worker.work is None or worker.work.task.attempt != report.ready.attempt:
+                self._retire(worker, "a reply out of turn (does the dataset fork?)", suspect=True)
+            elif report.region_is_new and not worker.process.channel.has_descriptor:
+                self._retire(worker, "too many open files (raise `ulimit -n`)", suspect=True)
+            else:
+                self._done(worker, report)
         elif isinstance(report, messages.Warned):
             self._client.send(report)
 
@@ -344,10 +350,18 @@ class Job:
         self._retire(worker, "being stuck", suspect=False)
 
     def _worker_exited(self, worker: Worker, code: int | None) -> None:
-        reason = describe_exit(code)
+        started = worker.process.pid is not None
+        reason = describe_exit(code) if started else _NEVER_STARTED
         logger.warning("worker %s ended with %s", worker.process.pid, reason)
         self._node.tally.crashes += 1
-        self._retire(worker, reason, suspect=worker.process.pid is not None)
+        self._retire(worker, reason, suspect=started or worker.index is None)
+        if started or worker.index is None:
+            return
+        # Rather than try for ever, make do with fewer.
+        if self.queue.workers > 1:
+            self.queue.workers -= 1
+        else:
+            self._client.lost(self, messages.JobLost(self.number, reason, True))
 
     def _retire(self, worker: Worker, reason: str, suspect: bool) -> None:
         worker.process.kill()

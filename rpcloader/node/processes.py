@@ -3,6 +3,7 @@
 import itertools
 import logging
 import os
+import resource
 import socket
 import sys
 from collections.abc import Callable, Sequence
@@ -17,6 +18,9 @@ logger = logging.getLogger(__name__)
 
 # A process's channel closes a moment before its parent can say how it ended.
 _EXIT_STATUS_WAIT_S = 0.5
+# Three for the process, and room for its regions.
+_DESCRIPTORS_PER_PROCESS = 8
+_OWN_DESCRIPTORS = 48
 _PROCESS_ENVIRONMENT = {
     "PYTHONHASHSEED": "0",
     "OMP_NUM_THREADS": "1",
@@ -114,6 +118,8 @@ class Family:
         self.numbers = itertools.count(1)
         self.members: dict[int, Process] = {}
         self.libraries: dict[str, str] = {}
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._max_members = (limit - _OWN_DESCRIPTORS) // _DESCRIPTORS_PER_PROCESS
         system.adopt_orphans()
         self._start_zygote()
 
@@ -124,7 +130,12 @@ class Family:
         on_exit: Callable[[int | None], None],
     ) -> Process:
         child = Process(self, on_report, on_exit)
-        (parent or self._zygote).send(commands.Fork(child.number), child.inheritance)
+        if len(self.members) <= self._max_members:
+            (parent or self._zygote).send(commands.Fork(child.number), child.inheritance)
+        else:
+            logger.error("too many processes for the limit on open files; raise `ulimit -n`")
+            for descriptor in child.inheritance:
+                os.close(descriptor)  # So that it ends as one that could not be forked.
         return child
 
     def _start_zygote(self) -> None:

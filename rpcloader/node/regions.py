@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -79,8 +80,8 @@ def _address(data: Bytes) -> int:
 class Regions:
     def __init__(self, max_message_bytes: int) -> None:
         self.current: Region | None = None
-        # Only a loader's collate_fn collates in place, and only while it leaves its output alone.
-        self.collating = False
+        # The thread that runs a loader's collate_fn. No other collates in place.
+        self.collating: int | None = None
         self._user_keeps_batches = False
         self._limit = max_message_bytes
         self._regions: dict[int, Region] = {}
@@ -123,7 +124,7 @@ class Regions:
         if (
             size <= INLINE_BYTES
             or size > self._limit
-            or not self.collating
+            or self.collating != threading.get_ident()
             or self._user_keeps_batches
             or not all(_is_ordinary(t) and t.dtype is first.dtype for t in batch)
         ):

@@ -10,6 +10,7 @@ import selectors
 import signal
 import socket
 import sys
+import threading
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
@@ -54,6 +55,8 @@ class Runner:
         system.die_with_lifeline(lifeline_fd)
         system.survive_job_signals()
         self._pid, self._lifeline = os.getpid(), lifeline_fd
+        # Any of the user's threads may warn. Made anew here, as a fork could inherit it held.
+        self._reporting = threading.RLock()
         self._channel = Channel(socket.socket(fileno=channel_fd), commands.COMMANDS)
         self._report(commands.Started(self._pid))
         if self._hosted.dataset is None:
@@ -70,7 +73,8 @@ class Runner:
                 self._obey(command)
 
     def _report(self, report: Message, descriptors: Sequence[int] = ()) -> None:
-        self._channel.send([report], descriptors)
+        with self._reporting:
+            self._channel.send([report], descriptors)
 
     def _obey(self, command: commands.Command) -> None:
         match command:

@@ -103,7 +103,7 @@ class Copies:
         self.settle()
 
     def opened(self, copy: Copy, report: messages.Opened) -> None:
-        copy.phase, copy.description, copy.crashes = Phase.BUILT, report.description, 0
+        copy.phase, copy.description = Phase.BUILT, report.description
         copy.seat = Seat(self.job.crew, copy.link, report.workers)
         for name, theirs in (report.description.libraries if report.description else {}).items():
             ours = _OWN_LIBRARIES.get(name, theirs)
@@ -123,14 +123,18 @@ class Copies:
         self.settle()
 
     def lost(self, copy: Copy, report: messages.JobLost) -> None:
+        # A template that keeps dying before its first result would be rebuilt for ever.
+        if copy.seat and copy.seat.has_served:
+            copy.crashes = 0
+        elif report.while_building or (copy.seat and copy.seat.computing):
+            copy.crashes += 1
         self._unseat(copy, f"its template process ended with {report.reason}")
-        copy.crashes += report.while_building
-        if copy.phase is Phase.SERVING:
+        if copy.phase is Phase.SERVING and not copy.crashes:
             copy.founder = False  # Training is under way, and it now joins like any other.
         if copy.crashes >= MAX_CRASHES:
             text = (
                 f"{copy.link} crashed {copy.crashes} times {self.job.doing}, last with "
-                f"{report.reason}. See the launcher's log, and try the constructor on that machine."
+                f"{report.reason}. See the launcher's log, and try the dataset on that machine."
             )
             self._reject(copy, Problem(text, partial(WorkerCrashError, text)))
         elif copy.phase is not Phase.LEFT_OUT:

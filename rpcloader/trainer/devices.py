@@ -11,7 +11,7 @@ from rpcloader.trainer.notices import warn_user
 from rpcloader.wire.buffers import Allocator
 
 
-def pinned_allocator(warn: bool) -> Allocator | None:
+def pinned_allocator(warn: bool, device_index: int | None) -> Allocator | None:
     """None where there is no accelerator that can pin."""
     accelerator = torch.accelerator.current_accelerator()
     if not torch.accelerator.is_available() or accelerator is None or accelerator.type == "mps":
@@ -21,7 +21,7 @@ def pinned_allocator(warn: bool) -> Allocator | None:
                 "pinned memory, so batches arrive in ordinary memory."
             )
         return None
-    index = torch.accelerator.current_device_index()
+    index = torch.accelerator.current_device_index() if device_index is None else device_index
 
     def allocate(size: int) -> torch.Tensor:
         # On the I/O thread, whose default device would get a context on GPU 0 from every rank.
@@ -84,6 +84,10 @@ class Feeder:
     @property
     def works_ahead(self) -> bool:
         return self._side_stream is not None
+
+    @property
+    def cuda_index(self) -> int | None:
+        return self._device.index if self._device and self.works_ahead else None
 
     def stage(self, batch: Any) -> Staged:
         """Starts the copy, without waiting for the device's other work."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -41,6 +42,8 @@ class Link:
         self.draining = False
         self._post, self._has_mail = post, has_mail
         self._outbox: list[Message] = []
+        # A transfer's time limit must not start before the node has been told of it.
+        self._after_flush: deque[Callable[[], None]] = deque()
         self._chunks = ChunkStream(self.send)
         self._chunks_free_at = 0.0
         self._transfers = Transfers(
@@ -63,6 +66,8 @@ class Link:
         mail, self._outbox = self._outbox, []
         for frame in messages.encode_frames(mail):
             self.connection.control.send(frame, sockets.NOBLOCK)
+        while self._after_flush and self.open:
+            self._after_flush.popleft()()
 
     def receive(self) -> Iterator[messages.ToTrainer]:
         control = self.connection.control
@@ -83,7 +88,7 @@ class Link:
         number, views = next_number(), [buffer.data.data for buffer in packed.buffers]
         self.send(messages.Put(number, len(packed.head), [len(view) for view in views]))
         if self.connection.data:
-            self._transfers.upload(views)
+            self._after_flush.append(partial(self._transfers.upload, views))
             views = []
         self._chunks.write(split([memoryview(packed.head), *views]))
         return number
@@ -114,7 +119,8 @@ class Link:
         else:
             chunks_done()
         if self.connection.data:
-            self._transfers.finish(download, partial(self._post, route_done))
+            when_received = partial(self._post, route_done)
+            self._after_flush.append(partial(self._transfers.finish, download, when_received))
 
     def _advise(self, download: Download) -> None:
         if advisor := self._advisor:

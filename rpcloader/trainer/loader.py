@@ -112,7 +112,7 @@ class RemoteDataLoader(DataLoader[Sample]):
         )
         allocator = None
         if self.pin_memory or feeder.works_ahead:
-            allocator = devices.pinned_allocator(warn=self.pin_memory)
+            allocator = devices.pinned_allocator(self.pin_memory, feeder.cuda_index)
         return self._start_epoch(feeder, allocator, pin=allocator is not None)
 
     def _start_epoch(

@@ -82,6 +82,7 @@ class Scheduler:
             return False
         self._move(attempt, Stage.READY)
         attempt.size = size
+        seat.has_served |= task.needs_slot
         if task.lane is None:
             seating.record(seat, task_s, now - attempt.sent_at)
         if inline:

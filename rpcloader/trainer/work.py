@@ -54,6 +54,7 @@ class Seat:
     computing: int = 0
     transferring: int = 0
     lanes: int = 0
+    has_served: bool = False
 
 
 @dataclass(eq=False)

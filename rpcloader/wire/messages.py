@@ -215,6 +215,7 @@ class OpenFailed(Message):
 class JobLost(Message):
     job: int
     reason: str
+    # It never got as far as running a task.
     while_building: bool
 
 

@@ -1,9 +1,12 @@
 """Real processes die, freeze and come back, and the stream stays that of an undisturbed run."""
 
 import ctypes
+import errno
 import os
 import signal
+import threading
 import time
+import warnings
 from functools import partial
 from itertools import islice
 
@@ -218,3 +221,46 @@ def test_slow_is_not_dead(node, caplog):
         hold_the_gil(2)
         assert indices_of([first, *iterator]) == [0, 1, 2, 3]
     assert not caplog.records
+
+
+def test_a_template_that_always_dies_before_its_first_batch_is_an_error(node):
+    with pytest.raises(WorkerCrashError, match=r"crashed 3 times .* SIGKILL"):
+        list(loader_on(node, lambda _: kill_template()))
+
+
+def test_workers_that_cannot_be_forked_are_an_error(node):
+    def refuse():
+        raise OSError(errno.ENOMEM, "no memory")
+
+    class Unforkable(Numbers):
+        def __setstate__(self, state):
+            vars(self).update(state)
+            os.fork = refuse
+
+    with pytest.raises(WorkerCrashError, match="a failure to fork"):
+        list(RemoteDataLoader(Unforkable(), workers=node))
+
+
+def test_warnings_and_collation_on_the_users_threads_do_no_harm(node):
+    def side(samples):
+        warnings.warn(f"sample {samples[0][0]}", stacklevel=1)
+        return default_collate(samples)
+
+    def collate(samples):
+        threading.Thread(target=side, args=(samples,)).start()
+        return default_collate(samples)
+
+    with pytest.warns(UserWarning, match="sample"):
+        batches = list(RemoteDataLoader(Numbers(300, BULKY), collate_fn=collate, workers=node))
+    assert [int(values.unique()) for _, values in batches] == [*range(300)]
+
+
+def test_a_node_that_is_out_of_descriptors_says_so_and_serves_on(start_node):
+    launcher = start_node(descriptors=100)
+    handles = []
+    with pytest.raises(WorkerCrashError, match="open files"):
+        while len(handles) < 50:
+            handles.append(RemoteDataset(launcher.address, Numbers))
+    for handle in handles[1:]:
+        handle.close()
+    assert handles[0][3][0] == 3 and "ulimit -n" in launcher.log()
