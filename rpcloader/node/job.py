@@ -3,20 +3,18 @@
 import logging
 import os
 import time
-from collections import deque
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
-from typing import Protocol
 
 from rpcloader.node import commands
-from rpcloader.node.memory import Region, SpareRegions, Upload
-from rpcloader.node.processes import Family, Process
-from rpcloader.node.slots import Claim, Queue, Share, Slots
+from rpcloader.node.memory import Region, Upload
+from rpcloader.node.processes import Process
+from rpcloader.node.slots import Queue
 from rpcloader.node.system import describe_exit
-from rpcloader.node.tally import Tally
+from rpcloader.node.work import Client, Resources, Work, Worker
 from rpcloader.wire import messages
 from rpcloader.wire.messages import Manifest, Message, Parcel
-from rpcloader.wire.reactor import Reactor, Timer
+from rpcloader.wire.reactor import Timer
 
 logger = logging.getLogger(__name__)
 
@@ -28,57 +26,6 @@ _NEVER_STARTED = "a failure to fork (a limit on memory, processes or open files?
 _QUICK_TASK_S = 0.001
 _MAX_CONVOY = 24
 _CONVOY_STALLED_S = 0.25
-
-
-@dataclass
-class Resources:
-    """What all jobs on a node share."""
-
-    reactor: Reactor
-    family: Family
-    slots: Slots
-    spare_regions: SpareRegions = field(default_factory=SpareRegions)
-    tally: Tally = field(default_factory=Tally)
-
-
-class Client(Protocol):
-    """The trainer's session, as a job sees it."""
-
-    share: Share
-    coding: bool
-    max_message_bytes: int
-
-    def send(self, message: Message) -> None: ...
-    def finished(self, work: "Work", done: commands.Done, region: Region | None) -> None: ...
-    def abandoned(self, work: "Work", reply: Message) -> None: ...
-    def lost(self, job: "Job", report: Message) -> None: ...
-    def discard(self, upload: Upload) -> None: ...
-
-
-@dataclass(eq=False, kw_only=True)
-class Work(Claim):
-    job: "Job"
-    task: messages.Task
-    request: Parcel | Upload
-    worker: "Worker | None" = None
-    unwanted: bool = False
-    # Holds the place in a convoy of a task that has been taken back. Nobody hears of its end.
-    is_ghost: bool = False
-    stuck_timer: Timer | None = None
-
-
-@dataclass(eq=False)
-class Worker:
-    # Its place among the job's workers, or None if it serves a lane.
-    index: int | None
-    process: Process = field(init=False)
-    work: Work | None = None
-    lent_region: Region | None = None
-    # A lane's tasks that wait here, and a convoy's that the process has been sent already.
-    backlog: deque[Work] = field(default_factory=deque)
-    convoy: deque[Work] = field(default_factory=deque)
-    # Why a lane's process is gone. Its state went with it, so it is never replaced.
-    death: str = ""
 
 
 class Job:

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 
 from rpcloader.node import commands
 from rpcloader.node.dataport import DataConnection
-from rpcloader.node.job import Job, Resources, Work
+from rpcloader.node.job import Job
 from rpcloader.node.memory import SPARE_LIFETIME_S, Region, Span, Upload, UploadFile
 from rpcloader.node.slots import Share
+from rpcloader.node.work import Employer, Resources, Work
 from rpcloader.wire import messages
 from rpcloader.wire.chunks import ChunkStream, split
 from rpcloader.wire.greeting import TOKEN_BYTES, Hello
@@ -152,7 +153,7 @@ class Session:
         else:
             job.build(parent.template if parent else None)
 
-    def lost(self, job: Job, report: Message) -> None:
+    def lost(self, job: Employer, report: Message) -> None:
         del self.jobs[job.number]
         self.send(report)
         job.close()

@@ -14,10 +14,10 @@ import rpcloader
 from rpcloader.node import system
 from rpcloader.node.dataport import DataPort
 from rpcloader.node.gate import Gate, silent_for_s
-from rpcloader.node.job import Resources, Work
 from rpcloader.node.processes import Family
 from rpcloader.node.session import Policy, Session
 from rpcloader.node.slots import Slots
+from rpcloader.node.work import Resources, Work
 from rpcloader.wire import greeting, machine, messages
 from rpcloader.wire.greeting import PROTOCOL_VERSION, PYTHON_VERSION
 from rpcloader.wire.keys import Key
