@@ -17,7 +17,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SNIPPETS = {
     f"{page.name} {number}": code
     for page in PAGES
-    if page.name not in ("frameworks.md", "compute.md", "cluster.md")
+    if page.name not in ("frameworks.md", "compute.md")
     for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 }
 

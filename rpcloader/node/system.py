@@ -14,12 +14,18 @@ from collections.abc import Iterator
 # Schedulers and terminals send these to every process of a job. Only the supervisor acts on them.
 JOB_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _PR_SET_CHILD_SUBREAPER = 36
+_MFD_CLOEXEC = 1
+_libc = ctypes.CDLL(None, use_errno=True)
 
 
 def anonymous_file() -> int:
     """Memory that can be passed as a descriptor. Not /dev/shm, which is tiny in containers."""
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("rpcloader")
+    # Through libc, because conda's Pythons are built without os.memfd_create.
+    if memfd_create := getattr(_libc, "memfd_create", None):
+        descriptor: int = memfd_create(b"rpcloader", _MFD_CLOEXEC)
+        if descriptor < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        return descriptor
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 
@@ -27,7 +33,7 @@ def anonymous_file() -> int:
 def adopt_orphans() -> None:
     """A template may outlive the one that forked it, and should still be reaped by us."""
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def reap() -> Iterator[tuple[int, int]]:

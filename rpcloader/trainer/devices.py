@@ -13,8 +13,8 @@ from rpcloader.wire.buffers import Allocator
 
 def pinned_allocator(warn: bool, device_index: int | None) -> Allocator | None:
     """None where there is no accelerator that can pin."""
-    accelerator = torch.accelerator.current_accelerator()
-    if not torch.accelerator.is_available() or accelerator is None or accelerator.type == "mps":
+    accelerator = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
+    if not accelerator or accelerator.type == "mps":
         if warn:
             warn_user(
                 "'pin_memory' argument is set as true but no accelerator is found that can use "
