@@ -125,7 +125,8 @@ def test_hundreds_of_faults_leave_the_stream_unchanged_and_nothing_grows(start_n
     footprints = run_chaos(start_node, nodes, faults)
     print(Counter(fault.__name__ for fault in faults))
     print("trainer, then node: resident bytes, descriptors, processes", *footprints, sep="\n")
-    # Each restart keeps two descriptors of the test's own, for the launcher's output.
-    slack = (30 * MIB, 15 + 2 * faults.count(Victim.restart), 4, 10 * MIB, 15, 4)
+    # Each restart keeps two descriptors of the test's own, for the launcher's output. A node has
+    # one for each batch that it holds, which varies.
+    slack = (30 * MIB, 15 + 2 * faults.count(Victim.restart), 4, 10 * MIB, 30, 4)
     for column, allowed in zip(zip(*footprints, strict=True), slack, strict=True):
         assert max(column[-3:]) <= max(column[:4]) + allowed
