@@ -6,8 +6,6 @@ import time
 from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
-import numpy as np
-import torch
 from torch.utils.data import IterableDataset
 
 from rpcloader.node import importer
@@ -16,6 +14,7 @@ from rpcloader.wire import requests, torch_internals
 from rpcloader.wire.codec import pack_result
 from rpcloader.wire.digests import digest_of
 from rpcloader.wire.lengths import map_style_length
+from rpcloader.wire.libraries import library_versions
 from rpcloader.wire.messages import Description
 from rpcloader.wire.randomness import seed_all
 
@@ -24,10 +23,6 @@ _MAX_COMPARED_BYTES = 16 << 20
 _SLOW_PICKLE_S = 0.05
 # What an attribute is and directly contains, and a digest of all that it holds.
 _Outline = tuple[list[object], int | None]
-
-
-def library_versions() -> dict[str, str]:
-    return {"torch": str(torch.__version__), "numpy": np.__version__}
 
 
 class Hosted:

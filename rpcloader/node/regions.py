@@ -14,6 +14,7 @@ from rpcloader.node.system import anonymous_file
 from rpcloader.wire import torch_internals
 from rpcloader.wire.buffers import Bytes
 from rpcloader.wire.messages import INLINE_BYTES
+from rpcloader.wire.tensors import is_ordinary
 
 ALIGNMENT = 64
 
@@ -126,17 +127,8 @@ class Regions:
             or size > self._limit
             or self.collating != threading.get_ident()
             or self._user_keeps_batches
-            or not all(_is_ordinary(t) and t.dtype is first.dtype for t in batch)
+            or not all(is_ordinary(t) and t.dtype is first.dtype for t in batch)
         ):
             return torch.stack(tuple(batch))
         flat = torch.from_numpy(self.ensure().take(size)).view(first.dtype)
         return torch.stack(tuple(batch), out=flat.view(len(batch), *first.shape))
-
-
-def _is_ordinary(tensor: torch.Tensor) -> bool:
-    return (
-        type(tensor) is torch.Tensor
-        and tensor.layout is torch.strided
-        and tensor.is_cpu
-        and not (tensor.requires_grad or tensor.is_nested or tensor.is_quantized)
-    )

@@ -21,11 +21,12 @@ import torch
 
 from rpcloader.node import commands, system
 from rpcloader.node.commands import Channel, Stored
-from rpcloader.node.hosted import Hosted, library_versions
+from rpcloader.node.hosted import Hosted
 from rpcloader.node.worker import Worker
 from rpcloader.wire import failures
 from rpcloader.wire.buffers import Recycler, bytes_of
 from rpcloader.wire.codec import unpack_request
+from rpcloader.wire.libraries import library_versions
 from rpcloader.wire.messages import Failure, Message, Parcel, Warned
 from rpcloader.wire.randomness import seed_all
 

@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import msgspec
-import numpy as np
-import torch
 
 from rpcloader.errors import DatasetMismatchError, RpcLoaderError, WorkerCrashError
 from rpcloader.trainer import seating
@@ -19,11 +17,12 @@ from rpcloader.trainer.scheduler import MAX_CRASHES, Scheduler
 from rpcloader.trainer.transfers import Arrival
 from rpcloader.trainer.work import Flow, Lane, Loss, Seat, Task
 from rpcloader.wire import failures, messages
+from rpcloader.wire.libraries import library_versions
 from rpcloader.wire.messages import Description, Fingerprint
 from rpcloader.wire.reactor import Reactor, Timer
 
 _PROBE_WAIT_S = 15.0
-_OWN_LIBRARIES = {"torch": str(torch.__version__), "numpy": np.__version__}
+_OWN_LIBRARIES = library_versions()
 _SAME_DATA = (
     "Give every node the same files, and build lists in a fixed order: sort what glob, listdir "
     "or a set returns."

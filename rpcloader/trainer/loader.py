@@ -17,7 +17,6 @@ from rpcloader.trainer.notices import warn_user
 from rpcloader.trainer.pool import WorkerPool, Workers
 from rpcloader.trainer.service import Service
 from rpcloader.trainer.stats import LoaderStats, Recorder
-from rpcloader.trainer.streams import IdleLanes
 from rpcloader.trainer.timeline import Timeline
 from rpcloader.wire import requests
 from rpcloader.wire.addresses import parse_workers
@@ -161,8 +160,7 @@ class RemoteDataLoader(DataLoader[Sample]):
         """Frees this loader's workers and buffers. A later epoch would start them again."""
         for iterator in list(self._iterators):
             iterator.close()
-        self._timeline.idle_lanes.retire()
-        self._timeline.idle_lanes = IdleLanes()
+        self._timeline.drop_idle_lanes()
         self._service.close()
 
     def __enter__(self) -> "RemoteDataLoader[Sample]":

@@ -81,11 +81,14 @@ class Timeline:
         self._epoch = weakref.ref(epoch)
         return epoch
 
+    def drop_idle_lanes(self) -> None:
+        self.idle_lanes.retire()
+        self.idle_lanes = IdleLanes()
+
     def _restore(self, loaded: State, samplers: Samplers) -> None:
         self._next_epoch, self._base_seed = loaded["epoch"], loaded["base_seed"]
         self._draws = self._streams = None
-        self.idle_lanes.retire()
-        self.idle_lanes = IdleLanes()
+        self.drop_idle_lanes()
         states: States = loaded["generators"]
         if self._restores_at_load != Timeline._global_restores:
             states = generators.only(states, samplers.generators.own_names)

@@ -7,9 +7,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import msgspec
-import torch
 
-from rpcloader.wire.tensors import DTYPE_NAMES, Buffer, Storage, dense_buffer, rebuild_strided
+from rpcloader.wire.tensors import (
+    DTYPE_NAMES,
+    Buffer,
+    Storage,
+    dense_buffer,
+    is_ordinary,
+    rebuild_strided,
+)
 
 # No pickle starts with this.
 PREFIX = b"F"
@@ -28,7 +34,7 @@ def pack(batch: Any) -> tuple[bytes, list[Buffer]] | None:
     keys, tensors = (list(batch), batch.values()) if kind is dict else ([], batch)
     layouts, buffers = [], []
     for tensor in tensors:
-        if not _is_ordinary(tensor):
+        if not _is_just_its_bytes(tensor):
             return None
         shape = tuple(tensor.shape)
         layouts.append((DTYPE_NAMES[tensor.dtype], shape, tensor.stride()))
@@ -43,12 +49,10 @@ def _is_name(key: object) -> bool:
     return type(key) is str and key.isascii()
 
 
-def _is_ordinary(tensor: Any) -> bool:
+def _is_just_its_bytes(tensor: Any) -> bool:
     return (
-        type(tensor) is torch.Tensor
-        and tensor.is_cpu
-        and tensor.layout is torch.strided
-        and not (tensor.requires_grad or tensor.is_nested or tensor.is_quantized or vars(tensor))
+        is_ordinary(tensor)
+        and not vars(tensor)
         and tensor.is_contiguous()
         and not (tensor.is_conj() or tensor.is_neg())
     )

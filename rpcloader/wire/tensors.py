@@ -34,6 +34,16 @@ _ROW_COMPRESSED = (torch.sparse_csr, torch.sparse_bsr)
 _COLUMN_COMPRESSED = (torch.sparse_csc, torch.sparse_bsc)
 
 
+def is_ordinary(tensor: Any) -> bool:
+    """A strided CPU tensor that is nothing more than its values."""
+    return (
+        type(tensor) is torch.Tensor
+        and tensor.layout is torch.strided
+        and tensor.is_cpu
+        and not (tensor.requires_grad or tensor.is_nested or tensor.is_quantized)
+    )
+
+
 def reduce_tensor(tensor: torch.Tensor, set_aside: SetAside, compact: bool) -> Reduction | None:
     """None leaves the tensor to torch's own pickling, which sends its parts back through here."""
     kind = type(tensor)
