@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from rpcloader.trainer.transfers import Arrival
 
@@ -12,6 +12,13 @@ Bottleneck = Literal["trainer", "cpu", "storage", "network", "unknown"]
 _TOLERABLE_WAIT_SHARE = 0.1
 _HARDLY_BUSY_SHARE = 0.4
 _MAX_TOLD_GROWTH = 20
+# Nodes get work in turn, so one that sends nothing for this many batches per worker is away.
+_ABSENT_AFTER_ROUNDS = 2
+
+
+class _Moment(NamedTuple):
+    batches: int
+    elapsed_s: float
 
 
 @dataclass
@@ -23,10 +30,22 @@ class _NodeTotals:
     pack_s: float = 0.0
     blocked_s: float = 0.0
     transfer_s: float = 0.0
+    # When work on its first batch began, and when its latest was delivered.
+    first: _Moment | None = None
+    last: _Moment = field(default=_Moment(0, 0.0))
 
     @property
     def work_s(self) -> float:
         return self.fetch_s + self.collate_s + self.pack_s
+
+
+class _Stay(NamedTuple):
+    node: _NodeTotals
+    seconds: float
+    has_ended: bool
+
+    def share(self, part_s: float) -> float:
+        return part_s / self.seconds if self.seconds else 0.0
 
 
 @dataclass
@@ -52,9 +71,14 @@ class Recorder:
         self.wire_bytes += arrival.wire_bytes
         self.decoded_bytes += arrival.decoded_bytes
         node.workers = arrival.workers
+        if self.batches > 1:
+            self.elapsed_s += elapsed_s
+        node.last = _Moment(self.batches, self.elapsed_s)
+        if node.first is None:
+            began_s = self.elapsed_s - timing.total_s - arrival.transfer_s
+            node.first = _Moment(self.batches, max(0.0, began_s))
         if self.batches == 1:
             return
-        self.elapsed_s += elapsed_s
         self.wait_s += wait_s
         node.samples += timing.samples
         node.fetch_s += timing.fetch_s
@@ -62,6 +86,17 @@ class Recorder:
         node.pack_s += timing.pack_s
         node.blocked_s += timing.blocked_s
         node.transfer_s += arrival.transfer_s
+
+    def stays(self) -> dict[str, _Stay]:
+        """Each node's time in the pool. It is not idle before it has joined or once it has left."""
+        limit = _ABSENT_AFTER_ROUNDS * sum(node.workers for node in self.nodes.values())
+        stays = {}
+        for name, node in self.nodes.items():
+            joined_s = node.first.elapsed_s if node.first and node.first.batches > limit else 0.0
+            has_left = self.batches - node.last.batches > limit
+            until_s = node.last.elapsed_s if has_left else self.elapsed_s
+            stays[name] = _Stay(node, until_s - joined_s, has_left)
+        return stays
 
 
 class LoaderStats(dict[str, float]):
@@ -80,11 +115,12 @@ class LoaderStats(dict[str, float]):
             duplicates=totals.duplicates,
         )
         self.nodes = sorted(totals.nodes)
-        for name, node in sorted(totals.nodes.items()):
+        for name, stay in sorted(totals.stays().items()):
+            node = stay.node
             figures = {
                 "workers": node.workers,
                 "samples_per_s": node.samples / elapsed_s,
-                "busy_share": min(1.0, node.work_s / elapsed_s / node.workers),
+                "busy_share": min(1.0, stay.share(node.work_s) / node.workers),
                 "fetch_s": node.fetch_s,
                 "collate_s": node.collate_s + node.pack_s,
                 "transfer_s": node.transfer_s,
@@ -121,14 +157,16 @@ def _judge(totals: Recorder) -> tuple[Bottleneck, str]:
     wait_share = totals.wait_s / totals.elapsed_s
     if wait_share < _TOLERABLE_WAIT_SHARE:
         return "trainer", "Bound by the trainer: more nodes would not help."
-    workers = totals.streams or sum(node.workers for node in nodes)
+    stays, streams = totals.stays().values(), totals.streams or math.inf
+    capacity_s = sum(stay.seconds * stay.node.workers for stay in stays)
     work_s = sum(node.work_s for node in nodes)
-    busy_share = work_s / totals.elapsed_s / workers
-    link_share = max(node.transfer_s for node in nodes) / totals.elapsed_s
+    busy_share = work_s / min(capacity_s, streams * totals.elapsed_s)
+    link_share = max(stay.share(stay.node.transfer_s) for stay in stays)
     if max(busy_share, link_share) < _HARDLY_BUSY_SHARE:
         return "trainer", (
             "Bound by the trainer's cost per batch, or by round trips: workers and links are "
-            "mostly idle. Use larger batches, or raise prefetch_factor or lookahead if set."
+            "mostly idle. Use larger batches, or raise prefetch_factor or lookahead if set. If "
+            "other ranks or jobs share the nodes, see whether `rpcloader status` shows them busy."
         )
     if link_share > busy_share:
         rate = totals.wire_bytes * 8 / totals.elapsed_s / 1e9
@@ -141,8 +179,11 @@ def _judge(totals: Recorder) -> tuple[Bottleneck, str]:
             "Bound by storage: workers mostly wait rather than compute. Use faster or local "
             "storage, or more --workers than CPUs."
         )
-    growth = min(1.0, busy_share) / max(1 - wait_share, 1e-9)
-    unit = "streams (num_workers)" if totals.streams else "workers"
+    present = sum(stay.node.workers for stay in stays if not stay.has_ended)
+    workers = int(min(present, streams))
+    unit = "streams (num_workers)" if streams <= present else "workers"
+    useful_s = work_s / max(1.0, busy_share)
+    growth = useful_s / max(totals.elapsed_s - totals.wait_s, 1e-9) / workers
     needed = (
         f"over {workers * _MAX_TOLD_GROWTH}"
         if growth > _MAX_TOLD_GROWTH + 1
