@@ -15,7 +15,7 @@ import logging
 import os
 import socket
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING
 
 from rpcloader.errors import RpcLoaderError
@@ -25,7 +25,6 @@ from rpcloader.node.supervisor import Options, Supervisor
 from rpcloader.wire import announce, machine
 from rpcloader.wire.addresses import Address
 from rpcloader.wire.keys import load_key
-from rpcloader.wire.reactor import Timer
 
 if TYPE_CHECKING:
     from rpcloader.node.metrics import MetricsPort
@@ -52,7 +51,7 @@ def _listen(host: str, port: int, flag: str) -> socket.socket:
         ) from error
 
 
-def _announce(arguments: argparse.Namespace, bound: Address, supervisor: Supervisor) -> None:
+def _announce(arguments: argparse.Namespace, bound: Address) -> announce.Announcer:
     everywhere = ipaddress.ip_address(bound.host).is_unspecified
     host = arguments.advertise or (socket.gethostname() if everywhere else bound.host)
     try:
@@ -62,20 +61,7 @@ def _announce(arguments: argparse.Namespace, bound: Address, supervisor: Supervi
             f"can't announce this node in {arguments.announce}: {error}. --announce needs a "
             "folder that you can write to, and --advertise a host name or an address."
         ) from error
-
-    timer: Timer
-
-    def refresh() -> None:
-        nonlocal timer
-        announcement.refresh()
-        timer = supervisor.reactor.after(announce.REFRESH_INTERVAL_S, refresh)
-
-    def withdraw() -> None:
-        timer.cancel()
-        announcement.withdraw()
-
-    refresh()
-    supervisor.on_drain = withdraw
+    return announce.Announcer(announcement)
 
 
 def _import_metrics() -> "type[MetricsPort]":
@@ -123,12 +109,15 @@ def _serve(arguments: argparse.Namespace) -> None:
             scraped = _listen(arguments.host, arguments.metrics_port, "--metrics-port")
             metrics_address = Address(*cleanup.enter_context(scraped).getsockname()[:2])
             details += f", metrics port {metrics_address.port}"
+        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
         supervisor = Supervisor(options, key, control, data)
+        if under_nohup:
+            signal.signal(signal.SIGHUP, signal.SIG_IGN)
         if serve_metrics:
             supervisor.on_status = serve_metrics(supervisor.reactor, scraped).update
         if arguments.announce:
-            _announce(arguments, bound, supervisor)
-            cleanup.callback(supervisor.on_drain)
+            announcer = cleanup.enter_context(closing(_announce(arguments, bound)))
+            supervisor.on_drain = announcer.withdraw_soon
         _say_ready(f"rpcloader listening on {bound} ({details})", arguments.ready_fd)
         logger.info("using the key in %s", key.path)
         if serve_metrics:

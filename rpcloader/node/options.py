@@ -47,16 +47,25 @@ def _seconds(text: str) -> float:
 def _folder(text: str) -> Path:
     if not text:  # An unset shell variable, most likely.
         raise argparse.ArgumentTypeError("the folder's name is empty")
+    if text.startswith("@"):  # The trainer would wait on one folder, with the node in another.
+        raise argparse.ArgumentTypeError(
+            f"the @ belongs only in the trainer's workers; give {text[1:]!r} here"
+        )
     return Path(os.path.expanduser(text))
 
 
 def _advertised_host(text: str) -> str:
     try:
-        return checked_address(text, DEFAULT_PORT).host
+        host = checked_address(text, DEFAULT_PORT).host
     except ValueError:
         raise argparse.ArgumentTypeError(
             f"{text!r} is not a host name or an IP address; give one with no port"
         ) from None
+    if host in ("0.0.0.0", "::"):
+        raise argparse.ArgumentTypeError(
+            f"{text} would send a trainer to its own machine; it belongs after --host"
+        )
+    return host
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:

@@ -11,8 +11,10 @@ import os
 import re
 import secrets
 import stat
+import threading
 import time
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import quote, unquote
 
 from rpcloader.wire.addresses import Address, checked_address, read_host_file
@@ -22,9 +24,15 @@ logger = logging.getLogger(__name__)
 REFRESH_INTERVAL_S = 10.0
 # Clocks differ and NFS caches attributes. Taking a dead node for live costs a failed connection.
 STALE_AFTER_S = 600.0
+_WITHDRAW_WAIT_S = 5.0
 
 _ENTRY_NAME = re.compile(r"(?P<host>.+)_(?P<port>[0-9]{1,5})_[0-9a-f]{16}\.rpcloader")
 _GONE = {errno.ENOENT, errno.ESTALE}
+
+
+class _Entry(NamedTuple):
+    address: Address
+    mtime: float
 
 
 class Announcement:
@@ -69,9 +77,49 @@ class Announcement:
         except OSError as error:
             logger.warning("can't withdraw the announcement %s: %s", self._path, error)
 
+    def sweep(self) -> None:
+        """Remove the stale entries that killed launchers have left.
+
+        Their age is measured against our own entry, so by the file server's clock. If a launcher
+        was only suspended, its next refresh puts its entry back.
+        """
+        try:
+            oldest_live_mtime = self._path.stat().st_mtime - STALE_AFTER_S
+            with os.scandir(self._path.parent) as entries:
+                for entry in entries:
+                    if (found := _read_entry(entry)) and found.mtime < oldest_live_mtime:
+                        _remove_stale(entry.path)
+        except OSError as error:
+            logger.info("can't clear stale entries from %s: %s", self._path.parent, error)
+
     def _publish(self) -> None:
         self._path.parent.mkdir(parents=True, exist_ok=True)
         self._path.touch()
+
+
+class Announcer:
+    """Tends an announcement on a thread of its own, because a network file system can block."""
+
+    def __init__(self, announcement: Announcement) -> None:
+        self._announcement = announcement
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="rpcloader-announce", daemon=True)
+        self._thread.start()
+
+    def withdraw_soon(self) -> None:
+        self._stop.set()
+
+    def close(self) -> None:
+        self.withdraw_soon()
+        self._thread.join(_WITHDRAW_WAIT_S)
+        if self._thread.is_alive():
+            logger.warning("the announce folder doesn't answer; this node's entry will go stale")
+
+    def _run(self) -> None:
+        self._announcement.sweep()
+        while not self._stop.wait(REFRESH_INTERVAL_S):
+            self._announcement.refresh()
+        self._announcement.withdraw()
 
 
 def read_announced(path: Path) -> list[Address]:
@@ -82,7 +130,7 @@ def read_announced(path: Path) -> list[Address]:
     oldest_live_mtime = time.time() - STALE_AFTER_S
     try:
         with os.scandir(path) as entries:
-            found = {_live_address(entry, oldest_live_mtime) for entry in entries}
+            found = [_read_entry(entry) for entry in entries]
     except NotADirectoryError:
         return _read_late_host_file(path)
     except OSError as error:
@@ -92,10 +140,11 @@ def read_announced(path: Path) -> list[Address]:
             f"can't read the announce folder {path}: {error.strerror}; "
             "check its path and permissions"
         ) from error
-    return sorted(address for address in found if address is not None)
+    return sorted({entry.address for entry in found if entry and entry.mtime >= oldest_live_mtime})
 
 
-def _live_address(entry: os.DirEntry[str], oldest_live_mtime: float) -> Address | None:
+def _read_entry(entry: os.DirEntry[str]) -> _Entry | None:
+    """None for anything that a launcher did not make."""
     name = _ENTRY_NAME.fullmatch(entry.name)
     if name is None:
         return None
@@ -105,13 +154,20 @@ def _live_address(entry: os.DirEntry[str], oldest_live_mtime: float) -> Address 
         if error.errno in _GONE:  # Withdrawn since the listing.
             return None
         raise
-    if not stat.S_ISREG(status.st_mode) or status.st_size or status.st_mtime < oldest_live_mtime:
+    if not stat.S_ISREG(status.st_mode) or status.st_size:
         return None
     try:
-        return checked_address(unquote(name["host"]), int(name["port"]))
+        return _Entry(checked_address(unquote(name["host"]), int(name["port"])), status.st_mtime)
     except ValueError as error:
         logger.debug("ignoring %r: %s", entry.path, error)
         return None
+
+
+def _remove_stale(path: str) -> None:
+    try:
+        os.unlink(path)
+    except OSError as error:  # It is another user's, or another launcher came first.
+        logger.debug("can't remove the stale entry %r: %s", path, error)
 
 
 def _read_late_host_file(path: Path) -> list[Address]:

@@ -20,6 +20,17 @@ from tests.nodes import ROOT, dialed, is_running, wait_until
 
 COMMAND = [sys.executable, "-m", "rpcloader.launch", "--port=0"]
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc or sets affinity")
+HANGING_FOLDER = """
+import threading
+from rpcloader.wire import announce
+
+def hang(_):
+    open("hanging", "w").close()
+    threading.Event().wait()
+
+announce.REFRESH_INTERVAL_S, announce._WITHDRAW_WAIT_S = 0.01, 0.01
+announce.Announcement.refresh = hang
+"""
 
 
 @contextlib.contextmanager
@@ -95,6 +106,9 @@ def test_an_announce_folder_that_cannot_be_made_is_refused(tmp_path):
         (["--max-message-bytes=" + "9" * 400], "512M or 8G"),
         (["--log-level=loud"], "invalid choice"),
         (["--announce="], "is empty"),
+        (["--announce=@pool"], "give 'pool' here"),
+        (["--announce=pool", "--advertise=0.0.0.0"], "belongs after --host"),
+        (["--announce=pool", "--advertise=[::]"], "belongs after --host"),
         (["--advertise=node01"], "add --announce"),
         (["--announce=pool", "--advertise=node01:6543"], "with no port"),
         (["--num-workers=4"], "unrecognized arguments"),
@@ -129,6 +143,40 @@ def test_a_stop_withdraws_the_announcement_and_leaves_nothing(start_node, tmp_pa
     assert list((tmp_path / "pool").iterdir()) == []
     assert below and wait_until(lambda: not any(map(is_running, below)))
     assert launcher.process.stdout.read() == ""
+
+
+def test_a_launcher_clears_the_stale_entry_of_a_killed_one(start_node, tmp_path):
+    start_node("--announce", tmp_path).kill()
+    (left,) = tmp_path.iterdir()
+    os.utime(left, (0, 0))
+    start_node("--announce", tmp_path)
+    wait_until(lambda: not left.exists())
+
+
+def test_it_serves_on_and_stops_while_the_announce_folder_hangs(start_node, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(HANGING_FOLDER)
+    launcher = start_node("--announce", tmp_path / "pool", env={"PYTHONPATH": str(tmp_path)})
+    wait_until((launcher.folder / "hanging").exists)
+    assert not launcher.status().draining
+    launcher.signal(signal.SIGTERM)
+    assert launcher.process.wait(30) == 0
+    assert "the announce folder doesn't answer" in launcher.log()
+
+
+@pytest.mark.parametrize("nohup", [False, True])
+def test_a_hangup_stops_it_unless_it_runs_under_nohup(nohup):
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN if nohup else signal.SIG_DFL)
+    try:
+        with launching() as process:
+            address = process.stdout.readline().split()[3]
+            process.send_signal(signal.SIGHUP)
+            if nohup:
+                with dialed(address):  # By now it has dealt with the signal.
+                    process.terminate()
+            log = process.communicate(timeout=30)[1]
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    assert f"stopping: {'SIGTERM' if nohup else 'SIGHUP'}" in log
 
 
 def test_advertise_replaces_the_announced_host(start_node, tmp_path):

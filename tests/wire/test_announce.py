@@ -1,12 +1,14 @@
 import errno
 import os
 import shutil
-import time
+from contextlib import closing
 
 import pytest
 
+from rpcloader.wire import announce
 from rpcloader.wire.addresses import Address
-from rpcloader.wire.announce import STALE_AFTER_S, Announcement, read_announced
+from rpcloader.wire.announce import STALE_AFTER_S, Announcement, Announcer, read_announced
+from tests.nodes import wait_until
 
 NODE = Address("node01", 6543)
 
@@ -17,9 +19,9 @@ def folder(tmp_path):
 
 
 def age_entries(folder, seconds):
-    then = time.time() - seconds
     for entry in folder.iterdir():
-        os.utime(entry, (then, then))
+        then = entry.lstat().st_mtime - seconds
+        os.utime(entry, (then, then), follow_symlinks=False)
 
 
 def test_nodes_come_and_go(folder):
@@ -86,8 +88,8 @@ def test_announcing_fails_at_once_if_no_trainer_could_see_it(tmp_path):
         Announcement(tmp_path / "file", NODE)
 
 
-def test_other_things_in_the_folder_are_skipped(folder):
-    Announcement(folder, NODE)
+def test_other_things_in_the_folder_are_skipped_and_never_swept(folder):
+    sweeper = Announcement(folder, NODE)
     ending = "_0123456789abcdef.rpcloader"
     (folder / f"genuine_1{ending}").touch()
     (folder / "notes.txt").write_text("other:1\n")
@@ -99,6 +101,34 @@ def test_other_things_in_the_folder_are_skipped(folder):
     (folder / f"link_1{ending}").symlink_to("nowhere")
     os.mkfifo(folder / f"fifo_1{ending}")
     assert read_announced(folder) == [Address("genuine", 1), NODE]
+
+    names = set(os.listdir(folder))
+    age_entries(folder, STALE_AFTER_S + 60)
+    sweeper.refresh()
+    sweeper.sweep()
+    assert names - set(os.listdir(folder)) == {f"genuine_1{ending}"}
+
+
+@pytest.mark.parametrize("server_behind_s", [0, 3600])
+def test_sweeping_goes_by_the_file_servers_clock(folder, server_behind_s):
+    suspended = Announcement(folder, Address("suspended", 1))
+    age_entries(folder, STALE_AFTER_S + 60)
+    Announcement(folder, Address("live", 1))
+    sweeper = Announcement(folder, NODE)
+    age_entries(folder, server_behind_s)
+    sweeper.sweep()
+    assert sorted(name.split("_")[0] for name in os.listdir(folder)) == ["live", "node01"]
+    suspended.refresh()
+    assert Address("suspended", 1) in read_announced(folder)
+
+
+def test_announcer_refreshes_until_it_is_closed(folder, monkeypatch):
+    monkeypatch.setattr(announce, "REFRESH_INTERVAL_S", 0.01)
+    with closing(Announcer(Announcement(folder, NODE))):
+        (entry,) = folder.iterdir()
+        entry.unlink()
+        wait_until(entry.exists)
+    assert not entry.exists()
 
 
 def test_unreadable_folder_is_not_taken_for_empty(folder, monkeypatch):
