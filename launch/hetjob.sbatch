@@ -35,7 +35,7 @@ stop_launchers() {
         kill -0 "$launchers" 2>/dev/null || break
         sleep 0.1
     done
-    rm -rf -- "$folder"
+    rm -rf -- "$folder" || true # A failure here would replace the trainer's exit code.
 }
 trap stop_launchers EXIT
 

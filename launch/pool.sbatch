@@ -17,6 +17,7 @@ fi
 shift
 
 # A task may leave the queue after training has ended. If squeue fails, --idle-exit ends it.
+unset "${!SQUEUE_@}" # A user's own defaults, such as SQUEUE_PARTITION, could hide the trainer.
 if queued=$(squeue --all --noheader --user="$UID" --format=%A) && ! grep -qx "$job" <<<"$queued"
 then
     echo "Job $job is not in the queue, so there is no trainer to serve." >&2

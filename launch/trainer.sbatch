@@ -19,8 +19,9 @@ fi
 folder=${RPCLOADER_ANNOUNCE_ROOT:-$HOME/.cache/rpcloader}/$SLURM_CLUSTER_NAME-$SLURM_JOB_ID
 export RPCLOADER_WORKERS=@$folder
 export RPCLOADER_CONNECT_TIMEOUT=${RPCLOADER_CONNECT_TIMEOUT:-inf}
-# This clears the entries of killed launchers. Live ones announce themselves again.
-trap 'rm -rf -- "$folder"' EXIT
+# This clears the entries of killed launchers. Live ones announce themselves again, which can
+# make rm fail, and that must not replace the trainer's exit code.
+trap 'rm -rf -- "$folder" || true' EXIT
 
 srun --cpus-per-task="${SLURM_CPUS_PER_TASK:?set --cpus-per-task}" --kill-on-bad-exit=1 "$@" &
 trainer=$!

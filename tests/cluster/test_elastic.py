@@ -86,6 +86,16 @@ def test_a_task_that_starts_after_the_trainer_has_ended_exits_at_once(slurm):
     slurm.assert_nothing_left()
 
 
+def test_the_users_own_squeue_settings_do_not_hide_the_trainer(sandbox, slurm):
+    trainer = slurm.submit("trainer.sbatch", "sleep", "100")
+    sandbox.env["SQUEUE_PARTITION"] = "cpu"
+    tasks = submit_pool(slurm, trainer, idle_exit_s=0.1)
+    del sandbox.env["SQUEUE_PARTITION"]
+    for task in tasks:
+        slurm.wait_for_end(task)
+        assert "rpcloader listening on" in slurm.output(task)
+
+
 def test_a_pool_without_a_job_id_is_explained(slurm):
     task = slurm.submit("pool.sbatch") + "_1"
     assert slurm.wait_for_end(task) == ("FAILED", 2)

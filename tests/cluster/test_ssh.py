@@ -72,6 +72,12 @@ def test_on_loopback_a_second_start_is_harmless_and_stop_spares_other_launchers(
     assert sandbox.launchers("cpu1") == others
 
 
+def test_start_prints_the_one_address_that_a_launcher_listens_on(sandbox, ssh):
+    address = sandbox.run("cpu1", "hostname", "-I").split()[0]
+    ssh.pool_ok("copy-key", "cpu1")
+    assert ssh.pool_ok("start", "cpu1", "--", "--host", address) == f"{address}:6543"
+
+
 def test_stop_spares_a_process_that_has_the_id_of_a_dead_launcher(sandbox, ssh):
     ssh.pool_ok("copy-key", "cpu1")
     ssh.pool_ok("start", "cpu1")
