@@ -10,17 +10,29 @@ parameters, and before _Inputs, because the engine takes the younger of two read
 _Inputs then calls the node.
 """
 
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from rpcloader.compute import nests
+from rpcloader.compute.modes import Modes
 from rpcloader.compute.proxy import Proxy
 from rpcloader.errors import RpcLoaderError
 from rpcloader.trainer.work import next_number
+
+_unpack_dual: Callable[[Tensor], Any] = forward_ad.unpack_dual
+
+
+class _Pass(threading.local):
+    """A backward pass in progress. Several threads may each run one through a retained graph."""
+
+    gradients: tuple[Tensor | None, ...] = ()
+    into_parameters = False
 
 
 class _Graph:
@@ -30,9 +42,7 @@ class _Graph:
         self.proxy, self.number = proxy, next_number()
         self.drop = weakref.finalize(self, proxy.defer, "drop_graph", self.number)
         self.saved: Callable[[], _Saved | None] = lambda: None
-        # Of the backward pass in progress.
-        self.gradients: tuple[Tensor | None, ...] = ()
-        self.into_parameters = False
+        self.current = _Pass()
 
 
 class _Saved:
@@ -59,14 +69,12 @@ class _Inputs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
         graph: _Graph = ctx.graph
-        gradients, graph.gradients = graph.gradients, ()
-        retain = graph.saved() is not None
+        gradients, graph.current.gradients = graph.current.gradients, ()
+        retain, into_parameters = graph.saved() is not None, graph.current.into_parameters
         try:
             if all(gradient is None for gradient in gradients):
                 return (None,) * (2 + int(ctx.count))
-            arguments = (graph.number, gradients, retain, graph.into_parameters)
-            results: list[Tensor | None]
-            results, graph.proxy.has_gradients = graph.proxy.call("backward", *arguments)
+            results = graph.proxy.backward(graph.number, gradients, retain, into_parameters)
             return None, None, *results
         finally:
             if not retain:
@@ -81,7 +89,7 @@ class _Parameters(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[None, None]:
-        ctx.graph.into_parameters = True
+        ctx.graph.current.into_parameters = True
         return None, None
 
 
@@ -101,7 +109,7 @@ class _Outputs(torch.autograd.Function):
                 "a RemoteModule can't be differentiated twice, so create_graph=True is refused. "
                 "Take the inner gradient inside its forward(), on the node."
             )
-        ctx.graph.gradients, ctx.graph.into_parameters = gradients, False
+        ctx.graph.current.gradients, ctx.graph.current.into_parameters = gradients, False
         return None, None, None, None
 
 
@@ -113,12 +121,15 @@ def _apply(function: type[torch.autograd.Function], *args: object) -> Any:
 def forward(proxy: Proxy, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     nest, inputs = nests.split((args, kwargs))
     home = next((t.device for t in inputs if not t.is_cpu), torch.device("cpu"))
+    if any(_unpack_dual(tensor).tangent is not None for tensor in inputs):
+        raise RpcLoaderError(
+            "forward-mode differentiation can't pass through a RemoteModule. Use backward(), or "
+            "take the derivative on the node, in its forward() or through run()."
+        )
     inputs = [tensor.cpu() for tensor in inputs]
-    inference = torch.is_inference_mode_enabled()
-    graph = _Graph(proxy) if torch.is_grad_enabled() and not inference else None
-    autocast = _autocast_dtype(proxy.device.type) or _autocast_dtype(home.type)
-    number = graph.number if graph else None
-    nest, outputs = proxy.call("forward", number, nest, inputs, inference, autocast)
+    modes = Modes.current(proxy.device.type, home.type)
+    graph = _Graph(proxy) if modes.gradients else None
+    nest, outputs = proxy.forward(graph.number if graph else None, nest, inputs, modes)
     if graph and (ends := [output for output in outputs if output.requires_grad]):
         attached = iter(_attach(graph, [t for t in inputs if t.requires_grad], ends))
         outputs = [next(attached) if output.requires_grad else output for output in outputs]
@@ -133,9 +144,3 @@ def _attach(graph: _Graph, inputs: list[Tensor], outputs: list[Tensor]) -> tuple
     with torch.autograd.graph.saved_tensors_hooks(lambda _: _Saved(graph), _Saved.unpack):
         attached: tuple[Tensor, ...] = _apply(_Outputs, graph, outputs, *joints)
     return attached
-
-
-def _autocast_dtype(device_type: str) -> torch.dtype | None:
-    if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
-        return torch.get_autocast_dtype(device_type)
-    return None

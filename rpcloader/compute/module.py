@@ -6,9 +6,10 @@ from typing import Any, NoReturn, TypeVar
 import torch
 from torch import Tensor, nn
 
-from rpcloader.compute import graph
+from rpcloader.compute import graph, versions
+from rpcloader.compute.modes import Modes
 from rpcloader.compute.optimizer import RemoteOptimizer
-from rpcloader.compute.proxy import Proxy
+from rpcloader.compute.proxy import Proxy, proxies_among, untraced
 from rpcloader.compute.resident import Blueprint, Selector
 from rpcloader.compute.stats import ModuleStats
 from rpcloader.trainer.pool import Workers, pool_for
@@ -66,7 +67,7 @@ class RemoteModule(nn.Module):
         return self._proxy.process.node
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        return graph.forward(self._proxy, args, kwargs)
+        return untraced(graph.forward)(self._proxy, args, kwargs)
 
     def optimizer(
         self,
@@ -84,7 +85,8 @@ class RemoteModule(nn.Module):
     def run(self, fn: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
         """`fn(module, *args, **kwargs)` on the node. No gradient flows through the call."""
         self._proxy.gradients_may_be_used = True
-        result: Result = self._proxy.call("run", fn, args, kwargs)
+        modes = Modes.current(self._proxy.device.type, "cpu")
+        result: Result = self._proxy.call("run", fn, args, kwargs, modes)
         return result
 
     def clip_grad_norm_(
@@ -94,7 +96,11 @@ class RemoteModule(nn.Module):
         local = [together_with] if isinstance(together_with, Tensor) else list(together_with)
         gradients = [weight.grad for weight in local if weight.grad is not None]
         norms = [nn.utils.get_total_norm(gradients, norm_type)] if gradients else []
+        others = [proxy for proxy in proxies_among(local) if proxy is not self._proxy]
+        norms += [proxy.call("grad_norm", norm_type, []) for proxy in others]
         total: Tensor = self._proxy.call("clip_grad_norm", max_norm, norm_type, norms)
+        for proxy in others:
+            proxy.call("clip_with_norm", max_norm, total)
         nn.utils.clip_grads_with_norm_(local, max_norm, total)
         return total
 
@@ -136,7 +142,7 @@ def _add_remote_state(
     module: RemoteModule, state: dict[str, Any], prefix: str, metadata: object
 ) -> None:
     del state[f"{prefix}stand_in"]
-    state.update({prefix + key: value for key, value in module._proxy.call("state_dict").items()})
+    versions.merge(state, prefix, module._proxy.call("state_dict"))
 
 
 def _load_remote_state(
@@ -151,6 +157,7 @@ def _load_remote_state(
 ) -> None:
     # `state` is torch's own copy. What is left in it must match the local parameters.
     ours = {key[len(prefix) :]: state.pop(key) for key in list(state) if key.startswith(prefix)}
+    ours = versions.restore(ours, prefix)
     state[f"{prefix}stand_in"] = module.stand_in
     absent, surplus, problems = module._proxy.call("load_state_dict", ours)
     missing += [prefix + key for key in absent]

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 # Left to the codec, which knows how code travels and keeps arrays out of the pickle.
 _PASSED_ON = (type, types.FunctionType, types.ModuleType, np.ndarray)
@@ -31,6 +32,10 @@ class _Splitter(cloudpickle.Pickler):  # type: ignore[misc]
 
     def persistent_id(self, obj: object) -> int | None:
         """Tensors count up from 0, and the rest down from -1."""
+        if isinstance(obj, PackedSequence):
+            # torch requires it on the CPU, so it is not among the tensors, which get moved.
+            self.passed_on.append(obj.batch_sizes)
+            self._places[id(obj.batch_sizes)] = -len(self.passed_on)
         if isinstance(obj, torch.Tensor):
             if id(obj) not in self._places:
                 self._places[id(obj)] = len(self.tensors)

@@ -59,6 +59,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
             raise
         for group, options in zip(self.param_groups, groups, strict=True):
             group.update(options)
+        self._proxy.note_step()
         return losses[0] if losses else None
 
     def state_dict(self) -> dict[str, Any]:

@@ -2,13 +2,19 @@
 
 import threading
 import time
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from rpcloader.compute import resident
+import torch
+from torch import Tensor
+
+from rpcloader.compute import modes, resident
 from rpcloader.compute.process import Process
 from rpcloader.compute.resident import Blueprint, Built, Errand
 from rpcloader.compute.standin import StandIn
 from rpcloader.compute.stats import Cost, Ledger
+from rpcloader.errors import RpcLoaderError
 from rpcloader.trainer.inbox import unpack
 from rpcloader.trainer.notices import warn_user
 from rpcloader.trainer.pool import WorkerPool
@@ -16,16 +22,30 @@ from rpcloader.trainer.transfers import Arrival
 from rpcloader.trainer.work import next_number
 from rpcloader.wire import requests
 
+# By the id of their stand-ins, which they keep alive.
+_proxies: "weakref.WeakValueDictionary[int, Proxy]" = weakref.WeakValueDictionary()
+
+
+def proxies_among(parameters: Iterable[Tensor]) -> list["Proxy"]:
+    return [proxy for parameter in parameters if (proxy := _proxies.get(id(parameter)))]
+
+
+def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Hides it from torch.compile. As a decorator, that would cost everyone a slow import."""
+    disable: Callable[..., Callable[..., Any]] = torch.compiler.disable
+    return disable(function) if torch.compiler.is_compiling() else function
+
 
 class Proxy:
     def __init__(self, pool: WorkerPool, blueprint: Blueprint) -> None:
         self.device = blueprint.device
         self.ledger = Ledger()
         self.process = Process(pool, self.device)
-        # For the warning about gradients that nothing uses, which is given once at most.
-        self.has_gradients = self.gradients_may_be_used = False
+        # For the two warnings about gradients that are zeroed unused, each given once at most.
+        self.gradients_may_be_used = False
+        self._awaiting_step = self._zeroed_unused = self._warned_of_empty_step = False
         self._name = "a RemoteModule"
-        self._lock = threading.Lock()
+        self._lock, self._in_call = threading.RLock(), False
         self._deferred: dict[Errand, None] = {}
         # A call that fails may not have reached them, so they go again; the node skips repeats.
         self._unconfirmed: list[tuple[int, Errand]] = []
@@ -35,7 +55,8 @@ class Proxy:
             self.process.close()
             raise
         self._name = f"the remote {self.built.type_name}"
-        self.stand_in = StandIn(self.built.dtype)
+        self.stand_in = StandIn(self.built.dtype, not self.built.frozen)
+        _proxies[id(self.stand_in.parameter)] = self
 
     def defer(self, name: str, *args: object) -> None:
         """Rides along with the next call. Takes no lock, so finalizers may use it."""
@@ -43,21 +64,60 @@ class Proxy:
         self._deferred[name, args] = None
 
     def call(self, name: str, *args: object) -> Any:
+        return untraced(self._in_turn)(self._exchange, name, args)
+
+    def forward(self, *args: object) -> Any:
+        return self._in_turn(self._forward, args)
+
+    def backward(self, *args: object) -> Any:
+        gradients, self._awaiting_step = self.call("backward", *args)
+        self._zeroed_unused = False
+        return gradients
+
+    def note_step(self) -> None:
+        """After each step, as only a call notices that the stand-in was zeroed."""
+        self._awaiting_step = False
+        if self._zeroed_unused and not self._warned_of_empty_step:
+            self._warned_of_empty_step = True
+            warn_user(
+                f"{self._name} is not being trained: its gradients were zeroed before its step. "
+                "The zero_grad() of a parent, or of a local optimizer made from the parent's "
+                "parameters(), zeroes them too. Step every optimizer before zeroing any."
+            )
+
+    def _in_turn(self, work: Callable[..., Any], *args: object) -> Any:
         self.process.check()  # Before the lock, which a fork may have copied while it was held.
         with self._lock:
-            self._note_changes()
-            return self._exchange(name, args)
+            if self._in_call:
+                raise RpcLoaderError(
+                    f"{self._name} was used while this thread is in another call to it, as from a "
+                    "signal handler. Set a flag there, and act on it between two steps."
+                )
+            try:
+                self._in_call = True
+                self._note_changes()
+                return work(*args)
+            finally:
+                self._in_call = False
+
+    def _forward(self, args: tuple[object, ...]) -> Any:
+        result, drew = self._exchange("forward", (modes.peek_seed(), *args))
+        if drew:
+            modes.spend_seed()
+        return result
 
     def _note_changes(self) -> None:
         for name, args in self.stand_in.changes():
             self.defer(name, *args)
-            if name == "zero_grad" and self.has_gradients and not self.gradients_may_be_used:
-                self.gradients_may_be_used = True
-                warn_user(
-                    f"{self._name} is not being trained: its gradients were zeroed unused. A local "
-                    "optimizer can't reach its weights. Step module.optimizer(...) as well, or "
-                    "freeze it with requires_grad_(False)."
-                )
+            if name == "zero_grad" and self._awaiting_step:
+                self._awaiting_step, self._zeroed_unused = False, True
+                if not self.gradients_may_be_used:
+                    self.gradients_may_be_used = True
+                    warn_user(
+                        f"{self._name} is not being trained: its gradients were zeroed unused. A "
+                        "local optimizer can't reach its weights. Step module.optimizer(...) as "
+                        "well, or freeze it with requires_grad_(False)."
+                    )
 
     def _exchange(self, name: str, args: tuple[object, ...]) -> Any:
         started, what = time.perf_counter(), f"{name} of {self._name}"

@@ -1,6 +1,5 @@
 """The node's half of a RemoteModule, which has a process to itself."""
 
-import contextlib
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -9,9 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from rpcloader.compute import nests
+from rpcloader.compute.modes import Modes, Seeded
 from rpcloader.compute.nests import Nest
 from rpcloader.compute.stepping import Options, Stepper
-from rpcloader.wire import randomness
+from rpcloader.errors import RpcLoaderError
+from rpcloader.wire import failures, randomness
+from rpcloader.wire.culprit import name_culprit
 
 # The name of one of Resident's methods, and its arguments.
 Errand = tuple[str, tuple[Any, ...]]
@@ -32,6 +34,7 @@ class Blueprint(NamedTuple):
 class Built(NamedTuple):
     type_name: str
     training: bool
+    frozen: bool
     dtype: torch.dtype
     generators: dict[str, Any]
 
@@ -47,15 +50,31 @@ class _NotLeaf(torch.autograd.Function):
     """An input that the module may change in place, as it could a local layer's output."""
 
     @staticmethod
-    def forward(ctx: Any, leaf: Tensor) -> Tensor:
+    def forward(ctx: Any, leaf: Tensor, graph: int) -> Tensor:
+        ctx.graph = graph
         return leaf.detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return gradient
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        if ctx.graph != here.current_graph:
+            raise RpcLoaderError(
+                "this backward pass goes through a tensor that the module kept from another call, "
+                "so its gradient can't reach that call's inputs. Return the tensor from forward() "
+                "and pass it back in where it is needed, or detach it."
+            )
+        return gradient, None
 
 
-_not_leaf: Callable[[Tensor], Tensor] = _NotLeaf.apply
+_not_leaf: Callable[[Tensor, int], Tensor] = _NotLeaf.apply
+
+
+def _split_result(result: object) -> tuple[Nest, list[Tensor]]:
+    try:
+        return nests.split(result)
+    except Exception as error:
+        culprit = name_culprit(result, "result", nests.split)
+        failures.add_note(error, f"{culprit} can't be pickled to go to the trainer.")
+        raise
 
 
 class Resident:
@@ -64,12 +83,14 @@ class Resident:
         self.device = torch.device("cpu")
         self.graphs: dict[int, _Graph] = {}
         self.steppers: dict[int, Stepper] = {}
-        self.last_errand = 0
+        self.last_errand = self.seed = 0
+        # The one that the call in progress builds or differentiates.
+        self.current_graph: int | None = None
 
     # The module
 
     def build(self, plan: Blueprint) -> Built:
-        self.device = plan.device
+        self.device, self.seed = plan.device, plan.seed
         if plan.device.type == "cuda" and plan.device.index is not None:
             torch.cuda.set_device(plan.device)
         torch.set_default_dtype(plan.default_dtype)
@@ -82,16 +103,25 @@ class Resident:
             name = getattr(plan.module, "__name__", plan.module)
             raise TypeError(f"{name} returned a {type(made).__name__}, not an nn.Module")
         generators = randomness.global_states()
-        # The trainer goes on from those states, so dropout here must not.
+        # The trainer goes on from those states, so draws here must not.
         randomness.seed_all(plan.seed)
         self.module = made
         made.to(plan.device)
         floats = (weight.dtype for weight in made.parameters() if weight.is_floating_point())
         dtype = next(floats, plan.default_dtype)
-        return Built(type(made).__name__, made.training, dtype, generators)
+        frozen = {weight.requires_grad for weight in made.parameters()} == {False}
+        return Built(type(made).__name__, made.training, frozen, dtype, generators)
 
-    def run(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return fn(self.module, *args, **kwargs)
+    def run(
+        self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], modes: Modes
+    ) -> Any:
+        with modes.applied(self.device):
+            result = fn(self.module, *args, **kwargs)
+        nest, tensors = _split_result(result)
+        if all(tensor.is_leaf for tensor in tensors):
+            return result
+        # They would arrive as leaves, from which a backward() succeeds and trains nothing.
+        return nests.join(nest, [t if t.is_leaf else t.detach() for t in tensors])
 
     def train(self, mode: bool) -> None:
         self.module.train(mode)
@@ -103,7 +133,7 @@ class Resident:
         self.module.to(dtype)
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(self.module.state_dict())
+        return self.module.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> tuple[list[str], list[str], list[str]]:
         """Missing keys, unexpected keys and errors, for torch to report with the parent's own."""
@@ -116,36 +146,32 @@ class Resident:
     # Autograd
 
     def forward(
-        self,
-        graph: int | None,
-        nest: Nest,
-        tensors: list[Tensor],
-        inference: bool,
-        autocast: torch.dtype | None,
-    ) -> tuple[Nest, list[Tensor]]:
-        """`graph` is the number to keep it under, or None if gradients are off."""
+        self, seed: int, graph: int | None, nest: Nest, tensors: list[Tensor], modes: Modes
+    ) -> tuple[tuple[Nest, list[Tensor]], bool]:
+        """The outputs, and whether it drew random numbers.
+
+        `graph` is the number to keep it under, or None if gradients are off.
+        """
+        self.current_graph = graph
         leaves, inputs = [], []
         for tensor in tensors:
             placed = tensor.detach().to(self.device)
             if graph is not None and tensor.requires_grad:
                 leaves.append(placed.requires_grad_())
-                placed = _not_leaf(placed)
+                placed = _not_leaf(placed, graph)
             inputs.append(placed)
         args, kwargs = nests.join(nest, inputs)
-        with contextlib.ExitStack() as modes:
-            if graph is None:
-                modes.enter_context(torch.inference_mode() if inference else torch.no_grad())
-            if autocast:
-                modes.enter_context(torch.autocast(self.device.type, autocast))
-            nest, outputs = nests.split(self.module(*args, **kwargs))
+        with modes.applied(self.device), Seeded(self.device, self.seed ^ seed) as seeded:
+            nest, outputs = _split_result(self.module(*args, **kwargs))
         if graph is not None and (ends := [end for end in outputs if end.requires_grad]):
             self.graphs[graph] = _Graph(leaves, ends)
-        return nest, outputs
+        return (nest, outputs), seeded.drew
 
     def backward(
         self, graph: int, gradients: list[Tensor | None], retain: bool, into_parameters: bool
     ) -> tuple[list[Tensor | None], bool]:
         """The inputs' gradients, and whether any parameter has one now."""
+        self.current_graph = graph
         inputs, outputs = self.graphs[graph] if retain else self.graphs.pop(graph)
         for leaf in inputs:
             leaf.grad = None
@@ -165,12 +191,18 @@ class Resident:
     def zero_grad(self, set_to_none: bool) -> None:
         self.module.zero_grad(set_to_none)
 
-    def clip_grad_norm(self, max_norm: float, norm_type: float, local: list[Tensor]) -> Tensor:
-        """`local` holds the norm of the trainer's gradients, if it has any."""
-        weights = list(self.module.parameters())
-        gradients = [weight.grad for weight in weights if weight.grad is not None]
-        total: Tensor = nn.utils.get_total_norm(gradients + local, norm_type)
-        nn.utils.clip_grads_with_norm_(weights, max_norm, total)
+    def grad_norm(self, norm_type: float, others: list[Tensor]) -> Tensor:
+        """`others` holds the norms of gradients that are elsewhere."""
+        gradients = [weight.grad for weight in self.module.parameters() if weight.grad is not None]
+        total: Tensor = nn.utils.get_total_norm(gradients + others, norm_type)
+        return total
+
+    def clip_with_norm(self, max_norm: float, total: Tensor) -> None:
+        nn.utils.clip_grads_with_norm_(list(self.module.parameters()), max_norm, total)
+
+    def clip_grad_norm(self, max_norm: float, norm_type: float, others: list[Tensor]) -> Tensor:
+        total = self.grad_norm(norm_type, others)
+        self.clip_with_norm(max_norm, total)
         return total
 
     # Optimizers
@@ -229,7 +261,7 @@ here = Resident()
 
 def serve(errands: list[tuple[int, Errand]], name: str, args: tuple[Any, ...]) -> tuple[Any, float]:
     """Runs the numbered errands that are new, then the call. Its result, and the seconds taken."""
-    started = time.perf_counter()
+    started, here.current_graph = time.perf_counter(), None
     for number, (errand, arguments) in errands:
         if number > here.last_errand:
             here.last_errand = number

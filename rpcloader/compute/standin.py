@@ -6,6 +6,7 @@ parameters. What they did to this one is passed on to the node with the next cal
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import nn
@@ -18,12 +19,17 @@ _MARK = -1e-30
 
 
 class StandIn:
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, dtype: torch.dtype, requires_grad: bool) -> None:
         with torch.inference_mode(False):
             self.parameter = nn.Parameter(torch.zeros(1, dtype=dtype, device="cpu"))
+        hook: Any = self.parameter.register_hook  # torch leaves it untyped.
+        hook(self._keep_out)
+        self.parameter.requires_grad_(requires_grad)
+        # The set_to_none of a zero_grad() that has been seen and not yet passed on.
+        self._zeroed: bool | None = None
         # As the node was last told.
         self._dtype = dtype
-        self._requires_grad: bool | None = True
+        self._requires_grad: bool | None = requires_grad
         self._mark()
 
     def resend_requires_grad(self) -> None:
@@ -37,9 +43,23 @@ class StandIn:
         if parameter.requires_grad is not self._requires_grad:
             yield "requires_grad", (parameter.requires_grad,)
             self._requires_grad = parameter.requires_grad
-        if parameter.grad is None or _is_plain_zero(parameter.grad.item()):
-            yield "zero_grad", (parameter.grad is None,)
+        self._note_zeroing()
+        if self._zeroed is not None:
+            yield "zero_grad", (self._zeroed,)
+            self._zeroed = None
+
+    def _note_zeroing(self) -> None:
+        gradient = self.parameter.grad
+        if gradient is None or _is_plain_zero(gradient.item()):
+            self._zeroed = self._zeroed or gradient is None
             self._mark()
+
+    def _keep_out(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        """A penalty on all parameters gives it a gradient, which would hide or fake a zeroing."""
+        if gradient is None:
+            return None
+        self._note_zeroing()
+        return torch.full_like(gradient, -0.0)
 
     def _mark(self) -> None:
         with torch.inference_mode(False):

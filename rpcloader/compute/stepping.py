@@ -65,6 +65,8 @@ class Stepper:
 
     def _step(self) -> None:
         try:
+            if self._device.type == "cuda" and self._device.index is not None:
+                torch.cuda.set_device(self._device)  # A new thread starts on the first GPU.
             self.optimizer.step(self._closure)
         except BaseException as error:
             self._error = error

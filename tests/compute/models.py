@@ -55,6 +55,21 @@ class Calling(nn.Module):
         return self.fn(self, *args)
 
 
+class Versioned(nn.Module):
+    """Converts checkpoints of its first version, as torch's norm layers do."""
+
+    _version = 2
+
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(1))
+
+    def _load_from_state_dict(self, state, prefix, metadata, *rest):
+        if metadata.get("version", 1) < 2:
+            state[prefix + "scale"] = state[prefix + "scale"] * 100
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+
 def gradients(module):
     return {name: weight.grad for name, weight in module.named_parameters()}
 

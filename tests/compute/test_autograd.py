@@ -1,9 +1,13 @@
 import gc
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
+from torch.nn.utils.rnn import pack_sequence
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -74,6 +78,10 @@ def checkpointed(module, x):
     checkpoint(lambda x: module(x.sin()).square(), x, use_reentrant=False).sum().backward()
 
 
+def compiled(module, x):
+    torch.compile(lambda x: module(x.sin()).square().sum().backward(), backend="eager")(x)
+
+
 def autocast(module, x):
     with torch.autocast("cpu", torch.bfloat16):
         output = module(x)
@@ -94,6 +102,7 @@ def autocast(module, x):
         for_the_parameters_alone,
         output_changed_in_place,
         checkpointed,
+        pytest.param(compiled, marks=pytest.mark.filterwarnings("ignore:The .grad attribute")),
         autocast,
     ],
 )
@@ -178,6 +187,74 @@ def test_double_backward_is_refused(twins):
         torch.autograd.grad(twins(mlp())[1](x).sum(), x, create_graph=True)
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`")  # From make_dual.
+def test_forward_mode_is_refused(twins):
+    _, remote = twins(nn.Tanh())
+    with forward_ad.dual_level(), pytest.raises(RpcLoaderError, match="forward-mode"):
+        remote(forward_ad.make_dual(torch.ones(4), torch.ones(4)))
+
+
+def test_a_checkpoint_recomputes_with_the_same_dropout(twins):
+    _, remote = twins(nn.Dropout())
+    for reentrant in (False, True):
+        x = torch.ones(200, requires_grad=True)
+        output = checkpoint(lambda x: remote(x).square(), x, use_reentrant=reentrant)
+        output.sum().backward()
+        assert_close(x.grad, 2 * output.detach())
+
+
+def test_a_gradient_that_cannot_reach_an_earlier_input_is_refused(twins):
+    def remember(self, x):
+        self.state = self.linear(x + getattr(self, "state", 0))
+        return self.state
+
+    _, remote = twins(Calling(remember))
+    remote(torch.ones(4, requires_grad=True))
+    with pytest.raises(RpcLoaderError, match="kept from another call"):
+        remote(torch.ones(4)).sum().backward()
+    remote.run(lambda module: delattr(module, "state"))
+    remote(torch.ones(4, requires_grad=True))
+    with pytest.raises(RpcLoaderError, match="kept from another call"):
+        remote.run(lambda module: module.state.sum().backward())
+
+
+def test_threads_may_differentiate_one_graph(twins):
+    x, both_inside = torch.zeros(4, requires_grad=True), threading.Barrier(2)
+    output = twins(nn.Tanh())[1](x)
+
+    def meet(*_):
+        both_inside.wait(30)
+
+    def gradient(scale):
+        return torch.autograd.grad(output, x, torch.full((4,), scale), retain_graph=True)[0]
+
+    output.grad_fn.register_hook(meet)
+    with ThreadPoolExecutor(2) as threads:
+        assert [g.tolist() for g in threads.map(gradient, [1.0, 2.0])] == [[1] * 4, [2] * 4]
+
+
+def test_run_obeys_the_modes_and_its_results_are_cut_from_the_graph(twins):
+    def modes(_):
+        inference = torch.is_inference_mode_enabled()
+        return torch.is_grad_enabled(), inference, torch.is_autocast_enabled("cpu")
+
+    _, remote = twins(nn.Linear(4, 4))
+    output, weight = remote.run(lambda m, x: (Box(m(x)), m.weight), torch.ones(4))
+    assert not output.content.requires_grad
+    assert type(weight) is nn.Parameter and weight.requires_grad
+    assert remote.run(modes) == (True, False, False)
+    with torch.no_grad(), torch.autocast("cpu"):
+        assert remote.run(modes) == (False, False, True)
+    with torch.inference_mode():
+        assert remote.run(modes) == (False, True, False)
+
+
+def test_a_packed_sequences_batch_sizes_stay_on_the_cpu(pool):
+    forward = Calling(lambda self, packed: (packed.data.is_meta, packed.batch_sizes.tolist()))
+    remote = RemoteModule(pool, forward, device="meta")
+    assert remote(pack_sequence([torch.ones(2, 4), torch.ones(1, 4)])) == (True, [2, 1])
+
+
 def test_weights_changed_before_the_backward_are_noticed(twins):
     _, remote = twins(nn.Linear(4, 4))
     output = remote(torch.randn(5, 4, requires_grad=True))
@@ -235,3 +312,10 @@ def test_on_a_gpu(pool, home):
     assert_close(plain(remote, there), plain(local, here).to(home), **loose)
     assert_close(there.grad, here.grad.to(home), **loose)
     assert_close(remote.run(gradients), gradients(local), **loose)
+
+    dropout = RemoteModule(pool, nn.Dropout, device="cuda")
+    x = torch.ones(200, device=home, requires_grad=True)
+    output = checkpoint(lambda x: dropout(x).square(), x, use_reentrant=False)
+    output.sum().backward()
+    assert_close(x.grad, 2 * output.detach())
+    assert not torch.equal(dropout(x), dropout(x))

@@ -2,6 +2,7 @@ import copy
 import importlib
 import pickle
 import random
+import signal
 import sys
 import threading
 import warnings
@@ -13,7 +14,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from rpcloader import RemoteModule, RpcLoaderError, WorkerPool
-from tests.compute.models import Calling, gradients, mlp
+from tests.compute.models import Calling, Versioned, gradients, hold, holders, mlp
+from tests.nodes import wait_until
 
 
 def test_a_seed_gives_the_weights_that_it_gives_locally(pool):
@@ -35,6 +37,20 @@ def test_dropout_differs_between_modules_and_from_the_trainers(pool):
     one, two = RemoteModule(pool, nn.Dropout), RemoteModule(pool, nn.Dropout)
     masks = [one(x), one(x), two(x), nn.Dropout()(x)]
     assert len({tuple(mask.tolist()) for mask in masks}) == 4
+
+
+def test_only_a_forward_that_draws_moves_the_trainers_generator(twins):
+    _, remote = twins(Calling(lambda self, draw: torch.rand(4) if draw else None))
+    before, noise = torch.get_rng_state(), set()
+    for _ in range(2):
+        remote(False)
+        noise.add(remote.run(lambda _: torch.rand(1).item()))
+    assert torch.equal(torch.get_rng_state(), before) and len(noise) == 2
+    first = remote(True)
+    with ThreadPoolExecutor(4) as threads:
+        assert len({tuple(draw.tolist()) for draw in threads.map(remote, [True] * 8)}) == 8
+    torch.set_rng_state(before)
+    assert torch.equal(remote(True), first)
 
 
 def test_bad_arguments(pool):
@@ -126,6 +142,36 @@ def test_clipping_by_the_joint_norm(twins, norm_type):
     assert_close(remote.run(gradients), gradients(local))
 
 
+def test_clipping_covers_another_remote_module(twins):
+    whole, split = (nn.Sequential(*both) for both in zip(twins(mlp()), twins(mlp()), strict=True))
+    x = torch.randn(5, 4)
+    for model in (whole, split):
+        model(x).square().sum().backward()
+    total = split[1].clip_grad_norm_(0.1, together_with=split.parameters())
+    assert_close(total, nn.utils.clip_grad_norm_(whole.parameters(), 0.1))
+    assert_close([part.run(gradients) for part in split], [gradients(part) for part in whole])
+
+
+def test_a_penalty_on_all_parameters_neither_hides_nor_fakes_zeroing(twins):
+    def penalize(module, penalty):
+        sum(penalty(weight).sum() for weight in module.parameters()).backward()
+
+    _, remote = twins(nn.Linear(4, 4, dtype=torch.float16))
+    x = torch.ones(4, dtype=torch.float16)
+    remote(x).sum().backward()
+    penalize(remote, torch.square)
+    assert remote.run(gradients)["bias"].tolist() == [1] * 4
+    remote.zero_grad()
+    penalize(remote, torch.exp)
+    assert remote.run(gradients)["bias"] is None
+
+
+def test_a_parent_thaws_a_module_that_was_built_frozen(twins):
+    _, remote = twins(nn.Linear(4, 4).requires_grad_(False))
+    nn.Sequential(remote).requires_grad_()
+    assert remote(torch.ones(4)).requires_grad
+
+
 def test_freezing_and_thawing(twins):
     def trainable(module):
         return [weight.requires_grad for weight in module.parameters()]
@@ -178,6 +224,16 @@ def test_state_dicts_through_a_parent_report_keys_as_torch_does(twins):
         split.load_state_dict({"body.0.bias": torch.ones(3)}, strict=False)
 
 
+def test_state_dicts_keep_the_layers_versions(twins):
+    local, remote = twins(nn.Sequential(Versioned()))
+    whole, split = nn.Sequential(local), nn.Sequential(remote)
+    for source, target in ((split, whole), (whole, split), (split, split), (local, remote)):
+        target.load_state_dict(source.state_dict())
+        assert [value.item() for value in target.state_dict().values()] == [1]
+    split.load_state_dict(dict(whole.state_dict()))  # With no versions, it counts as old.
+    assert remote.state_dict()["0.scale"] == 100
+
+
 def test_loading_with_assign_keeps_zero_grad_working(twins):
     local, remote = twins(nn.Linear(4, 4))
     remote.load_state_dict(local.state_dict(), assign=True)
@@ -207,6 +263,14 @@ def test_an_exception_keeps_its_type_and_leaves_the_module_usable(twins):
     assert remote("known") == 1
 
 
+def test_a_result_that_cannot_travel_is_named(twins):
+    _, remote = twins(Calling(lambda self: {"guard": threading.Lock()}))
+    for call in (remote, lambda: remote.run(lambda module: module())):
+        with pytest.raises(TypeError, match="lock") as caught:
+            call()
+        assert "result['guard']" in caught.value.__notes__[0]
+
+
 def test_code_imported_later_is_sent(twins, tmp_path, monkeypatch):
     _, remote = twins(nn.Linear(4, 7))
     (tmp_path / "latecomer.py").write_text("def width(module):\n    return module.out_features\n")
@@ -224,6 +288,28 @@ def test_threads_may_share_a_module(twins):
         list(threads.map(lambda x: remote(x).square().sum().backward(), inputs))
     local(torch.stack(inputs)).square().sum().backward()
     assert_close(remote.run(gradients), gradients(local))
+
+
+def test_a_signal_handler_that_calls_in_gets_an_error_not_a_hang(twins, tmp_path):
+    started, gate = tmp_path / "started", tmp_path / "gate"
+    _, remote = twins(Calling(lambda self: hold(started, gate)))
+
+    def save(*_):
+        gate.touch()
+        with pytest.raises(RpcLoaderError, match="signal handler"):
+            remote.state_dict()
+
+    def send():
+        wait_until(lambda: holders(started))
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+
+    previous = signal.signal(signal.SIGUSR1, save)
+    try:
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(send)
+            assert remote() == "a"
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
 
 
 def test_stats_give_each_calls_time_and_bytes(twins):

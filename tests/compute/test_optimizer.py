@@ -1,5 +1,6 @@
 import copy
 import io
+import warnings
 
 import pytest
 import torch
@@ -174,4 +175,22 @@ def test_a_local_optimizer_alone_draws_one_warning(pool):
     model = nn.Sequential(nn.Linear(4, 4), RemoteModule(pool, mlp)).double()
     with pytest.warns(RpcLoaderWarning, match="not being trained") as caught:
         train(model, [torch.optim.SGD(model.parameters(), lr=0.1)])
+    assert len(caught) == 1
+
+
+def test_a_step_whose_gradients_a_local_optimizer_zeroed_draws_one_warning(pair):
+    def step_and_zero(*optimizers):
+        for _ in range(2):
+            loss_of(pair[1]).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+
+    here, there = torch.optim.SGD(pair[1].parameters()), pair[1].optimizer(torch.optim.SGD)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        step_and_zero(there, here)
+        there.step()
+    with pytest.warns(RpcLoaderWarning, match="zeroed before its step") as caught:
+        step_and_zero(here, there)
     assert len(caught) == 1
