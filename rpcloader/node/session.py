@@ -182,6 +182,7 @@ class Session:
     def finished(self, work: Work, done: commands.Done, region: Region | None) -> None:
         ready, tally = done.ready, self._node.tally
         del self._work[ready.attempt]
+        ready.timing.rivals = self._node.slots.rivals(self.share)
         tally.batches += ready.timing.samples > 0
         tally.samples += ready.timing.samples
         self.samples += ready.timing.samples

@@ -128,6 +128,17 @@ class Slots:
     def release(self, claim: Claim) -> None:
         self._hold(claim, 0)
 
+    def rivals(self, trainer: Share) -> int:
+        """How many other trainers have work that waits for nothing but a slot."""
+        return len(
+            {
+                queue.trainer
+                for queue in self._waiting
+                if queue.trainer is not trainer
+                and any(self._has_room(next(iter(q))) for q in (queue.pooled, queue.in_lanes) if q)
+            }
+        )
+
     def next_deadline(self, now: float) -> float | None:
         """When a job will next have been shut out for too long."""
         deadlines = (

@@ -12,6 +12,7 @@ Bottleneck = Literal["trainer", "cpu", "storage", "network", "unknown"]
 _TOLERABLE_WAIT_SHARE = 0.1
 _HARDLY_BUSY_SHARE = 0.4
 _MAX_TOLD_GROWTH = 20
+_NEARLY = 0.99
 # Nodes get work in turn, so one that sends nothing for this many batches per worker is away.
 _ABSENT_AFTER_ROUNDS = 2
 
@@ -30,6 +31,8 @@ class _NodeTotals:
     pack_s: float = 0.0
     blocked_s: float = 0.0
     transfer_s: float = 0.0
+    # Other trainers' work meanwhile, given that a node shares its workers evenly.
+    rivals_work_s: float = 0.0
     # When work on its first batch began, and when its latest was delivered.
     first: _Moment | None = None
     last: _Moment = field(default=_Moment(0, 0.0))
@@ -86,6 +89,7 @@ class Recorder:
         node.pack_s += timing.pack_s
         node.blocked_s += timing.blocked_s
         node.transfer_s += arrival.transfer_s
+        node.rivals_work_s += timing.total_s * timing.rivals
 
     def stays(self) -> dict[str, _Stay]:
         """Each node's time in the pool. It is not idle before it has joined or once it has left."""
@@ -160,13 +164,14 @@ def _judge(totals: Recorder) -> tuple[Bottleneck, str]:
     stays, streams = totals.stays().values(), totals.streams or math.inf
     capacity_s = sum(stay.seconds * stay.node.workers for stay in stays)
     work_s = sum(node.work_s for node in nodes)
-    busy_share = work_s / min(capacity_s, streams * totals.elapsed_s)
+    all_work_s = work_s + sum(node.rivals_work_s for node in nodes)
+    workers_share, streams_share = all_work_s / capacity_s, work_s / streams / totals.elapsed_s
+    busy_share = max(workers_share, streams_share)
     link_share = max(stay.share(stay.node.transfer_s) for stay in stays)
     if max(busy_share, link_share) < _HARDLY_BUSY_SHARE:
         return "trainer", (
             "Bound by the trainer's cost per batch, or by round trips: workers and links are "
-            "mostly idle. Use larger batches, or raise prefetch_factor or lookahead if set. If "
-            "other ranks or jobs share the nodes, see whether `rpcloader status` shows them busy."
+            "mostly idle. Use larger batches, or raise prefetch_factor or lookahead if set."
         )
     if link_share > busy_share:
         rate = totals.wire_bytes * 8 / totals.elapsed_s / 1e9
@@ -179,10 +184,12 @@ def _judge(totals: Recorder) -> tuple[Bottleneck, str]:
             "Bound by storage: workers mostly wait rather than compute. Use faster or local "
             "storage, or more --workers than CPUs."
         )
-    present = sum(stay.node.workers for stay in stays if not stay.has_ended)
-    workers = int(min(present, streams))
-    unit = "streams (num_workers)" if streams <= present else "workers"
-    useful_s = work_s / max(1.0, busy_share)
+    if totals.streams and streams_share >= workers_share * _NEARLY:
+        workers, unit, useful_s = totals.streams, "streams (num_workers)", work_s
+    else:
+        workers = sum(stay.node.workers for stay in stays if not stay.has_ended)
+        unit, useful_s = "workers", all_work_s
+    useful_s /= max(1.0, busy_share)
     growth = useful_s / max(totals.elapsed_s - totals.wait_s, 1e-9) / workers
     needed = (
         f"over {workers * _MAX_TOLD_GROWTH}"

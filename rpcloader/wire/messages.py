@@ -66,6 +66,8 @@ class Timing(Record):
     pack_s: float = 0.0
     # The part of the above spent neither on a CPU nor waiting for one.
     blocked_s: float = 0.0
+    # Other trainers that were waiting for the node's workers when this one finished.
+    rivals: Size = 0
 
     @property
     def total_s(self) -> float:

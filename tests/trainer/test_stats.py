@@ -2,7 +2,9 @@
 
 import json
 import pickle
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 from rpcloader import RemoteDataLoader, WorkerPool
 from tests.relay import Relay
@@ -30,6 +32,21 @@ def test_bound_by_the_trainer(node):
 def test_bound_by_cpus(node):
     stats = stats_of(Numbers(40, hook=burn), node, step_s=0.003)
     assert stats.bottleneck == "cpu" and "more workers would end the wait" in stats.verdict
+
+
+def test_workers_that_are_busy_for_other_trainers_are_not_idle(node):
+    together = threading.Barrier(4)
+
+    def train(_):
+        with WorkerPool(node) as pool:
+            loader = RemoteDataLoader(Numbers(12, hook=burn), workers=pool, persistent_workers=True)
+            next(iter(loader))
+            together.wait(60)
+            list(loader)
+            return loader.stats().bottleneck
+
+    with ThreadPoolExecutor(together.parties) as threads:
+        assert set(threads.map(train, range(together.parties))) == {"cpu"}
 
 
 def test_bound_by_storage(node):
