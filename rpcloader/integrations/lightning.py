@@ -1,15 +1,213 @@
-"""Lightning reads one batch ahead of a loader with no length, and saves its state after that."""
+"""Keeps a loader's state in step with Lightning's fit loop, which it finds on the call stack.
+
+Lightning has no public way to tell where that loop stands, so this reads its private attributes.
+Where one is missing it warns, and the loader saves and resumes as it does in any other loop.
+"""
 
 import sys
 import traceback
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, RandomSampler
+
+from rpcloader.trainer import generators, state
+from rpcloader.trainer.notices import warn_user
+from rpcloader.trainer.state import State
+from rpcloader.trainer.timeline import Loader, Timeline, samplers_of
+
+Start = Callable[[], Iterator[Any]]
 
 
-def holds_untrained_batch() -> bool:
-    """Whether the caller is Lightning's fit loop, checkpointing with such a batch in hand."""
+def _calling_fit_loop() -> tuple[Any, str]:
+    """Also the name of its method that is running."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_globals.get("__name__", "").endswith(".loops.fit_loop"):
-            fetcher = getattr(frame.f_locals.get("self"), "_data_fetcher", None)
-            return frame.f_code.co_name == "on_save_checkpoint" and bool(
-                getattr(fetcher, "batches", None)
-            )
-    return False
+        module = frame.f_globals.get("__name__") or ""
+        if module.endswith(".loops.fit_loop") and "self" in frame.f_locals:
+            return frame.f_locals["self"], frame.f_code.co_name
+    return None, ""
+
+
+def _warn_unsupported(error: Exception) -> None:
+    warn_user(
+        f"rpcloader does not know this version of Lightning's fit loop ({error}). A run that "
+        "resumes from its checkpoints may repeat or skip batches. Use Lightning 2.6."
+    )
+
+
+def save(loader: Loader, timeline: Timeline) -> State:
+    loop, method = _calling_fit_loop()
+    if method != "on_save_checkpoint" or timeline.loaded:
+        return timeline.save(loader)
+    try:
+        progress = loop.epoch_loop.batch_progress
+        # It reads one batch ahead of a loader with no length, and redoes a step that it was in.
+        read_ahead = bool(getattr(loop._data_fetcher, "batches", None))
+        in_step = progress.current.ready > progress.current.processed
+        untrained = read_ahead or in_step
+        epoch_is_over = progress.is_last_batch and not untrained
+        validation = _validation_loaders(loop)
+        skipped = sum(map(_seeds_drawn_by, validation)) if _is_about_to_validate(loop) else 0
+    except (AttributeError, TypeError) as error:
+        _warn_unsupported(error)
+        return timeline.save(loader)
+    if read_ahead and in_step:
+        warn_user(
+            "this checkpoint is from the middle of a step, on a loader with no length, so a run "
+            "that resumes from it skips that step's batch. Save when the step has ended."
+        )
+    saved = timeline.save(loader, before_last_batch=untrained)
+    # A resumed run leaves that validation out.
+    states = saved["generators"]
+    states["torch"] = generators.after_seed_draws(states["torch"], skipped)
+    saved["last_step"] = None  # The loop itself shows in which epoch it resumes.
+    saved["persistent_validation"] = any(map(_keeps_its_seed, validation))
+    return state.end_epoch(saved) if epoch_is_over else saved
+
+
+def _validation_loaders(loop: Any) -> list[Any]:
+    combined = loop.epoch_loop.val_loop._combined_loader
+    # Before the first validation they may not exist yet. One plain loader is the likeliest.
+    return [DataLoader([])] if combined is None else list(combined.flattened)  # type: ignore[arg-type]
+
+
+def _is_about_to_validate(loop: Any) -> bool:
+    steps = loop.epoch_loop.batch_progress.total
+    at_batch_end = steps.completed < steps.processed and loop._data_fetcher is not None
+    return bool(at_batch_end and loop.epoch_loop._should_check_val_fx(loop._data_fetcher))
+
+
+def _keeps_its_seed(loader: object) -> bool:
+    return isinstance(loader, DataLoader) and loader.persistent_workers and not loader.generator
+
+
+def _seeds_drawn_by(loader: object) -> int:
+    """From the global generator, in one pass."""
+    if not isinstance(loader, DataLoader):
+        return 0
+    shuffles = isinstance(loader.sampler, RandomSampler) and not loader.sampler.generator
+    return shuffles + (not loader.generator and not loader.persistent_workers)
+
+
+def resume(loader: Loader, timeline: Timeline, start: Start) -> Iterator[Any] | None:
+    """The iterator for a fit loop that is resuming, or None to start an epoch as usual."""
+    loop, method = _calling_fit_loop()
+    if loop is None:
+        return None
+    try:
+        loaders = list(loop._combined_loader.flattened) if loop._combined_loader is not None else []
+        if not any(loader is known for known in loaders):
+            return None
+        restarting = loop.restarting
+        left_out = None if restarting else _take_state(loop, loader, loaders)
+        progress = loop.epoch_loop.batch_progress
+        # After an epoch's last step is completed, it comes back to close that epoch.
+        closing = progress.is_last_batch and progress.total.completed == progress.total.ready
+        epochs = loop.epoch_progress.total
+        renumbered = restarting and epochs.processed == epochs.ready
+        checks_sanity = not restarting and loop.trainer.num_sanity_val_steps
+    except (AttributeError, TypeError) as error:
+        if getattr(getattr(loop, "trainer", None), "ckpt_path", True):
+            _warn_unsupported(error)
+        return None
+    if left_out:
+        _load_for_next_epoch(loader, timeline, left_out)
+    if not timeline.loaded or method != "setup_data":
+        return None
+    if renumbered and samplers_of(loader).epochal is not None:
+        warn_user(
+            "with max_steps, Lightning skips an epoch number when it resumes from an epoch's end, "
+            "so the sampler's later epochs get other orders than in the unbroken run. For the "
+            "same orders, resume from a checkpoint of ModelCheckpoint(every_n_train_steps=...)."
+        )
+    # A sanity check draws that seed without moving the global generator.
+    if timeline.loaded.get("persistent_validation") and not (checks_sanity or loader.generator):
+        warn_user(
+            "a validation loader with persistent_workers=True draws a seed from torch's global "
+            "generator after a resume, so later epochs may get other shuffles and augmentations "
+            "than in the unbroken run. Give that loader a `generator`."
+        )
+    if restarting and closing and not state.is_mid_epoch(timeline.loaded):
+        timeline.restore_generators(loader)
+        return iter(())
+
+    def start_late() -> Iterator[Any]:
+        # When max_steps ends an epoch early, Lightning gives its rest the next number.
+        timeline.announce_loaded_epoch(loader)
+        return start()
+
+    return _LateStart(start_late, _waiting.setdefault(loop, []), restarting)
+
+
+def _take_state(loop: Any, loader: Loader, loaders: list[Any]) -> State | None:
+    """Lightning loads no state from a checkpoint that it saved at an epoch's end."""
+    states = list(loop._combined_loader_states_to_load)
+    stateful = [x for x in loaders if hasattr(x, "state_dict") and hasattr(x, "load_state_dict")]
+    places = [place for place, known in enumerate(stateful) if known is loader]
+    if not any(states) or not places:
+        return None
+    if len(states) != len(stateful):
+        _warn_starts_afresh(f"it has {len(states)} loaders' states, for {len(stateful)} loaders.")
+        loop._combined_loader_states_to_load = []
+        return None
+    taken: State = states[places[0]]
+    states[places[0]] = {}
+    loop._combined_loader_states_to_load = states
+    return taken
+
+
+def _load_for_next_epoch(loader: Loader, timeline: Timeline, saved: State) -> None:
+    try:
+        timeline.load(loader, state.end_epoch(state.checked(saved)))
+    except ValueError as error:
+        # Lightning lets a run change its loaders between epochs, so this is no error.
+        _warn_starts_afresh(str(error))
+    else:
+        timeline.restore_generators(loader)
+
+
+def _warn_starts_afresh(reason: str) -> None:
+    warn_user(
+        "the checkpoint is not for this loader, which starts from its first epoch and may repeat "
+        f"that epoch's order and augmentations: {reason}"
+    )
+
+
+class _LateStart(Iterator[Any]):
+    """Starts the epoch at its first read.
+
+    On a resume Lightning calls iter() early: before set_epoch and the epoch's hooks, and before
+    it starts a validation that it then drops. The unbroken run called it after those.
+    """
+
+    def __init__(
+        self, start: Start, group: "list[weakref.ref[_LateStart]]", restarting: bool
+    ) -> None:
+        self._start, self._group, self._restarting = start, group, restarting
+        self._iterator: Iterator[Any] | None = None
+        self._after_early_read: torch.Tensor | None = None
+        group.append(weakref.ref(self))
+
+    def __next__(self) -> Any:
+        # Combined loaders all start, in their order, before any of them is read.
+        while self._group:
+            if member := self._group[0]():
+                member._iterator = member._start()
+            del self._group[0]
+        assert self._iterator is not None
+        if self._after_early_read is not None:
+            torch.set_rng_state(self._after_early_read)  # Undoes the dropped validation's draw.
+            self._after_early_read = None
+        batch = next(self._iterator)
+        if self._restarting and _calling_fit_loop()[1] == "setup_data":
+            self._after_early_read = torch.get_rng_state()
+        self._restarting = False
+        return batch
+
+
+# By fit loop.
+_waiting: weakref.WeakKeyDictionary[Any, list[weakref.ref[_LateStart]]] = (
+    weakref.WeakKeyDictionary()
+)

@@ -40,10 +40,28 @@ class Generators:
             if generator.initial_seed() != earlier_seeds.get(name) or _is_fresh(generator)
         }
 
+    def rewound(self, earlier_seeds: dict[str, int], earlier: States) -> bool:
+        """Whether one that had been drawn from has just been given the same seed again."""
+        return any(
+            generator.initial_seed() == earlier_seeds.get(name)
+            and _is_fresh(generator)
+            and not torch.equal(generator.get_state(), earlier[name].cpu())
+            for name, generator in {"torch": torch.default_generator, **self._own}.items()
+            if name in earlier
+        )
+
 
 def _is_fresh(generator: torch.Generator) -> bool:
     fresh = torch.Generator(generator.device).manual_seed(generator.initial_seed())
     return torch.equal(fresh.get_state(), generator.get_state())
+
+
+def after_seed_draws(state: torch.Tensor, count: int) -> torch.Tensor:
+    """A torch generator's state once loaders and samplers have drawn that many seeds from it."""
+    generator = torch.Generator().set_state(state)
+    for _ in range(count):
+        torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator)
+    return generator.get_state()
 
 
 def only(states: States, names: set[str]) -> States:

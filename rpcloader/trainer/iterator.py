@@ -24,6 +24,25 @@ class Epoch(Protocol):
     def close(self) -> None: ...
 
 
+class EmptyEpoch:
+    """What is left of an epoch after its last step."""
+
+    inbox: Inbox | None = None
+
+    def next_ready(self) -> Task | None:
+        return None
+
+    def next_if_ready(self) -> Task | None:
+        return None
+
+    def commit(self, task: Task) -> None: ...
+
+    def describe(self, task: Task) -> str:
+        return "no batch"
+
+    def close(self) -> None: ...
+
+
 class _Named:
     """Names a batch only if an error comes to need that."""
 
@@ -42,7 +61,10 @@ class LoaderIterator(Iterator[Any]):
         pin: bool,
         recorder: Recorder,
         length: Callable[[], int],
+        on_read: Callable[[bool], None],
     ) -> None:
+        """`on_read` hears of the first read that gets through, and, with True, of the end."""
+        self._on_read, self._unread = on_read, True
         self._epoch, self._feeder, self._pin = epoch, feeder, pin
         self._recorder, self._length = recorder, length
         self._staged: tuple[Task, Staged | Exception] | None = None
@@ -61,6 +83,9 @@ class LoaderIterator(Iterator[Any]):
             raise RpcLoaderError("this iterator's loader has been closed; start a new epoch")
         asked_at, epoch = time.perf_counter(), self._epoch
         task = epoch.next_ready()
+        if self._unread or task is None:
+            self._unread = False
+            self._on_read(task is None)
         if task is None:
             self._exhausted = True
             self.close()

@@ -3,16 +3,16 @@
 import copy
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
-from rpcloader.integrations.lightning import holds_untrained_batch
+from rpcloader.integrations import lightning
 from rpcloader.integrations.triggers import hook_frameworks
 from rpcloader.trainer import devices
 from rpcloader.trainer.devices import Feeder
-from rpcloader.trainer.iterator import LoaderIterator
+from rpcloader.trainer.iterator import EmptyEpoch, LoaderIterator
 from rpcloader.trainer.notices import warn_user
 from rpcloader.trainer.pool import WorkerPool, Workers
 from rpcloader.trainer.service import Service
@@ -106,9 +106,18 @@ class RemoteDataLoader(DataLoader[Sample]):
         self._warned_of_one_stream = False
 
     def __iter__(self) -> LoaderIterator:  # type: ignore[override]
+        stand_in = lightning.resume(self, self._timeline, self._iterate)
+        return self._iterate() if stand_in is None else cast(LoaderIterator, stand_in)
+
+    def _iterate(self) -> LoaderIterator:
         feeder = Feeder(
             None if self.device is None else torch.device(self.device), self.device_transform
         )
+        if self._timeline.reopens_finished_epoch(self):
+            on_read = self._timeline.read_listener(self, empty=True)
+            return LoaderIterator(
+                EmptyEpoch(), feeder, False, self._recorder, self.__len__, on_read
+            )
         allocator = None
         if self.pin_memory or feeder.works_ahead:
             allocator = devices.pinned_allocator(self.pin_memory, feeder.cuda_index)
@@ -137,13 +146,14 @@ class RemoteDataLoader(DataLoader[Sample]):
         isolated = context is not None and context.get_start_method() != "fork"
         version = self._service.current(serve, self.workers, self.num_workers, isolated)
         epoch = self._timeline.start_epoch(self, self.lookahead, version, allocator)
-        iterator = LoaderIterator(epoch, feeder, pin, self._recorder, self.__len__)
+        on_read = self._timeline.read_listener(self)
+        iterator = LoaderIterator(epoch, feeder, pin, self._recorder, self.__len__, on_read)
         self._iterators.add(iterator)
         return iterator
 
     def state_dict(self) -> dict[str, Any]:
         """Where the run stands, counting delivered batches. It loads under `weights_only=True`."""
-        return self._timeline.save(self, before_last_batch=holds_untrained_batch())
+        return lightning.save(self, self._timeline)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """The next `iter()` goes on from there. Raises ValueError if the state doesn't fit."""

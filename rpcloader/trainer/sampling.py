@@ -6,9 +6,10 @@ epoch's start, or from a stateful sampler's latest snapshot. A checksum proves t
 
 import copy
 import pickle
+import re
 import zlib
 from array import array
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -18,7 +19,10 @@ import numpy as np
 
 from rpcloader.errors import RpcLoaderError
 from rpcloader.trainer import generators
+from rpcloader.trainer.dataset import remote_of
 from rpcloader.trainer.generators import Generators, States
+from rpcloader.trainer.notices import warn_user
+from rpcloader.trainer.recipe import Handle
 from rpcloader.wire.codec import Packed
 
 # Larger sampler states are snapshotted less often, to cost about this much a batch.
@@ -68,6 +72,10 @@ def from_plain(value: Any) -> Any:
     return type(value)(map(from_plain, value)) if type(value) in (list, tuple) else value
 
 
+def _is_epochal(holder: object) -> bool:
+    return hasattr(holder, "set_epoch") and isinstance(getattr(holder, "epoch", None), int)
+
+
 class Samplers:
     """A loader's index sampler, and the samplers inside it."""
 
@@ -84,14 +92,7 @@ class Samplers:
         ]
         self.generators = Generators([loader, *self.all])
         # The one that a training loop calls set_epoch on, if any.
-        self.epochal: Any = next(
-            (
-                sampler
-                for sampler in self.all
-                if hasattr(sampler, "set_epoch") and type(getattr(sampler, "epoch", None)) is int
-            ),
-            None,
-        )
+        self.epochal: Any = next(filter(_is_epochal, self.all), None)
 
     @property
     def epoch(self) -> int | None:
@@ -103,6 +104,74 @@ class Samplers:
     def load(self, states: list[Any]) -> None:
         for sampler, state in zip(self.stateful, states, strict=True):
             sampler.load_state_dict(from_plain(state))
+
+
+class EpochNumbers:
+    """What the loop gives to set_epoch, which shows whether it has resumed in the saved epoch."""
+
+    def __init__(self) -> None:
+        self._earlier_calls: Counter[str] = Counter()
+
+    def take(self, samplers: Samplers, dataset: object) -> dict[str, Any]:
+        """Those of an epoch that is starting."""
+        numbers = self._current(samplers, dataset)
+        if isinstance(dataset, Handle):
+            self._earlier_calls = remote_of(dataset).changes.copy()
+        return numbers
+
+    def _current(self, samplers: Samplers, dataset: object) -> dict[str, Any]:
+        holders = _holders(samplers, dataset).items()
+        numbers: dict[str, Any] = {name: int(h.epoch) for name, h in holders if h.epoch >= 0}
+        if isinstance(dataset, Handle):
+            # The call stands for the number, since reading that would wait for a node.
+            for call in remote_of(dataset).changes - self._earlier_calls:
+                if re.search(r"\bset_epoch\b.*\d", call):
+                    numbers["dataset"] = call
+        return numbers
+
+    @staticmethod
+    def watch(saved: dict[str, Any], samplers: Samplers, dataset: object) -> None:
+        """0 is also the default. False works as 0 does, and set_epoch(0) visibly replaces it."""
+        for name, holder in _holders(samplers, dataset).items():
+            if saved.get(name) == 0 and _attributes(holder).get("epoch") == 0:
+                holder.epoch = False
+
+    @staticmethod
+    def unwatch(samplers: Samplers, dataset: object) -> set[str]:
+        """Returns those whose set_epoch has not been called since `watch`."""
+        holders = _holders(samplers, dataset)
+        silent = {name for name, holder in holders.items() if holder.epoch is False}
+        for name in silent:
+            holders[name].epoch = 0
+        return silent
+
+    def repeat(self, saved: dict[str, Any], samplers: Samplers, dataset: object) -> bool:
+        silent = self.unwatch(samplers, dataset)
+        numbers = self._current(samplers, dataset)
+        if not saved or any(numbers.get(name) != number for name, number in saved.items()):
+            return False
+        holders = _holders(samplers, dataset)
+        heard = saved.keys() - silent
+        if any(saved[name] or "epoch" in _attributes(holders[name]) for name in heard):
+            return True
+        warn_user(
+            "the loaded state is from the last step of epoch 0, and nothing shows whether the loop "
+            "has resumed in that epoch or the next. "
+            + ("This pass is the empty rest of epoch 0. " if heard else "This pass is the next. ")
+            + "To go on with epoch 1, call set_epoch(1) after load_state_dict()."
+        )
+        return bool(heard)
+
+
+def _holders(samplers: Samplers, dataset: object) -> dict[str, Any]:
+    holders = {} if samplers.epochal is None else {"sampler": samplers.epochal}
+    if not isinstance(dataset, Handle) and _is_epochal(dataset):
+        holders["dataset"] = dataset
+    return holders
+
+
+def _attributes(holder: object) -> dict[str, Any]:
+    return getattr(holder, "__dict__", {})
 
 
 def plain_snapshot(snapshot: bytes) -> list[Any]:
@@ -203,7 +272,8 @@ class Draws:
         return self.exhausted and self.delivered >= self.drawn
 
     def _checksum_from(self, position: int) -> int:
-        end = max(self.ahead, default=self.delivered - 1) + 1
+        # At least the first batch, or a state with none delivered would pass unchecked.
+        end = max(self.ahead, default=max(self.delivered - 1, 0)) + 1
         offset = self._checksums_from
         return zlib.crc32(self._checksums[position - offset : end - offset].tobytes())
 
@@ -261,6 +331,24 @@ class Draws:
                 "that keeps state of its own state_dict() and load_state_dict()."
             )
         return undelivered
+
+    def replay_abandoned(self, saved: dict[str, Any]) -> None:
+        """Leaves stateful samplers as the saved run did. Their state alone would resume a pass."""
+        samplers, announced = self.samplers, self.samplers.epoch
+        if saved["replay_from"] == saved["drawn"]:
+            warn_user(
+                "the checkpoint is from an epoch that was cut short, and with lookahead=0 a "
+                "stateful sampler may go on with that epoch where the unbroken run began a new one."
+            )
+        self.announce_epoch_of(saved)
+        self.replay(saved, _discard)
+        self.stop()
+        if announced is not None:
+            samplers.epochal.set_epoch(announced)
+
+    def announce_epoch_of(self, saved: dict[str, Any]) -> None:
+        if self.samplers.epochal is not None and saved["sampler_epoch"] is not None:
+            self.samplers.epochal.set_epoch(saved["sampler_epoch"])
 
     def _match_epoch(self, saved_epoch: int | None) -> None:
         epoch = self.samplers.epoch

@@ -11,6 +11,12 @@ Version 1 is a dict of plain values and tensors:
     samplers    between epochs: the states of stateful samplers
     draws       during an epoch of a map-style dataset: see Draws.to_plain
     streams     for an iterable dataset: a cursor for each stream, and whose turn it is
+
+These may be absent:
+
+    last_step   saved after an epoch's last batch, before the loop saw its end: see EpochNumbers
+    abandoned   between epochs: the `draws` of the one before, if it cut a stateful sampler short
+    persistent_validation   whether Lightning had a validation loader with persistent workers
 """
 
 from collections.abc import Mapping
@@ -44,11 +50,24 @@ def is_mid_epoch(state: State) -> bool:
     return state["draws"] is not None or bool(state["streams"] and state["streams"]["under_way"])
 
 
+def end_epoch(state: State) -> State:
+    """The state of a run that leaves the rest of its epoch unread."""
+    if not is_mid_epoch(state):
+        return state
+    draws, streams = state["draws"], state["streams"]
+    return state | {
+        "epoch": state["epoch"] + 1,
+        "draws": None,
+        "abandoned": draws if draws and draws["samplers"] is not None else None,
+        "streams": streams and streams | {"under_way": False},
+    }
+
+
 def fit(
     given: Mapping[str, Any], shape: dict[str, Any], rank: int, world_size: int, samplers: Samplers
 ) -> State:
     """The state as it applies to this loader on this rank. Raises ValueError if it can't."""
-    state = _checked(given)
+    state = checked(given)
     mid_epoch = is_mid_epoch(state)
     for name, ours in shape.items():
         theirs = state["shape"].get(name)
@@ -68,7 +87,7 @@ def fit(
     return _for_other_rank(state, rank, samplers) | {"rank": rank, "world_size": world_size}
 
 
-def _checked(given: Mapping[str, Any]) -> State:
+def checked(given: Mapping[str, Any]) -> State:
     version = given.get("version") if isinstance(given, Mapping) else None
     if isinstance(version, int) and version > VERSION:
         raise ValueError(
@@ -107,6 +126,7 @@ def _for_other_rank(state: State, rank: int, samplers: Samplers) -> State:
         "generators": generators.only(state["generators"], shared),
         "base_seed": state["base_seed"] if draws else None,
         "samplers": None,
+        "abandoned": None,
         "draws": draws,
         "streams": None,
     }

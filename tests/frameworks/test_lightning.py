@@ -1,6 +1,6 @@
 import pytest
 
-from rpcloader import RemoteDataLoader
+from rpcloader import RemoteDataLoader, RpcLoaderWarning
 from tests.frameworks.ranks import TIMEOUT_S, run_ranks
 from tests.frameworks.samples import BATCH
 from tests.frameworks.trace import assert_remote, assert_whole_epochs
@@ -37,7 +37,7 @@ def test_predict(seen):
     assert seen["predictions"] == [trace.indices for trace in seen["predict"]]
 
 
-@pytest.mark.parametrize("checkpoint", ["mid", "last", "second"])
+@pytest.mark.parametrize("checkpoint", ["mid", "last", "second", "epoch end"])
 def test_a_resumed_fit_goes_on_with_the_same_samples(seen, checkpoint):
     assert_remote(*(trace for _, trace in seen[f"resumed {checkpoint}"]))
     for whole, (step, resumed) in zip(seen["fit"], seen[f"resumed {checkpoint}"], strict=True):
@@ -51,6 +51,54 @@ def test_a_stream_resumes_exactly_though_lightning_reads_ahead(alone, kind):
     assert_whole_epochs(whole)
     assert_remote(resumed)
     assert resumed.indices == whole.indices[step * BATCH :]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        *(
+            f"{loader}: {hook}"
+            for loader in ("shuffle", "limit", "stream")
+            for hook in ("last step", "validation end", "epoch end")
+        ),
+        "shuffle: in step",
+        "combined: epoch end",
+        "stateful limit: last step",
+        "stream limit: last step",
+        "max_steps: epoch end",
+    ],
+)
+def test_a_resume_at_an_epochs_boundary_is_exact(alone, case):
+    assert alone[case] == [(True, "")]
+
+
+@pytest.mark.parametrize(
+    ("case", "warning"),
+    [
+        ("renumbered: epoch end", "skips an epoch number"),
+        ("persistent validation: validation end", "Give that loader a `generator`"),
+        ("persistent stream: epoch end", "goes back to where that epoch began"),
+        ("another loader: epoch end", "not for this loader"),
+    ],
+)
+def test_a_resume_that_may_not_be_exact_warns(alone, case, warning):
+    ((_, warned),) = alone[case]
+    assert warning in warned
+
+
+def test_an_unknown_fit_loop_gets_a_warning_and_a_working_loader(nodes):
+    module = {"__name__": "future_lightning.loops.fit_loop"}
+    exec(
+        "def on_save_checkpoint(self, loader): return loader.state_dict()\n"
+        "def setup_data(self, loader): return iter(loader)\n",
+        module,
+    )
+    with RemoteDataLoader(range(3), workers=nodes) as loader:
+        next(iter(loader))
+        with pytest.warns(RpcLoaderWarning, match="this version of Lightning"):
+            loader.load_state_dict(module["on_save_checkpoint"](object(), loader))
+        with pytest.warns(RpcLoaderWarning, match="this version of Lightning"):
+            assert [int(batch) for batch in module["setup_data"](object(), loader)] == [1, 2]
 
 
 def test_seed_everything_with_workers(alone):

@@ -9,8 +9,17 @@ import torch
 from torch.utils import data
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
-from rpcloader import RemoteDataLoader
-from tests.toys import Augmented, Resumable, assert_same, await_file, indices_of, log_line, read_log
+from rpcloader import RemoteDataLoader, RemoteDataset, RpcLoaderWarning
+from tests.toys import (
+    Augmented,
+    Resumable,
+    Sharded,
+    assert_same,
+    await_file,
+    indices_of,
+    log_line,
+    read_log,
+)
 
 LENGTH, BATCH, EPOCHS = 20, 3, 3
 PER_EPOCH = 7
@@ -283,3 +292,95 @@ def test_a_loop_that_seeds_each_epoch_resumes(pool, own, seed_of):
     unbroken = run(loader, 1)
     resumed.load_state_dict(state)
     assert_same(run(resumed, 1), unbroken)
+
+
+class Numbered(Sharded):
+    def __init__(self):
+        super().__init__(4)
+        self.set_epoch(0)
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def sample(self, index):
+        return super().sample(index + 10 * self.epoch)
+
+
+def numbered(pool, kind):
+    """A loader of two batches, and what its loop calls set_epoch on."""
+    if kind == "sampler":
+        sampler = data.DistributedSampler(range(4), 1, 0)
+        return RemoteDataLoader(Augmented(4), 2, sampler=sampler, workers=pool), sampler
+    dataset = Numbered() if kind == "stream" else RemoteDataset(pool, Numbered)
+    return RemoteDataLoader(dataset, 2, num_workers=1, workers=pool), dataset
+
+
+@pytest.mark.parametrize("kind", ["sampler", "stream", "handle"])
+def test_a_state_from_the_last_step_resumes_in_that_epoch_or_the_next(pool, kind):
+    def run(loader, holder, first_epoch, states):
+        for epoch in range(first_epoch, EPOCHS):
+            holder.set_epoch(epoch)
+            for batch in loader:
+                states[epoch] = through_a_file(loader.state_dict())
+                yield batch
+            yield torch.rand(1)  # As a validation would draw.
+
+    states = {}
+    unbroken = list(run(*numbered(pool, kind), 0, states))
+    for epoch in (0, 1):
+        loader, holder = numbered(pool, kind)
+        loader.load_state_dict(states[epoch])
+        assert_same(list(run(loader, holder, epoch, {})), unbroken[3 * epoch + 2 :])
+    loader, holder = numbered(pool, kind)
+    loader.load_state_dict(states[0])
+    holder.set_epoch(1)
+    assert indices_of(loader) == indices_of(unbroken[3:5])
+
+
+def test_a_loop_that_never_calls_set_epoch_goes_on_with_the_next_epoch(pool):
+    loader, _ = numbered(pool, "sampler")
+    first, second = ([loader.state_dict() for _ in loader][-1] for _ in range(2))
+    loader.load_state_dict(second)
+    assert len(list(loader)) == 2
+    loader.load_state_dict(first)
+    with pytest.warns(RpcLoaderWarning, match="last step of epoch 0.*is the next"):
+        assert len(list(loader)) == 2
+    assert type(loader.sampler.epoch) is int
+
+
+def test_seeding_a_finished_epoch_again_warns(pool):
+    loader = new_process(pool, "shuffle", 0)
+    loader.load_state_dict([loader.state_dict() for _ in loader][-1])
+    torch.manual_seed(0)
+    with pytest.warns(RpcLoaderWarning, match="seed again"):
+        iter(loader)
+
+
+@pytest.mark.parametrize("kind", ["shuffle", "own state", "stream"])
+def test_an_unused_iterator_does_not_use_up_the_state(pool, kind):
+    def make(seed):
+        if kind != "stream":
+            return new_process(pool, kind, seed)
+        torch.manual_seed(seed)
+        return RemoteDataLoader(Sharded(LENGTH), BATCH, num_workers=1, workers=pool)
+
+    loader, unbroken, states = make(0), [], {}
+    for step in train(loader):
+        unbroken.append(step)
+        states[len(unbroken)] = loader.state_dict()
+    resumed = make(1)
+    for done in (PER_EPOCH + 2, 2 * PER_EPOCH):
+        resumed.load_state_dict(states[done])
+        iter(resumed)
+        assert_same(list(train(resumed, done // PER_EPOCH)), unbroken[done:])
+
+
+def test_a_refused_first_read_does_not_use_up_the_state(pool):
+    loader = new_process(pool, "distributed", 0)
+    list(islice(train(loader), PER_EPOCH + 2))
+    loader.load_state_dict(loader.state_dict())
+    loader.sampler.set_epoch(2)
+    with pytest.raises(ValueError, match="Resume the loop at epoch 1"):
+        list(loader)
+    loader.sampler.set_epoch(1)
+    assert len(list(loader)) == PER_EPOCH - 2

@@ -1,8 +1,12 @@
+import warnings
+
 import lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.utils.data import DataLoader, DistributedSampler
+from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
-from rpcloader import RemoteDataLoader, RemoteDataset
+from rpcloader import RemoteDataLoader, RemoteDataset, RpcLoaderWarning, WorkerPool
 from tests.frameworks import ranks
 from tests.frameworks.page import run_snippet
 from tests.frameworks.samples import BATCH, SIZE, Numbers, SizedStream, Stream
@@ -30,11 +34,12 @@ class Model(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
-def make_trainer(job, save_in=None, **options):
-    callbacks = []
+def make_trainer(job, save_in=None, callbacks=(), **options):
+    callbacks = list(callbacks)
     if save_in:
         every = {"every_n_train_steps": MID_EPOCH, "save_top_k": -1}
         callbacks.append(ModelCheckpoint(job.folder / save_in, "{step}", **every))
+        callbacks.append(ModelCheckpoint(job.folder / save_in, "{epoch}", save_top_k=-1))
     return lightning.Trainer(
         accelerator="cpu",
         devices=job.world_size,
@@ -68,6 +73,8 @@ def fit(job):
     for name, step in {"mid": MID_EPOCH, "last": steps, "second": steps + MID_EPOCH}.items():
         torch.manual_seed(0)
         yield f"resumed {name}", (step, run(job.folder / "fit" / f"step={step}.ckpt"))
+    torch.manual_seed(0)
+    yield "resumed epoch end", (steps, run(job.folder / "fit" / "epoch=0.ckpt"))
 
 
 def evaluate(job):
@@ -105,6 +112,98 @@ def streams(job):
         yield kind.__name__, (MID_EPOCH, whole, run(kind, checkpoint))
 
 
+class SaveEverywhere(lightning.Callback):
+    """Keeps the last checkpoint of each hook in the second epoch."""
+
+    def __init__(self, folder):
+        self.folder, self.steps = folder, {}
+
+    def save(self, trainer, hook):
+        if trainer.current_epoch == 1:
+            trainer.save_checkpoint(self.folder / f"{hook}.ckpt")
+            self.steps[hook] = trainer.global_step
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        if trainer.is_last_batch:
+            self.save(trainer, "in step")
+
+    def on_train_batch_end(self, trainer, *_):
+        self.save(trainer, "last step")
+
+    def on_validation_end(self, trainer, _):
+        self.save(trainer, "validation end")
+
+    def on_train_epoch_end(self, trainer, _):
+        self.save(trainer, "epoch end")
+
+
+class Recording(Model):
+    def training_step(self, batch):
+        for part in batch if isinstance(batch, list) else [batch]:
+            self.trace.step(part)
+        return self.layer(torch.rand(1)).sum()  # Draws, as dropout would.
+
+    def validation_step(self, batch):
+        pass
+
+
+def boundaries(job):
+    """Whether each resume at an epoch's boundary was exact, and what it warned of."""
+    if job.world_size > 1:
+        return
+    witness, pool = job.trace().witness, WorkerPool(job.nodes[0])
+
+    def make(kind=Numbers, sampler=None, batch_size=SIZE // 3, **options):
+        sampler = sampler and sampler(range(SIZE), 1, 0)
+        return RemoteDataLoader(kind(witness), batch_size, sampler=sampler, workers=pool, **options)
+
+    def run(loaders, options, checkpoint=None, callbacks=()):
+        torch.manual_seed(bool(checkpoint))
+        trace, options = job.trace(loads=False), {"max_epochs": 4} | options
+        validation = DataLoader([0, 1], **options.pop("validation", {"shuffle": True}))
+        trainer = make_trainer(job, callbacks=callbacks, **options)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", RpcLoaderWarning)
+            trainer.fit(Recording(trace), loaders(), validation, ckpt_path=checkpoint)
+        warned = " ".join(str(w.message) for w in caught if w.category is RpcLoaderWarning)
+        return list(zip(trace.indices, trace.draws, strict=True)), trainer.global_step, warned
+
+    limit, steps = {"limit_train_batches": 2}, {"max_epochs": -1, "max_steps": 12}
+    persistent = {"validation": {"num_workers": 1, "persistent_workers": True}}
+    ends = ["last step", "validation end", "epoch end"]
+    for name, loaders, options, hooks in [
+        ("shuffle", lambda: make(shuffle=True), {}, ["in step", *ends]),
+        ("combined", lambda: [make(shuffle=True), make(shuffle=True)], {}, ["epoch end"]),
+        ("limit", lambda: make(sampler=DistributedSampler), limit, ends),
+        (
+            "stateful limit",
+            lambda: make(sampler=StatefulDistributedSampler, batch_size=2, lookahead=3),
+            limit,
+            ["last step"],
+        ),
+        ("stream", lambda: make(Stream, num_workers=1), {}, ends),
+        ("stream limit", lambda: make(Stream, num_workers=1), limit, ["last step"]),
+        ("max_steps", lambda: make(shuffle=True), steps, ["epoch end"]),
+        ("renumbered", lambda: make(sampler=DistributedSampler), steps, ["epoch end"]),
+        ("persistent validation", lambda: make(shuffle=True), persistent, ["validation end"]),
+        (
+            "persistent stream",
+            lambda: make(Stream, num_workers=1, persistent_workers=True),
+            limit,
+            ["epoch end"],
+        ),
+    ]:
+        saver = SaveEverywhere(job.folder / name)
+        whole, total, _ = run(loaders, options, callbacks=[saver])
+        for hook in hooks:
+            rest, _, warned = run(loaders, options, saver.folder / f"{hook}.ckpt")
+            done = saver.steps[hook] * len(whole) // total
+            yield f"{name}: {hook}", (rest == whole[done:], warned)
+    other = run(lambda: make(Stream, num_workers=1), {}, job.folder / "shuffle" / "epoch end.ckpt")
+    yield "another loader: epoch end", (False, other[2])
+    pool.close()
+
+
 def seeded_workers(job):
     """Lightning assigns a worker_init_fn of its own, for which the node imports it."""
     if job.world_size == 1:
@@ -116,4 +215,4 @@ def seeded_workers(job):
 
 
 if __name__ == "__main__":
-    ranks.main(fit, evaluate, streams, seeded_workers)
+    ranks.main(fit, evaluate, streams, boundaries, seeded_workers)
