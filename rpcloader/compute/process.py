@@ -1,38 +1,35 @@
 """A process of one's own, on a node that has the wanted device."""
 
 import os
-import sys
-import types
 import weakref
 
 import torch
 
 from rpcloader.compute import resident
 from rpcloader.errors import NodeUnavailableError, RpcLoaderError
-from rpcloader.node import importer
+from rpcloader.node import environment
 from rpcloader.trainer import calls, recipe
 from rpcloader.trainer.deployment import Deployment
 from rpcloader.trainer.inbox import Inbox, unpack
 from rpcloader.trainer.job import Job
 from rpcloader.trainer.pool import WorkerPool
-from rpcloader.trainer.recipe import Recipe
+from rpcloader.trainer.recipe import CodeForCalls
 from rpcloader.trainer.transfers import Arrival
 from rpcloader.trainer.work import Lane, Loss, Task
 from rpcloader.wire import requests
-from rpcloader.wire.codec import Packed, pack_request
+from rpcloader.wire.codec import Mentions, Packed, pack_request
 
 
 class Process:
     """It ends when this is closed or collected. One thread at a time may use it."""
 
     def __init__(self, pool: WorkerPool, device: torch.device) -> None:
-        self._pool = pool
-        self._recipe = recipe.with_code(Recipe(), [], pool.connections.options)
-        self._modules_seen = len(sys.modules)
-        self._code_seen: weakref.WeakSet[types.CodeType] = weakref.WeakSet()
+        self._code = CodeForCalls(pool.connections.options)
+        # Steps stay here until the process has confirmed them.
+        self._unsent_steps: list[Packed] = []
         self._loss: Loss | None = None
         self._inboxes: list[Inbox] = []
-        job = Job(self._recipe.steps, "while starting a RemoteModule")
+        job = Job(self._code.cover(Mentions([], [])), "while starting a RemoteModule")
         self._deployment = Deployment(pool.connections, job)
         self.close = weakref.finalize(self, _close, self._deployment, self._inboxes)
         try:
@@ -60,21 +57,13 @@ class Process:
         draft = recipe.draft(call)
         if draft.handles:
             raise TypeError("a RemoteDataset can't be sent to a RemoteModule; send its samples")
-        new = [function for function in draft.functions if function.__code__ not in self._code_seen]
-        if new or len(sys.modules) != self._modules_seen:
-            self._send_code(new)
-        return draft.packed
-
-    def _send_code(self, functions: list[types.FunctionType]) -> None:
-        latest = recipe.with_code(self._recipe, functions, self._pool.connections.options)
-        if latest is not self._recipe:
-            assert latest.surroundings
-            environment = requests.Environment(latest.modules, *latest.surroundings)
-            what = "the upload of newly imported code"
-            task = self.send(pack_request(requests.Call(importer.enter, (environment,), {})))
+        self._unsent_steps += self._code.cover(draft.mentions)
+        while self._unsent_steps:
+            what, step = "the upload of code", self._unsent_steps[0].parcel()
+            task = self.send(pack_request(requests.Call(environment.enter_packed, (step,), {})))
             unpack(self.wait(task, what), what)
-        self._recipe, self._modules_seen = latest, len(sys.modules)
-        self._code_seen.update(function.__code__ for function in functions)
+            del self._unsent_steps[0]
+        return draft.packed
 
     def send(self, request: Packed) -> Task:
         inbox = self._deployment.inbox()

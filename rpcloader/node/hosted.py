@@ -1,28 +1,25 @@
 """The user's dataset inside a template or a worker: the steps that make it, and its uses."""
 
+import contextlib
+import inspect
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Sized
+from collections import Counter
+from collections.abc import Callable, Sized
 from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from rpcloader.node import importer
+from rpcloader.node import attributes, environment
 from rpcloader.node.regions import Regions
 from rpcloader.wire import requests, torch_internals
-from rpcloader.wire.codec import pack_result
-from rpcloader.wire.digests import digest_of
 from rpcloader.wire.lengths import map_style_length
 from rpcloader.wire.libraries import library_versions
 from rpcloader.wire.messages import Description
 from rpcloader.wire.randomness import seed_all
 
-_MAX_COMPARED_ITEMS = 100_000
-_MAX_COMPARED_BYTES = 16 << 20
-_SLOW_PICKLE_S = 0.05
-# What an attribute is and directly contains, and a digest of all that it holds.
-_Outline = tuple[list[object], int | None]
+_CHANGES = (requests.Assign, requests.CallMethod, requests.Apply)
 
 
 class Hosted:
@@ -32,17 +29,27 @@ class Hosted:
         # Of the request in hand, for the trainer's statistics.
         self.samples = 0
         self.collate_s = 0.0
-        self._slow_to_pickle: set[str] = set()
+        # How often the trainer's changes have assigned each attribute of an iterable dataset.
+        self.assignments: Counter[str] = Counter()
+        self._orders: dict[str, tuple[int, int]] = {}
+        self._change_finder: attributes.ChangeFinder | None = None
 
     def apply(self, step: object) -> None:
         # The same on every node, rank and run, so that a split made in a constructor is too.
         seed_all(getattr(step, "seed", 0))
+        with contextlib.ExitStack() as stack:
+            if isinstance(step, _CHANGES) and isinstance(self.dataset, IterableDataset):
+                stack.enter_context(attributes.counting_assignments(self.dataset, self.assignments))
+            self._apply(step)
+
+    def _apply(self, step: object) -> None:
         match step:
             case requests.Environment():
-                importer.enter(step)
+                environment.enter(step)
             case requests.Construct():
                 self.dataset = step.dataset(*step.args, **step.kwargs)
                 _check_is_dataset(self.dataset, step.dataset)
+                self._orders |= attributes.orders(self.dataset)
             case requests.Assign():
                 setattr(self.dataset, step.name, step.value)
             case requests.Delete():
@@ -59,9 +66,14 @@ class Hosted:
                 raise TypeError(f"not a step: {type(step).__name__}")
 
     def describe(self) -> Description:
-        iterable = isinstance(self.dataset, IterableDataset)
-        length = map_style_length(self.dataset)
-        return Description(length, iterable, type(self.dataset).__name__, library_versions())
+        return Description(
+            length=map_style_length(self.dataset),
+            iterable=isinstance(self.dataset, IterableDataset),
+            has_getitems=hasattr(type(self.dataset), "__getitems__"),
+            type_name=type(self.dataset).__name__,
+            libraries=library_versions(),
+            orders=self._orders,
+        )
 
     def start_worker(self, worker: int, workers: int, seed: int) -> None:
         torch_internals.set_worker_info(worker, workers, seed, self.dataset)
@@ -98,35 +110,19 @@ class Hosted:
 
     def get_attribute(self, name: str) -> tuple[bool, Any]:
         value = getattr(self.dataset, name)
-        is_method = callable(value) and getattr(value, "__self__", None) is self.dataset
+        is_method = callable(value) and (
+            name.startswith("set_")
+            or getattr(value, "__self__", None) is self.dataset
+            # A class method, or one that a wrapper's __getattr__ takes from the dataset inside.
+            or (inspect.ismethod(value) and name not in attributes.own_attributes(self.dataset))
+        )
         return is_method, None if is_method else value
 
     def call_method(self, call: requests.CallMethod) -> tuple[Any, list[str]]:
-        before = dict(self._outline())
+        finder = self._change_finder = self._change_finder or attributes.ChangeFinder(self.dataset)
+        before = finder.outline()
         result = getattr(self.dataset, call.name)(*call.args, **call.kwargs)
-        after = dict(self._outline())
-        names = sorted({*before, *after})
-        return result, [name for name in names if not _same(before.get(name), after.get(name))]
-
-    def _outline(self) -> Iterator[tuple[str, _Outline]]:
-        for name, value in getattr(self.dataset, "__dict__", {}).items():
-            contents: list[object] = []
-            if isinstance(value, list | set | dict) and len(value) <= _MAX_COMPARED_ITEMS:
-                contents = [*value, *value.values()] if isinstance(value, dict) else [*value]
-            yield name, ([value, *contents], self._digest(name, value))
-
-    def _digest(self, name: str, value: object) -> int | None:
-        """None for what is too large to check on every call, or can't be pickled."""
-        if name in self._slow_to_pickle:
-            return None
-        started = time.process_time()
-        try:
-            packed = pack_result(value)
-        except Exception:
-            return None
-        if time.process_time() - started > _SLOW_PICKLE_S:
-            self._slow_to_pickle.add(name)
-        return digest_of(packed) if packed.size <= _MAX_COMPARED_BYTES else None
+        return result, finder.changed_since(before)
 
 
 def _check_is_dataset(made: object, maker: Callable[..., Any]) -> None:
@@ -135,11 +131,3 @@ def _check_is_dataset(made: object, maker: Callable[..., Any]) -> None:
             f"{getattr(maker, '__name__', maker)} returned a {type(made).__name__}, not a dataset. "
             "It must return an object with __getitem__, or an IterableDataset."
         )
-
-
-def _same(before: _Outline | None, after: _Outline | None) -> bool:
-    if before is None or after is None:
-        return False
-    if None not in (before[1], after[1]) and before[1] != after[1]:
-        return False
-    return list(map(id, before[0])) == list(map(id, after[0]))

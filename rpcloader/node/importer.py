@@ -2,18 +2,19 @@
 
 import importlib.abc
 import linecache
-import os
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from rpcloader.wire.requests import Environment, Source
+from rpcloader.node import variables
+from rpcloader.wire.requests import Source
 
 
 class _ShippedModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def __init__(self) -> None:
         self.sources: dict[str, Source] = {}
+        self._imports_under_way = 0
 
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -31,7 +32,13 @@ class _ShippedModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         # With no modification time, tracebacks show these lines whatever the disk holds.
         lines = source.text.splitlines(keepends=True)
         linecache.cache[source.path] = (len(source.text), None, lines, source.path)
-        exec(compile(source.text, source.path, "exec", dont_inherit=True), vars(module))
+        self._imports_under_way += 1
+        try:
+            exec(compile(source.text, source.path, "exec", dont_inherit=True), vars(module))
+        finally:
+            self._imports_under_way -= 1
+        if not self._imports_under_way:
+            variables.assign_pending()
 
     def get_source(self, fullname: str) -> str:
         return self.sources[fullname].text
@@ -40,19 +47,11 @@ class _ShippedModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 _shipped = _ShippedModules()
 
 
-def enter(environment: Environment) -> None:
-    """Makes this process look like the trainer's."""
-    for name, source in environment.modules.items():
+def add_sources(modules: dict[str, Source]) -> None:
+    for name, source in modules.items():
         if name in _shipped.sources and _shipped.sources[name] != source:
             sys.modules.pop(name, None)  # The trainer reloaded it.
+            variables.forget_module(name)
         _shipped.sources[name] = source
     if _shipped not in sys.meta_path:
         sys.meta_path.insert(0, _shipped)
-    for name, value in environment.variables.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
-    folder = environment.folder
-    if folder and os.path.isdir(folder) and os.access(folder, os.X_OK):
-        os.chdir(folder)

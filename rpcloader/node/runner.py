@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from rpcloader.node import commands, system
+from rpcloader.node import commands, system, variables
 from rpcloader.node.commands import Channel, Stored
 from rpcloader.node.hosted import Hosted
 from rpcloader.node.worker import Worker
@@ -63,6 +63,7 @@ class Runner:
         if self._hosted.dataset is None:
             self._report(commands.Booted(library_versions()))
         warnings.showwarning = self._forward_warning
+        system.unshare_read_offsets()
         while True:
             if self._signals:
                 self._reap_until_command(self._signals)
@@ -98,7 +99,7 @@ class Runner:
     def _apply(self, unpack: Callable[[], Any]) -> None:
         try:
             seed_all(0)
-            step = unpack()
+            step = variables.unpack_step(unpack)
             if self._failure is None:
                 self._hosted.apply(step)
         except Exception as error:
@@ -184,7 +185,13 @@ class Runner:
             sys.stderr.write(warnings.formatwarning(message, category, filename, lineno))
         elif (text, category) not in self._warned and len(self._warned) < _MAX_DISTINCT_WARNINGS:
             self._warned.add((text, category))
-            self._report(Warned(category.__module__, category.__qualname__, text, filename, lineno))
+            kind = category.__module__, category.__qualname__
+            self._report(Warned(*kind, text, filename, lineno, _module_at(filename)))
+
+
+def _module_at(filename: str) -> str | None:
+    names = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
+    return next((n.get("__name__") for n in names if n.get("__file__") == filename), None)
 
 
 def _flush_output() -> None:
@@ -194,6 +201,8 @@ def _flush_output() -> None:
 
 def main(channel_fd: int, lifeline_fd: int) -> NoReturn:
     torch.set_num_threads(1)
+    # Python hides these by default. Whether they are shown is for the trainer's filters to say.
+    warnings.simplefilter("default", DeprecationWarning)
     # Processes that user code starts, a multiprocessing.Pool's say, must be able to be stopped.
     os.register_at_fork(after_in_child=system.obey_termination)
     runner, descriptors = Runner(), (channel_fd, lifeline_fd)

@@ -12,31 +12,31 @@ import cloudpickle
 import numpy as np
 import torch
 
+from rpcloader.node import attributes
+from rpcloader.node.carry import Carry
 from rpcloader.node.hosted import Hosted
 from rpcloader.node.regions import Regions
 from rpcloader.wire import torch_internals
 from rpcloader.wire.codec import Packed, pack_result
-from rpcloader.wire.digests import digest_of, extend_chain
+from rpcloader.wire.digests import digest_if_possible, digest_of, extend_chain
 from rpcloader.wire.messages import MAX_FRAME_BYTES, Mark
 from rpcloader.wire.randomness import global_states, seed_all, set_global_states
 from rpcloader.wire.requests import Pass, Seek
 
 _MAX_STATE_BYTES = MAX_FRAME_BYTES // 8
-_MAX_CARRIED_ATTRIBUTE_BYTES = 256 << 10
 
 
 def _is_stateful(obj: object) -> bool:
     return hasattr(obj, "state_dict") and hasattr(obj, "load_state_dict")
 
 
-def _small_pickle(value: object) -> bytes | None:
-    try:
-        if pack_result(value).size > _MAX_CARRIED_ATTRIBUTE_BYTES:
-            return None
-        pickled: bytes = cloudpickle.dumps(value)
-    except Exception:
-        return None  # An open file or the like, which a new process makes for itself.
-    return pickled
+def _load_state(dataset: Any, state: object) -> list[tuple[dict[str, Any], str]]:
+    """Returns the attributes that were None and now hold `state`, or a dict in it."""
+    holders = [attributes.own_attributes(part) for _, part in attributes.walk(dataset)]
+    vacant = [(held, name) for held in holders for name, value in held.items() if value is None]
+    dataset.load_state_dict(state)
+    given = {id(part) for _, part in attributes.walk(state) if isinstance(part, dict)}
+    return [(held, name) for held, name in vacant if id(held.get(name)) in given]
 
 
 class Stream:
@@ -47,8 +47,9 @@ class Stream:
         self._ended = False
         self._reads = 0
         self._next_digest: int | None = None
-        # Checksums of the dataset's small attributes before the first pass. None: not carried.
-        self._pristine: dict[str, int | None] = {}
+        self._carry: Carry | None = None
+        # Where the dataset keeps the state that this pass started from, and that state's digest.
+        self._kept_state: list[tuple[dict[str, Any], str, int | None]] = []
 
     def read(self, begin: Pass | None, mark: Mark, regions: Regions) -> Packed:
         """Fills in `mark` even if the dataset raises, as a stream goes on after an error."""
@@ -68,10 +69,10 @@ class Stream:
         if packed is not None:
             self._note(digest_of(packed), mark)
             return packed
-        assert self._pass
         mark.ended, mark.diverged = True, self._next_digest is not None
-        if self._pass.continued:
-            mark.carry_at_end = self._carry(mark)
+        self._forget_loaded_state()
+        if self._carry:
+            mark.carry_at_end, mark.carried = self._carry.pack()
         return pack_result(None)
 
     def _note(self, digest: int, mark: Mark) -> None:
@@ -82,6 +83,7 @@ class Stream:
 
     def _begin(self, begin: Pass, mark: Mark) -> None:
         self._catch_up(begin.earlier_reads)
+        self._forget_loaded_state()
         is_first, self._pass, self._reads = self._pass is None, begin, 0
         dataset = self._hosted.dataset
         self._ended = False
@@ -89,12 +91,13 @@ class Stream:
             self._start_process(begin)
         if begin.reseed is not None:
             seed_all(begin.reseed)
-        if begin.continued:
-            mark.carry_at_start = self._carry(mark)
+        if self._carry:
+            mark.carry_at_start, mark.carried = self._carry.pack()
         torch_internals.seed_datapipe(dataset, begin.shared_seed)
         state = pickle.loads(begin.seek.state) if begin.seek.state else {}
         if "dataset" in state:
-            dataset.load_state_dict(state["dataset"])
+            kept = _load_state(dataset, state["dataset"])
+            self._kept_state = [(held, name, digest_if_possible(held[name])) for held, name in kept]
         self._items = iter(dataset)
         if "iterator" in state:
             self._items.load_state_dict(state["iterator"])
@@ -104,6 +107,13 @@ class Stream:
         mark.diverged = not self._skip(begin.seek)
         self._reads = begin.position
         self._next_digest = begin.seek.next_digest
+
+    def _forget_loaded_state(self) -> None:
+        """Hugging Face's streams keep it, and would start every later pass from it too."""
+        while self._kept_state:
+            held, name, digest = self._kept_state.pop()
+            if digest_if_possible(held.get(name)) == digest:  # Or it is the state in use.
+                held[name] = None
 
     def _catch_up(self, reads: int) -> None:
         """Does the reads that were cancelled, so that timing can't decide what comes next."""
@@ -119,30 +129,10 @@ class Stream:
         hosted.shard_datapipe(begin.stream, max(1, begin.streams))
         if begin.streams:
             hosted.start_worker(begin.stream, begin.streams, seed)
-        if not begin.continued:
-            return
-        attributes = getattr(hosted.dataset, "__dict__", {})
-        for name, value in attributes.items():
-            pickled = _small_pickle(value)
-            self._pristine[name] = None if pickled is None else zlib.crc32(pickled)
-        if begin.carry:
-            generators, changed = pickle.loads(begin.carry)
-            for name, (pristine, pickled) in changed.items():
-                # Otherwise the trainer has given it a new value since, which wins.
-                if self._pristine.get(name, 0) == pristine:
-                    attributes[name] = pickle.loads(pickled)
-            set_global_states(generators)
-
-    def _carry(self, mark: Mark) -> bytes:
-        """What earlier passes left in this process, for another process to go on from."""
-        changed = {}
-        for name, value in getattr(self._hosted.dataset, "__dict__", {}).items():
-            pristine = self._pristine.get(name, 0)
-            pickled = None if pristine is None else _small_pickle(value)
-            if pickled is not None and zlib.crc32(pickled) != pristine:
-                changed[name] = (pristine, pickled)
-        mark.carried = tuple(changed)
-        return pickle.dumps((global_states(), changed))
+        if begin.continued:
+            self._carry = Carry(hosted)
+            if begin.carry:
+                self._carry.unpack(begin.carry)
 
     def _state(self) -> bytes | None:
         dataset, state = self._hosted.dataset, {}

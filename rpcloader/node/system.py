@@ -5,16 +5,21 @@ import fcntl
 import os
 import select
 import signal
+import stat
 import sys
 import tempfile
 import threading
 import time
+import warnings
 from collections.abc import Iterator
+
+from rpcloader.errors import RpcLoaderWarning
 
 # Schedulers and terminals send these to every process of a job. Only the supervisor acts on them.
 JOB_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _PR_SET_CHILD_SUBREAPER = 36
 _MFD_CLOEXEC = 1
+_DESCRIPTORS = "/proc/self/fd"
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -28,6 +33,31 @@ def anonymous_file() -> int:
         return descriptor
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
+
+
+def unshare_read_offsets() -> None:
+    """For a forked child. Workers that share a file's offset read one another's samples."""
+    for descriptor in map(int, os.listdir(_DESCRIPTORS) if os.path.isdir(_DESCRIPTORS) else ()):
+        path = f"{_DESCRIPTORS}/{descriptor}"
+        if not os.path.lexists(path) or not stat.S_ISREG(os.fstat(descriptor).st_mode):
+            continue  # The first is the listing's own descriptor.
+        flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+        # Writers must go on sharing theirs, or they would overwrite one another.
+        if flags & os.O_ACCMODE != os.O_RDONLY or flags & os.O_PATH:
+            continue
+        try:
+            own = os.open(path, flags & ~os.O_NOFOLLOW)
+        except OSError as error:
+            warnings.warn(
+                f"workers share their position in {os.readlink(path)}, as it can't be opened "
+                f"again ({error.strerror}). Open it on first use, not in the constructor.",
+                RpcLoaderWarning,
+                stacklevel=1,
+            )
+            continue
+        os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+        os.dup2(own, descriptor, os.get_inheritable(descriptor))
+        os.close(own)
 
 
 def adopt_orphans() -> None:

@@ -1,9 +1,9 @@
-"""Judges whether two nodes hold the same dataset, from two probes on each."""
+"""Judges whether two nodes hold the same dataset, from its lists and from two probes on each."""
 
 import enum
 from typing import NamedTuple
 
-from rpcloader.wire.messages import Fingerprint
+from rpcloader.wire.messages import Description, Fingerprint
 
 
 class Agreement(enum.Enum):
@@ -42,3 +42,12 @@ def compare(ours: Sampled, theirs: Sampled) -> Agreement:
         # Samples that vary on one node may have matched labels there by chance, so only warn.
         return Agreement.CONTENTS_DIFFER
     return Agreement.SAME
+
+
+def reordered_list(ours: Description, theirs: Description) -> str | None:
+    """The path of a list that has the same items on both nodes, but in another order."""
+    for path, (items, order) in ours.orders.items():
+        their_items, their_order = theirs.orders.get(path, (items, order))
+        if items == their_items and order != their_order:
+            return path
+    return None

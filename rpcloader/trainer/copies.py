@@ -9,7 +9,7 @@ import msgspec
 
 from rpcloader.errors import DatasetMismatchError, RpcLoaderError, WorkerCrashError
 from rpcloader.trainer import seating
-from rpcloader.trainer.comparison import Agreement, Sampled, compare
+from rpcloader.trainer.comparison import Agreement, Sampled, compare, reordered_list
 from rpcloader.trainer.job import Job, Problem
 from rpcloader.trainer.link import Link
 from rpcloader.trainer.notices import Notices
@@ -70,6 +70,7 @@ class Copies:
         self._length: tuple[str, int | None] | None = None
         if job.expected_length is not None:
             self._length = ("the trainer", job.expected_length)
+        self._first_built: tuple[str, Description] | None = None
         self._reference: Sampled | None = None
         self._ever_served = False
 
@@ -169,7 +170,10 @@ class Copies:
         self._services.on_change()
 
     def _check_built(self, copy: Copy) -> None:
-        if copy.description and not self._length_matches(copy, copy.description.length):
+        if copy.description and not (
+            self._length_matches(copy, copy.description.length)
+            and self._order_will_do(copy, copy.description)
+        ):
             return
         if self.job.probes:
             copy.phase = Phase.PROBING
@@ -185,6 +189,18 @@ class Copies:
                 copy, f"the dataset has length {length} on {copy.link} but {expected} on {source}."
             )
         return length == expected
+
+    def _order_will_do(self, copy: Copy, description: Description) -> bool:
+        """A stream can't be probed: that may take minutes, or use up samples."""
+        self._first_built = self._first_built or (copy.link.name, description)
+        first, expected = self._first_built
+        if path := reordered_list(expected, description):
+            finding = f"{path} has its items in another order on {copy.link} than on {first}."
+            if description.iterable:
+                self._mismatch(copy, finding)
+                return False
+            self.job.doubt = f"{finding} Samples may be repeated and skipped. {_SAME_DATA}"
+        return True
 
     def _check_probed(self, copy: Copy) -> None:
         """The first copy serves at once, and the others are held to its samples."""

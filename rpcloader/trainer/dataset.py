@@ -6,13 +6,13 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from rpcloader.integrations.triggers import hook_frameworks
 from rpcloader.trainer import recipe
+from rpcloader.trainer.cursor import Cursor
 from rpcloader.trainer.deployment import Deployment
 from rpcloader.trainer.inbox import unpack
 from rpcloader.trainer.job import Job
@@ -25,6 +25,7 @@ from rpcloader.wire import requests
 from rpcloader.wire.randomness import derive_seed
 
 _ITEMS_IN_FLIGHT = 16
+_LOADING_METHODS = ("__getitem__", "__getitems__", "__len__", "__iter__")
 
 
 class RemoteDataset(Handle, Dataset[Any]):
@@ -38,6 +39,15 @@ class RemoteDataset(Handle, Dataset[Any]):
 
     _remote: Remote
     _warned_of_blocking = False
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        overridden = [name for name in _LOADING_METHODS if name in vars(cls)]
+        if overridden and cls.__module__ != __name__:
+            raise TypeError(
+                f"{cls.__name__} can't override {overridden[0]}, as the nodes load from the real "
+                "dataset and would pass it by. Make it a Dataset that holds a RemoteDataset."
+            )
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
         hook_frameworks()
@@ -75,7 +85,15 @@ class RemoteDataset(Handle, Dataset[Any]):
         self._warn_if_blocking()
         return self._remote.call(requests.GetItem(request_seed(), index), _sample(index))
 
-    def __getitems__(self, indices: list[Any]) -> list[Any]:
+    @property
+    def __getitems__(self) -> Callable[[list[Any]], list[Any]]:
+        # Offered through a wrapper's __getattr__, it would make torch skip the wrapper's own code.
+        is_delegated = sys._getframe(1).f_code.co_name == "__getattr__"
+        if is_delegated and not self._remote.description.has_getitems:
+            raise AttributeError("__getitems__")
+        return self._get_items
+
+    def _get_items(self, indices: list[Any]) -> list[Any]:
         self._warn_if_blocking()
         request = requests.GetItems(request_seed(), indices)
         samples: list[Any] = self._remote.call(request, f"samples {reprlib.repr(indices)}")
@@ -116,7 +134,7 @@ class RemoteDataset(Handle, Dataset[Any]):
         if name == "_remote" or (name.startswith("__") and name.endswith("__")):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         is_method, value = self._remote.read(name)
-        return partial(self._remote.call_method, name) if is_method else value
+        return _Method(self, name) if is_method else value
 
     def __setattr__(self, name: str, value: Any) -> None:
         if "_remote" not in vars(self) or (name.startswith("__") and name.endswith("__")):
@@ -150,6 +168,19 @@ class RemoteDataset(Handle, Dataset[Any]):
         return self._remote.recipe
 
 
+class _Method:
+    """Sent to the nodes, as a collate_fn for one, it is the real dataset's own method."""
+
+    def __init__(self, handle: RemoteDataset, name: str) -> None:
+        self._handle, self.__name__ = handle, name
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._handle._remote.call_method(self.__name__, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self._handle, self.__name__)
+
+
 class RemoteIterableDataset(RemoteDataset, IterableDataset[Any]):
     """What a RemoteDataset turns into when the real dataset is iterable."""
 
@@ -161,19 +192,20 @@ class RemoteIterableDataset(RemoteDataset, IterableDataset[Any]):
             only=info.id if info else 0,
             base_seed=info.seed - info.id if info else request_seed(),
             depth=_ITEMS_IN_FLIGHT,
+            continued=True,
         )
         remote = self._remote
         remote.deployment().wait_until_started()
         options = remote.pool.connections.options
         serve = requests.Serve(self, requests.unchanged, None, False, None, False)
-        steps = recipe.extend(Recipe(), recipe.draft(serve), options).steps
+        steps = recipe.extend(Recipe(), recipe.draft(serve, is_step=True), options).steps
         job = Job(steps, "while starting a stream", remote.lineage)
-        progress = StreamProgress.fresh(plan)
-        # A persistent worker keeps its seed, and each pass here starts in a new process.
-        if earlier := remote.passes[os.getpid()]:
-            progress.cursors[0].reseed = derive_seed(plan.base_seed, plan.only or 0, earlier)
-        remote.passes[os.getpid()] += 1
-        return _items(Deployment(remote.pool.connections, job), progress)
+        earlier, last = remote.passes.get(os.getpid(), (0, Cursor()))
+        cursor = Cursor(carry=last.carry)
+        if earlier:  # A persistent worker keeps its seed, and each pass starts in a new process.
+            cursor.reseed = derive_seed(plan.base_seed, plan.only or 0, earlier)
+        remote.passes[os.getpid()] = earlier + 1, cursor
+        return _items(Deployment(remote.pool.connections, job), StreamProgress(plan, [cursor]))
 
 
 def _items(deployment: Deployment, progress: StreamProgress) -> Iterator[Any]:

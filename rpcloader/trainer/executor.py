@@ -1,9 +1,6 @@
 """Runs plain functions on whichever worker is free, for `WorkerPool.submit`."""
 
-import sys
 import threading
-import types
-import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -13,9 +10,10 @@ from rpcloader.trainer.calls import Futures
 from rpcloader.trainer.connections import Connections
 from rpcloader.trainer.deployment import Deployment
 from rpcloader.trainer.job import Job, Lineage
-from rpcloader.trainer.recipe import Recipe
+from rpcloader.trainer.recipe import CodeForCalls
 from rpcloader.trainer.work import Crew
 from rpcloader.wire import requests
+from rpcloader.wire.codec import Mentions
 
 
 class FunctionRunner:
@@ -23,11 +21,9 @@ class FunctionRunner:
         self._connections = connections
         self._lock = threading.Lock()
         self._lineage = Lineage()
-        self._recipe = Recipe()
+        self._code = CodeForCalls(connections.options)
         self._current: Futures | None = None
         self._pending: set[Future[Any]] = set()
-        self._modules_seen = 0
-        self._code_seen: weakref.WeakSet[types.CodeType] = weakref.WeakSet()
 
     def submit(
         self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -38,31 +34,26 @@ class FunctionRunner:
                 "a RemoteDataset can't be an argument of submit(); use its fetch() or its methods"
             )
         with self._lock:
-            futures = self._futures_for(draft.functions)
+            futures = self._futures_for(draft.mentions)
         name = getattr(fn, "__qualname__", type(fn).__name__)
         future = futures.submit(draft.snapshot(self._connections.options), f"the call of {name}")
         self._pending.add(future)
         future.add_done_callback(self._pending.discard)
         return future
 
-    def _futures_for(self, functions: list[types.FunctionType]) -> Futures:
+    def _futures_for(self, mentions: Mentions) -> Futures:
         """Workers that have all the code which this process might refer to by now."""
-        current, base = self._current, self._recipe
-        new = [function for function in functions if function.__code__ not in self._code_seen]
-        if new or len(sys.modules) != self._modules_seen or not base.is_current():
-            self._recipe = recipe.with_code(base, new, self._connections.options)
-            self._modules_seen = len(sys.modules)
-            self._code_seen.update(function.__code__ for function in new)
+        current = self._current
         if (
-            current is None
-            or self._recipe is not base
+            self._code.cover(mentions)
+            or current is None
             or not current.deployment.usable
             or current.deployment.job.problem
         ):
             # One call per worker: the next goes to whichever comes free, and only running calls
             # are lost with a node.
             crew = Crew(prefetch_factor=1)
-            job = Job(self._recipe.steps, "while starting workers", self._lineage, crew=crew)
+            job = Job(self._code.recipe.steps, "while starting workers", self._lineage, crew=crew)
             current = self._current = Futures(Deployment(self._connections, job), retry=False)
         return current
 

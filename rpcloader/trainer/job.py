@@ -43,6 +43,8 @@ class Job:
 
     # Written by the I/O thread.
     problem: Problem | None = None
+    # Why its copies may differ, for a user of it that has no probes to tell.
+    doubt: str = ""
     description: Description | None = None
     serving: int = 0
     arriving: int = 0

@@ -39,7 +39,8 @@ class Notices:
                 warn_user(notice)
             else:
                 warning = _rebuild(notice)
-                warnings.warn_explicit(warning, type(warning), notice.filename, notice.line)
+                where = notice.filename, notice.line, notice.module or "__main__"
+                warnings.warn_explicit(warning, type(warning), *where)
 
 
 def warn_user(text: str) -> None:

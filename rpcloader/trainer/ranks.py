@@ -7,12 +7,17 @@ import torch.distributed as dist
 _VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE")
 
 
+def process_group() -> tuple[int, int] | None:
+    """The rank and the world size, if torch.distributed is set up."""
+    is_set_up = dist.is_available() and dist.is_initialized()
+    return (dist.get_rank(), dist.get_world_size()) if is_set_up else None
+
+
 def rank_variables() -> dict[str, str | None]:
     """What a dataset's processes should find in their environment. None: unset."""
     variables = {name: os.environ.get(name) for name in _VARIABLES}
-    if dist.is_available() and dist.is_initialized():
-        variables["RANK"] = str(dist.get_rank())
-        variables["WORLD_SIZE"] = str(dist.get_world_size())
+    if group := process_group():
+        variables["RANK"], variables["WORLD_SIZE"] = map(str, group)
     return variables
 
 

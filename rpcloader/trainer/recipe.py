@@ -4,27 +4,30 @@ Any node can so reach any version from nothing, and one that has an earlier vers
 """
 
 import os
+import pickle
 import sys
 import types
 import uuid
-from dataclasses import dataclass, field
+import weakref
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import cloudpickle
+import torch
 
 from rpcloader.errors import RpcLoaderError
-from rpcloader.trainer import shipping
+from rpcloader.trainer import shipping, variables
 from rpcloader.trainer.options import PoolOptions
-from rpcloader.trainer.ranks import rank_variables
+from rpcloader.trainer.ranks import process_group, rank_variables
 from rpcloader.wire import requests
-from rpcloader.wire.codec import Packed, RequestPickler, pack_request
+from rpcloader.wire.codec import Mentions, Packed, RequestPickler, pack_request
 from rpcloader.wire.culprit import name_culprit
 from rpcloader.wire.failures import add_note
 from rpcloader.wire.messages import too_large
-from rpcloader.wire.requests import Source
+from rpcloader.wire.requests import Source, Surroundings
 from rpcloader.wire.tensors import Reduction
-
-Surroundings = tuple[dict[str, str | None], str | None]
+from rpcloader.wire.variables import Place
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,11 +36,18 @@ class Recipe:
     # The state of a process that has applied them.
     modules: dict[str, Source] = field(default_factory=dict)
     surroundings: Surroundings | None = None
+    stamps: dict[Place, variables.Stamp] = field(default_factory=dict)
     shelved: frozenset[str] = frozenset()
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
 
-    def is_current(self) -> bool:
+    def followed_by(self, step: Packed, **changes: Any) -> "Recipe":
+        return replace(self, steps=(*self.steps, step), key=uuid.uuid4().hex, **changes)
+
+    def has_current_code(self) -> bool:
         return self.surroundings == _surroundings() and not shipping.was_reloaded(self.modules)
+
+    def is_current(self) -> bool:
+        return self.has_current_code() and not variables.changed(self.stamps, _variable_pickler)
 
 
 class Handle:
@@ -53,7 +63,7 @@ class Draft:
 
     packed: Packed
     handles: dict[Recipe, Handle]
-    functions: list[types.FunctionType]
+    mentions: Mentions
 
     def snapshot(self, options: PoolOptions) -> Packed:
         """A copy that the user's later changes can't reach, however late it is sent."""
@@ -63,28 +73,37 @@ class Draft:
         return self.packed.snapshot()
 
 
-def draft(obj: object) -> Draft:
+def draft(obj: object, is_step: bool = False) -> Draft:
     _send_spawned_main_by_value()
     try:
-        return _draft(obj)
+        return _draft(obj, is_step)
     except Exception as error:
-        culprit = name_culprit(obj, "", _draft)
+        culprit = name_culprit(obj, "", partial(_draft, is_step=is_step))
         _explain(error, f"{culprit} can't be pickled to go to the nodes")
         raise
 
 
-def _draft(obj: object) -> Draft:
+def _draft(obj: object, is_step: bool) -> Draft:
     handles: dict[Recipe, Handle] = {}
 
-    def replace(part: Any) -> Reduction | None:
+    def shelve(part: Any) -> Reduction | None:
         if not isinstance(part, Handle):
             return None
         recipe = part._recipe_for_nodes()
         handles[recipe] = part
         return requests.from_shelf, (recipe.key,)
 
-    pickler = RequestPickler(replace)
-    return Draft(pickler.pack(obj), handles, pickler.functions_by_value)
+    pickler = RequestPickler(shelve, share_globals=is_step)
+    return Draft(pickler.pack(obj), handles, pickler.mentions)
+
+
+def _refuse_handle(part: Any) -> None:
+    if isinstance(part, Handle):
+        raise pickle.PicklingError("it holds a RemoteDataset")
+
+
+def _variable_pickler(limit_bytes: float) -> RequestPickler:
+    return RequestPickler(_refuse_handle, limit_bytes=limit_bytes)
 
 
 def _explain(error: Exception, finding: str) -> None:
@@ -104,39 +123,87 @@ def _send_spawned_main_by_value() -> None:
 
 def _surroundings() -> Surroundings:
     try:
-        return rank_variables(), os.getcwd()
+        folder = os.getcwd()
     except FileNotFoundError:
-        return rank_variables(), None
+        folder = None
+    argv = tuple(sys.argv)
+    return Surroundings(rank_variables(), folder, argv, torch.get_default_dtype(), process_group())
 
 
-def with_code(base: Recipe, functions: list[types.FunctionType], options: PoolOptions) -> Recipe:
-    """`base` in this process's present surroundings. The same object if nothing is new."""
-    found = {} if options.ship is None else shipping.collect(functions, options.ship)
+def _with_code(base: Recipe, mentions: Mentions, options: PoolOptions, watch: bool) -> Recipe:
+    """`base` in this process's present surroundings. The same object if nothing is new.
+
+    With `watch`, that takes in changes to variables. Without, each is sent once.
+    """
+
+    def collect(functions: list[types.FunctionType]) -> dict[str, Source]:
+        return {} if options.ship is None else shipping.collect(functions, options.ship)
+
+    found = collect(mentions.functions_by_value)
     modules = {name: source for name, source in found.items() if base.modules.get(name) != source}
+    # A reloaded module is imported anew on the nodes too.
+    stamps = {p: s for p, s in base.stamps.items() if p.kind != "module" or p.owner not in modules}
+    survey = variables.Survey(stamps, found, _variable_pickler, options.max_message_bytes / 2)
+    if watch:
+        survey.resend(variables.changed(stamps, _variable_pickler))
+    survey.follow(mentions, watch)
+    if functions := Mentions(survey.by_value, []).functions_by_value:
+        modules |= {n: source for n, source in collect(functions).items() if n not in found}
+    if not modules and not survey.variables and base.has_current_code():
+        return base if survey.sent == base.stamps else replace(base, stamps=survey.sent)
     surroundings = _surroundings()
-    if not modules and surroundings == base.surroundings and base.is_current():
-        return base
-    step = pack_request(requests.Environment(modules, *surroundings))
-    return Recipe((*base.steps, step), {**base.modules, **found}, surroundings, base.shelved)
+    step = pack_request(requests.Environment(modules, surroundings, survey.variables)).snapshot()
+    step.classes = tuple(kind for kind in survey.by_value if isinstance(kind, type))
+    modules = base.modules | found | modules
+    return base.followed_by(step, modules=modules, surroundings=surroundings, stamps=survey.sent)
+
+
+class CodeForCalls:
+    """A recipe with no dataset, which grows by the code that calls have come to need."""
+
+    def __init__(self, options: PoolOptions) -> None:
+        self.recipe = Recipe()
+        self._options = options
+        self._modules_seen = 0
+        self._seen: weakref.WeakSet[object] = weakref.WeakSet()
+
+    def cover(self, mentions: Mentions) -> tuple[Packed, ...]:
+        """The steps that it took."""
+        before = self.recipe
+        # Each lambda is a new object, but with the same code.
+        named = [getattr(code, "__code__", code) for code in (*mentions[0], *mentions[1])]
+        if (
+            len(sys.modules) != self._modules_seen
+            or not self._seen.issuperset(named)
+            or not before.has_current_code()
+        ):
+            self.recipe = _with_code(before, mentions, self._options, watch=False)
+            self._modules_seen = len(sys.modules)
+            self._seen.update(named)
+        return self.recipe.steps[len(before.steps) :]
 
 
 def extend(base: Recipe, step: Draft, options: PoolOptions) -> Recipe:
-    steps, shelved = list(base.steps), set(base.shelved)
-    modules, surroundings = dict(base.modules), base.surroundings
-    needed = [recipe for recipe in step.handles if recipe.key not in shelved]
-    if needed and steps:
-        steps.append(pack_request(requests.Shelve(base.key)))
-        shelved.add(base.key)
-    for recipe in needed:
-        if recipe.key not in shelved:
-            steps += [*recipe.steps, pack_request(requests.Shelve(recipe.key))]
-            shelved |= {recipe.key, *recipe.shelved}
-            modules.update(recipe.modules)
-            surroundings = recipe.surroundings
+    ready = base
+    needed = [recipe for recipe in step.handles if recipe.key not in base.shelved]
     if needed and base.steps:
-        steps.append(pack_request(requests.Construct(requests.from_shelf, (base.key,), {})))
-    ready = Recipe(tuple(steps), modules, surroundings, frozenset(shelved))
-    ready = with_code(ready, step.functions, options)
-    return Recipe(
-        (*ready.steps, step.snapshot(options)), ready.modules, ready.surroundings, ready.shelved
-    )
+        ready = _shelve(ready, base.key)
+    for recipe in needed:
+        if recipe.key not in ready.shelved:
+            joined = Recipe(
+                (*ready.steps, *recipe.steps),
+                ready.modules | recipe.modules,
+                recipe.surroundings,
+                ready.stamps | recipe.stamps,
+                ready.shelved | recipe.shelved,
+            )
+            ready = _shelve(joined, recipe.key)
+    if needed and base.steps:
+        ready = ready.followed_by(
+            pack_request(requests.Construct(requests.from_shelf, (base.key,), {}))
+        )
+    return _with_code(ready, step.mentions, options, watch=True).followed_by(step.snapshot(options))
+
+
+def _shelve(recipe: Recipe, key: str) -> Recipe:
+    return recipe.followed_by(pack_request(requests.Shelve(key)), shelved=recipe.shelved | {key})

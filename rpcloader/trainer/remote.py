@@ -9,6 +9,7 @@ import torch
 
 from rpcloader.errors import RpcLoaderError
 from rpcloader.trainer import calls, recipe
+from rpcloader.trainer.cursor import Cursor
 from rpcloader.trainer.deployment import Deployment
 from rpcloader.trainer.inbox import unpack
 from rpcloader.trainer.job import Job, Lineage
@@ -40,8 +41,8 @@ class Remote:
         self.watch = CopyWatch()
         self.closed = False
         self.changes: Counter[str] = Counter()
-        # Passes over an iterable dataset, by the process that made them.
-        self.passes: Counter[int] = Counter()
+        # For an iterable dataset, by process: the count of its passes, and how the last one stands.
+        self.passes: dict[int, tuple[int, Cursor]] = {}
         self._deployment: Deployment | None = None
         self._futures: calls.Futures | None = None
         self._method_lane: Lane | None = None
@@ -53,7 +54,7 @@ class Remote:
 
     @classmethod
     def build(cls, pool: WorkerPool, construct: requests.Construct) -> "Remote":
-        remote = cls(pool, Recipe(), Description(None, False, "", {}))
+        remote = cls(pool, Recipe(), Description())
         remote.change(construct, _BUILDING)
         return remote
 
@@ -96,7 +97,7 @@ class Remote:
         options = self.pool.connections.options
         if self.recipe.steps:
             self.deployment()
-        changed = recipe.extend(self.recipe, recipe.draft(step), options)
+        changed = recipe.extend(self.recipe, recipe.draft(step, is_step=True), options)
         deployment = Deployment(self.pool.connections, Job(changed.steps, doing, self.lineage))
         try:
             deployment.wait_until_started()
@@ -111,6 +112,9 @@ class Remote:
         self.watch.check_latest()
         deployment = self.deployment()
         deployment.wait_until_started()
+        if deployment.job.doubt and isinstance(request, requests.GetItem | requests.GetItems):
+            deployment.engine.notices.warn(deployment.job.doubt, topic=f"order {id(self.lineage)}")
+            deployment.check()
         return deployment, recipe.draft(request).snapshot(self.pool.connections.options)
 
     def call(self, request: object, what: str) -> Any:

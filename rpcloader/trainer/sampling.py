@@ -225,6 +225,8 @@ class Draws:
             )
         try:
             indices = next(self._iterator)
+            if isinstance(indices, Iterator):
+                indices = list(indices)
             # At once, because a sampler may hand out one list or array again and again, refilled.
             kept = keep(self.drawn, indices)
         except Exception:

@@ -64,7 +64,7 @@ class Service:
         # A host file is read once: it may be gone, or half rewritten, by a later epoch.
         named = last.pool if last and workers == self._workers else None
         named = named or (None if workers is None else pool_for(workers))
-        draft = recipe.draft(serve)
+        draft = recipe.draft(serve, is_step=True)
         remotes = [remote_of(handle) for handle in draft.handles.values()]
         pool = named or (remotes[0].pool if remotes else pool_for(None))
         share = 0

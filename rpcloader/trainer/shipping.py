@@ -1,7 +1,5 @@
 """Finds the source of the user's own modules, which a node need not have."""
 
-import ast
-import dis
 import functools
 import importlib.util
 import os
@@ -13,14 +11,17 @@ import tokenize
 import types
 import warnings
 from collections.abc import Iterable, Iterator
-from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder
+from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder, SourceFileLoader
 from itertools import islice
 from typing import NamedTuple
 
+from rpcloader.trainer import sources
+from rpcloader.trainer.notices import warn_user
 from rpcloader.wire.requests import Source
 
+SCRIPT_NAMES = ("__main__", "__mp_main__")
 # A node has its own copy of these loaded already, however the trainer's is installed.
-_NEVER = {"rpcloader", "torch", "numpy", "zmq", "cloudpickle", "msgspec", "__main__", "__mp_main__"}
+_NEVER = {"rpcloader", "torch", "numpy", "zmq", "cloudpickle", "msgspec", *SCRIPT_NAMES}
 # Packages up to this size go whole, in case they import their parts by computed names.
 _WHOLE_PACKAGE_MODULES = 200
 
@@ -28,6 +29,7 @@ _WHOLE_PACKAGE_MODULES = 200
 class _Read(NamedTuple):
     source: Source
     imports: frozenset[str]
+    from_machine: set[str]
     # A reload or a fresh import gives a module a new spec. None: it was not imported yet.
     loaded_spec: ModuleSpec | None
 
@@ -77,45 +79,6 @@ def _find_spec(name: str) -> ModuleSpec | None:
     return PathFinder.find_spec(name.rpartition(".")[2], list(parent.submodule_search_locations))
 
 
-def _imports_in(text: str, package: str) -> Iterator[str]:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Importing it reports these, if that ever happens.
-            tree = ast.parse(text)
-    except (SyntaxError, ValueError):
-        return  # The node raises it, if it gets to import the module.
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            base = _absolute(node.module or "", node.level, package)
-            yield from (f"{base}.{alias.name}" for alias in node.names)
-        elif isinstance(node, ast.Call) and node.args and isinstance(node.args[0], ast.Constant):
-            called = getattr(node.func, "attr", None) or getattr(node.func, "id", None)
-            if called in ("import_module", "__import__") and isinstance(node.args[0].value, str):
-                yield node.args[0].value
-
-
-def _absolute(name: str, level: int, package: str) -> str:
-    if not level:
-        return name
-    base = package.rsplit(".", level - 1)[0]
-    return f"{base}.{name}" if name else base
-
-
-def _imports_in_code(code: types.CodeType, package: str) -> Iterator[str]:
-    module = ""
-    for instruction in dis.get_instructions(code):
-        if instruction.opname in ("IMPORT_NAME", "IMPORT_FROM"):
-            is_module = instruction.opname == "IMPORT_NAME"
-            module = instruction.argval if is_module else module
-            name = (module if is_module else f"{module}.{instruction.argval}").lstrip(".")
-            yield from (name, f"{package}.{name}")  # It may be relative.
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _imports_in_code(constant, package)
-
-
 def _submodules(name: str, folders: list[str]) -> Iterator[str]:
     for found in pkgutil.iter_modules(folders):
         yield f"{name}.{found.name}"
@@ -138,12 +101,47 @@ def _read(name: str, spec: ModuleSpec) -> _Read | None:
                 text = file.read()
         except (OSError, SyntaxError, UnicodeDecodeError):
             return None  # If the node needs it and lacks it, that error names it.
-    imports = set(_imports_in(text, name.rpartition(".")[0] if folders is None else name))
+    tree = sources.parse(text)
+    imports = set(sources.imports_in(tree, name.rpartition(".")[0] if folders is None else name))
     if folders and path and "." not in name:
         parts = list(islice(_submodules(name, folders), _WHOLE_PACKAGE_MODULES + 1))
         imports.update(parts if len(parts) <= _WHOLE_PACKAGE_MODULES else ())
-    read = _cache[name] = _Read(Source(path, text, folders), frozenset(imports), _loaded_spec(name))
+    source, from_machine = Source(path, text, folders), sources.derived_from_machine(tree.body)
+    read = _cache[name] = _Read(source, frozenset(imports), from_machine, _loaded_spec(name))
     return read
+
+
+def imported_names(module: str) -> Iterator[tuple[str, str]]:
+    """The module and the name in each of its `from ... import` statements."""
+    return (
+        name.rpartition(".")[::2] for name in (_cache[module].imports if module in _cache else ())
+    )
+
+
+def is_local(module: str, path: str) -> bool:
+    """Whether the variable is derived from the machine, there or where it was imported from."""
+    origins = [origin for origin, name in imported_names(module) if name == path]
+    return any(path in _cache[each].from_machine for each in (module, *origins) if each in _cache)
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(text: str, path: str) -> frozenset[types.CodeType]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The import has reported them.
+        module = compile(sources.parse(text), path, "exec", dont_inherit=True)
+    return frozenset(sources.code_within(module))
+
+
+def check_unedited(module: str, function: types.FunctionType) -> None:
+    """Warns if the source that goes to the nodes is not what this process made `function` from."""
+    source, spec, code = _cache[module].source, _loaded_spec(module), function.__code__
+    # Other loaders, such as pytest's and type checkers', rewrite the code.
+    is_plain = spec and type(spec.loader) is SourceFileLoader and code.co_filename == source.path
+    if is_plain and code not in _compiled(source.text, source.path):
+        warn_user(
+            f"{source.path} has been edited since it was imported. The nodes run the new code, "
+            "and this process the old. Restart it, or reload the module."
+        )
 
 
 def is_outdated(name: str) -> bool:
@@ -179,9 +177,9 @@ def collect(functions: Iterable[types.FunctionType], named: Iterable[str]) -> di
             elif _is_users(spec):
                 wanted.append(name)
     for function in functions:
-        wanted += _imports_in_code(function.__code__, function.__globals__.get("__package__") or "")
+        wanted += sources.imports_of(function)
     left_out = _NEVER | compiled | sys.stdlib_module_names
-    sources: dict[str, Source] = {}
+    found: dict[str, Source] = {}
     seen = set()
     while wanted:
         name = wanted.pop()
@@ -197,6 +195,6 @@ def collect(functions: Iterable[types.FunctionType], named: Iterable[str]) -> di
         wanted.append(parent)
         spec = _find_spec(name)
         if spec and (name in forced or _is_users(spec)) and (read := _read(name, spec)):
-            sources[name] = read.source
+            found[name] = read.source
             wanted += read.imports
-    return sources
+    return found

@@ -4,18 +4,10 @@ from collections import deque
 from typing import Any
 
 from rpcloader.trainer.notices import warn_user
-from rpcloader.wire.codec import pack_result
-from rpcloader.wire.digests import digest_of
+from rpcloader.wire.digests import digest_if_possible
 
 _IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, range, frozenset, type)
 _COPIES_PER_ATTRIBUTE = 4
-
-
-def _digest(value: Any) -> int | None:
-    try:
-        return digest_of(pack_result(value))
-    except Exception:
-        return None  # It was pickled once, so this too means that it has been edited.
 
 
 class CopyWatch:
@@ -26,7 +18,7 @@ class CopyWatch:
     def add(self, name: str, value: Any) -> None:
         if not isinstance(value, _IMMUTABLE):
             copies = self._copies.setdefault(name, deque(maxlen=_COPIES_PER_ATTRIBUTE))
-            copies.append((value, _digest(value)))
+            copies.append((value, digest_if_possible(value)))
             self._unchecked.add(name)
 
     def forget(self, name: str) -> None:
@@ -46,7 +38,7 @@ class CopyWatch:
             self._check(name, list(copies))
 
     def _check(self, name: str, copies: list[tuple[Any, int | None]]) -> None:
-        if any(_digest(value) != digest for value, digest in copies):
+        if any(digest_if_possible(value) != digest for value, digest in copies):
             self.forget(name)
             warn_user(
                 f"a copy of the remote dataset's {name!r} was edited, which does not reach the "

@@ -1,20 +1,22 @@
 """Pickles any object, with the bytes of its tensors and arrays kept out of the pickle."""
 
 import io
+import math
 import pickle
 import types
 import uuid
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
 import torch
 
-from rpcloader.wire import flat
+from rpcloader.wire import flat, variables
 from rpcloader.wire.messages import Parcel
+from rpcloader.wire.randomness import GLOBAL_GENERATORS, global_generator
 from rpcloader.wire.requests import Batch
 from rpcloader.wire.tensors import Buffer, Reduction, Storage, reduce_array, reduce_tensor
 
@@ -22,6 +24,8 @@ from rpcloader.wire.tensors import Buffer, Reduction, Storage, reduce_array, red
 _MAX_BUFFERS = 100_000
 # Marks the commonest request, whose pickle then needs no class looked up on either side.
 _PLAIN_BATCH = b"B"
+_GENERATOR_NAMES = {id(generator): name for name, generator in GLOBAL_GENERATORS.items()}
+_CODE = (types.FunctionType, type, types.ModuleType)
 
 # Classes that travel by value are known on both sides by a token. Sent back by value, they would
 # make cloudpickle overwrite the methods of the trainer's own class with copies.
@@ -33,7 +37,7 @@ _classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 class Packed:
     head: bytes
     buffers: list[Buffer] = field(default_factory=list)
-    # The classes in it that travel by value, kept alive for the results that will name them.
+    # The classes in it that travel by value. A request keeps them alive for results to name.
     classes: tuple[type, ...] = ()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -54,6 +58,13 @@ class Packed:
         """A copy that later changes to the original tensors can't reach."""
         buffers = [Buffer(buffer.data.copy()) for buffer in self.buffers]
         return Packed(self.head, buffers, self.classes)
+
+    def head_without_tokens(self) -> bytes:
+        """The same in every run of a script, which tokens are not."""
+        head = self.head
+        for kind in self.classes:
+            head = head.replace(_tokens[kind].encode(), kind.__qualname__.encode())
+        return head
 
     def same_bytes(self, other: "Packed") -> bool:
         return self.head == other.head and all(
@@ -76,15 +87,32 @@ def _restore_packed(head: bytes, buffers: list[Buffer], classes: dict[str, bytes
     return Packed(head, buffers, tuple(found.values()))
 
 
+class TooLarge(Exception):
+    """Packing was broken off at the limit that it was given."""
+
+
+class _LimitedFile(io.BytesIO):
+    limit_bytes = math.inf
+
+    def write(self, data: Any) -> int:
+        if self.tell() + memoryview(data).nbytes > self.limit_bytes:
+            raise TooLarge
+        return super().write(data)
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """What both directions share: tensors and arrays set aside."""
 
     # Keep a view that overlaps itself (expand, unfold) as it is, where that takes fewer bytes.
     compact = False
 
-    def __init__(self) -> None:
+    def __init__(self, limit_bytes: float = math.inf) -> None:
         self._file = io.BytesIO()
-        self._aside = _Aside()
+        if limit_bytes < math.inf:
+            self._file = _LimitedFile()
+            self._file.limit_bytes = limit_bytes
+        self._aside = _Aside(limit_bytes)
+        self._classes: list[type] = []
         super().__init__(self._file, protocol=5, buffer_callback=self._aside.stays_in_band)
 
     def reducer_override(self, obj: Any) -> Any:
@@ -96,13 +124,16 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             reduction = reduce_tensor(obj, self._aside.add, self.compact)
         elif kind is np.ndarray:
             reduction = reduce_array(obj, self._aside.add)
+        elif id(obj) in _GENERATOR_NAMES:
+            # Reached through `from random import randint`, say. A copy would never be seeded.
+            reduction = global_generator, (_GENERATOR_NAMES[id(obj)],)
         return reduction or self.reduce_other(obj)
 
     def reduce_other(self, obj: Any) -> Any:
         return super().reducer_override(obj)
 
     def packed(self) -> Packed:
-        return Packed(self._file.getvalue(), self._aside.buffers)
+        return Packed(self._file.getvalue(), self._aside.buffers, tuple(self._classes))
 
 
 def _is_ours(obj: Any) -> bool:
@@ -112,11 +143,15 @@ def _is_ours(obj: Any) -> bool:
 class _Aside:
     """Apart from the pickler, as a reference cycle would keep every batch alive until collected."""
 
-    def __init__(self) -> None:
+    def __init__(self, limit_bytes: float) -> None:
         self.buffers: list[Buffer] = []
+        self._room_bytes = limit_bytes
         self._placeholder: pickle.PickleBuffer | None = None
 
     def add(self, buffer: Buffer) -> object:
+        self._room_bytes -= len(buffer.data)
+        if self._room_bytes < 0:
+            raise TooLarge
         if len(self.buffers) >= _MAX_BUFFERS:
             return bytearray(buffer.data.data)
         self.buffers.append(buffer)
@@ -131,6 +166,7 @@ class _Aside:
 class _ResultPickler(_Pickler):
     def reduce_other(self, obj: Any) -> Any:
         if isinstance(obj, type) and obj in _tokens:
+            self._classes.append(obj)
             return _class_for, (_tokens[obj],)
         return super().reduce_other(obj)
 
@@ -144,39 +180,78 @@ def _register(token: str, kind: type) -> None:
     _classes[token] = kind
 
 
+def token_of(kind: type) -> str:
+    return _tokens[kind]
+
+
+def classes_by_token() -> Mapping[str, type]:
+    return _classes
+
+
+class Mentions(NamedTuple):
+    """The code that a pickle refers to."""
+
+    by_value: list[types.FunctionType | type]
+    by_name: list[types.FunctionType | type | types.ModuleType]
+
+    @property
+    def functions_by_value(self) -> list[types.FunctionType]:
+        return [code for code in self.by_value if isinstance(code, types.FunctionType)]
+
+
+class _SharedGlobals(NamedTuple):
+    present: dict[str, Any]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        present = self.present
+        names = {name: present[name] for name in ("__package__", "__file__") if name in present}
+        return variables.shared_globals, (present["__name__"], names)
+
+
 class RequestPickler(_Pickler):
-    """Packs one object for a node, and notes the code that it refers to."""
+    """Packs one object for a node, and notes the code that it refers to.
+
+    Each pickle's functions have globals of their own there, unless they `share_globals`.
+    """
 
     compact = True
 
-    def __init__(self, replace: Callable[[Any], Reduction | None] | None = None) -> None:
-        super().__init__()
-        self._replace = replace
-        self._by_value: list[type] = []
-        self.functions_by_value: list[types.FunctionType] = []
+    def __init__(
+        self,
+        replace: Callable[[Any], Reduction | None] | None = None,
+        share_globals: bool = False,
+        limit_bytes: float = math.inf,
+    ) -> None:
+        super().__init__(limit_bytes)
+        self._replace, self._share_globals = replace, share_globals
+        self.mentions = Mentions([], [])
 
     def reduce_other(self, obj: Any) -> Any:
         if self._replace and (replacement := self._replace(obj)):
             return replacement
+        kind = type(obj)
+        if kind is types.FunctionType and self._share_globals and variables.module_of(obj):
+            self.globals_ref.setdefault(id(obj.__globals__), _SharedGlobals(obj.__globals__))
         reduction = super().reduce_other(obj)
-        if reduction is not NotImplemented:
-            if isinstance(obj, types.FunctionType):
-                self.functions_by_value.append(obj)
-            elif obj.__module__ != "builtins":
-                self._by_value.append(obj)
+        if reduction is NotImplemented:
+            if issubclass(kind, _CODE):
+                self.mentions.by_name.append(obj)
+        elif kind is types.FunctionType:
+            self.mentions.by_value.append(obj)
+        elif obj.__module__ != "builtins":
+            self.mentions.by_value.append(obj)
+            self._classes.append(obj)
         return reduction
 
     def pack(self, obj: object) -> Packed:
         self.dump(obj)
-        if self._by_value:
-            for kind in self._by_value:
+        if self._classes:
+            for kind in self._classes:
                 if kind not in _tokens:
                     _register(uuid.uuid4().hex, kind)
             # A second pickle in the same stream, which refers to the classes through the memo.
-            self.dump([(_tokens[kind], kind) for kind in self._by_value])
-        packed = self.packed()
-        packed.classes = tuple(self._by_value)
-        return packed
+            self.dump([(_tokens[kind], kind) for kind in self._classes])
+        return self.packed()
 
 
 def pack_request(obj: object) -> Packed:
@@ -202,10 +277,10 @@ def unpack_request(head: bytes, buffers: Sequence[Storage]) -> Any:
     return obj
 
 
-def pack_result(obj: object) -> Packed:
-    if described := flat.pack(obj):
+def pack_result(obj: object, limit_bytes: float = math.inf) -> Packed:
+    if limit_bytes == math.inf and (described := flat.pack(obj)):
         return Packed(*described)
-    pickler = _ResultPickler()
+    pickler = _ResultPickler(limit_bytes)
     pickler.dump(obj)
     return pickler.packed()
 

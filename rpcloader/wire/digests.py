@@ -1,15 +1,24 @@
 """Checksums that tell whether two processes made the same batch. They guard against accidents."""
 
+import math
 import zlib
 
-from rpcloader.wire.codec import Packed
+from rpcloader.wire.codec import Packed, pack_result
 
 
 def digest_of(packed: Packed) -> int:
-    digest = zlib.crc32(packed.head)
+    digest = zlib.crc32(packed.head_without_tokens())
     for buffer in packed.buffers:
         digest = zlib.crc32(buffer.data.data, digest)
     return digest
+
+
+def digest_if_possible(value: object, limit_bytes: float = math.inf) -> int | None:
+    """None for what can't be pickled within the limit."""
+    try:
+        return digest_of(pack_result(value, limit_bytes))
+    except Exception:
+        return None
 
 
 def extend_chain(chain: int, digest: int) -> int:

@@ -88,10 +88,13 @@ class Mark(Record):
 
 
 class Description(Record):
-    length: int | None
-    iterable: bool
-    type_name: str
-    libraries: dict[str, str]
+    length: int | None = None
+    iterable: bool = False
+    has_getitems: bool = False
+    type_name: str = ""
+    libraries: dict[str, str] = {}
+    # Of each list that a constructor left in it: a hash of its items in any order, and in theirs.
+    orders: dict[str, tuple[int, int]] = {}
 
 
 class Fingerprint(Record):
@@ -247,6 +250,7 @@ class Warned(Message):
     text: str
     filename: str
     line: int
+    module: str | None
 
 
 class Draining(Message):

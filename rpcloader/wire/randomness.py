@@ -7,6 +7,16 @@ from typing import Any
 import numpy as np
 import torch
 
+GLOBAL_GENERATORS: dict[str, object] = {
+    "torch": torch.default_generator,
+    "numpy": getattr(np.random.rand, "__self__"),  # noqa: B009
+    "random": getattr(random.random, "__self__"),  # noqa: B009
+}
+
+
+def global_generator(name: str) -> object:
+    return GLOBAL_GENERATORS[name]
+
 
 def derive_seed(*parts: int | str) -> int:
     """63 bits that depend on every part, and on nothing else."""

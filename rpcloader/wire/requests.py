@@ -6,6 +6,10 @@ Steps turn a clean process into a template, one after another. Requests go to it
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
+
+from rpcloader.wire.variables import Variable
+
 # Steps
 
 
@@ -16,10 +20,22 @@ class Source(NamedTuple):
     search_path: list[str] | None
 
 
+class Surroundings(NamedTuple):
+    """What a forked worker would inherit, as far as it means the same on another machine."""
+
+    # None: unset.
+    environ: dict[str, str | None]
+    folder: str | None
+    argv: tuple[str, ...]
+    default_dtype: torch.dtype
+    # The rank and the world size, if torch.distributed is set up.
+    group: tuple[int, int] | None
+
+
 class Environment(NamedTuple):
     modules: dict[str, Source]
-    variables: dict[str, str | None]
-    folder: str | None
+    surroundings: Surroundings
+    variables: list[Variable]
 
 
 class Construct(NamedTuple):

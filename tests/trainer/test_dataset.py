@@ -5,8 +5,10 @@ import pickle
 import queue
 import random
 import threading
+import types
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from torch.utils import data
@@ -303,3 +305,93 @@ def test_a_constructor_may_use_a_process_pool(node):
             return pool.map(abs, [-1, -2])
 
     assert list(RemoteDataset(node, make)) == [1, 2]
+
+
+def test_workers_do_not_share_their_position_in_a_file(node, tmp_path):
+    class Records(Numbers):
+        def __init__(self):
+            super().__init__(4)
+            self.file = open(tmp_path / "records", "rb", buffering=0)  # noqa: SIM115
+            self.file.read(1)
+
+        def __getitem__(self, index):
+            return self.file.read(1)
+
+    (tmp_path / "records").write_bytes(bytes(range(100)))
+    ds = RemoteDataset(node, Records)
+    assert [ds[0], ds[0]] == [b"\1", b"\2"]
+    assert RemoteDataset(node, data.Subset, ds, [0])[0] == b"\1"
+
+
+class Delegating(data.Dataset):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __getattr__(self, name):
+        return getattr(vars(self).get("inner"), name)
+
+    def __len__(self):
+        return len(self.inner)
+
+    def __getitem__(self, index):
+        return -self.inner[index]
+
+
+def test_a_wrappers_own_loading_is_never_passed_by(node):
+    assert epoch_of(DataLoader(Delegating(RemoteDataset(node, Shifted, 3)))) == [0, -1, -2]
+    with pytest.raises(TypeError, match=r"can't override __getitem__.*holds a RemoteDataset"):
+        type("Negated", (RemoteDataset,), {"__getitem__": lambda self, index: -1})
+
+
+def test_setters_of_every_kind_reach_the_nodes(node):
+    class Scaled(Shifted):
+        scale = 1
+
+        @classmethod
+        def set_scale(cls, scale):
+            cls.scale = scale
+
+        def __getitem__(self, index):
+            return super().__getitem__(index) * self.scale
+
+    ds = RemoteDataset(node, lambda: Delegating(Scaled(2)))
+    ds.set_epoch(1)
+    ds.set_scale(2)
+    assert (epoch_of(RemoteDataLoader(ds)), ds.double(1)) == ([-200, -202], 2)
+
+
+@pytest.mark.parametrize("table", [lambda: [b"x" * (17 << 20), 0], lambda: np.arange(3 << 20)])
+def test_a_change_inside_a_large_attribute_is_told_of_apply(node, table):
+    class Large(Numbers):
+        def __init__(self):
+            super().__init__()
+            self.holder = types.SimpleNamespace(table=table())
+
+        def count(self):
+            return len(self.holder.table)
+
+        def reverse(self):
+            self.holder.table[:] = self.holder.table[::-1].copy()
+
+    ds = RemoteDataset(node, Large)
+    assert ds.count() == ds.count()
+    with pytest.warns(RpcLoaderWarning, match=r"reverse\(\) changed holder"):
+        ds.reverse()
+
+
+def test_a_handles_methods_serve_as_collate_fn_and_worker_init_fn(node):
+    class Own(Shifted):
+        def start(self, _):
+            self.shift = 10
+
+        def collate(self, samples):
+            return samples, sum(t.name == "rpcloader-io" for t in threading.enumerate())
+
+    ds = RemoteDataset(node, Own, 2)
+    loader = RemoteDataLoader(ds, 2, collate_fn=ds.collate, worker_init_fn=ds.start)
+    assert list(loader) == [([10, 11], 0)]
+
+
+def test_a_batch_sampler_may_yield_generators(node):
+    batches = [(index for index in pair) for pair in ([0, 1], [2, 3])]
+    assert epoch_of(RemoteDataLoader(Shifted(), batch_sampler=batches, workers=node)) == [*range(4)]

@@ -20,7 +20,7 @@ from rpcloader import (
     WorkerPool,
 )
 from rpcloader.trainer import copies, deployment
-from tests.toys import BULKY, Made, Numbers, await_file, indices_of
+from tests.toys import BULKY, Made, Numbers, Sharded, await_file, indices_of
 
 
 class Corrupt(Exception):
@@ -208,6 +208,20 @@ def test_copies_in_another_order_are_an_error(nodes, label):
     ds = RemoteDataset(nodes, Made, 100, lambda i: (0.5, label(99 - i if on_b() else i)))
     with pytest.raises(DatasetMismatchError, match="other labels, strings or shapes"):
         list(RemoteDataLoader(ds, collate_fn=len))
+
+
+def test_lists_in_another_order_are_noticed_without_a_loaders_probes(nodes):
+    def listed(kind):
+        dataset = kind(4)
+        dataset.source = {"files": sorted(["x.tar", "y.tar"], reverse=on_b()), "own": [on_b(), 7]}
+        return dataset
+
+    where = r"dataset\.source\['files'\] has its items in another order"
+    with pytest.raises(DatasetMismatchError, match=where):
+        RemoteDataset(nodes, listed, Sharded)
+    ds = RemoteDataset(nodes, listed, Numbers)
+    with pytest.warns(RpcLoaderWarning, match=where):
+        ds.fetch(0).result()
 
 
 def test_copies_that_differ_only_in_floats_get_a_warning(nodes):

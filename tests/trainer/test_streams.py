@@ -2,6 +2,7 @@ import copy
 import os
 import signal
 import time
+from collections import namedtuple
 from itertools import islice
 
 import pytest
@@ -258,3 +259,76 @@ def test_torchs_persistent_workers_get_new_draws_from_a_handle(pool):
     ds = RemoteDataset(pool, Sharded, 2)
     first, second = epochs(DataLoader(ds, 2, num_workers=1, persistent_workers=True))
     assert not (first[1] == second[1]).any()
+
+
+class KeepsItsState(Sharded):
+    """Like Hugging Face's streams, it starts every pass from the last state that it was given."""
+
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.start = None
+
+    def __iter__(self):
+        self.done = self.start["done"] if self.start else 0
+        for index in self.indices()[self.done :]:
+            self.done += 1
+            yield self.sample(index)
+
+    def state_dict(self):
+        return {"done": self.done}
+
+    def load_state_dict(self, state):
+        self.start = state
+
+
+def test_a_loaded_state_applies_to_one_pass_only(pool, tmp_path):
+    dataset = KeepsItsState(12, lambda index: index == 9 and first_time(tmp_path / "x") and die())
+    loader = RemoteDataLoader(dataset, num_workers=1, persistent_workers=True, workers=pool)
+    assert indices_of(epochs(loader)) == [*range(12)] * 2
+
+
+def test_a_change_wins_over_what_a_pass_left_even_if_it_repeats_a_value(pool):
+    ds = RemoteDataset(pool, Counting, 1)
+    loader, seen = RemoteDataLoader(ds, num_workers=1, persistent_workers=True), []
+    for passes in (0, 0, None, 5, 5):
+        if passes is None:
+            ds.unrelated = True
+        else:
+            ds.apply(lambda real, passes=passes: setattr(real, "passes", passes))
+        seen += indices_of(loader)
+    assert seen == [1000, 1000, 2000, 6000, 6000]
+
+
+def test_passes_over_a_handle_follow_one_another(pool):
+    ds = RemoteDataset(pool, Counting, 1)
+    with pytest.warns(RpcLoaderWarning, match="changed its passes"):
+        assert [index for _ in range(3) for index, _ in ds] == [1000, 2000, 3000]
+
+
+def test_an_iterator_that_cannot_move_to_a_new_process_gets_a_warning(pool):
+    class GoesOn(IterableDataset):
+        def __iter__(self):
+            vars(self).setdefault("source", (number for number in range(99)))
+            return islice(self.source, 2)
+
+    loader = RemoteDataLoader(GoesOn(), 2, num_workers=1, persistent_workers=True, workers=pool)
+    assert torch.cat(epochs(loader)).tolist() == [0, 1, 2, 3]
+    loader.load_state_dict(loader.state_dict())
+    with pytest.warns(RpcLoaderWarning, match="iterator 'source' starts over"):
+        list(loader)
+
+
+def test_a_stream_of_the_scripts_own_classes_resumes_in_another_run(pool):
+    def make():
+        pair = namedtuple("Pair", "left right")
+
+        class Pairs(IterableDataset):
+            def __iter__(self):
+                return (pair(number, number) for number in range(4))
+
+        return RemoteDataLoader(Pairs(), None, num_workers=1, workers=pool)
+
+    first, second = make(), make()
+    next(iter(first))
+    second.load_state_dict(first.state_dict())
+    assert [pair.left for pair in second] == [1, 2, 3]

@@ -1,0 +1,69 @@
+"""What earlier passes have left in a stream's process, for another process to go on from."""
+
+import inspect
+import io
+import pickle
+import warnings
+from collections.abc import Iterator
+
+import cloudpickle
+
+from rpcloader.errors import RpcLoaderWarning
+from rpcloader.node.attributes import own_attributes
+from rpcloader.node.hosted import Hosted
+from rpcloader.wire.digests import digest_if_possible
+from rpcloader.wire.randomness import global_states, set_global_states
+
+_MAX_ATTRIBUTE_BYTES = 256 << 10
+
+
+def _digest(value: object) -> int | None:
+    """None for what is large, and for an open file or the like, which a process makes itself."""
+    return digest_if_possible(value, _MAX_ATTRIBUTE_BYTES)
+
+
+def _is_under_way(value: object) -> bool:
+    if inspect.isgenerator(value):
+        return value.gi_frame is not None
+    return isinstance(value, Iterator) and not isinstance(value, io.IOBase)
+
+
+class Carry:
+    """Make it before the first pass."""
+
+    def __init__(self, hosted: Hosted) -> None:
+        self._hosted = hosted
+        self._attributes = own_attributes(hosted.dataset)
+        self._has_passed = False
+        self._pristine = {name: _digest(value) for name, value in self._attributes.items()}
+
+    def _as_given(self, name: str) -> tuple[int | None, int]:
+        """Changes whenever the trainer gives the attribute a value, which then wins."""
+        return self._pristine.get(name, 0), self._hosted.assignments[name]
+
+    def pack(self) -> tuple[bytes, tuple[str, ...]]:
+        """Also names the attributes that are in it."""
+        changed, lost = {}, []
+        for name, value in self._attributes.items():
+            digest, pristine = _digest(value), self._pristine.get(name, 0)
+            if digest is None and _is_under_way(value) and self._has_passed:
+                lost.append(name)
+            elif None not in (digest, pristine) and digest != pristine:
+                changed[name] = (self._as_given(name), cloudpickle.dumps(value))
+        self._has_passed = True  # It is first packed as the first pass starts.
+        return pickle.dumps((global_states(), changed, lost)), tuple(changed)
+
+    def unpack(self, packed: bytes) -> None:
+        generators, changed, lost = pickle.loads(packed)
+        for name, (given, pickled) in changed.items():
+            if given == self._as_given(name):
+                self._attributes[name] = pickle.loads(pickled)
+        set_global_states(generators)
+        for name in lost:
+            warnings.warn(
+                f"a stream goes on in a new process, where the dataset's iterator {name!r} starts "
+                "over, as it can't be pickled. If epochs go on with it, samples are repeated. Keep "
+                "the position in a plain attribute.",
+                RpcLoaderWarning,
+                stacklevel=1,
+            )

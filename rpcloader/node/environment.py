@@ -1,0 +1,63 @@
+"""Makes a process on a node look like the trainer's, as far as the user's code can tell."""
+
+import os
+import sys
+import warnings
+
+import torch
+import torch.distributed as dist
+
+from rpcloader.errors import RpcLoaderWarning
+from rpcloader.node import importer, variables
+from rpcloader.wire.codec import unpack_request
+from rpcloader.wire.messages import Parcel
+from rpcloader.wire.requests import Environment, Surroundings
+
+_entered: Surroundings | None = None
+
+
+def enter(environment: Environment) -> None:
+    global _entered
+    if environment.surroundings != _entered:  # Or it would undo what the user's code has set here.
+        _entered = environment.surroundings
+        _adopt(_entered)
+    importer.add_sources(environment.modules)
+    variables.receive(environment.variables)
+
+
+def enter_packed(step: Parcel) -> None:
+    """For a process that is running calls already."""
+    enter(unpack_request(step.head, step.buffers))
+
+
+def _adopt(surroundings: Surroundings) -> None:
+    for name, value in surroundings.environ.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+    folder = surroundings.folder
+    if folder and os.path.isdir(folder) and os.access(folder, os.X_OK):
+        os.chdir(folder)
+    sys.argv[:] = surroundings.argv
+    torch.set_default_dtype(surroundings.default_dtype)
+    if dist.is_available():
+        dist.group.WORLD = _group_of_one(*surroundings.group) if surroundings.group else None
+
+
+def _group_of_one(rank: int, world_size: int) -> "dist.ProcessGroup":
+    """Datasets that find torch.distributed not set up take themselves for rank 0 of 1."""
+
+    class Detached(dist.ProcessGroup):
+        def barrier(self, *_: object, **__: object) -> None:  # type: ignore[override]
+            warnings.warn(
+                "torch.distributed.barrier() does not wait on a data node. Prepare the files "
+                "before making the RemoteDataset.",
+                RpcLoaderWarning,
+                stacklevel=1,
+            )
+
+        def __repr__(self) -> str:  # Shown in torch's error for any other collective.
+            return "<of a data node, which knows the trainer's rank but can join no collective>"
+
+    return Detached(rank, world_size)  # type: ignore[call-arg]
