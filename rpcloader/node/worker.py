@@ -111,7 +111,7 @@ class Worker:
         return done, [os.dup(region.fd)] if done.region_is_new else []
 
     def _answer(self, request: object, ready: Ready) -> Packed:
-        hosted = self._hosted
+        hosted, detach = self._hosted, False
         match request:
             case requests.Batch():
                 self._seed(request.seed)
@@ -121,6 +121,7 @@ class Worker:
                 return self._stream.read(request.begin, ready.mark, self.regions)
             case requests.Call():
                 result = request.fn(*request.args, **request.kwargs)
+                detach = request.detach_result
             case requests.GetItem():
                 seed_all(request.seed)
                 result, hosted.samples = hosted.dataset[request.key], 1
@@ -142,7 +143,7 @@ class Worker:
             case _:
                 raise TypeError(f"not a request: {type(request).__name__}")
         try:
-            return pack_result(result)
+            return pack_result(result, detach=detach)
         except Exception as error:
             culprit = name_culprit(result, "result", pack_result)
             failures.add_note(error, f"{culprit} can't be pickled to go to the trainer.")

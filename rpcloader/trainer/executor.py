@@ -28,7 +28,7 @@ class FunctionRunner:
     def submit(
         self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Future[Any]:
-        draft = recipe.draft(requests.Call(fn, args, kwargs))
+        draft = recipe.draft(requests.Call(fn, args, kwargs, detach_result=True))
         if draft.handles:
             raise TypeError(
                 "a RemoteDataset can't be an argument of submit(); use its fetch() or its methods"

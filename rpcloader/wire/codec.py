@@ -171,6 +171,17 @@ class _ResultPickler(_Pickler):
         return super().reduce_other(obj)
 
 
+class _DetachingPickler(_ResultPickler):
+    def reducer_override(self, obj: Any) -> Any:
+        if issubclass(type(obj), torch.Tensor) and not obj.is_leaf:
+            return _itself, (obj.detach(),)
+        return super().reducer_override(obj)
+
+
+def _itself(obj: object) -> object:
+    return obj
+
+
 def _class_for(token: str) -> type:
     return _classes[token]
 
@@ -277,10 +288,11 @@ def unpack_request(head: bytes, buffers: Sequence[Storage]) -> Any:
     return obj
 
 
-def pack_result(obj: object, limit_bytes: float = math.inf) -> Packed:
+def pack_result(obj: object, limit_bytes: float = math.inf, *, detach: bool = False) -> Packed:
+    """With `detach`, tensors that autograd computed arrive without requires_grad."""
     if limit_bytes == math.inf and (described := flat.pack(obj)):
         return Packed(*described)
-    pickler = _ResultPickler(limit_bytes)
+    pickler = (_DetachingPickler if detach else _ResultPickler)(limit_bytes)
     pickler.dump(obj)
     return pickler.packed()
 

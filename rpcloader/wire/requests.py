@@ -126,6 +126,8 @@ class Call(NamedTuple):
     fn: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    # Computed tensors would otherwise arrive as leaves, whose backward() trains nothing.
+    detach_result: bool = False
 
 
 class Probe(NamedTuple):

@@ -42,6 +42,22 @@ def test_arguments_are_copied_at_once(pool, busy):
     assert future.result() == 0
 
 
+def test_backward_from_a_result_raises_instead_of_training_nothing(pool):
+    def forward(layer):
+        output = layer(torch.ones(2))
+        return {"twice": [output, output], "sparse": output.to_sparse(), "layer": layer}
+
+    layer = torch.nn.Linear(2, 2)
+    result = pool.submit(forward, layer).result()
+    output, again = result["twice"]
+    assert output is again
+    assert torch.equal(output, layer(torch.ones(2)))
+    assert not result["sparse"].requires_grad
+    assert result["layer"].weight.requires_grad
+    with pytest.raises(RuntimeError, match="does not require grad"):
+        output.sum().backward()
+
+
 def test_map_keeps_order(pool):
     assert isinstance(pool, Executor)
     assert list(pool.map(pow, range(50), [2] * 50)) == [n * n for n in range(50)]
