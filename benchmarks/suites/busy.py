@@ -1,19 +1,22 @@
 """Whether receiving in the background starves on the GIL, or hogs it.
 
-The trainer has one core, so the CPU that its other threads use comes out of the step even while
-they do not hold the GIL. That share has its own row: only slowdown beyond it is the GIL's doing.
+A step's slowdown is the time for which it was kept from running, over its own CPU time. Timing it
+apart from the loader would not do: a machine's speed drifts by more than the effect. The trainer
+has one core, so the kernel's figures split that time into waits for the core and for the GIL.
 """
 
 import time
 import timeit
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from statistics import fmean
+from pathlib import Path
+
+import numpy as np
 
 from benchmarks.bench import Bench
 from benchmarks.consume import FEWEST_BATCHES, WARM_UP_S, for_at_least, stream, touch, warm_up
 from benchmarks.contenders import loaders
-from benchmarks.cpu import spin, wait_until_children_rest
+from benchmarks.cpu import spin
 from benchmarks.results import RPCLOADER, TORCH, Row, Table, Target
 from benchmarks.suites.throughput import BULK, TINY
 
@@ -29,7 +32,7 @@ def busy(bench: Bench) -> Iterator[Row]:
         case = f"{name}, {step_ms} ms step"
         yield Row(BUSY, f"{case}: time in next()", results["waiting"], [Target("under", 2)])
         yield Row(BUSY, f"{case}: step's slowdown", results["slowdown"], [Target("under", 5)])
-        yield Row(BUSY, f"{case}: CPU of other threads", results["background"])
+        yield Row(BUSY, f"{case}: of that, not for want of the core", results["blocked"])
 
 
 def _step_lasting(milliseconds: float) -> Callable[[], None]:
@@ -38,36 +41,32 @@ def _step_lasting(milliseconds: float) -> Callable[[], None]:
     return partial(spin, round(trial * milliseconds / trial_ms))
 
 
-def _time_alone(step: Callable[[], None], seconds: float) -> list[float]:
-    return [timeit.timeit(step, number=1) for _ in for_at_least(seconds, 2)]
-
-
-def _other_threads_cpu_s() -> float:
-    return time.process_time() - time.thread_time()
+def _clocks_s() -> np.ndarray:
+    """The time, this thread's CPU time, and how long it has waited for a core."""
+    queued_ns = int(Path("/proc/thread-self/schedstat").read_text().split()[1])
+    return np.array([time.perf_counter(), time.thread_time(), queued_ns / 1e9])
 
 
 def _train(loader: Iterable, step: Callable[[], None], seconds: float) -> dict[str, float]:
-    # Timed alone both before and after, so that a drift in the machine's speed cancels.
-    alone = _time_alone(step, seconds / 4)
-    waits, steps = [], []
+    waited_s = waited_cpu_s = 0.0
     with stream(loader) as batches:
         warm_up(batches, 0)
         for _ in for_at_least(WARM_UP_S, 2):
             touch(next(batches))
             step()
-        started, background_before = time.perf_counter(), _other_threads_cpu_s()
+        before = _clocks_s()
         for _ in for_at_least(seconds, FEWEST_BATCHES):
-            asked = time.perf_counter()
+            asked, cpu_before = time.perf_counter(), time.thread_time()
             batch = next(batches)  # Frees the last batch too, as a `for` loop does.
-            waits.append(time.perf_counter() - asked)
+            waited_s += time.perf_counter() - asked
+            waited_cpu_s += time.thread_time() - cpu_before
             touch(batch)
-            steps.append(timeit.timeit(step, number=1))
-        elapsed = time.perf_counter() - started
-        background = _other_threads_cpu_s() - background_before
-    wait_until_children_rest()
-    alone += _time_alone(step, seconds / 4)
+            step()
+        elapsed_s, cpu_s, queued_s = _clocks_s() - before
+    step_cpu_s = cpu_s - waited_cpu_s
+    kept_s = elapsed_s - waited_s - step_cpu_s
     return {
-        "waiting": 100 * sum(waits) / elapsed,
-        "slowdown": 100 * (fmean(steps) / fmean(alone) - 1),
-        "background": 100 * background / elapsed,
+        "waiting": 100 * waited_s / elapsed_s,
+        "slowdown": 100 * kept_s / step_cpu_s,
+        "blocked": 100 * max(0.0, kept_s - queued_s) / step_cpu_s,
     }
