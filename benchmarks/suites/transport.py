@@ -1,6 +1,7 @@
 """Plain TCP against ZeroMQ for tensor bytes, with no loader in the way."""
 
 import math
+import mmap
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -31,7 +32,8 @@ def transport(bench: Bench) -> Iterator[Row]:
 
 @contextmanager
 def _connect(bench: Bench, name: str, size: int) -> Iterator[Callable[[float], float]]:
-    buffer = memoryview(bytearray(size))
+    # Page-aligned, as the loader's are. At a bytearray's offset, some AMD CPUs copy 3x slower.
+    buffer = memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
     with (
         run_module(["benchmarks.transports", name, size], bench.cores.data) as sender,
         closing(TRANSPORTS[name](int(read_ready_line(sender, r"(\d+)")))) as connection,
