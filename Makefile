@@ -22,7 +22,7 @@ lint: $(VENV)/.has-test
 	$(BIN)/mypy
 
 test: lint
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 test-cluster: $(VENV)/.has-test
 	$(BIN)/python -m pytest -m cluster
