@@ -2,11 +2,13 @@
 
 import contextlib
 import gc
+import os
 import random
 import signal
 import zlib
 from collections import Counter
 from itertools import chain, islice, repeat
+from pathlib import Path
 
 import psutil
 import pytest
@@ -84,9 +86,19 @@ def checksums(workers):
         yield [zlib.crc32(tensor.numpy()) for tensor in batch]
 
 
+def descriptors(process):
+    """Counted by whether they hold a batch. A node has those for as long as it is far ahead."""
+    holds_batch = Counter()
+    for link in Path(f"/proc/{process.pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # Closed since it was listed.
+            holds_batch[os.readlink(link).startswith("/memfd:")] += 1
+    return holds_batch
+
+
 def footprint(process):
     gc.collect()
-    return process.memory_info().rss, process.num_fds(), len(process.children(recursive=True))
+    children = process.children(recursive=True)
+    return process.memory_info().rss, descriptors(process)[False], len(children)
 
 
 def run_chaos(start_node, steady, faults):
@@ -94,6 +106,7 @@ def run_chaos(start_node, steady, faults):
     chance, victims = random.Random(0), [Victim(start_node) for _ in range(2)]
     expected = list(islice(checksums(steady), len(faults) * BATCHES_PER_FAULT))
     addresses, footprints = [victim.relay.address for victim in victims], []
+    node = psutil.Process(victims[0].launcher.pid)
     with victims[0].relay, victims[1].relay, WorkerPool(addresses, node_timeout=1) as pool:
         stream = checksums(pool)
         for number, fault in enumerate(faults):
@@ -105,12 +118,12 @@ def run_chaos(start_node, steady, faults):
             if mend:
                 mend()
             if number % (len(faults) // 10 or 1) == 0:
-                node = psutil.Process(victims[0].launcher.pid)
                 footprints.append((*footprint(psutil.Process()), *footprint(node)))
         stream.close()
     for victim in victims:
         victim.launcher.wait_until_unused()
     wait_until(lambda: victims[0].launcher.status().buffer_bytes == 0)
+    wait_until(lambda: not descriptors(node)[True])
     return footprints
 
 
@@ -125,8 +138,7 @@ def test_hundreds_of_faults_leave_the_stream_unchanged_and_nothing_grows(start_n
     footprints = run_chaos(start_node, nodes, faults)
     print(Counter(fault.__name__ for fault in faults))
     print("trainer, then node: resident bytes, descriptors, processes", *footprints, sep="\n")
-    # Each restart keeps two descriptors of the test's own, for the launcher's output. A node has
-    # one for each batch that it holds, which varies.
-    slack = (30 * MIB, 15 + 2 * faults.count(Victim.restart), 4, 10 * MIB, 30, 4)
+    # Each restart keeps two descriptors of the test's own, for the launcher's output.
+    slack = (30 * MIB, 15 + 2 * faults.count(Victim.restart), 4, 10 * MIB, 15, 4)
     for column, allowed in zip(zip(*footprints, strict=True), slack, strict=True):
         assert max(column[-3:]) <= max(column[:4]) + allowed

@@ -41,6 +41,8 @@ from tests.toys import (
 )
 
 LENGTH = 120
+# Or the whole epoch may have arrived before the fault.
+SHORT_LOOKAHEAD = 8
 
 
 def loader_on(workers, before=None, width=BULKY, dataset=None, **options):
@@ -120,7 +122,7 @@ def test_the_root_process_is_replaced(launchers):
 
 def test_a_frozen_node_is_left_and_rejoins(launchers, nodes, undisturbed, caplog):
     with WorkerPool(nodes, min_nodes=2, node_timeout=1.5) as pool:
-        loader = loader_on(pool)
+        loader = loader_on(pool, lookahead=SHORT_LOOKAHEAD)
         iterator = iter(loader)
         batches = list(islice(iterator, 5))
         launchers[1].signal(signal.SIGSTOP)
@@ -140,7 +142,7 @@ def test_a_link_fails_in_the_middle_of_a_transfer(launchers, undisturbed, fault,
         Relay(launchers[1]) as relay,
         WorkerPool([launchers[0].address, relay.address], min_nodes=2, node_timeout=1.5) as pool,
     ):
-        iterator = iter(loader_on(pool, lookahead=8))
+        iterator = iter(loader_on(pool, lookahead=SHORT_LOOKAHEAD))
         first = next(iterator)
         relay.on_trip, relay.trip_after = getattr(relay, fault), BULKY * 4 * 3
         assert_same([first, *iterator], undisturbed)
@@ -153,7 +155,7 @@ def test_every_node_gone_then_one_restarted(start_node, undisturbed, caplog):
     with WorkerPool(launcher.address, connect_timeout=1.5) as pool:
         ds = RemoteDataset(pool, Augmented, 4)
         ds.length, ds.width = LENGTH, BULKY
-        iterator = iter(loader_on(pool, dataset=ds))
+        iterator = iter(loader_on(pool, dataset=ds, lookahead=SHORT_LOOKAHEAD))
         batches = list(islice(iterator, 5))
         ds.width = 1  # Not for this epoch, on the new node either.
         children = launcher.descendants()
