@@ -4,7 +4,6 @@ Any node can so reach any version from nothing, and one that has an earlier vers
 """
 
 import os
-import pickle
 import sys
 import types
 import uuid
@@ -20,6 +19,8 @@ from rpcloader.errors import RpcLoaderError
 from rpcloader.trainer import shipping, variables
 from rpcloader.trainer.options import PoolOptions
 from rpcloader.trainer.ranks import process_group, rank_variables
+from rpcloader.trainer.references import NotAVariable, Sentinels
+from rpcloader.trainer.stamps import Sent
 from rpcloader.wire import requests
 from rpcloader.wire.codec import Mentions, Packed, RequestPickler, pack_request
 from rpcloader.wire.culprit import name_culprit
@@ -27,7 +28,6 @@ from rpcloader.wire.failures import add_note
 from rpcloader.wire.messages import too_large
 from rpcloader.wire.requests import Source, Surroundings
 from rpcloader.wire.tensors import Reduction
-from rpcloader.wire.variables import Place
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +36,7 @@ class Recipe:
     # The state of a process that has applied them.
     modules: dict[str, Source] = field(default_factory=dict)
     surroundings: Surroundings | None = None
-    stamps: dict[Place, variables.Stamp] = field(default_factory=dict)
+    sent: Sent = field(default_factory=Sent)
     shelved: frozenset[str] = frozenset()
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
 
@@ -47,10 +47,10 @@ class Recipe:
         return self.surroundings == _surroundings() and not shipping.was_reloaded(self.modules)
 
     def is_current(self) -> bool:
-        return self.has_current_code() and not variables.changed(self.stamps, _variable_pickler)
+        return self.has_current_code() and not self.sent.changed() and not self.sent.unstamped()
 
 
-class Handle:
+class Handle(NotAVariable):
     """Stands for a dataset on the nodes. Inside a step, it turns into that dataset."""
 
     def _recipe_for_nodes(self) -> Recipe:
@@ -85,25 +85,17 @@ def draft(obj: object, is_step: bool = False) -> Draft:
 
 def _draft(obj: object, is_step: bool) -> Draft:
     handles: dict[Recipe, Handle] = {}
+    sentinels = Sentinels()
 
     def shelve(part: Any) -> Reduction | None:
         if not isinstance(part, Handle):
-            return None
+            return sentinels.reduce(part)
         recipe = part._recipe_for_nodes()
         handles[recipe] = part
         return requests.from_shelf, (recipe.key,)
 
     pickler = RequestPickler(shelve, share_globals=is_step)
     return Draft(pickler.pack(obj), handles, pickler.mentions)
-
-
-def _refuse_handle(part: Any) -> None:
-    if isinstance(part, Handle):
-        raise pickle.PicklingError("it holds a RemoteDataset")
-
-
-def _variable_pickler(limit_bytes: float) -> RequestPickler:
-    return RequestPickler(_refuse_handle, limit_bytes=limit_bytes)
 
 
 def _explain(error: Exception, finding: str) -> None:
@@ -131,10 +123,7 @@ def _surroundings() -> Surroundings:
 
 
 def _with_code(base: Recipe, mentions: Mentions, options: PoolOptions, watch: bool) -> Recipe:
-    """`base` in this process's present surroundings. The same object if nothing is new.
-
-    With `watch`, that takes in changes to variables. Without, each is sent once.
-    """
+    """`base` in this process's present surroundings. It has no more steps if nothing is new."""
 
     def collect(functions: list[types.FunctionType]) -> dict[str, Source]:
         return {} if options.ship is None else shipping.collect(functions, options.ship)
@@ -142,20 +131,18 @@ def _with_code(base: Recipe, mentions: Mentions, options: PoolOptions, watch: bo
     found = collect(mentions.functions_by_value)
     modules = {name: source for name, source in found.items() if base.modules.get(name) != source}
     # A reloaded module is imported anew on the nodes too.
-    stamps = {p: s for p, s in base.stamps.items() if p.kind != "module" or p.owner not in modules}
-    survey = variables.Survey(stamps, found, _variable_pickler, options.max_message_bytes / 2)
-    if watch:
-        survey.resend(variables.changed(stamps, _variable_pickler))
-    survey.follow(mentions, watch)
+    sent = base.sent.without(modules)
+    survey = variables.Survey(sent, found, options.max_message_bytes / 2, watch)
+    survey.follow(mentions)
     if functions := Mentions(survey.by_value, []).functions_by_value:
         modules |= {n: source for n, source in collect(functions).items() if n not in found}
     if not modules and not survey.variables and base.has_current_code():
-        return base if survey.sent == base.stamps else replace(base, stamps=survey.sent)
+        return replace(base, sent=survey.sent)
     surroundings = _surroundings()
     step = pack_request(requests.Environment(modules, surroundings, survey.variables)).snapshot()
     step.classes = tuple(kind for kind in survey.by_value if isinstance(kind, type))
     modules = base.modules | found | modules
-    return base.followed_by(step, modules=modules, surroundings=surroundings, stamps=survey.sent)
+    return base.followed_by(step, modules=modules, surroundings=surroundings, sent=survey.sent)
 
 
 class CodeForCalls:
@@ -194,7 +181,7 @@ def extend(base: Recipe, step: Draft, options: PoolOptions) -> Recipe:
                 (*ready.steps, *recipe.steps),
                 ready.modules | recipe.modules,
                 recipe.surroundings,
-                ready.stamps | recipe.stamps,
+                ready.sent | recipe.sent,
                 ready.shelved | recipe.shelved,
             )
             ready = _shelve(joined, recipe.key)

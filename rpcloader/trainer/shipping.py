@@ -111,6 +111,24 @@ def _read(name: str, spec: ModuleSpec) -> _Read | None:
     return read
 
 
+def has_source(module: str) -> bool:
+    return module in _cache
+
+
+def loaded_modules() -> list[str]:
+    """The user's own, apart from the script."""
+    return _users_among(tuple(sys.modules))
+
+
+@functools.lru_cache(maxsize=1)
+def _users_among(loaded: tuple[str, ...]) -> list[str]:
+    return [
+        name
+        for name in loaded
+        if name.partition(".")[0] not in _NEVER and (spec := _loaded_spec(name)) and _is_users(spec)
+    ]
+
+
 def imported_names(module: str) -> Iterator[tuple[str, str]]:
     """The module and the name in each of its `from ... import` statements."""
     return (

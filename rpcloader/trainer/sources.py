@@ -7,6 +7,8 @@ import types
 import warnings
 from collections.abc import Iterator
 
+from rpcloader.wire.variables import DEFAULTS
+
 # What a value may be derived from that is not the same on another machine.
 _MACHINE_WORDS = frozenset(
     [
@@ -88,17 +90,23 @@ def derived_from_machine(body: list[ast.stmt], inherited: frozenset[str] = froze
         if isinstance(statement, ast.ClassDef):
             inner = derived_from_machine(statement.body, inherited | names)
             names |= {f"{statement.name}.{name}" for name in inner}
-        elif not isinstance(statement, ast.FunctionDef) and not _is_main_guard(statement):
-            nodes = list(ast.walk(statement))
-            read = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
-            read |= {node.id for node in nodes if isinstance(node, ast.Name)}
-            if read & (_MACHINE_WORDS | inherited | names):
-                names |= {
-                    node.id
-                    for node in nodes
-                    if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
-                }
+        elif isinstance(statement, ast.FunctionDef):
+            given = list[ast.expr | None](statement.args.defaults), statement.args.kw_defaults
+            for attribute, defaults in zip(DEFAULTS, given, strict=True):
+                if any(_reads(each, inherited | names) for each in defaults if each):
+                    names.add(f"{statement.name}.{attribute}")
+        elif not _is_main_guard(statement) and _reads(statement, inherited | names):
+            names |= {
+                node.id
+                for node in ast.walk(statement)
+                if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
+            }
     return names
+
+
+def _reads(tree: ast.AST, derived: frozenset[str]) -> bool:
+    read = {getattr(node, "attr", None) or getattr(node, "id", None) for node in ast.walk(tree)}
+    return bool(read & (_MACHINE_WORDS | derived))
 
 
 def _is_main_guard(statement: ast.stmt) -> bool:

@@ -14,7 +14,7 @@ import cloudpickle
 import numpy as np
 import torch
 
-from rpcloader.wire import flat, variables
+from rpcloader.wire import flat, reducers, variables
 from rpcloader.wire.messages import Parcel
 from rpcloader.wire.randomness import GLOBAL_GENERATORS, global_generator
 from rpcloader.wire.requests import Batch
@@ -25,7 +25,7 @@ _MAX_BUFFERS = 100_000
 # Marks the commonest request, whose pickle then needs no class looked up on either side.
 _PLAIN_BATCH = b"B"
 _GENERATOR_NAMES = {id(generator): name for name, generator in GLOBAL_GENERATORS.items()}
-_CODE = (types.FunctionType, type, types.ModuleType)
+_CODE = (types.FunctionType, type, types.ModuleType, reducers.CACHED_FUNCTION)
 
 # Classes that travel by value are known on both sides by a token. Sent back by value, they would
 # make cloudpickle overwrite the methods of the trainer's own class with copies.
@@ -124,10 +124,15 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             reduction = reduce_tensor(obj, self._aside.add, self.compact)
         elif kind is np.ndarray:
             reduction = reduce_array(obj, self._aside.add)
+        elif kind in reducers.BY_TYPE:
+            reduction = self.reduce_misfit(obj)
         elif id(obj) in _GENERATOR_NAMES:
             # Reached through `from random import randint`, say. A copy would never be seeded.
             reduction = global_generator, (_GENERATOR_NAMES[id(obj)],)
         return reduction or self.reduce_other(obj)
+
+    def reduce_misfit(self, obj: Any) -> Reduction | None:
+        return reducers.BY_TYPE[type(obj)](obj)
 
     def reduce_other(self, obj: Any) -> Any:
         return super().reducer_override(obj)
@@ -174,12 +179,8 @@ class _ResultPickler(_Pickler):
 class _DetachingPickler(_ResultPickler):
     def reducer_override(self, obj: Any) -> Any:
         if issubclass(type(obj), torch.Tensor) and not obj.is_leaf:
-            return _itself, (obj.detach(),)
+            return reducers.itself, (obj.detach(),)
         return super().reducer_override(obj)
-
-
-def _itself(obj: object) -> object:
-    return obj
 
 
 def _class_for(token: str) -> type:
@@ -237,10 +238,16 @@ class RequestPickler(_Pickler):
         self._replace, self._share_globals = replace, share_globals
         self.mentions = Mentions([], [])
 
+    def reduce_misfit(self, obj: Any) -> Reduction | None:
+        by_path = type(obj) is np.memmap and reducers.reduce_mapped_file(obj)
+        return by_path or super().reduce_misfit(obj)
+
     def reduce_other(self, obj: Any) -> Any:
-        if self._replace and (replacement := self._replace(obj)):
-            return replacement
         kind = type(obj)
+        if self._replace and (replacement := self._replace(obj)):
+            if kind is types.FunctionType:
+                self.mentions.by_name.append(obj)
+            return replacement
         if kind is types.FunctionType and self._share_globals and variables.module_of(obj):
             self.globals_ref.setdefault(id(obj.__globals__), _SharedGlobals(obj.__globals__))
         reduction = super().reduce_other(obj)

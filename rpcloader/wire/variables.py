@@ -12,24 +12,46 @@ from typing import Literal, NamedTuple
 
 from rpcloader.wire.buffers import Bytes
 
+# A function's default arguments count as variables too.
+DEFAULTS = ("__defaults__", "__kwdefaults__")
+_WRAPPED = ("__func__", "__wrapped__", "fget", "fset", "func")
+_MAX_LAYERS = 32
+
+
+class NoValue(enum.Enum):
+    MISSING = enum.auto()
+    # Sent to undo an earlier change.
+    AS_IMPORTED = enum.auto()
+
+
+MISSING = NoValue.MISSING
+
 
 class Place(NamedTuple):
     # A module that the node imports, the globals of a module's functions that travel by value, or
     # a class that does. `owner` is the module's name or the class's token.
     kind: Literal["module", "globals", "class"]
     owner: str
-    # Dotted, for an attribute of a class in a module.
+    # Dotted, for an attribute of a class in a module. Empty for the owner itself.
     path: str
 
     @property
     def name(self) -> str:
         return self.path.rpartition(".")[2]
 
+    def inside(self, name: str) -> "Place":
+        return self._replace(path=f"{self.path}.{name}" if self.path else name)
+
     def holder_in(self, root: object) -> object:
-        """The module or class that has the variable, given the owner. None if there is none."""
+        """The module, class or function that has the variable, given the owner. None if none."""
         for name in self.path.split(".")[:-1]:
             root = getattr(root, "__dict__", {}).get(name)
-        return root
+        return innermost(root) if self.name in DEFAULTS else root
+
+    def value_in(self, holder: object) -> object:
+        if self.name in DEFAULTS:
+            return getattr(holder, self.name, MISSING)
+        return getattr(holder, "__dict__", {}).get(self.name, MISSING)
 
     def __str__(self) -> str:
         return self.path if self.kind == "class" else f"{self.owner}.{self.path}"
@@ -44,6 +66,8 @@ class Variable(NamedTuple):
     buffers: list[Bytes]
     # Its module derives it from the machine, so the node's value stands.
     is_local: bool
+    # It is the object that was sent before, so whatever refers to that must see the change.
+    in_place: bool
 
 
 # On a node, the globals that all steps' functions from one of the trainer's modules share.
@@ -63,6 +87,10 @@ def module_of(function: types.FunctionType) -> str | None:
     return name if getattr(module, "__dict__", None) is function.__globals__ else None
 
 
+def is_special(name: str) -> bool:
+    return name.startswith("__") and name.endswith("__")
+
+
 def is_code(value: object) -> bool:
     kind = type(value)
     if issubclass(kind, functools.partial | types.MethodType):
@@ -70,8 +98,26 @@ def is_code(value: object) -> bool:
     return issubclass(kind, types.ModuleType | type) or hasattr(kind, "__get__")
 
 
+def wrapped_in(code: object) -> list[object]:
+    """The functions in a property, a static method, a decorated function or the like."""
+    if not is_code(code) or isinstance(code, types.ModuleType | type):
+        return []
+    return [inner for name in _WRAPPED if is_code(inner := getattr(code, name, None))]
+
+
+def layers_of(code: object) -> list[object]:
+    layers = [code]
+    while len(layers) < _MAX_LAYERS and (inner := wrapped_in(layers[-1])):
+        layers.append(inner[0])
+    return layers
+
+
+def innermost(code: object) -> object:
+    return layers_of(code)[-1]
+
+
 def data_in(holder: object) -> Iterator[tuple[str, object]]:
     if not isinstance(holder, enum.EnumMeta):
         for name, value in list(vars(holder).items()):
-            if not name.startswith("__") and not is_code(value):
+            if not is_special(name) and not is_code(value):
                 yield name, value
