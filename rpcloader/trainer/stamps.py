@@ -56,11 +56,19 @@ class Stamp:
             return self.is_of(value)
         if self.known_by == "length":
             return self.is_of(value) and length_of(value) == self.number
+        if self.is_of(value) and _is_constant(value):
+            return True
         now = Stamp.of(value)
         return (now.known_by, now.number) == (self.known_by, self.number)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Stamp, (self.known_by, self.number, (MISSING,) if self.is_of(MISSING) else None)
+
+
+def _is_constant(value: object) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_constant, value))
+    return value is None or type(value) in (bool, int, float, str, bytes)
 
 
 def _refer_to(value: object) -> weakref.ref[Any] | tuple[object]:
