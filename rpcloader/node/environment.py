@@ -49,13 +49,16 @@ def _group_of_one(rank: int, world_size: int) -> "dist.ProcessGroup":
     """Datasets that find torch.distributed not set up take themselves for rank 0 of 1."""
 
     class Detached(dist.ProcessGroup):
-        def barrier(self, *_: object, **__: object) -> None:  # type: ignore[override]
+        def barrier(self, *_: object, **__: object) -> object:  # type: ignore[override]
             warnings.warn(
                 "torch.distributed.barrier() does not wait on a data node. Prepare the files "
                 "before making the RemoteDataset.",
                 RpcLoaderWarning,
                 stacklevel=1,
             )
+            done: torch.futures.Future[None] = torch.futures.Future()
+            done.set_result(None)
+            return done  # Waited on by older versions of torch, and with async_op=True.
 
         def __repr__(self) -> str:  # Shown in torch's error for any other collective.
             return "<of a data node, which knows the trainer's rank but can join no collective>"

@@ -220,6 +220,7 @@ def test_the_default_dtype_is_the_trainers(node):
 def test_torch_distributed_tells_the_rank_but_joins_no_collective(node, request):
     def make():
         dist.barrier()
+        dist.barrier(async_op=True).wait()
         return Made(2, lambda i: dist.all_reduce(torch.ones(1)) if i else dist.get_rank())
 
     assert not RemoteDataset(node, lambda: [dist.is_initialized()])[0]
