@@ -13,7 +13,6 @@ from rpcloader.compute.nests import Nest
 from rpcloader.compute.stepping import Options, Stepper
 from rpcloader.errors import RpcLoaderError
 from rpcloader.wire import failures, randomness
-from rpcloader.wire.culprit import name_culprit
 
 # The name of one of Resident's methods, and its arguments.
 Errand = tuple[str, tuple[Any, ...]]
@@ -72,8 +71,7 @@ def _split_result(result: object) -> tuple[Nest, list[Tensor]]:
     try:
         return nests.split(result)
     except Exception as error:
-        culprit = name_culprit(result, "result", nests.split)
-        failures.add_note(error, f"{culprit} can't be pickled to go to the trainer.")
+        failures.blame_result(error, result, nests.split)
         raise
 
 

@@ -100,11 +100,12 @@ def _set(place: Place, holder: object, value: object) -> None:
 
 def _is_the_same_definition(present: object, value: object) -> bool:
     """For code that has no name to be imported by, and so has come as a copy."""
+    if present is value:
+        return True
     if isinstance(present, type) and isinstance(value, type):
-        is_copy = value in classes_by_token().values()
-        return present is value or (is_copy and repr(present) == repr(value))
+        return value in classes_by_token().values() and repr(present) == repr(value)
     mine, theirs = innermost(present), innermost(value)
-    return present is value or (
+    return (
         isinstance(mine, types.FunctionType)
         and isinstance(theirs, types.FunctionType)
         and (mine.__code__, mine.__closure__) == (theirs.__code__, None)

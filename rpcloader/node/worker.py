@@ -17,7 +17,6 @@ from rpcloader.node.stream import Stream
 from rpcloader.wire import failures, requests, torch_internals
 from rpcloader.wire.buffers import Bytes
 from rpcloader.wire.codec import Packed, pack_result
-from rpcloader.wire.culprit import name_culprit
 from rpcloader.wire.lengths import length_of
 from rpcloader.wire.messages import (
     INLINE_BYTES,
@@ -145,8 +144,7 @@ class Worker:
         try:
             return pack_result(result, detach=detach)
         except Exception as error:
-            culprit = name_culprit(result, "result", pack_result)
-            failures.add_note(error, f"{culprit} can't be pickled to go to the trainer.")
+            failures.blame_result(error, result, pack_result)
             raise
 
     def _seed(self, seed: int) -> None:

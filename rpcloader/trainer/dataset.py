@@ -23,6 +23,7 @@ from rpcloader.trainer.remote import Remote, request_seed
 from rpcloader.trainer.streams import StreamEpoch, StreamPlan, StreamProgress
 from rpcloader.wire import requests
 from rpcloader.wire.randomness import derive_seed
+from rpcloader.wire.variables import is_special
 
 _ITEMS_IN_FLIGHT = 16
 _LOADING_METHODS = ("__getitem__", "__getitems__", "__len__", "__iter__")
@@ -131,13 +132,13 @@ class RemoteDataset(Handle, Dataset[Any]):
         self.close()
 
     def __getattr__(self, name: str) -> Any:
-        if name == "_remote" or (name.startswith("__") and name.endswith("__")):
+        if name == "_remote" or is_special(name):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         is_method, value = self._remote.read(name)
         return _Method(self, name) if is_method else value
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if "_remote" not in vars(self) or (name.startswith("__") and name.endswith("__")):
+        if "_remote" not in vars(self) or is_special(name):
             super().__setattr__(name, value)
             return
         self._remote.change(requests.Assign(name, value), f"in the assignment to {name!r}")

@@ -56,11 +56,16 @@ def _is_fresh(generator: torch.Generator) -> bool:
     return torch.equal(fresh.get_state(), generator.get_state())
 
 
+def draw_seed(generator: torch.Generator | None) -> int:
+    """As torch's loaders and samplers do."""
+    return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator).item())
+
+
 def after_seed_draws(state: torch.Tensor, count: int) -> torch.Tensor:
     """A torch generator's state once loaders and samplers have drawn that many seeds from it."""
     generator = torch.Generator().set_state(state)
     for _ in range(count):
-        torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator)
+        draw_seed(generator)
     return generator.get_state()
 
 

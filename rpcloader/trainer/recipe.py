@@ -158,7 +158,7 @@ class CodeForCalls:
         """The steps that it took."""
         before = self.recipe
         # Each lambda is a new object, but with the same code.
-        named = [getattr(code, "__code__", code) for code in (*mentions[0], *mentions[1])]
+        named = [getattr(code, "__code__", code) for code in mentions.by_value + mentions.by_name]
         if (
             len(sys.modules) != self._modules_seen
             or not self._seen.issuperset(named)

@@ -8,9 +8,10 @@ from typing import Any
 
 from rpcloader.trainer import shipping
 from rpcloader.wire.codec import RequestPickler
-from rpcloader.wire.reducers import function_in, itself, restore_function, sentinel_in
+from rpcloader.wire.reducers import function_in, restore_function, sentinel_in
+from rpcloader.wire.requests import unchanged
 from rpcloader.wire.tensors import Reduction
-from rpcloader.wire.variables import module_of
+from rpcloader.wire.variables import SCRIPT_NAMES, module_of
 
 _FUNCTION_STATE = ("__name__", "__qualname__", "__defaults__", "__kwdefaults__", "__dict__")
 
@@ -54,7 +55,7 @@ def variable_pickler(limit_bytes: float) -> RequestPickler:
 
 def _reduce_function(function: types.FunctionType) -> Reduction | None:
     module = module_of(function)
-    if module in shipping.SCRIPT_NAMES and function.__module__ != module:
+    if module in SCRIPT_NAMES and function.__module__ != module:
         # functools.wraps has given it the name of what it replaces, and pickle would send that.
         twin = types.FunctionType(
             function.__code__,
@@ -64,7 +65,7 @@ def _reduce_function(function: types.FunctionType) -> Reduction | None:
             function.__closure__,
         )
         twin.__kwdefaults__ = function.__kwdefaults__
-        return itself, (twin,)
+        return unchanged, (twin,)
     if module is None or not shipping.has_source(module) or _goes_by_name(function):
         return None
     # cloudpickle would give it a copy of its module's globals.

@@ -105,6 +105,10 @@ class Samplers:
         for sampler, state in zip(self.stateful, states, strict=True):
             sampler.load_state_dict(from_plain(state))
 
+    def announce_epoch_of(self, draws: dict[str, Any]) -> None:
+        if self.epochal is not None and draws["sampler_epoch"] is not None:
+            self.epochal.set_epoch(draws["sampler_epoch"])
+
 
 class EpochNumbers:
     """What the loop gives to set_epoch, which shows whether it has resumed in the saved epoch."""
@@ -342,15 +346,11 @@ class Draws:
                 "the checkpoint is from an epoch that was cut short, and with lookahead=0 a "
                 "stateful sampler may go on with that epoch where the unbroken run began a new one."
             )
-        self.announce_epoch_of(saved)
+        samplers.announce_epoch_of(saved)
         self.replay(saved, _discard)
         self.stop()
         if announced is not None:
             samplers.epochal.set_epoch(announced)
-
-    def announce_epoch_of(self, saved: dict[str, Any]) -> None:
-        if self.samplers.epochal is not None and saved["sampler_epoch"] is not None:
-            self.samplers.epochal.set_epoch(saved["sampler_epoch"])
 
     def _match_epoch(self, saved_epoch: int | None) -> None:
         epoch = self.samplers.epoch

@@ -18,8 +18,8 @@ from typing import NamedTuple
 from rpcloader.trainer import sources
 from rpcloader.trainer.notices import warn_user
 from rpcloader.wire.requests import Source
+from rpcloader.wire.variables import SCRIPT_NAMES
 
-SCRIPT_NAMES = ("__main__", "__mp_main__")
 # A node has its own copy of these loaded already, however the trainer's is installed.
 _NEVER = {"rpcloader", "torch", "numpy", "zmq", "cloudpickle", "msgspec", *SCRIPT_NAMES}
 # Packages up to this size go whole, in case they import their parts by computed names.

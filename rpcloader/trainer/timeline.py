@@ -5,7 +5,6 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from rpcloader.trainer import generators, state
@@ -82,7 +81,7 @@ class Timeline:
 
     def announce_loaded_epoch(self, loader: Loader) -> None:
         if self._loaded and self._loaded["draws"]:
-            Draws(samplers_of(loader)).announce_epoch_of(self._loaded["draws"])
+            samplers_of(loader).announce_epoch_of(self._loaded["draws"])
 
     def read_listener(self, loader: Loader, empty: bool = False) -> Callable[[bool], None]:
         """For the iterator of the epoch that has just started, or of an empty rest."""
@@ -189,8 +188,7 @@ class Timeline:
     def _draw_base_seed(self, loader: Loader) -> bool:
         if loader.persistent_workers and self._base_seed is not None:
             return False
-        seed = torch.empty((), dtype=torch.int64, device="cpu").random_(generator=loader.generator)
-        self._base_seed = int(seed.item())
+        self._base_seed = generators.draw_seed(loader.generator)
         return True
 
     def _stream_progress(self, loader: Loader, loaded: State | None) -> StreamProgress:

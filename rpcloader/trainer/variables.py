@@ -21,6 +21,7 @@ from rpcloader.wire.codec import Mentions, Packed, TooLarge, token_of
 from rpcloader.wire.variables import (
     DEFAULTS,
     MISSING,
+    SCRIPT_NAMES,
     NoValue,
     Place,
     Variable,
@@ -50,7 +51,7 @@ class Survey:
         self.by_value: list[types.FunctionType | type] = []
         self._shipped, self._limit_bytes, self._watch = shipped, limit_bytes, watch
         self._by_id: dict[tuple[int, bool, bool], Variable] = {}
-        self._seen: set[object] = set()
+        self._seen: set[int] = set()
         self._pending: list[Any] = []
 
     @property
@@ -80,7 +81,9 @@ class Survey:
         for function in mentions.functions_by_value:
             self._note_names(function)
         for code in mentions.by_value if self._watch else ():
-            if isinstance(code, type) and not isinstance(code, enum.EnumMeta):
+            if isinstance(code, enum.EnumMeta):
+                continue
+            if isinstance(code, type):
                 self._holders.add(Place("class", token_of(code), ""))
             for place in _places_by_value(code):
                 if place not in self._stamps:
@@ -217,15 +220,14 @@ def _is_a_resource(value: object) -> bool:
 def _is_the_scripts(code: object) -> bool:
     """If so, the script has patched it into a module."""
     if isinstance(code, types.FunctionType):
-        return module_of(code) in shipping.SCRIPT_NAMES
-    return isinstance(code, type) and code.__module__ in shipping.SCRIPT_NAMES
+        return module_of(code) in SCRIPT_NAMES
+    return isinstance(code, type) and code.__module__ in SCRIPT_NAMES
 
 
 def _attributes_of(kind: type) -> Iterator[str]:
-    if not isinstance(kind, enum.EnumMeta):
-        for name, value in list(vars(kind).items()):
-            if not is_special(name) or isinstance(value, types.FunctionType):
-                yield name
+    for name, value in list(vars(kind).items()):
+        if not is_special(name) or isinstance(value, types.FunctionType):
+            yield name
 
 
 def _places_by_value(code: types.FunctionType | type) -> Iterator[Place]:

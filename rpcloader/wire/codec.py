@@ -17,7 +17,7 @@ import torch
 from rpcloader.wire import flat, reducers, variables
 from rpcloader.wire.messages import Parcel
 from rpcloader.wire.randomness import GLOBAL_GENERATORS, global_generator
-from rpcloader.wire.requests import Batch
+from rpcloader.wire.requests import Batch, unchanged
 from rpcloader.wire.tensors import Buffer, Reduction, Storage, reduce_array, reduce_tensor
 
 # Each buffer has an entry in a control message. Beyond this many, they go inside the pickle.
@@ -179,7 +179,7 @@ class _ResultPickler(_Pickler):
 class _DetachingPickler(_ResultPickler):
     def reducer_override(self, obj: Any) -> Any:
         if issubclass(type(obj), torch.Tensor) and not obj.is_leaf:
-            return reducers.itself, (obj.detach(),)
+            return unchanged, (obj.detach(),)
         return super().reducer_override(obj)
 
 

@@ -1,10 +1,12 @@
 """Carries an exception from a node to the trainer, with its type and its traceback."""
 
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 from rpcloader.errors import RpcLoaderError
 from rpcloader.wire.codec import pack_result, unpack_result
+from rpcloader.wire.culprit import name_culprit
 from rpcloader.wire.messages import Failure, Parcel
 
 _MAX_TEXT_CHARACTERS = 32_000
@@ -101,3 +103,8 @@ def restore(failure: Failure, node: str, executable: str, doing: str) -> BaseExc
     add_note(error, f"Raised on {node} {doing}.")
     error.__cause__ = RemoteTraceback(f"on {node}, {doing}:\n{failure.traceback}")
     return error
+
+
+def blame_result(error: Exception, result: object, pack: Callable[[Any], object]) -> None:
+    culprit = name_culprit(result, "result", pack)
+    add_note(error, f"{culprit} can't be pickled to go to the trainer.")

@@ -15,20 +15,15 @@ import numpy as np
 
 from rpcloader.errors import RpcLoaderError
 from rpcloader.wire.tensors import Reduction
+from rpcloader.wire.variables import SCRIPT_NAMES
 
 CACHED_FUNCTION = type(functools.cache(int))
 _MAX_COPIED_MEMMAP_BYTES = 64 << 20
 _CHECKED_BYTES = 64 << 10
 
 
-def itself(obj: object) -> object:
-    return obj
-
-
 def _reduce_cached_function(function: Any) -> Reduction | None:
-    if function.__module__ in ("__main__", "__mp_main__") or "<" in getattr(
-        function, "__qualname__", "<"
-    ):
+    if function.__module__ in SCRIPT_NAMES or "<" in getattr(function, "__qualname__", "<"):
         return _cached, (function.__wrapped__, function.cache_parameters())
     return None
 

@@ -49,6 +49,15 @@ def coo_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     return [tensor._indices(), tensor._values()]
 
 
+def layer_records(state_dict: object) -> dict[str, Any] | None:
+    """Each layer's version and the like, by its name. A plain dict has none."""
+    return getattr(state_dict, "_metadata", None)
+
+
+def set_layer_records(state_dict: Any, records: dict[str, Any]) -> None:
+    state_dict._metadata = records
+
+
 def is_datapipe(dataset: object) -> bool:
     return isinstance(dataset, IterDataPipe)
 

@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 
 from rpcloader.wire.buffers import Bytes
 
+SCRIPT_NAMES = ("__main__", "__mp_main__")
 # A function's default arguments count as variables too.
 DEFAULTS = ("__defaults__", "__kwdefaults__")
 _WRAPPED = ("__func__", "__wrapped__", "fget", "fset", "func")
