@@ -33,9 +33,9 @@ def compute(bench: Bench) -> Iterator[Row]:
         TORCH_TCP: nullcontext(partial(_round_of_torch, bench, "tcp", seconds)),
         TORCH_SHARED: nullcontext(partial(_round_of_torch, bench, "default", seconds)),
     }
-    target = Target("under", 1, TORCH_TCP, within_noise=True)
+    targets = [Target("under", 1, peer, within_noise=True) for peer in (TORCH_SHARED, TORCH_TCP)]
     for case, rounds in bench.compare(contenders, lambda run_round: run_round()).items():
-        yield Row(ROUND_TRIP, f"compute: {case}", rounds, [target])
+        yield Row(ROUND_TRIP, f"compute: {case}", rounds, targets)
 
 
 @contextmanager
