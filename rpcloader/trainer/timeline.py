@@ -36,7 +36,7 @@ class Timeline:
         self._base_seed: int | None = None
         # Kept until its epoch is first read from, so that an unused iter() doesn't lose it.
         self._loaded: State | None = None
-        self._restores_at_load = 0
+        self._restores_at_load = Timeline._global_restores
         # Whether the generators have been set from it, and have run on since.
         self._generators_run_on = False
         self._numbers = EpochNumbers()
