@@ -1,8 +1,9 @@
 PYTHON ?= python3
+OLDEST_PYTHON ?= python3.10
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-cluster soak bench
+.PHONY: demo test lint test-libraries test-oldest test-cluster soak bench
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -20,9 +21,25 @@ lint: $(VENV)/.has-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
 
 test: lint
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+test-libraries: $(VENV)/.has-libraries
+	$(BIN)/python -m pytest -m libraries --numprocesses 2 --dist loadfile
+
+# Each `"name>=version",` among the required packages becomes `name==version`.
+OLDEST = $(shell sed -n '/^dependencies/,/^]/s/^ *"\([a-z]*\)>=\([0-9.]*\)",/\1==\2/p' pyproject.toml)
+
+.venv-oldest/.has-test: pyproject.toml
+	$(OLDEST_PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/python -m pip install --quiet --editable '.[test]' $(OLDEST)
+	touch $@
+
+test-oldest: .venv-oldest/.has-test
+	.venv-oldest/bin/python -m pytest --numprocesses 2 --dist loadfile \
+		tests/net tests/payload tests/stored tests/torch_compat tests/trainer tests/usercode
 
 test-cluster: $(VENV)/.has-test
 	$(BIN)/python -m pytest -m cluster

@@ -1,4 +1,7 @@
-"""A PyTorch DataLoader whose workers run on other machines."""
+"""A PyTorch DataLoader whose workers run on other machines.
+
+docs/design.md has the object model, and docs/contributing.md a map of these packages.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -12,14 +15,15 @@ from rpcloader.errors import (
     VersionMismatchError,
     WorkerCrashError,
 )
+from rpcloader.stored_names import serve_old_modules
+from rpcloader.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from rpcloader.compute.module import RemoteModule
-    from rpcloader.trainer.dataset import RemoteDataset
-    from rpcloader.trainer.loader import RemoteDataLoader
-    from rpcloader.trainer.pool import WorkerPool
+    from rpcloader.compute.on_trainer.module import RemoteModule
+    from rpcloader.trainer.client.pool import WorkerPool
+    from rpcloader.trainer.remote_dataset.handle import RemoteDataset
+    from rpcloader.trainer.remote_loader.loader import RemoteDataLoader
 
-__version__ = "0.1.0"
 
 __all__ = [
     "AuthenticationError",
@@ -37,10 +41,10 @@ __all__ = [
 
 # Loaded on first use, so that the launcher and the command line start without torch.
 _LAZY = {
-    "RemoteDataLoader": "rpcloader.trainer.loader",
-    "RemoteDataset": "rpcloader.trainer.dataset",
-    "RemoteModule": "rpcloader.compute.module",
-    "WorkerPool": "rpcloader.trainer.pool",
+    "RemoteDataLoader": "rpcloader.trainer.remote_loader.loader",
+    "RemoteDataset": "rpcloader.trainer.remote_dataset.handle",
+    "RemoteModule": "rpcloader.compute.on_trainer.module",
+    "WorkerPool": "rpcloader.trainer.client.pool",
 }
 
 
@@ -52,3 +56,6 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
+
+
+serve_old_modules()

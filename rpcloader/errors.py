@@ -1,5 +1,8 @@
 """What rpcloader itself raises. An exception from the user's code keeps its own type."""
 
+import sys
+import warnings
+
 
 class RpcLoaderError(RuntimeError):
     """Base of rpcloader's errors."""
@@ -18,7 +21,7 @@ class VersionMismatchError(RpcLoaderError):
 
 
 class DatasetMismatchError(RpcLoaderError):
-    """Copies of a dataset differ, so going on would repeat or skip samples."""
+    """The nodes' replicas of a dataset differ, so going on would repeat or skip samples."""
 
 
 class WorkerCrashError(RpcLoaderError):
@@ -27,3 +30,11 @@ class WorkerCrashError(RpcLoaderError):
 
 class RpcLoaderWarning(UserWarning):
     """Training goes on, but not quite as asked."""
+
+
+def warn_user(text: str) -> None:
+    """Points at the first caller outside rpcloader."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("rpcloader."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(text, RpcLoaderWarning, stacklevel=level)

@@ -19,15 +19,16 @@ from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING
 
 from rpcloader.errors import RpcLoaderError
-from rpcloader.node import system
-from rpcloader.node.options import parse_arguments
-from rpcloader.node.supervisor import Options, Supervisor
-from rpcloader.wire import announce, machine
-from rpcloader.wire.addresses import Address
-from rpcloader.wire.keys import load_key
+from rpcloader.net import discovery
+from rpcloader.net.addresses import Address
+from rpcloader.net.keys import load_key
+from rpcloader.node.arguments import parse_arguments
+from rpcloader.node.shared import posix
+from rpcloader.node.supervisor.main_loop import NodeOptions, Supervisor
+from rpcloader.system import limits
 
 if TYPE_CHECKING:
-    from rpcloader.node.metrics import MetricsPort
+    from rpcloader.node.supervisor.prometheus import MetricsPort
 
 logger = logging.getLogger("rpcloader.launch")
 
@@ -51,22 +52,22 @@ def _listen(host: str, port: int, flag: str) -> socket.socket:
         ) from error
 
 
-def _announce(arguments: argparse.Namespace, bound: Address) -> announce.Announcer:
+def _announce(arguments: argparse.Namespace, bound: Address) -> discovery.Announcer:
     everywhere = ipaddress.ip_address(bound.host).is_unspecified
     host = arguments.advertise or (socket.gethostname() if everywhere else bound.host)
     try:
-        announcement = announce.Announcement(arguments.announce, Address(host, bound.port))
+        announcement = discovery.Announcement(arguments.announce, Address(host, bound.port))
     except (OSError, ValueError) as error:
         raise RpcLoaderError(
             f"can't announce this node in {arguments.announce}: {error}. --announce needs a "
             "folder that you can write to, and --advertise a host name or an address."
         ) from error
-    return announce.Announcer(announcement)
+    return discovery.Announcer(announcement)
 
 
 def _import_metrics() -> "type[MetricsPort]":
     try:
-        from rpcloader.node.metrics import MetricsPort
+        from rpcloader.node.supervisor.prometheus import MetricsPort
     except ImportError as error:
         raise RpcLoaderError(
             f"--metrics-port needs prometheus-client ({error}). Install it with: "
@@ -89,11 +90,11 @@ def _say_ready(line: str, ready_fd: int | None) -> None:
 
 def _serve(arguments: argparse.Namespace) -> None:
     serve_metrics = None if arguments.metrics_port is None else _import_metrics()
-    machine.allow_many_descriptors()
+    limits.allow_many_descriptors()
     key = load_key(arguments.key_file)
-    options = Options(
-        workers=arguments.workers or machine.usable_cpus(),
-        max_buffer_bytes=arguments.max_buffer_bytes or machine.memory_limit() // 4,
+    options = NodeOptions(
+        workers=arguments.workers or limits.usable_cpus(),
+        max_buffer_bytes=arguments.max_buffer_bytes or limits.memory_limit() // 4,
         max_message_bytes=arguments.max_message_bytes,
         idle_exit_s=arguments.idle_exit,
         owner_pid=arguments.owner,
@@ -109,12 +110,9 @@ def _serve(arguments: argparse.Namespace) -> None:
             scraped = _listen(arguments.host, arguments.metrics_port, "--metrics-port")
             metrics_address = Address(*cleanup.enter_context(scraped).getsockname()[:2])
             details += f", metrics port {metrics_address.port}"
-        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
         supervisor = Supervisor(options, key, control, data)
-        if under_nohup:
-            signal.signal(signal.SIGHUP, signal.SIG_IGN)
         if serve_metrics:
-            supervisor.on_status = serve_metrics(supervisor.reactor, scraped).update
+            supervisor.on_status = serve_metrics(supervisor.event_loop, scraped).update
         if arguments.announce:
             announcer = cleanup.enter_context(closing(_announce(arguments, bound)))
             supervisor.on_drain = announcer.withdraw_soon
@@ -143,6 +141,6 @@ def main(argv: list[str] | None = None) -> int:
 if __name__ == "__main__":
     exit_code = main()
     # Python drops its handlers as it exits, and a second TERM would then spoil a clean stop.
-    for number in system.JOB_SIGNALS:
+    for number in posix.JOB_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     sys.exit(exit_code)

@@ -1,6 +1,8 @@
+import contextlib
 import gc
 import os
 import threading
+from pathlib import Path
 
 import psutil
 import pytest
@@ -70,22 +72,50 @@ def start_node():
         launcher.stop()
 
 
-def _leftovers():
-    threads = [t for t in threading.enumerate() if t.name in ("rpcloader-io", "rpcloader-dial")]
-    local_nodes = []
+def _threads(*names):
+    return {t for t in threading.enumerate() if t.name.startswith(names)}
+
+
+def _local_nodes():
+    found = set()
     for child in psutil.Process().children():
-        try:
+        with contextlib.suppress(psutil.NoSuchProcess):
             if is_running(child) and f"--owner={os.getpid()}" in child.cmdline():
-                local_nodes.append(child)
-        except psutil.NoSuchProcess:
-            continue
-    return threads + local_nodes
+                found.add(child)
+    return found
+
+
+def _descriptors():
+    """Of the kinds that a pool opens. torch keeps a Unix socket that has a name."""
+    named = {c.fd for c in psutil.Process().net_connections("unix") if c.laddr}
+    found = set()
+    for link in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # The listing's own.
+            target = os.readlink(link)
+            if target.startswith(("socket:", "anon_inode:", "/memfd:")):
+                found.add((int(link.name), target))
+    return {(number, target) for number, target in found if number not in named}
+
+
+@contextlib.contextmanager
+def _no_new(find):
+    before = find()
+    yield
+    if find() - before:
+        with contextlib.suppress(AssertionError):  # The one below says what is left.
+            wait_until(lambda: gc.collect() is not None and not find() - before, 10)
+        assert not find() - before
 
 
 @pytest.fixture(autouse=True)
+def no_pool_left_behind():
+    """Fails a test whose pools, once unreferenced, leave their I/O thread or a local node."""
+    with _no_new(lambda: _threads("rpcloader-io", "rpcloader-dial") | _local_nodes()):
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
 def nothing_left_behind():
-    """Fails a test whose pools, once unreferenced, leave a thread or a local node."""
-    before = set(_leftovers())
-    yield
-    if set(_leftovers()) - before:
-        wait_until(lambda: gc.collect() is not None and not set(_leftovers()) - before, 10)
+    """For a whole file, as the pool that its tests share starts threads when it needs them."""
+    with _no_new(lambda: _threads("rpcloader-") | _descriptors()):
+        yield

@@ -13,11 +13,11 @@ from pathlib import Path
 
 import psutil
 
-from rpcloader.trainer.dial import Dialer
-from rpcloader.trainer.options import PoolOptions
-from rpcloader.wire import messages, sockets
-from rpcloader.wire.addresses import parse_address
-from rpcloader.wire.keys import key_path, load_key
+from rpcloader.net import messages, sockets
+from rpcloader.net.addresses import parse_address
+from rpcloader.net.dialer import Dialer
+from rpcloader.net.keys import key_path, load_key
+from rpcloader.net.pool_options import PoolOptions
 
 ROOT = Path(__file__).parents[1]
 
@@ -111,7 +111,7 @@ class Launcher:
         return [p for p in psutil.Process(self.pid).children(recursive=True) if is_running(p)]
 
     def wait_until_unused(self):
-        """Only the root process is left, and no trainer."""
+        """Only the fork server is left, and no trainer."""
         wait_until(lambda: not self.status().trainers and len(self.descendants()) == 1)
 
     def signal(self, number):

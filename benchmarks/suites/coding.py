@@ -1,4 +1,4 @@
-"""What lossless wire coding costs where it cannot help: on a fast link, and on noise."""
+"""What lossless compression costs where it cannot help: on a fast link, and on noise."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -10,7 +10,7 @@ from benchmarks.contenders import Workload, open_rpcloader
 from benchmarks.results import RPCLOADER, Row, Table, Target
 
 NAMES = {setting: f"{RPCLOADER}, compress={setting}" for setting in ("auto", False, True)}
-CODING = Table("Wire coding on loopback, samples/s", tuple(NAMES.values()))
+CODING = Table("Compression on loopback, samples/s", tuple(NAMES.values()))
 CASES = [(datasets.photographs, ("auto", False)), (datasets.noise, ("auto", False, True))]
 
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 from benchmarks.bench import Bench
 from benchmarks.results import Row, Table, Target
-from rpcloader.trainer import seating
-from rpcloader.trainer.batches import MAX_LOOKAHEAD
-from rpcloader.trainer.scheduler import Scheduler
-from rpcloader.trainer.work import Crew, Flow, Seat, Task, Verb
+from rpcloader.trainer.epochs.map_epoch import MAX_LOOKAHEAD
+from rpcloader.trainer.scheduling import placement
+from rpcloader.trainer.scheduling.records import ReplicaLoad, ReplicaSet, Task, TaskQueue, Verb
+from rpcloader.trainer.scheduling.scheduler import Scheduler
 
 BATCHES = 30_000
 NODE_COUNTS = (1000, 100, 10)
@@ -20,11 +20,11 @@ COST = Table("The scheduler alone, CPU microseconds a batch", tuple(NAMES.values
 
 def _cost_us(nodes: int) -> float:
     """Each node has one worker, whose batches take 0.8 to 1.2 simulated seconds."""
-    scheduler, crew, chance = Scheduler(2 << 30), Crew(), random.Random(0)
-    flow = Flow(crew, lambda task: None, hedge=True)
+    scheduler, replica_set, chance = Scheduler(2 << 30), ReplicaSet(), random.Random(0)
+    queue = TaskQueue(replica_set, lambda task: None, hedge=True)
     for node in range(nodes):
-        seating.admit(Seat(crew, node, 1))
-    tasks = [Task(flow, position, None) for position in range(BATCHES)]
+        placement.admit(ReplicaLoad(replica_set, node, 1))
+    tasks = [Task(queue, position, None) for position in range(BATCHES)]
     free_at, finishing = [0.0] * nodes, []
     now, submitted, taken = 0.0, 0, 0
     started = time.thread_time()
@@ -34,7 +34,7 @@ def _cost_us(nodes: int) -> float:
             submitted += 1
         for verb, attempt in scheduler.plan(now):
             if verb is Verb.SEND:
-                node = attempt.seat.node
+                node = attempt.replica.node
                 free_at[node] = max(now, free_at[node]) + chance.uniform(0.8, 1.2)
                 heapq.heappush(finishing, (free_at[node], attempt.number, attempt))
         now, _, attempt = heapq.heappop(finishing)

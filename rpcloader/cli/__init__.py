@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 
-from rpcloader.cli.text import plain
+from rpcloader.cli.terminal import plain
 from rpcloader.errors import RpcLoaderError
 
 _KILLED_BY_SIGNAL = 128

@@ -4,11 +4,11 @@ import argparse
 import math
 from typing import NoReturn
 
-import rpcloader
 from rpcloader.cli import check, key, status
 from rpcloader.cli.targets import parse_targets
-from rpcloader.cli.text import plain
-from rpcloader.wire.keys import load_key
+from rpcloader.cli.terminal import plain
+from rpcloader.net.keys import load_key
+from rpcloader.version import __version__
 
 _DEFAULT_INTERVAL_S = 2.0
 _MIN_INTERVAL_S, _MAX_INTERVAL_S = 0.1, 86400
@@ -37,7 +37,7 @@ def _build_parser() -> _Parser:
         description="Look at data nodes, and at the key that they share with trainers.",
         epilog="To start a data node, see: python -m rpcloader.launch --help",
     )
-    parser.add_argument("--version", action="version", version=f"rpcloader {rpcloader.__version__}")
+    parser.add_argument("--version", action="version", version=f"rpcloader {__version__}")
     commands = parser.add_subparsers(dest="command", title="commands", metavar="COMMAND")
 
     status_parser = commands.add_parser(

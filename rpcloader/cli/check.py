@@ -9,14 +9,14 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import NamedTuple
 
-from rpcloader.cli import versions
+from rpcloader.cli import version_check
 from rpcloader.cli.observer import Observer, Visit
 from rpcloader.cli.targets import find_addresses
-from rpcloader.cli.text import byte_rate, counted, plain
+from rpcloader.cli.terminal import byte_rate, counted, plain
 from rpcloader.errors import AuthenticationError, VersionMismatchError
-from rpcloader.trainer.dial import Unreachable
-from rpcloader.wire.addresses import Address, WorkerList
-from rpcloader.wire.keys import Key
+from rpcloader.net.addresses import Address, WorkerList
+from rpcloader.net.dialer import Unreachable
+from rpcloader.net.keys import Key
 
 _SLOW_ROUND_TRIP_S = 0.05
 # A little under what gigabit Ethernet carries.
@@ -106,9 +106,9 @@ def _look_up(address: Address) -> Finding:
 
 def _judge_versions(visit: Visit, libraries: dict[str, str]) -> Finding:
     welcome = visit.welcome
-    if problem := versions.python_problem(welcome):
+    if problem := version_check.python_problem(welcome):
         return Finding("versions", Verdict.FAIL, problem)
-    if warning := versions.library_warning(welcome, libraries):
+    if warning := version_check.library_warning(welcome, libraries):
         return Finding("versions", Verdict.WARN, warning)
     found = {"rpcloader": welcome.version, "Python": welcome.python, **libraries}
     text = ", ".join(f"{name} {version}" for name, version in found.items())

@@ -9,12 +9,13 @@ from typing import TypeVar
 import zmq
 
 from rpcloader.errors import AuthenticationError, VersionMismatchError
-from rpcloader.trainer.dial import Connection, Dialer, Unreachable
-from rpcloader.trainer.options import PoolOptions
-from rpcloader.wire import machine, messages, sockets
-from rpcloader.wire.addresses import Address
-from rpcloader.wire.chunks import CHUNK_BYTES
-from rpcloader.wire.keys import Key
+from rpcloader.net import messages, sockets
+from rpcloader.net.addresses import Address
+from rpcloader.net.chunk_stream import CHUNK_BYTES
+from rpcloader.net.dialer import Connection, Dialer, Unreachable
+from rpcloader.net.keys import Key
+from rpcloader.net.pool_options import PoolOptions
+from rpcloader.system import limits
 
 _ANSWER_WAIT_S = 5.0
 _SLICE_MS = 50
@@ -30,7 +31,7 @@ class Visit:
     def __init__(self, connection: Connection, stop: threading.Event) -> None:
         self.welcome, self.data_problem = connection.welcome, connection.data_problem
         self._connection, self._stop = connection, stop
-        self._mail = self._read_mail()
+        self._messages = self._read_messages()
         if connection.data:
             connection.data.settimeout(_ANSWER_WAIT_S)
 
@@ -58,12 +59,12 @@ class Visit:
             raise Unreachable("answer", "it hung up; see the launcher's log") from error
 
     def _receive(self, kind: type[Expected]) -> Expected:
-        while not isinstance(message := next(self._mail), kind):
+        while not isinstance(message := next(self._messages), kind):
             if isinstance(message, messages.Goodbye):
                 raise Unreachable("answer", f"it hung up: {message.reason}")
         return message
 
-    def _read_mail(self) -> Iterator[messages.Message]:
+    def _read_messages(self) -> Iterator[messages.Message]:
         while True:
             self._wait_for_frame()
             yield from messages.decode_for_trainer(self._connection.control.recv())
@@ -78,8 +79,10 @@ class Visit:
 
 
 class Observer:
+    """Connects to nodes to ask about them, which takes the key but starts no worker."""
+
     def __init__(self, key: Key) -> None:
-        machine.allow_many_descriptors()
+        limits.allow_many_descriptors()
         self.key = key
         self._context = sockets.new_context()
         self._stop = threading.Event()

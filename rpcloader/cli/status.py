@@ -1,4 +1,4 @@
-"""`rpcloader status`: a survey as a table or as JSON, once or live."""
+"""`rpcloader status`: the nodes' states as a table or as JSON, once or live."""
 
 import json
 import math
@@ -12,10 +12,10 @@ from typing import NoReturn
 from msgspec.structs import asdict
 
 from rpcloader.cli.observer import Observer
-from rpcloader.cli.survey import NodeReport, PoolReport, State, Survey
-from rpcloader.cli.text import byte_rate, columns, counted, plain, table
-from rpcloader.wire.addresses import WorkerList
-from rpcloader.wire.keys import Key
+from rpcloader.cli.poll_nodes import NodePoller, NodeReport, PoolReport, State
+from rpcloader.cli.terminal import byte_rate, columns, counted, plain, table
+from rpcloader.net.addresses import WorkerList
+from rpcloader.net.keys import Key
 
 _VERSION_HEADINGS = ("NODE", "STATE", "RPCLOADER", "PYTHON", "TORCH")
 _FIGURE_HEADINGS = ("BUSY", "LOAD", "MEMORY", "TRAINERS", "SAMPLES/S", "SENT")
@@ -29,17 +29,17 @@ _GIB = 1 << 30
 def show(workers: WorkerList, key: Key, as_json: bool) -> bool:
     """True if all nodes are up."""
     with closing(Observer(key)) as observer:
-        report = Survey(observer, workers).take()
+        report = NodePoller(observer, workers).take()
     print(json.dumps(_as_data(report), indent=2) if as_json else "\n".join(_as_lines(report)))
     return report.all_up
 
 
 def watch(workers: WorkerList, key: Key, as_json: bool, interval_s: float) -> NoReturn:
     with closing(Observer(key)) as observer:
-        survey = Survey(observer, workers)
+        poller = NodePoller(observer, workers)
         while True:
             next_at = time.monotonic() + interval_s
-            report = survey.take(patience_s=_PATIENCE_S)
+            report = poller.take(patience_s=_PATIENCE_S)
             if as_json:
                 print(json.dumps(_as_data(report)), flush=True)
             else:
@@ -156,5 +156,9 @@ def _node_as_data(node: NodeReport) -> dict[str, object]:
         versions = {"rpcloader": welcome.version, "python": welcome.python}
         del data["libraries"]
         data["versions"] = versions | status.libraries
-        data["trainers"] = [asdict(trainer) for trainer in status.trainers]
+        data["trainers"] = [
+            # Scripts know the count of replicas as "jobs".
+            {"name": t.name, "jobs": t.replicas, "running": t.running, "samples": t.samples}
+            for t in status.trainers
+        ]
     return data

@@ -4,8 +4,8 @@ import os
 import sys
 
 from rpcloader.errors import RpcLoaderError
-from rpcloader.wire.addresses import WORKERS_VARIABLE, Address, WorkerList, parse_workers
-from rpcloader.wire.announce import read_announced
+from rpcloader.net.addresses import WORKERS_VARIABLE, Address, WorkerList, parse_workers
+from rpcloader.net.discovery import read_announced
 
 _ABOUT_LOCAL = "'local' is a node that each trainer starts for itself, and has no address to ask"
 

@@ -1,1 +1,1 @@
-"""RemoteModule. `resident` and `stepping` run on the node, `nests` on both sides, the rest here."""
+"""RemoteModule: an nn.Module whose weights and work are in one dedicated worker on one node."""

@@ -1,6 +1,7 @@
 """Keeps loading remote under frameworks that build a DataLoader of their own.
 
-Accelerate and timm are hooked without any call (see triggers.py). `make_remote` is for the rest.
+It all runs on the caller's thread. rpcloader/plugins.py installs the modules named for frameworks
+when those are imported; `make_remote` is for any other library.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,7 @@ if TYPE_CHECKING:
 __all__ = ["make_remote"]
 
 
-# On first use: the loader imports triggers.py, and rebuild.py imports the loader.
+# On first use, since it imports torch.
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -14,9 +14,9 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from rpcloader.integrations import rebuild
-from rpcloader.integrations.handles import holds_handle
-from rpcloader.integrations.intercept import intercept, warn_unsupported
-from rpcloader.trainer.loader import RemoteDataLoader, copy_progress, share_workers
+from rpcloader.integrations.find_handle import holds_handle
+from rpcloader.integrations.patch_function import intercept, warn_unsupported
+from rpcloader.trainer.remote_loader.loader import RemoteDataLoader, copy_progress, share_workers
 
 # By the dataset's id. A Trainer prepares a new loader for each evaluation and Accelerate keeps
 # them all, so each would otherwise leave a set of workers on the nodes.

@@ -7,18 +7,23 @@ Where one is missing it warns, and the loader saves and resumes as it does in an
 import sys
 import traceback
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, RandomSampler
 
-from rpcloader.trainer import generators, state
-from rpcloader.trainer.notices import warn_user
-from rpcloader.trainer.state import State
-from rpcloader.trainer.timeline import Loader, Timeline, samplers_of
+from rpcloader.errors import warn_user
+from rpcloader.trainer.epochs import rng_states
+from rpcloader.trainer.remote_loader import checkpoint_format, training_loops
+from rpcloader.trainer.remote_loader.checkpoint_format import Loader, State, samplers_of
+from rpcloader.trainer.remote_loader.progress import LoaderProgress
+from rpcloader.trainer.remote_loader.training_loops import StartEpoch
 
-Start = Callable[[], Iterator[Any]]
+
+def install(_: ModuleType) -> None:
+    training_loops.registered["lightning"] = sys.modules[__name__]
 
 
 def _calling_fit_loop() -> tuple[Any, str]:
@@ -37,34 +42,34 @@ def _warn_unsupported(error: Exception) -> None:
     )
 
 
-def save(loader: Loader, timeline: Timeline) -> State:
+def save(loader: Loader, progress: LoaderProgress) -> State | None:
     loop, method = _calling_fit_loop()
-    if method != "on_save_checkpoint" or timeline.loaded:
-        return timeline.save(loader)
+    if method != "on_save_checkpoint" or progress.resume:
+        return None
     try:
-        progress = loop.epoch_loop.batch_progress
+        batches = loop.epoch_loop.batch_progress
         # It reads one batch ahead of a loader with no length, and redoes a step that it was in.
         read_ahead = bool(getattr(loop._data_fetcher, "batches", None))
-        in_step = progress.current.ready > progress.current.processed
+        in_step = batches.current.ready > batches.current.processed
         untrained = read_ahead or in_step
-        epoch_is_over = progress.is_last_batch and not untrained
+        epoch_is_over = batches.is_last_batch and not untrained
         validation = _validation_loaders(loop)
         skipped = sum(map(_seeds_drawn_by, validation)) if _is_about_to_validate(loop) else 0
     except (AttributeError, TypeError) as error:
         _warn_unsupported(error)
-        return timeline.save(loader)
+        return None
     if read_ahead and in_step:
         warn_user(
             "this checkpoint is from the middle of a step, on a loader with no length, so a run "
             "that resumes from it skips that step's batch. Save when the step has ended."
         )
-    saved = timeline.save(loader, before_last_batch=untrained)
+    saved = progress.save(loader, before_last_batch=untrained)
     # A resumed run leaves that validation out.
     states = saved["generators"]
-    states["torch"] = generators.after_seed_draws(states["torch"], skipped)
+    states["torch"] = rng_states.after_seed_draws(states["torch"], skipped)
     saved["last_step"] = None  # The loop itself shows in which epoch it resumes.
     saved["persistent_validation"] = any(map(_keeps_its_seed, validation))
-    return state.end_epoch(saved) if epoch_is_over else saved
+    return checkpoint_format.end_epoch(saved) if epoch_is_over else saved
 
 
 def _validation_loaders(loop: Any) -> list[Any]:
@@ -91,7 +96,7 @@ def _seeds_drawn_by(loader: object) -> int:
     return shuffles + (not loader.generator and not loader.persistent_workers)
 
 
-def resume(loader: Loader, timeline: Timeline, start: Start) -> Iterator[Any] | None:
+def resume(loader: Loader, progress: LoaderProgress, start: StartEpoch) -> Iterator[Any] | None:
     """The iterator for a fit loop that is resuming, or None to start an epoch as usual."""
     loop, method = _calling_fit_loop()
     if loop is None:
@@ -102,9 +107,9 @@ def resume(loader: Loader, timeline: Timeline, start: Start) -> Iterator[Any] | 
             return None
         restarting = loop.restarting
         left_out = None if restarting else _take_state(loop, loader, loaders)
-        progress = loop.epoch_loop.batch_progress
+        batches = loop.epoch_loop.batch_progress
         # After an epoch's last step is completed, it comes back to close that epoch.
-        closing = progress.is_last_batch and progress.total.completed == progress.total.ready
+        closing = batches.is_last_batch and batches.total.completed == batches.total.ready
         epochs = loop.epoch_progress.total
         renumbered = restarting and epochs.processed == epochs.ready
         checks_sanity = not restarting and loop.trainer.num_sanity_val_steps
@@ -113,8 +118,9 @@ def resume(loader: Loader, timeline: Timeline, start: Start) -> Iterator[Any] | 
             _warn_unsupported(error)
         return None
     if left_out:
-        _load_for_next_epoch(loader, timeline, left_out)
-    if not timeline.loaded or method != "setup_data":
+        _load_for_next_epoch(loader, progress, left_out)
+    pending = progress.resume
+    if pending is None or method != "setup_data":
         return None
     if renumbered and samplers_of(loader).epochal is not None:
         warn_user(
@@ -123,19 +129,20 @@ def resume(loader: Loader, timeline: Timeline, start: Start) -> Iterator[Any] | 
             "same orders, resume from a checkpoint of ModelCheckpoint(every_n_train_steps=...)."
         )
     # A sanity check draws that seed without moving the global generator.
-    if timeline.loaded.get("persistent_validation") and not (checks_sanity or loader.generator):
+    if pending.state.get("persistent_validation") and not (checks_sanity or loader.generator):
         warn_user(
             "a validation loader with persistent_workers=True draws a seed from torch's global "
             "generator after a resume, so later epochs may get other shuffles and augmentations "
             "than in the unbroken run. Give that loader a `generator`."
         )
-    if restarting and closing and not state.is_mid_epoch(timeline.loaded):
-        timeline.restore_generators(loader)
+    if restarting and closing and not checkpoint_format.is_mid_epoch(pending.state):
+        pending.restore_generators(loader)
         return iter(())
 
     def start_late() -> Iterator[Any]:
         # When max_steps ends an epoch early, Lightning gives its rest the next number.
-        timeline.announce_loaded_epoch(loader)
+        if progress.resume:
+            progress.resume.announce_epoch(loader)
         return start()
 
     return _LateStart(start_late, _waiting.setdefault(loop, []), restarting)
@@ -158,14 +165,15 @@ def _take_state(loop: Any, loader: Loader, loaders: list[Any]) -> State | None:
     return taken
 
 
-def _load_for_next_epoch(loader: Loader, timeline: Timeline, saved: State) -> None:
+def _load_for_next_epoch(loader: Loader, progress: LoaderProgress, saved: State) -> None:
     try:
-        timeline.load(loader, state.end_epoch(state.checked(saved)))
+        progress.load(loader, checkpoint_format.end_epoch(checkpoint_format.checked(saved)))
     except ValueError as error:
         # Lightning lets a run change its loaders between epochs, so this is no error.
         _warn_starts_afresh(str(error))
     else:
-        timeline.restore_generators(loader)
+        assert progress.resume
+        progress.resume.restore_generators(loader)
 
 
 def _warn_starts_afresh(reason: str) -> None:
@@ -183,7 +191,7 @@ class _LateStart(Iterator[Any]):
     """
 
     def __init__(
-        self, start: Start, group: "list[weakref.ref[_LateStart]]", restarting: bool
+        self, start: StartEpoch, group: "list[weakref.ref[_LateStart]]", restarting: bool
     ) -> None:
         self._start, self._group, self._restarting = start, group, restarting
         self._iterator: Iterator[Any] | None = None

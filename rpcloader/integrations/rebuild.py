@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader
 
-from rpcloader.trainer.loader import RemoteDataLoader
+from rpcloader.trainer.remote_loader.loader import RemoteDataLoader
 
 Loader = TypeVar("Loader")
 

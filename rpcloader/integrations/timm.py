@@ -6,8 +6,8 @@ from types import ModuleType
 from typing import Any
 
 from rpcloader.integrations import rebuild
-from rpcloader.integrations.handles import holds_handle
-from rpcloader.integrations.intercept import intercept, warn_unsupported
+from rpcloader.integrations.find_handle import holds_handle
+from rpcloader.integrations.patch_function import intercept, warn_unsupported
 
 
 def install(module: ModuleType) -> None:

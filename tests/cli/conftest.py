@@ -3,7 +3,7 @@ from typing import NamedTuple
 import pytest
 
 from rpcloader.cli import main
-from rpcloader.wire.keys import load_key
+from rpcloader.net.keys import load_key
 from tests.cli.helpers import ODD_NODE, refusing_port
 from tests.nodes import Launcher
 

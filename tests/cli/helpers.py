@@ -9,14 +9,14 @@ COMMAND = [sys.executable, "-m", "rpcloader"]
 HOSTILE = "evil\x1b[2J\x07\r\n\x9b\u202egnp.exe"
 ESCAPED = r"evil\x1b[2J\x07\r\n\x9b\u202egnp.exe"
 
-# Its root process sleeps and never loads torch, which saves the tests seconds.
+# Its fork server sleeps and never loads torch, which saves the tests seconds.
 ODD_NODE = f"""
 import signal, socket, sys, types
-from rpcloader.wire import greeting
+from rpcloader.net import handshake
 
-greeting.PYTHON_VERSION = "3.99"
+handshake.PYTHON_VERSION = "3.99"
 socket.gethostname = lambda: {HOSTILE!a}
-runner = sys.modules["rpcloader.node.runner"] = types.ModuleType("runner")
+runner = sys.modules["rpcloader.node.child.command_loop"] = types.ModuleType("runner")
 runner.main = lambda *descriptors: signal.pause()
 """
 

@@ -1,10 +1,9 @@
 import re
 import socket
 
-from rpcloader.cli import check, versions
-from rpcloader.trainer import dial
-from rpcloader.wire import greeting
-from rpcloader.wire.keys import load_key
+from rpcloader.cli import check, version_check
+from rpcloader.net import dialer, handshake
+from rpcloader.net.keys import load_key
 from tests.cli.helpers import ESCAPED, HOSTILE, refusing_port
 
 STEPS = ["name lookup", "connection", "key", "versions", "data port", "round trip", "bandwidth"]
@@ -19,7 +18,7 @@ def unwrapped(output):
 
 
 def change_welcome(monkeypatch, **fields):
-    read_welcome = greeting.read_welcome
+    read_welcome = handshake.read_welcome
 
     def read_changed(frame):
         welcome = read_welcome(frame)
@@ -27,7 +26,7 @@ def change_welcome(monkeypatch, **fields):
             setattr(welcome, name, value)
         return welcome
 
-    monkeypatch.setattr(greeting, "read_welcome", read_changed)
+    monkeypatch.setattr(handshake, "read_welcome", read_changed)
 
 
 def test_a_good_node_passes_every_step(cli, node, monkeypatch):
@@ -70,13 +69,13 @@ def test_another_python_fails_the_versions(cli, odd_node):
 
 
 def test_another_protocol_fails_the_versions(cli, node, monkeypatch):
-    monkeypatch.setattr(dial, "PROTOCOL_VERSION", 999)
+    monkeypatch.setattr(dialer, "PROTOCOL_VERSION", 999)
     code, out, _ = cli("check", node)
     assert (code, verdicts(out)["key"], verdicts(out)["versions"]) == (1, "ok", "FAIL")
 
 
 def test_a_node_that_is_loading_torch_gets_a_warning(cli, odd_node, monkeypatch):
-    monkeypatch.setattr(versions, "PYTHON_VERSION", "3.99")
+    monkeypatch.setattr(version_check, "PYTHON_VERSION", "3.99")
     code, out, _ = cli("check", odd_node.address)
     assert (code, verdicts(out)["versions"]) == (0, "warn") and "loading torch" in out
 

@@ -1,4 +1,4 @@
-from rpcloader.wire.keys import load_key
+from rpcloader.net.keys import load_key
 
 
 def test_shows_the_path_and_fingerprint_and_nothing_secret(cli, key_file):

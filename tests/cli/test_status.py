@@ -8,14 +8,14 @@ from contextlib import closing
 import pytest
 
 import rpcloader
-from rpcloader.cli import versions
+from rpcloader.cli import version_check
 from rpcloader.cli.observer import Observer
-from rpcloader.cli.survey import State, Survey
-from rpcloader.trainer import dial
-from rpcloader.wire.addresses import parse_address, parse_workers
-from rpcloader.wire.announce import Announcement
-from rpcloader.wire.greeting import PYTHON_VERSION
-from rpcloader.wire.keys import load_key
+from rpcloader.cli.poll_nodes import NodePoller, State
+from rpcloader.net import dialer
+from rpcloader.net.addresses import parse_address, parse_workers
+from rpcloader.net.discovery import Announcement
+from rpcloader.net.handshake import PYTHON_VERSION
+from rpcloader.net.keys import load_key
 from tests.cli.helpers import ESCAPED, HOSTILE, row, running, silent_port
 from tests.nodes import dialed, wait_until
 
@@ -71,13 +71,13 @@ def test_a_node_with_another_python_is_not_up_but_shows_its_figures(cli, odd_nod
 
 
 def test_another_protocol_is_named(cli, node, monkeypatch):
-    monkeypatch.setattr(dial, "PROTOCOL_VERSION", 999)
+    monkeypatch.setattr(dialer, "PROTOCOL_VERSION", 999)
     code, out, _ = cli("status", "--json", node)
     assert (code, states(out)) == (1, {node: "wrong protocol"})
 
 
 def test_another_torch_is_a_note_and_no_failure(cli, node, monkeypatch):
-    monkeypatch.setattr(versions, "_own_version", {"torch": "1.0.0"}.get)
+    monkeypatch.setattr(version_check, "_own_version", {"torch": "1.0.0"}.get)
     code, out, _ = cli("status", node)
     assert code == 0 and "(here 1.0.0)" in out
 
@@ -136,7 +136,7 @@ def test_nodes_are_asked_in_parallel():
 
 def test_a_silent_node_does_not_hold_up_live_updates(node):
     with silent_port() as (listener, silent), closing(Observer(load_key())) as observer:
-        survey = Survey(observer, parse_workers([silent, node]))
+        survey = NodePoller(observer, parse_workers([silent, node]))
 
         def seen(*expected):
             return tuple(report.state for report in survey.take(0.1).nodes) == expected

@@ -58,7 +58,7 @@ def test_work_leaves_a_black_holed_node_which_later_rejoins(sandbox, training):
 
 def test_a_node_frees_the_processes_of_a_black_holed_trainer(sandbox, training):
     def workers():
-        return len(sandbox.pids("cpu1", "rpcloader.node")) - 1  # The root process stays.
+        return len(sandbox.pids("cpu1", "rpcloader.node")) - 1  # The fork server stays.
 
     trainer = start_training(sandbox, training, "cpu1")
     training.wait_for(lambda: len(training.stream()) > BATCHES)  # Heartbeats are under way.

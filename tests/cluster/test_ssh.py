@@ -4,7 +4,7 @@ import stat
 
 import pytest
 
-from rpcloader.wire.keys import load_key
+from rpcloader.net.keys import load_key
 from tests.cluster.sandbox import wait_for
 from tests.cluster.sshd import NODES, Ssh
 

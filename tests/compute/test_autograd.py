@@ -12,12 +12,13 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from rpcloader import RemoteModule, RpcLoaderError
-from rpcloader.compute import resident, stats
+from rpcloader.compute.on_node import hosted_module
+from rpcloader.compute.on_trainer import stats
 from tests.compute.models import Box, Calling, Nested, Pair, gradients, mlp, pid
 
 
 def graphs_held(remote):
-    return remote.run(lambda _: len(resident.here.graphs))
+    return remote.run(lambda _: len(hosted_module.here.graphs))
 
 
 def assert_alike(pair, use, rows=5):

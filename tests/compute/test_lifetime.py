@@ -19,7 +19,7 @@ from rpcloader import (
     WorkerCrashError,
     WorkerPool,
 )
-from rpcloader.compute import resident
+from rpcloader.compute.on_node import hosted_module
 from tests.compute.models import Calling, hold, holders, pid
 from tests.nodes import is_running, wait_until
 
@@ -34,7 +34,7 @@ def test_a_node_that_has_the_device_is_picked(nodes, monkeypatch):
     def only_on_b(device):
         return None if os.environ["NODE_NAME"] == "b" else "not here"
 
-    monkeypatch.setattr(resident, "device_problem", only_on_b)
+    monkeypatch.setattr(hosted_module, "device_problem", only_on_b)
     with RemoteModule(nodes, nn.Linear, (4, 4), device="meta") as remote:
         assert remote.node == nodes[1]
         assert remote.run(lambda m: (os.environ["NODE_NAME"], m.weight.is_meta)) == ("b", True)

@@ -9,7 +9,7 @@ from torch.optim import lr_scheduler
 from torch.testing import assert_close
 
 from rpcloader import RemoteModule, RpcLoaderWarning, WorkerPool
-from rpcloader.compute import resident
+from rpcloader.compute.on_node import hosted_module
 from tests.compute.models import mlp
 
 
@@ -152,7 +152,7 @@ def test_an_optimizer_may_change_its_options_and_raise(pair):
 
 def test_a_dropped_optimizer_is_freed_on_the_node(pair):
     def held(_):
-        return set(resident.here.steppers)
+        return set(hosted_module.here.steppers)
 
     before = pair[1].run(held)
     optimizer = pair[1].optimizer(torch.optim.SGD)

@@ -12,24 +12,24 @@ from pathlib import Path
 import psutil
 import pytest
 
-from rpcloader.node.options import parse_arguments
-from rpcloader.wire.addresses import Address
-from rpcloader.wire.announce import read_announced
-from rpcloader.wire.keys import load_key
+from rpcloader.net.addresses import Address
+from rpcloader.net.discovery import read_announced
+from rpcloader.net.keys import load_key
+from rpcloader.node.arguments import parse_arguments
 from tests.nodes import ROOT, dialed, is_running, wait_until
 
 COMMAND = [sys.executable, "-m", "rpcloader.launch", "--port=0"]
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc or sets affinity")
 HANGING_FOLDER = """
 import threading
-from rpcloader.wire import announce
+from rpcloader.net import discovery
 
 def hang(_):
     open("hanging", "w").close()
     threading.Event().wait()
 
-announce.REFRESH_INTERVAL_S, announce._WITHDRAW_WAIT_S = 0.01, 0.01
-announce.Announcement.refresh = hang
+discovery.REFRESH_INTERVAL_S, discovery._WITHDRAW_WAIT_S = 0.01, 0.01
+discovery.Announcement.refresh = hang
 """
 
 

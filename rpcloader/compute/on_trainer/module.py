@@ -1,0 +1,167 @@
+"""RemoteModule: an nn.Module whose weights and work are on one node."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NoReturn, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from rpcloader.compute.on_node.hosted_module import ModuleDefinition, Selector
+from rpcloader.compute.on_trainer import autograd
+from rpcloader.compute.on_trainer.optimizer import RemoteOptimizer
+from rpcloader.compute.on_trainer.proxy import Proxy, proxies_among, untraced
+from rpcloader.compute.on_trainer.stats import ModuleStats
+from rpcloader.compute.shared import layer_versions
+from rpcloader.compute.shared.call_modes import Modes
+from rpcloader.torch_compat import seeding
+from rpcloader.trainer.client.pool import Workers, pool_for
+from rpcloader.trainer.remote_dataset.backend import request_seed
+
+Result = TypeVar("Result")
+
+
+class RemoteModule(nn.Module):
+    """Keeps `module(*args, **kwargs)`, or a copy of an instance, in one process on one node.
+
+    The node is the first of `workers` that has `device`. A local optimizer can't reach the weights
+    there: use `optimizer()`. docs/compute.md has the rest.
+    """
+
+    def __init__(
+        self,
+        workers: Workers,
+        module: nn.Module | Callable[..., nn.Module],
+        args: Iterable[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        device: str | torch.device = "cpu",
+    ) -> None:
+        super().__init__()
+        args, kwargs = tuple(args), dict(kwargs or {})
+        if not callable(module):
+            raise TypeError(
+                "`module` must be an nn.Module, or a class or function that makes one, not a "
+                f"{type(module).__name__}"
+            )
+        if isinstance(module, nn.Module) and (args or kwargs):
+            raise TypeError("`args` and `kwargs` are for a class or a function, not an instance")
+        definition = ModuleDefinition(
+            module,
+            args,
+            kwargs,
+            torch.device(device),
+            torch.get_default_dtype(),
+            seeding.global_states(),
+            request_seed(),
+        )
+        self._proxy = Proxy(pool_for(workers), definition)
+        # As if the factory had run here, so that a seed gives the same weights as it would locally.
+        seeding.set_global_states(self._proxy.built.generators)
+        self.training = self._proxy.built.training
+        # The name is public, through named_parameters().
+        self.stand_in = self._proxy.placeholder.parameter
+        hooks: Any = self  # torch leaves these two untyped.
+        hooks.register_state_dict_post_hook(_add_remote_state)
+        hooks.register_load_state_dict_pre_hook(_load_remote_state)
+
+    @property
+    def node(self) -> str:
+        return self._proxy.process.node
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return untraced(autograd.forward)(self._proxy, args, kwargs)
+
+    def optimizer(
+        self,
+        factory: Callable[..., torch.optim.Optimizer],
+        /,
+        params: Selector | None = None,
+        **options: Any,
+    ) -> RemoteOptimizer:
+        """Makes `factory(module.parameters(), **options)` on the node.
+
+        `params(module)` may pick some of the parameters, or return groups.
+        """
+        return RemoteOptimizer(self._proxy, factory, params, options)
+
+    def run(self, fn: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
+        """`fn(module, *args, **kwargs)` on the node. No gradient flows through the call."""
+        self._proxy.gradients_may_be_used = True
+        modes = Modes.current(self._proxy.device.type, "cpu")
+        result: Result = self._proxy.call("run", fn, args, kwargs, modes)
+        return result
+
+    def clip_grad_norm_(
+        self, max_norm: float, norm_type: float = 2.0, *, together_with: Iterable[Tensor] = ()
+    ) -> Tensor:
+        """Clips the remote gradients and those of `together_with` by their joint norm."""
+        local = [together_with] if isinstance(together_with, Tensor) else list(together_with)
+        gradients = [weight.grad for weight in local if weight.grad is not None]
+        norms = [nn.utils.get_total_norm(gradients, norm_type)] if gradients else []
+        others = [proxy for proxy in proxies_among(local) if proxy is not self._proxy]
+        norms += [proxy.call("grad_norm", norm_type, []) for proxy in others]
+        total: Tensor = self._proxy.call("clip_grad_norm", max_norm, norm_type, norms)
+        for proxy in others:
+            proxy.call("clip_with_norm", max_norm, total)
+        nn.utils.clip_grads_with_norm_(local, max_norm, total)
+        return total
+
+    def train(self, mode: bool = True) -> "RemoteModule":
+        super().train(mode)
+        self._proxy.defer("train", mode)
+        return self
+
+    def requires_grad_(self, requires_grad: bool = True) -> "RemoteModule":
+        super().requires_grad_(requires_grad)
+        # Even if the placeholder is as it was, as the factory may have frozen some layers.
+        self._proxy.placeholder.resend_requires_grad()
+        return self
+
+    def stats(self) -> ModuleStats:
+        return self._proxy.recorder.report()
+
+    def close(self) -> None:
+        """Ends the process on the node. Its weights go with it."""
+        self._proxy.process.close()
+
+    def __enter__(self) -> "RemoteModule":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def extra_repr(self) -> str:
+        return f"{self._proxy.built.type_name} on {self.node}, device={str(self._proxy.device)!r}"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a RemoteModule can't be pickled or copied, as its weights are on a node. Save its "
+            "state_dict(), or fetch a local copy with module.run(lambda m: m)."
+        )
+
+
+def _add_remote_state(
+    module: RemoteModule, state: dict[str, Any], prefix: str, metadata: object
+) -> None:
+    del state[f"{prefix}stand_in"]
+    layer_versions.merge(state, prefix, module._proxy.call("state_dict"))
+
+
+def _load_remote_state(
+    module: RemoteModule,
+    state: dict[str, Any],
+    prefix: str,
+    metadata: object,
+    strict: bool,
+    missing: list[str],
+    unexpected: list[str],
+    errors: list[str],
+) -> None:
+    # `state` is torch's own copy. What is left in it must match the local parameters.
+    ours = {key[len(prefix) :]: state.pop(key) for key in list(state) if key.startswith(prefix)}
+    ours = layer_versions.restore(ours, prefix)
+    state[f"{prefix}stand_in"] = module.stand_in
+    absent, surplus, problems = module._proxy.call("load_state_dict", ours)
+    missing += [prefix + key for key in absent]
+    unexpected += [prefix + key for key in surplus]
+    errors += [f"{prefix}* on {module.node}: {problem}" for problem in problems]

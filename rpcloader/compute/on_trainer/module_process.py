@@ -1,0 +1,124 @@
+"""A process of one's own, on a node that has the wanted device."""
+
+import weakref
+
+import torch
+
+from rpcloader.compute.on_node import hosted_module
+from rpcloader.errors import NodeUnavailableError, RpcLoaderError
+from rpcloader.payload import requests
+from rpcloader.payload.pickling import Payload, ReferencedCode, pack_request
+from rpcloader.trainer.client import building, calls
+from rpcloader.trainer.client.building import CodeForCalls
+from rpcloader.trainer.client.deployment import Deployment
+from rpcloader.trainer.client.pool import WorkerPool
+from rpcloader.trainer.client.result_queue import ResultQueue, unpack
+from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec
+from rpcloader.trainer.scheduling.records import DedicatedWorker, Loss, ReceivedResult, Task
+from rpcloader.trainer.scheduling.rollout import Phase
+
+
+class ModuleProcess:
+    """A dedicated worker. It ends when this is closed or collected. For one thread at a time."""
+
+    def __init__(self, pool: WorkerPool, device: torch.device) -> None:
+        self._code = CodeForCalls(pool.connections.options)
+        # Steps stay here until the process has confirmed them.
+        self._unsent_steps: list[Payload] = []
+        self._loss: Loss | None = None
+        self._result_queues: list[ResultQueue] = []
+        spec = DeploymentSpec(
+            self._code.cover(ReferencedCode([], [])), "while starting a RemoteModule"
+        )
+        self._deployment = Deployment(pool.connections, spec)
+        self.close = weakref.finalize(self, _close, self._deployment, self._result_queues)
+        try:
+            self._deployment.wait_until_started()
+            self.node, self._worker = _place(self._deployment, device)
+        except BaseException:
+            self.close()
+            raise
+
+    def check(self) -> None:
+        if not self.close.alive:
+            raise RpcLoaderError("this RemoteModule has been closed; make a new one")
+        if self._deployment.is_inherited:
+            raise RpcLoaderError(
+                "this RemoteModule belongs to the process that forked this one; make a new one here"
+            )
+        if loss := self._loss:
+            raise NodeUnavailableError(
+                f"this RemoteModule was lost with its process on {loss.node} ({loss.reason}). "
+                "Make a new one, and load a checkpoint into it."
+            )
+
+    def pack(self, call: requests.Call) -> Payload:
+        """Also sends any source that `call` may need and the process lacks."""
+        packed = building.pack_object(call)
+        if packed.handles:
+            raise TypeError("a RemoteDataset can't be sent to a RemoteModule; send its samples")
+        self._unsent_steps += self._code.cover(packed.referenced)
+        while self._unsent_steps:
+            what, step = "the upload of code", self._unsent_steps[0].inline()
+            task = self.send(pack_request(requests.Call(hosted_module.add_code, (step,), {})))
+            unpack(self.wait(task, what), what)
+            del self._unsent_steps[0]
+        return packed.payload
+
+    def send(self, request: Payload) -> Task:
+        results = self._deployment.result_queue()
+        self._result_queues.append(results)
+        task = Task(results.queue, 0, request, self._worker)
+        results.submit([task])
+        return task
+
+    def wait(self, task: Task, what: str) -> ReceivedResult | Loss | Exception:
+        """For the task sent last. If Ctrl-C breaks this off, the task runs to its end.
+
+        Releasing it, as calls.exchange would, makes the node kill a process that stays busy.
+        """
+        try:
+            self._deployment.wait(
+                self._result_queues[-1], lambda: task.outcome is not None, lambda: what
+            )
+        except RpcLoaderError:
+            self.check()
+            raise
+        outcome: ReceivedResult | Loss | Exception = task.outcome
+        if isinstance(outcome, Loss):
+            self._loss = outcome
+        # A dedicated worker keeps order, so any that were left running have ended too.
+        _release(self._result_queues)
+        return outcome
+
+
+def _release(result_queues: list[ResultQueue]) -> None:
+    while result_queues:
+        result_queues.pop().close()
+
+
+def _close(deployment: Deployment, result_queues: list[ResultQueue]) -> None:
+    _release(result_queues)
+    deployment.close()
+
+
+def _place(deployment: Deployment, device: torch.device) -> tuple[str, DedicatedWorker]:
+    """Asks the nodes in the order named. Each tries the device in the process that would use it."""
+    question = pack_request(requests.Call(hosted_module.device_problem, (device,), {}))
+    what, reasons, states = f"the check for {device}", [], deployment.status.states
+    for node in deployment.nodes:
+        if states.get(node.name) != Phase.SERVING.value:
+            reasons.append(f"{node.name}: {states.get(node.name, node.state)}")
+            continue
+        worker = DedicatedWorker(node.name)
+        outcome = calls.exchange(deployment, question, what, worker)
+        if isinstance(outcome, Loss):
+            problem = f"its process was lost ({outcome.reason})"
+        elif (problem := unpack(outcome, what)) is None:
+            return node.name, worker
+        deployment.close_dedicated(worker)
+        reasons.append(f"{node.name}: {problem}")
+    raise RpcLoaderError(
+        f"no node has the device {str(device)!r}. Name one that does, or check the driver, torch's "
+        "build and $CUDA_VISIBLE_DEVICES where the launcher runs. Nodes:\n  " + "\n  ".join(reasons)
+    )

@@ -1,0 +1,1 @@
+"""What both halves of a RemoteModule use to describe a call."""

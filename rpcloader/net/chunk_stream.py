@@ -1,0 +1,75 @@
+"""An ordered byte stream inside the encrypted control connection.
+
+It carries large pickles always, and tensor bytes when there is no data connection. Chunks are
+small and few are in flight, so heartbeats and other messages never wait long behind them.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+
+from rpcloader.net.messages import Ack, Chunk, Message, ProtocolError
+
+CHUNK_BYTES = 1 << 20
+WINDOW_CHUNKS = 8
+
+
+def split(views: Iterable[memoryview]) -> Iterator[bytes]:
+    for view in views:
+        for start in range(0, len(view), CHUNK_BYTES):
+            yield bytes(view[start : start + CHUNK_BYTES])
+
+
+class ChunkStream:
+    """Both directions. The receiver must `expect` bytes before their chunks arrive."""
+
+    def __init__(self, send: Callable[[Message], None]) -> None:
+        self._send = send
+        self._credit = WINDOW_CHUNKS
+        self._outgoing: deque[Iterator[bytes]] = deque()
+        # Room still to fill, each stretch followed by what to call once it is full.
+        self._incoming: deque[memoryview | Callable[[], None]] = deque()
+
+    def write(self, pieces: Iterator[bytes]) -> None:
+        self._outgoing.append(pieces)
+        self._pump()
+
+    def acknowledged(self) -> None:
+        self._credit += 1
+        self._pump()
+
+    def _pump(self) -> None:
+        while self._credit and self._outgoing:
+            piece = next(self._outgoing[0], None)
+            if piece is None:
+                self._outgoing.popleft()
+            else:
+                self._credit -= 1
+                self._send(Chunk(piece))
+
+    def expect(self, views: Iterable[memoryview], when_full: Callable[[], None]) -> None:
+        self._incoming.extend(view for view in views if len(view))
+        self._incoming.append(when_full)
+        self._report_full()
+
+    def received(self, chunk: Chunk) -> None:
+        data = memoryview(chunk.data)
+        while data:
+            room = self._incoming.popleft() if self._incoming else None
+            if not isinstance(room, memoryview):
+                raise ProtocolError("more bytes arrived than were announced")
+            count = min(len(room), len(data))
+            room[:count] = data[:count]
+            data = data[count:]
+            if count < len(room):
+                self._incoming.appendleft(room[count:])
+            self._report_full()
+        self._send(Ack())
+
+    def _report_full(self) -> None:
+        while self._incoming and not isinstance(when_full := self._incoming[0], memoryview):
+            self._incoming.popleft()
+            when_full()
+
+    def close(self) -> None:
+        self._outgoing.clear()
+        self._incoming.clear()

@@ -1,0 +1,362 @@
+"""Control messages. A frame is a MessagePack list of them, checked against these types.
+
+Nothing here is a pickle, though fields named `head` carry one for a process that runs user code.
+docs/protocol.md shows how the messages fit together.
+"""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+import msgspec
+
+MAX_FRAME_BYTES = 64 << 20
+# A result or request up to this size travels inside its control message.
+INLINE_BYTES = 64 << 10
+
+Size = Annotated[int, msgspec.Meta(ge=0)]
+# What decoding a frame can raise. Text fields can hold bad UTF-8, and JSON can nest without end.
+MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+
+class ProtocolError(Exception):
+    """The peer sent something that no rpcloader of this protocol version sends."""
+
+
+class Record(msgspec.Struct, array_like=True, gc=False):
+    pass
+
+
+class Message(Record, tag=True):
+    pass
+
+
+class InlinePayload(Record, tag=True):
+    """A pickle, and the bytes of the tensors that it refers to."""
+
+    head: bytes
+    buffers: list[bytearray]
+
+
+class Part(Record):
+    """One tensor of a result that waits on the node: its size on the wire, and its palette."""
+
+    size: Size
+    palette: tuple[Size, Size, Size, Size] | None = None
+
+
+class HeldResult(Record, tag=True):
+    """A result that waits on the node. `head` is None if it, too, has to be pulled."""
+
+    head: bytes | None
+    head_size: Size
+    parts: list[Part]
+
+
+class Failure(Record, tag=True):
+    summary: str
+    traceback: str
+    pickled: bytes
+    missing_module: str = ""
+
+
+class Timing(Record):
+    """How a worker spent its time on one attempt."""
+
+    samples: Size = 0
+    fetch_s: float = 0.0
+    collate_s: float = 0.0
+    pack_s: float = 0.0
+    # The part of the above spent neither on a CPU nor waiting for one.
+    blocked_s: float = 0.0
+    # For a Call: the function alone, without unpickling its arguments and pickling its result.
+    call_s: float = 0.0
+    # Other trainers that were waiting for the node's workers when this one finished.
+    rivals: Size = 0
+
+    @property
+    def total_s(self) -> float:
+        return self.fetch_s + self.collate_s + self.pack_s
+
+
+class StreamReport(Record):
+    """Where a stream stands after a read."""
+
+    digest: int = 0
+    ended: bool = False
+    diverged: bool = False
+    state: bytes | None = None
+    persistent_at_start: bytes | None = None
+    persistent_at_end: bytes | None = None
+    # The dataset's attributes that are in the persistent state.
+    persistent_names: tuple[str, ...] = ()
+
+
+class Description(Record):
+    """What a template knows about its dataset without loading a sample."""
+
+    length: int | None = None
+    iterable: bool = False
+    has_getitems: bool = False
+    type_name: str = ""
+    libraries: dict[str, str] = {}
+    # Of each list that a constructor left in it: a hash of its items in any order, and in theirs.
+    orders: dict[str, tuple[int, int]] = {}
+
+
+class Fingerprint(Record):
+    """Digests of a few samples: of their labels, strings and shapes, and of all they hold."""
+
+    length: int | None
+    labels: list[int]
+    contents: list[int]
+
+
+# Both directions
+
+
+class Chunk(Message):
+    data: bytes
+
+
+class Ack(Message):
+    pass
+
+
+class Goodbye(Message):
+    reason: str = ""
+
+
+# Trainer to node
+
+
+class Configure(Message):
+    """Ends the handshake by saying whether tensor bytes use the data connection."""
+
+    data_connection: bool
+
+
+class Compress(Message):
+    on: bool
+
+
+class Put(Message):
+    """Announces an upload, which one later Open or Task names."""
+
+    upload: int
+    head_size: Size
+    sizes: list[Size]
+
+
+class OpenReplica(Message):
+    """Makes a replica: forks the template of `parent` (0: the fork server), applies `steps`."""
+
+    replica: int
+    parent: int
+    steps: list[InlinePayload | int]
+    # The most workers to use. 0 leaves it to the node.
+    max_workers: Size
+    # Start all workers now, as a loader's, and not one by one on demand.
+    eager: bool
+    # No template: every worker applies the steps itself.
+    isolated: bool
+
+
+class CloseReplica(Message):
+    replica: int
+
+
+class SubmitAttempt(Message):
+    """Gets exactly one of Ready, Crashed and Returned, even if it is released first."""
+
+    attempt: int
+    replica: int
+    # Attempts with the same number run in order, in a process of their own. 0: any worker.
+    dedicated_worker: int
+    request: InlinePayload | int
+    may_inline: bool
+    urgent: bool
+    needs_slot: bool
+
+
+class Prioritize(Message):
+    """The trainer can't go on without this attempt, so it may exceed the node's memory budget."""
+
+    attempt: int
+
+
+class Pull(Message):
+    attempt: int
+
+
+class Release(Message):
+    """The trainer has the result, or no longer wants it."""
+
+    attempt: int
+
+
+class CloseDedicatedWorker(Message):
+    replica: int
+    dedicated_worker: int
+
+
+class AskStatus(Message):
+    pass
+
+
+class Echo(Message):
+    """Asks for `size` bytes by the route that tensors take, to measure it."""
+
+    size: Size
+
+
+# Node to trainer
+
+
+class Opened(Message):
+    replica: int
+    workers: Annotated[int, msgspec.Meta(ge=1)]
+    description: Description | None
+
+
+class OpenFailed(Message):
+    replica: int
+    failure: Failure
+
+
+class ReplicaLost(Message):
+    replica: int
+    reason: str
+    # It never got as far as running an attempt.
+    while_building: bool
+
+
+class Ready(Message):
+    attempt: int
+    result: InlinePayload | HeldResult | Failure
+    timing: Timing
+    stream_report: StreamReport | None = None
+
+
+class Crashed(Message):
+    attempt: int
+    reason: str
+    # False if the process was lost for a reason that can't have been this attempt.
+    suspect: bool
+
+
+class Returned(Message):
+    """The attempt did not run, or ran after it had been released."""
+
+    attempt: int
+
+
+class Warned(Message):
+    category_module: str
+    category_name: str
+    text: str
+    filename: str
+    line: int
+    module: str | None
+
+
+class Draining(Message):
+    pass
+
+
+class TrainerStatus(Record):
+    name: str
+    replicas: int
+    running: int
+    samples: int
+
+
+class Status(Message):
+    """Counters run from the launcher's start; rates cover its last few seconds."""
+
+    hostname: str
+    libraries: dict[str, str]
+    uptime_s: float
+    draining: bool
+    workers: int
+    busy_workers: int
+    processes: int
+    load_average: float
+    memory_used_bytes: int
+    memory_limit_bytes: int
+    buffer_bytes: int
+    max_buffer_bytes: int
+    batches: int
+    samples: int
+    sent_bytes: int
+    crashes: int
+    busy_s: float
+    samples_per_s: float
+    bytes_per_s: float
+    trainers: list[TrainerStatus]
+
+
+ToNode = (
+    Chunk
+    | Ack
+    | Goodbye
+    | Configure
+    | Compress
+    | Put
+    | OpenReplica
+    | CloseReplica
+    | SubmitAttempt
+    | Prioritize
+    | Pull
+    | Release
+    | CloseDedicatedWorker
+    | AskStatus
+    | Echo
+)
+ToTrainer = (
+    Chunk
+    | Ack
+    | Goodbye
+    | Opened
+    | OpenFailed
+    | ReplicaLost
+    | Ready
+    | Crashed
+    | Returned
+    | Warned
+    | Draining
+    | Status
+)
+
+_encode = msgspec.msgpack.Encoder().encode
+_to_node = msgspec.msgpack.Decoder(list[ToNode])
+_to_trainer = msgspec.msgpack.Decoder(list[ToTrainer])
+
+
+def encode_frames(messages: Sequence[Message]) -> list[bytes]:
+    """As few frames as stay well under the limit."""
+    frame = _encode(messages)
+    if len(frame) <= MAX_FRAME_BYTES // 16 or len(messages) == 1:
+        return [frame]
+    half = len(messages) // 2
+    return encode_frames(messages[:half]) + encode_frames(messages[half:])
+
+
+def decode_for_node(frame: bytes) -> list[ToNode]:
+    try:
+        return _to_node.decode(frame)
+    except MALFORMED as error:
+        raise ProtocolError(f"malformed message: {error}") from error
+
+
+def decode_for_trainer(frame: bytes) -> list[ToTrainer]:
+    try:
+        return _to_trainer.decode(frame)
+    except MALFORMED as error:
+        raise ProtocolError(f"malformed message: {error}") from error
+
+
+def too_large(what: str, size: int, limit: int) -> str:
+    return (
+        f"{what} of {size:,} bytes is above max_message_bytes ({limit:,}). Make it smaller, or "
+        "raise both WorkerPool(max_message_bytes=...) and the launcher's --max-message-bytes."
+    )

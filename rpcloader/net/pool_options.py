@@ -1,0 +1,58 @@
+"""A pool's options, checked."""
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+Compress = Literal["auto"] | bool
+DEFAULT_CONNECT_TIMEOUT_S = 60.0
+_CONNECT_TIMEOUT_VARIABLE = "RPCLOADER_CONNECT_TIMEOUT"
+# ZMTP counts a heartbeat's lifetime in tenths of a second.
+_MIN_NODE_TIMEOUT_S = 0.5
+
+
+def default_connect_timeout() -> float:
+    text = os.environ.get(_CONNECT_TIMEOUT_VARIABLE)
+    if text is None:
+        return DEFAULT_CONNECT_TIMEOUT_S
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not seconds > 0:
+        raise ValueError(
+            f"${_CONNECT_TIMEOUT_VARIABLE} is {text!r}; set it to seconds above 0, or to inf"
+        )
+    return seconds
+
+
+@dataclass(frozen=True)
+class PoolOptions:
+    """WorkerPool's options. It is hashable, so that equal pools can be shared."""
+
+    key_file: Path
+    encrypt: bool = False
+    compress: Compress = "auto"
+    min_nodes: int = 1
+    connect_timeout: float = DEFAULT_CONNECT_TIMEOUT_S
+    node_timeout: float = 15.0
+    max_buffer_bytes: int = 2 << 30
+    max_message_bytes: int = 4 << 30
+    # Modules to send besides those found, or None to send no source at all.
+    ship: tuple[str, ...] | None = ()
+
+    def __post_init__(self) -> None:
+        if self.compress != "auto" and not isinstance(self.compress, bool):
+            raise ValueError(f"compress must be 'auto', True or False, not {self.compress!r}")
+        for name, least in (
+            ("min_nodes", 1),
+            ("connect_timeout", 1e-3),
+            ("node_timeout", _MIN_NODE_TIMEOUT_S),
+            ("max_buffer_bytes", 0),
+            ("max_message_bytes", 1),
+        ):
+            value = getattr(self, name)
+            if not isinstance(value, int | float) or not value >= least:
+                raise ValueError(f"{name} must be a number of at least {least:g}, not {value!r}")

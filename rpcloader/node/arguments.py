@@ -1,0 +1,148 @@
+"""The launcher's command line."""
+
+import argparse
+import math
+import os
+import re
+from pathlib import Path
+
+from rpcloader.net.addresses import DEFAULT_PORT, checked_address
+from rpcloader.version import __version__
+
+_UNITS = {"": 0, "k": 10, "m": 20, "g": 30, "t": 40}
+_MAX_BYTES = 1 << 60
+_MAX_WORKERS = 4096
+
+
+def _byte_count(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])i?)?b?", text.strip().lower())
+    size = float(match[1]) * (1 << _UNITS[match[2] or ""]) if match else 0
+    if not 1 <= size <= _MAX_BYTES:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size; give bytes, or say 512M or 8G")
+    return int(size)
+
+
+def _port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 0 to 65535")
+    return int(text)
+
+
+def _worker_count(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= _MAX_WORKERS:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {_MAX_WORKERS}")
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not seconds > 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
+    return seconds
+
+
+def _folder(text: str) -> Path:
+    if not text:  # An unset shell variable, most likely.
+        raise argparse.ArgumentTypeError("the folder's name is empty")
+    if text.startswith("@"):  # The trainer would wait on one folder, with the node in another.
+        raise argparse.ArgumentTypeError(
+            f"the @ belongs only in the trainer's workers; give {text[1:]!r} here"
+        )
+    return Path(os.path.expanduser(text))
+
+
+def _advertised_host(text: str) -> str:
+    try:
+        host = checked_address(text, DEFAULT_PORT).host
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a host name or an IP address; give one with no port"
+        ) from None
+    if host in ("0.0.0.0", "::"):
+        raise argparse.ArgumentTypeError(
+            f"{text} would send a trainer to its own machine; it belongs after --host"
+        )
+    return host
+
+
+def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="python -m rpcloader.launch",
+        description="Run a data node, which loads batches for trainers that hold the same key. "
+        "SIGTERM lets it hand back its work and exit; SIGINT stops it at once.",
+    )
+    add = parser.add_argument
+    add("--version", action="version", version=f"rpcloader {__version__}")
+    add(
+        "--host",
+        default="127.0.0.1",
+        help="address to listen on; 0.0.0.0 serves other machines (default: %(default)s)",
+    )
+    add("--port", type=_port, default=DEFAULT_PORT, help="0 picks one (default: %(default)s)")
+    add(
+        "--workers",
+        type=_worker_count,
+        help="batches to work on at once (default: the CPUs that affinity and the cgroup allow)",
+    )
+    add("--data-port", type=_port, default=0, help="port for tensor bytes (default: a free one)")
+    add(
+        "--key-file",
+        help="default: $RPCLOADER_KEY_FILE, else rpcloader/key in your config folder",
+    )
+    add(
+        "--announce",
+        type=_folder,
+        metavar="DIR",
+        help='publish this node\'s address in DIR, for trainers with workers="@DIR"',
+    )
+    add(
+        "--advertise",
+        type=_advertised_host,
+        metavar="HOST",
+        help="the name or address to announce (default: --host, or this machine's name)",
+    )
+    add(
+        "--idle-exit",
+        type=_seconds,
+        metavar="SECONDS",
+        help="exit after this long with no trainer connected (default: never)",
+    )
+    add(
+        "--max-buffer-bytes",
+        type=_byte_count,
+        metavar="SIZE",
+        help="memory for finished batches, such as 8G (default: a quarter of the memory limit)",
+    )
+    add(
+        "--max-message-bytes",
+        type=_byte_count,
+        default=4 << 30,
+        metavar="SIZE",
+        help="the largest batch or upload (default: 4G)",
+    )
+    add(
+        "--metrics-port",
+        type=_port,
+        help="serve Prometheus metrics on this port of --host, to anyone; 0 picks one; needs the "
+        "'metrics' extra (default: off)",
+    )
+    add(
+        "--log-level",
+        type=str.upper,
+        choices=("DEBUG", "INFO", "WARNING", "ERROR"),
+        default="INFO",
+        help="for logs on stderr (default: %(default)s)",
+    )
+    # For a trainer that starts its own local node.
+    add("--owner", type=int, help=argparse.SUPPRESS)
+    add("--ready-fd", type=int, help=argparse.SUPPRESS)
+    arguments = parser.parse_args(argv)
+    if arguments.advertise and not arguments.announce:
+        parser.error("--advertise sets the address that --announce publishes; add --announce DIR")
+    ports = [port for port in (arguments.port, arguments.data_port, arguments.metrics_port) if port]
+    if len(set(ports)) < len(ports):
+        parser.error("--port, --data-port and --metrics-port must differ")
+    return arguments

@@ -1,0 +1,228 @@
+"""The main loop of every process below the supervisor.
+
+The fork server has torch imported and nothing else. It forks a template for each dataset, and a
+template forks workers, or further templates for changed versions of its dataset.
+"""
+
+import gc
+import os
+import selectors
+import signal
+import socket
+import sys
+import threading
+import traceback
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+
+from rpcloader.net.messages import Failure, InlinePayload, Message, Warned
+from rpcloader.node.child.dataset_host import DatasetHost
+from rpcloader.node.child.worker import Worker
+from rpcloader.node.shared import commands, posix
+from rpcloader.node.shared.commands import Channel, UploadedPayload
+from rpcloader.payload import exceptions
+from rpcloader.payload.allocators import Recycler, bytes_of
+from rpcloader.payload.pickling import unpack_request
+from rpcloader.torch_compat.library_versions import library_versions
+from rpcloader.torch_compat.seeding import seed_all
+from rpcloader.usercode.restore import assign_globals
+
+_SPARE_UPLOAD_BYTES = 64 << 20
+_MAX_DISTINCT_WARNINGS = 1000
+
+
+class _Forked(BaseException):
+    """Unwinds a new child's stack, which would otherwise grow with every generation."""
+
+    def __init__(self, channel_fd: int, lifeline_fd: int) -> None:
+        self.descriptors = (channel_fd, lifeline_fd)
+
+
+class CommandLoop:
+    """Obeys the supervisor's commands in order. A forked child goes on with a copy of it.
+
+    After a build step has failed it applies no more, and reports that failure for every request.
+    """
+
+    def __init__(self) -> None:
+        self._host = DatasetHost()
+        self._failure: Failure | None = None
+        self._worker: Worker | None = None
+        self._allocate = Recycler(_SPARE_UPLOAD_BYTES)
+        self._warned: set[tuple[str, type]] = set()
+        self._children: dict[int, int] = {}
+        self._signals: posix.SignalPipe | None = None
+
+    def serve(self, channel_fd: int, lifeline_fd: int) -> None:
+        """Returns when the supervisor hangs up."""
+        posix.die_with_lifeline(lifeline_fd)
+        posix.survive_job_signals()
+        self._pid, self._lifeline = os.getpid(), lifeline_fd
+        # Any of the user's threads may warn. Made anew here, as a fork could inherit it held.
+        self._reporting = threading.RLock()
+        self._channel = Channel(socket.socket(fileno=channel_fd), commands.COMMANDS)
+        self._report(commands.Started(self._pid))
+        if self._host.dataset is None:
+            self._report(commands.Booted(library_versions()))
+        warnings.showwarning = self._forward_warning
+        posix.unshare_read_offsets()
+        while True:
+            if self._signals:
+                self._reap_until_command(self._signals)
+            try:
+                received = self._channel.receive()
+            except EOFError:
+                return
+            for command in received:
+                self._obey(command)
+
+    def _report(self, report: Message, descriptors: Sequence[int] = ()) -> None:
+        with self._reporting:
+            self._channel.send([report], descriptors)
+
+    def _obey(self, command: commands.Command) -> None:
+        match command:
+            case commands.RunAttempt():
+                assert self._worker
+                self._report(*self._worker.run(command, self._unpacker(command.request)))
+                _flush_output()
+            case commands.DropRegion():
+                assert self._worker
+                self._worker.regions.drop(command.region)
+            case commands.Fork():
+                self._fork(command.child)
+            case commands.ApplyStep():
+                self._apply(self._unpacker(command.step))
+            case commands.Describe():
+                self._report(self._describe())
+            case commands.BecomeWorker():
+                self._worker = Worker(self._host, command, self._failure)
+
+    def _apply(self, unpack: Callable[[], Any]) -> None:
+        try:
+            seed_all(0)
+            step = assign_globals.unpack_step(unpack)
+            if self._failure is None:
+                self._host.apply(step)
+        except Exception as error:
+            self._failure = self._failure or exceptions.capture(error)
+        _flush_output()
+
+    def _describe(self) -> commands.StepsApplied:
+        if self._failure is None:
+            try:
+                return commands.StepsApplied(self._host.describe(), None)
+            except Exception as error:
+                self._failure = exceptions.capture(error)
+        return commands.StepsApplied(None, self._failure)
+
+    def _unpacker(self, payload: InlinePayload | UploadedPayload) -> Callable[[], Any]:
+        if isinstance(payload, InlinePayload):
+            return partial(unpack_request, payload.head, payload.buffers)
+        return partial(self._unpack_stored, payload, self._channel.take_descriptor())
+
+    def _unpack_stored(self, stored: UploadedPayload, fd: int) -> Any:
+        """Copies it out, as the user's code may keep it and the supervisor reuses the file."""
+        try:
+            head = bytearray(stored.head_size)
+            buffers = [self._allocate(size) for size in stored.sizes]
+            offset = 0
+            for view in (memoryview(head), *(bytes_of(buffer).data for buffer in buffers)):
+                while view:
+                    count = os.preadv(fd, [view], offset)
+                    if not count:
+                        raise EOFError("an upload is shorter than announced")
+                    view, offset = view[count:], offset + count
+        finally:
+            os.close(fd)
+        return unpack_request(bytes(head), buffers)
+
+    def _fork(self, child: int) -> None:
+        descriptors = self._channel.take_descriptor(), self._channel.take_descriptor()
+        self._signals = self._signals or posix.SignalPipe()
+        gc.freeze()  # Or the collector's bookkeeping would copy every page into every child.
+        signal.pthread_sigmask(signal.SIG_BLOCK, posix.JOB_SIGNALS)
+        try:
+            with warnings.catch_warnings():
+                # Idle library threads are common. torch's own workers fork past them as well.
+                warnings.simplefilter("ignore", DeprecationWarning)
+                pid = os.fork()
+        except OSError as error:
+            print(f"rpcloader: can't fork a process: {error}", file=sys.stderr, flush=True)
+            self._report(commands.Exited(child, None))
+        else:
+            if pid == 0:
+                self._signals.close()
+                self._signals = None
+                self._children.clear()
+                self._channel.close()
+                os.close(self._lifeline)
+                raise _Forked(*descriptors)
+            self._children[pid] = child
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, posix.JOB_SIGNALS)
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+    def _reap_until_command(self, signals: posix.SignalPipe) -> None:
+        with selectors.PollSelector() as selector:
+            selector.register(signals, selectors.EVENT_READ)
+            selector.register(self._channel.socket, selectors.EVENT_READ)
+            while any(key.fileobj is signals for key, _ in selector.select()):
+                signals.read()
+                for pid, code in posix.reap():
+                    if pid in self._children:
+                        self._report(commands.Exited(self._children.pop(pid), code))
+
+    def _forward_warning(
+        self,
+        message: Warning | str,
+        category: type[Warning],
+        filename: str,
+        lineno: int,
+        file: object = None,
+        line: object = None,
+    ) -> None:
+        text = str(message).encode(errors="backslashreplace").decode()[:10_000]
+        if os.getpid() != self._pid:  # In a process of the user's, which has no channel.
+            sys.stderr.write(warnings.formatwarning(message, category, filename, lineno))
+        elif (text, category) not in self._warned and len(self._warned) < _MAX_DISTINCT_WARNINGS:
+            self._warned.add((text, category))
+            kind = category.__module__, category.__qualname__
+            self._report(Warned(*kind, text, filename, lineno, _module_at(filename)))
+
+
+def _module_at(filename: str) -> str | None:
+    names = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
+    return next((n.get("__name__") for n in names if n.get("__file__") == filename), None)
+
+
+def _flush_output() -> None:
+    """These processes end by SIGKILL, which would lose what the user's code printed."""
+    sys.stdout.flush()
+
+
+def main(channel_fd: int, lifeline_fd: int) -> NoReturn:
+    torch.set_num_threads(1)
+    # Python hides these by default. Whether they are shown is for the trainer's filters to say.
+    warnings.simplefilter("default", DeprecationWarning)
+    # Processes that user code starts, a multiprocessing.Pool's say, must be able to be stopped.
+    os.register_at_fork(after_in_child=posix.obey_termination)
+    runner, descriptors = CommandLoop(), (channel_fd, lifeline_fd)
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    while True:
+        try:
+            runner.serve(*descriptors)
+        except _Forked as forked:
+            descriptors = forked.descriptors
+        except SystemExit as stop:
+            os._exit(stop.code if isinstance(stop.code, int) else 1)
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+        else:
+            os._exit(0)

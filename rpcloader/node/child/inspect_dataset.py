@@ -1,0 +1,116 @@
+"""Looks into a dataset's attributes, for changes and for the order of its lists."""
+
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from rpcloader.payload.checksums import digest_if_possible
+from rpcloader.payload.object_graph import attributes_of, is_a, nearest_parts
+from rpcloader.payload.tensors import is_ordinary
+
+_MAX_COMPARED_ITEMS = 100_000
+_MAX_COMPARED_BYTES = 16 << 20
+_SAMPLED_ITEMS = 256
+_SLOW_PICKLE_S = 0.05
+
+# What an attribute is and directly contains, and a digest of what it holds.
+_Outline = tuple[list[object], int | None]
+
+
+def orders(dataset: object) -> dict[str, tuple[int, int]]:
+    """For each list in the dataset, a hash of its items in any order and one in their order.
+
+    All nodes hash strings alike. Items that are hashed by their address just never match.
+    """
+    found = {}
+    for path, part in nearest_parts(dataset):
+        if is_a(part, list | tuple) and len(part) > 1:
+            with contextlib.suppress(TypeError):  # Its items can't be hashed.
+                hashes = np.fromiter(map(hash, part), np.int64, len(part))
+                found[ascii(path)[1:-1]] = (_hash(np.sort(hashes)), _hash(hashes))
+    return found
+
+
+def _hash(array: Any) -> int:
+    return hash(array.tobytes())
+
+
+class ChangeFinder:
+    """Tells which attributes a method has changed. Of a large one, it compares a sample."""
+
+    def __init__(self, dataset: object) -> None:
+        self._dataset = dataset
+        # Decided at first sight, so that the digests before and after are of the same kind.
+        self._is_large: dict[str, bool] = {}
+
+    def outline(self) -> dict[str, _Outline]:
+        return {
+            name: ([value, *_contents(value)], self._digest(name, value))
+            for name, value in attributes_of(self._dataset).items()
+        }
+
+    def changed_since(self, before: Mapping[str, _Outline]) -> list[str]:
+        after = self.outline()
+        return [n for n in sorted({*before, *after}) if not _same(before.get(n), after.get(n))]
+
+    def _digest(self, name: str, value: object) -> int | None:
+        if not self._is_large.get(name):
+            started = time.process_time()
+            digest = digest_if_possible(value, _MAX_COMPARED_BYTES)
+            is_large = digest is None or time.process_time() - started > _SLOW_PICKLE_S
+            if not self._is_large.setdefault(name, is_large):
+                return digest
+        return digest_if_possible(
+            [_sample(part) for _, part in nearest_parts(value)], _MAX_COMPARED_BYTES
+        )
+
+
+def _contents(value: Any) -> list[object]:
+    if not is_a(value, list | set | dict) or len(value) > _MAX_COMPARED_ITEMS:
+        return []
+    return [*value, *value.values()] if is_a(value, dict) else [*value]
+
+
+def _sample(part: Any) -> object:
+    """Small, and the same while `part` is unchanged."""
+    if is_a(part, list):
+        return len(part), [id(item) for item in part[:: 1 + len(part) // _SAMPLED_ITEMS]]
+    if is_a(part, np.ndarray) and part.size:
+        return part.flat[:: 1 + part.size // _SAMPLED_ITEMS].tobytes()
+    if is_a(part, torch.Tensor) and is_ordinary(part) and part.numel():
+        return part.take(torch.arange(0, part.numel(), 1 + part.numel() // _SAMPLED_ITEMS))
+    return len(part) if is_a(part, dict | set) else id(part)
+
+
+def _same(before: _Outline | None, after: _Outline | None) -> bool:
+    return (
+        before is not None
+        and after is not None
+        and before[1] == after[1]
+        and list(map(id, before[0])) == list(map(id, after[0]))
+    )
+
+
+@contextlib.contextmanager
+def counting_assignments(dataset: object, counts: Counter[str]) -> Iterator[None]:
+    """Comparing would miss an attribute that is given the value that it had."""
+    kind: Any = type(dataset)
+    own, assign = vars(kind).get("__setattr__"), kind.__setattr__
+
+    def count(instance: object, name: str, value: object) -> None:
+        counts[name] += instance is dataset
+        assign(instance, name, value)
+
+    kind.__setattr__ = count
+    try:
+        yield
+    finally:
+        if own:
+            kind.__setattr__ = own
+        else:
+            del kind.__setattr__

@@ -1,0 +1,195 @@
+"""One worker's passes over an iterable dataset, seeded and batched as torch does it."""
+
+import contextlib
+import pickle
+import random
+import zlib
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+
+from rpcloader.net.messages import MAX_FRAME_BYTES, StreamReport
+from rpcloader.node.child.dataset_host import DatasetHost
+from rpcloader.node.child.regions import WorkerRegions
+from rpcloader.node.child.stream_state import PersistentState
+from rpcloader.payload.checksums import digest_if_possible, digest_of, extend_chain
+from rpcloader.payload.object_graph import attributes_of, is_a, nearest_parts
+from rpcloader.payload.pickling import Payload, pack_result
+from rpcloader.payload.requests import Seek, StreamPass
+from rpcloader.torch_compat import torch_internals
+from rpcloader.torch_compat.seeding import global_states, seed_all, set_global_states
+
+_MAX_STATE_BYTES = MAX_FRAME_BYTES // 8
+
+
+def _is_stateful(obj: object) -> bool:
+    return hasattr(obj, "state_dict") and hasattr(obj, "load_state_dict")
+
+
+def _load_state(dataset: Any, state: object) -> list[tuple[dict[str, Any], str]]:
+    """Returns the attributes that were None and now hold `state`, or a dict in it."""
+    holders = [attributes_of(part) for _, part in nearest_parts(dataset)]
+    vacant = [(held, name) for held in holders for name, value in held.items() if value is None]
+    dataset.load_state_dict(state)
+    given = {id(part) for _, part in nearest_parts(state) if is_a(part, dict)}
+    return [(held, name) for held, name in vacant if id(held.get(name)) in given]
+
+
+class StreamReader:
+    """Reads one stream, a batch for each request, in a dedicated worker.
+
+    It reports a checksum of each batch. When it takes over from a lost worker, it finds its way
+    back to that one's position and uses the checksums to prove that it is the same stream.
+    """
+
+    def __init__(self, host: DatasetHost) -> None:
+        self._host = host
+        self._items: Iterator[Any] = iter(())
+        self._pass: StreamPass | None = None
+        self._ended = False
+        self._reads = 0
+        self._next_digest: int | None = None
+        self._persistent_state: PersistentState | None = None
+        # Where the dataset keeps the state that this pass started from, and that state's digest.
+        self._kept_state: list[tuple[dict[str, Any], str, int | None]] = []
+
+    def read(
+        self, begin: StreamPass | None, stream_report: StreamReport, regions: WorkerRegions
+    ) -> Payload:
+        """Fills in the report even if the dataset raises, as a stream goes on after an error."""
+        if begin:
+            try:
+                self._begin(begin, stream_report)
+            except Exception as error:
+                self._ended, stream_report.digest = True, _digest_of_error(error)
+                raise
+        if stream_report.diverged:
+            return pack_result(None)
+        try:
+            payload = self._next_batch(regions)
+        except Exception as error:
+            self._note(_digest_of_error(error), stream_report)
+            raise
+        if payload is not None:
+            self._note(digest_of(payload), stream_report)
+            return payload
+        stream_report.ended, stream_report.diverged = True, self._next_digest is not None
+        self._forget_loaded_state()
+        if self._persistent_state:
+            stream_report.persistent_at_end, stream_report.persistent_names = (
+                self._persistent_state.pack()
+            )
+        return pack_result(None)
+
+    def _note(self, digest: int, stream_report: StreamReport) -> None:
+        stream_report.digest = digest
+        stream_report.diverged = self._next_digest not in (None, digest)
+        self._next_digest = None
+        stream_report.state = self._state()
+
+    def _begin(self, begin: StreamPass, stream_report: StreamReport) -> None:
+        self._catch_up(begin.earlier_reads)
+        self._forget_loaded_state()
+        is_first, self._pass, self._reads = self._pass is None, begin, 0
+        dataset = self._host.dataset
+        self._ended = False
+        if is_first:
+            self._start_process(begin)
+        if begin.reseed is not None:
+            seed_all(begin.reseed)
+        if self._persistent_state:
+            stream_report.persistent_at_start, stream_report.persistent_names = (
+                self._persistent_state.pack()
+            )
+        torch_internals.seed_datapipe(dataset, begin.shared_seed)
+        state = pickle.loads(begin.seek.state) if begin.seek.state else {}
+        if "dataset" in state:
+            kept = _load_state(dataset, state["dataset"])
+            self._kept_state = [(held, name, digest_if_possible(held[name])) for held, name in kept]
+        self._items = iter(dataset)
+        if "iterator" in state:
+            self._items.load_state_dict(state["iterator"])
+        if state:
+            self._ended = state["ended"]
+            set_global_states(state["generators"])
+        stream_report.diverged = not self._skip(begin.seek)
+        self._reads = begin.position
+        self._next_digest = begin.seek.next_digest
+
+    def _forget_loaded_state(self) -> None:
+        """Hugging Face's streams keep it, and would start every later pass from it too."""
+        while self._kept_state:
+            held, name, digest = self._kept_state.pop()
+            if digest_if_possible(held.get(name)) == digest:  # Or it is the state in use.
+                held[name] = None
+
+    def _catch_up(self, reads: int) -> None:
+        """Does the reads that were cancelled, so that timing can't decide what comes next."""
+        while self._pass and not self._ended and self._reads < reads:
+            with contextlib.suppress(Exception):  # Nobody wants these batches, or their errors.
+                self._next_batch(None)
+
+    def _start_process(self, begin: StreamPass) -> None:
+        host, seed = self._host, begin.base_seed + begin.stream
+        random.seed(seed)
+        torch.manual_seed(seed)
+        np.random.seed(torch_internals.numpy_worker_seed(begin.base_seed, begin.stream))
+        host.shard_datapipe(begin.stream, max(1, begin.streams))
+        if begin.streams:
+            host.start_worker(begin.stream, begin.streams, seed)
+        if begin.continued:
+            self._persistent_state = PersistentState(host)
+            if begin.persistent_state:
+                self._persistent_state.unpack(begin.persistent_state)
+
+    def _state(self) -> bytes | None:
+        dataset, state = self._host.dataset, {}
+        if _is_stateful(dataset):
+            state["dataset"] = dataset.state_dict()
+        if self._items is not dataset and _is_stateful(self._items):
+            state["iterator"] = self._items.state_dict()  # type: ignore[attr-defined]
+        if not state:
+            return None
+        pickled: bytes = cloudpickle.dumps(
+            {**state, "ended": self._ended, "generators": global_states()}
+        )
+        return pickled if len(pickled) <= _MAX_STATE_BYTES else None
+
+    def _skip(self, seek: Seek) -> bool:
+        """Makes delivered batches again, and says whether they came out the same."""
+        chain = seek.chain_before
+        for count in range(seek.skip):
+            try:
+                payload = self._next_batch(None)
+            except Exception as error:
+                digest = _digest_of_error(error)
+            else:
+                if payload is None:
+                    return False
+                digest = digest_of(payload)
+            if count == 0 and seek.first_digest not in (None, digest):
+                return False
+            chain = extend_chain(chain, digest)
+        return chain == seek.chain_after
+
+    def _next_batch(self, regions: WorkerRegions | None) -> Payload | None:
+        host, loader = self._host, self._host.loader
+        assert loader
+        if self._ended:
+            return None
+        self._reads += 1
+        wanted = loader.batch_size or 1
+        samples = list(islice(self._items, wanted))
+        self._ended = len(samples) < wanted
+        if not samples or (self._ended and loader.drop_last):
+            return None
+        host.samples = len(samples)
+        return pack_result(host.collate(samples if loader.batched else samples[0], regions))
+
+
+def _digest_of_error(error: Exception) -> int:
+    return zlib.crc32(type(error).__qualname__.encode())

@@ -1,0 +1,72 @@
+"""What earlier passes have left in a stream's process, for another process to go on from."""
+
+import inspect
+import io
+import pickle
+import warnings
+from collections.abc import Iterator
+
+import cloudpickle
+
+from rpcloader.errors import RpcLoaderWarning
+from rpcloader.node.child.dataset_host import DatasetHost
+from rpcloader.payload.checksums import digest_if_possible
+from rpcloader.payload.object_graph import attributes_of
+from rpcloader.torch_compat.seeding import global_states, set_global_states
+
+_MAX_ATTRIBUTE_BYTES = 256 << 10
+
+
+def _digest(value: object) -> int | None:
+    """None for what is large, and for an open file or the like, which a process makes itself."""
+    return digest_if_possible(value, _MAX_ATTRIBUTE_BYTES)
+
+
+def _is_under_way(value: object) -> bool:
+    if inspect.isgenerator(value):
+        return value.gi_frame is not None
+    return isinstance(value, Iterator) and not isinstance(value, io.IOBase)
+
+
+class PersistentState:
+    """The generators' states, and the small attributes that iterating has changed.
+
+    Make it before the first pass, so that it sees the dataset as the trainer gave it.
+    """
+
+    def __init__(self, host: DatasetHost) -> None:
+        self._host = host
+        self._attributes = attributes_of(host.dataset)
+        self._has_passed = False
+        self._pristine = {name: _digest(value) for name, value in self._attributes.items()}
+
+    def _as_given(self, name: str) -> tuple[int | None, int]:
+        """Changes whenever the trainer gives the attribute a value, which then wins."""
+        return self._pristine.get(name, 0), self._host.assignments[name]
+
+    def pack(self) -> tuple[bytes, tuple[str, ...]]:
+        """Also names the attributes that are in it."""
+        changed, lost = {}, []
+        for name, value in self._attributes.items():
+            digest, pristine = _digest(value), self._pristine.get(name, 0)
+            if digest is None and _is_under_way(value) and self._has_passed:
+                lost.append(name)
+            elif None not in (digest, pristine) and digest != pristine:
+                changed[name] = (self._as_given(name), cloudpickle.dumps(value))
+        self._has_passed = True  # It is first packed as the first pass starts.
+        return pickle.dumps((global_states(), changed, lost)), tuple(changed)
+
+    def unpack(self, payload: bytes) -> None:
+        generators, changed, lost = pickle.loads(payload)
+        for name, (given, pickled) in changed.items():
+            if given == self._as_given(name):
+                self._attributes[name] = pickle.loads(pickled)
+        set_global_states(generators)
+        for name in lost:
+            warnings.warn(
+                f"a stream goes on in a new process, where the dataset's iterator {name!r} starts "
+                "over, as it can't be pickled. If epochs go on with it, samples are repeated. Keep "
+                "the position in a plain attribute.",
+                RpcLoaderWarning,
+                stacklevel=1,
+            )

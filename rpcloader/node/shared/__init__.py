@@ -1,0 +1,1 @@
+"""What the supervisor and its child processes both use: their channel, and POSIX details."""

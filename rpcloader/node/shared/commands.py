@@ -1,0 +1,192 @@
+"""Messages between the supervisor and its processes, and the Unix socket that carries them."""
+
+import array
+import os
+import socket
+from collections import deque
+from collections.abc import Sequence
+from typing import Generic, TypeVar
+
+import msgspec
+
+from rpcloader.net.messages import (
+    Description,
+    Failure,
+    InlinePayload,
+    Message,
+    Ready,
+    Record,
+    Warned,
+)
+
+_LENGTH_BYTES = 4
+_READ_BYTES = 96 << 10
+_FD_SPACE = socket.CMSG_SPACE(16 * array.array("i").itemsize)
+
+
+class UploadedPayload(Record, tag=True):
+    """An upload. It comes with a descriptor of a file that holds the head, then the buffers."""
+
+    head_size: int
+    sizes: list[int]
+
+
+# Supervisor to process
+
+
+class Fork(Message):
+    """Comes with the child's channel and lifeline."""
+
+    child: int
+
+
+class ApplyStep(Message):
+    step: InlinePayload | UploadedPayload
+
+
+class Describe(Message):
+    """Asks a template how its steps went."""
+
+
+class BecomeWorker(Message):
+    """Makes the process a worker. `worker` is its index, or None for a dedicated one."""
+
+    worker: int | None
+    workers: int
+    max_message_bytes: int
+
+
+class RunAttempt(Message):
+    attempt: int
+    request: InlinePayload | UploadedPayload
+    may_inline: bool
+    compress: bool
+    # A region of this worker that is free again, or 0.
+    region: int
+
+
+class DropRegion(Message):
+    region: int
+
+
+# Process to supervisor
+
+
+class Started(Message):
+    pid: int
+
+
+class Booted(Message):
+    libraries: dict[str, str]
+
+
+class Exited(Message):
+    """One of the sender's children ended, or could not be forked (`status` is then None)."""
+
+    child: int
+    status: int | None
+
+
+class StepsApplied(Message):
+    outcome: Description | None
+    failure: Failure | None
+
+
+class Done(Message):
+    """A worker has finished an attempt."""
+
+    ready: Ready
+    # Where a held result lies. A region that is new comes with its descriptor.
+    region: int = 0
+    region_is_new: bool = False
+    region_bytes: int = 0
+    head_offset: int = 0
+    part_offsets: list[int] = msgspec.field(default_factory=list)
+
+
+Command = Fork | ApplyStep | Describe | BecomeWorker | RunAttempt | DropRegion
+Report = Started | Booted | Exited | StepsApplied | Done | Warned
+COMMANDS: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
+REPORTS: msgspec.msgpack.Decoder[Report] = msgspec.msgpack.Decoder(Report)
+
+_encode = msgspec.msgpack.Encoder().encode
+Incoming = TypeVar("Incoming")
+
+
+class Channel(Generic[Incoming]):
+    """Length-prefixed messages and descriptors, over a blocking or a non-blocking socket."""
+
+    def __init__(self, end: socket.socket, decoder: msgspec.msgpack.Decoder[Incoming]) -> None:
+        self.socket = end
+        self._decode = decoder.decode
+        self._received = bytearray()
+        self._descriptors: deque[int] = deque()
+        self._unsent: deque[tuple[bytes, Sequence[int]]] = deque()
+
+    @property
+    def backlogged(self) -> bool:
+        return bool(self._unsent)
+
+    def send(self, messages: Sequence[Message], descriptors: Sequence[int] = ()) -> None:
+        """Takes ownership of `descriptors`."""
+        bodies = map(_encode, messages)
+        data = b"".join([len(body).to_bytes(_LENGTH_BYTES, "little") + body for body in bodies])
+        self._unsent.append((data, descriptors))
+        self.flush()
+
+    def flush(self) -> None:
+        while self._unsent:
+            data, descriptors = self._unsent[0]
+            try:
+                if descriptors:
+                    sent = socket.send_fds(self.socket, [data], descriptors)
+                else:
+                    sent = self.socket.send(data)
+            except BlockingIOError:
+                return
+            except ConnectionError:
+                sent = len(data)  # The peer is gone, which the next read reports.
+            for descriptor in descriptors:
+                os.close(descriptor)
+            if sent < len(data):
+                self._unsent[0] = (data[sent:], ())
+            else:
+                self._unsent.popleft()
+
+    def receive(self) -> list[Incoming]:
+        """The messages that one read completes. Raises EOFError once the peer is gone."""
+        try:
+            data, ancillary, _, _ = self.socket.recvmsg(_READ_BYTES, _FD_SPACE)
+        except ConnectionError as error:
+            raise EOFError from error
+        if not data:
+            raise EOFError
+        for _, _, payload in ancillary:
+            for descriptor in array.array("i", payload):
+                os.set_inheritable(descriptor, False)
+                self._descriptors.append(descriptor)
+        received = self._received
+        received += data
+        messages = []
+        while len(received) >= _LENGTH_BYTES:
+            end = _LENGTH_BYTES + int.from_bytes(received[:_LENGTH_BYTES], "little")
+            if len(received) < end:
+                break
+            messages.append(self._decode(received[_LENGTH_BYTES:end]))
+            del received[:end]
+        return messages
+
+    @property
+    def has_descriptor(self) -> bool:
+        """The kernel drops a passed descriptor if the receiver has too many open."""
+        return bool(self._descriptors)
+
+    def take_descriptor(self) -> int:
+        return self._descriptors.popleft()
+
+    def close(self) -> None:
+        self.socket.close()
+        for descriptor in (*self._descriptors, *(fd for _, fds in self._unsent for fd in fds)):
+            os.close(descriptor)
+        self._descriptors.clear()
+        self._unsent.clear()

@@ -1,0 +1,133 @@
+"""The node's control socket. Only a peer that proves the key gets a frame through it."""
+
+import hmac
+import logging
+import socket
+import struct
+import sys
+from collections.abc import Callable
+
+import zmq
+from zmq.utils import z85
+
+from rpcloader.net import sockets
+from rpcloader.net.keys import Key
+from rpcloader.system.event_loop import EventLoop
+
+logger = logging.getLogger(__name__)
+
+_ZAP_ENDPOINT = "inproc://zeromq.zap.01"
+_ZAP_DOMAIN = b"rpcloader"
+_ZAP_ENFORCE_DOMAIN = 93
+_SEND_MORE = int(zmq.SNDMORE) | sockets.NOBLOCK
+_FRAMES_PER_TURN = 64
+_LAST_WORDS_MS = 200
+# Linux's struct tcp_info, as far as tcpi_last_data_recv, in milliseconds.
+_TCP_INFO = struct.Struct("52xI")
+
+
+def silent_for_s(descriptor: int) -> float:
+    """How long nothing has arrived, not even a heartbeat, which libzmq never shows us.
+
+    Its own timer for a peer's heartbeats is not enough: only a heartbeat starts it, and any other
+    message cancels it.
+    """
+    if sys.platform != "linux":
+        return 0.0
+    try:
+        with socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as connection:
+            info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+    except OSError:
+        return 0.0  # It has just closed, which is reported separately.
+    return int(_TCP_INFO.unpack(info)[0]) / 1000
+
+
+class ControlPort:
+    """A ZeroMQ ROUTER with CURVE. It hands on frames with their sender, and parses none."""
+
+    def __init__(
+        self,
+        event_loop: EventLoop,
+        listener: socket.socket,
+        key: Key,
+        on_frame: Callable[[bytes, bytes], None],
+        on_disconnect: Callable[[], None],
+    ) -> None:
+        self._on_frame, self._on_disconnect = on_frame, on_disconnect
+        self._trainer_key: bytes = z85.decode(key.trainer_public)
+        self._context = sockets.new_context()
+        # First, because with no handler CURVE admits anyone who knows the node's public key.
+        self._zap = self._context.socket(zmq.REP)
+        self._zap.linger = 0
+        self._zap.bind(_ZAP_ENDPOINT)
+        router = self._router = sockets.control_socket(self._context, zmq.ROUTER)
+        router.curve_server = True
+        router.curve_secretkey = key.node_secret
+        router.zap_domain = _ZAP_DOMAIN
+        router.set(_ZAP_ENFORCE_DOMAIN, 1)
+        router.router_mandatory = True
+        router.ipv6 = listener.family == socket.AF_INET6
+        self._monitor = router.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        endpoint = sockets.tcp_endpoint(*listener.getsockname()[:2])
+        router.set(zmq.USE_FD, listener.detach())
+        router.bind(endpoint)
+        for source, read in (
+            (self._zap, self._check_keys),
+            (self._monitor, self._read_events),
+            (router, self.read),
+        ):
+            event_loop.watch(source, read)
+            read()
+
+    def _check_keys(self) -> None:
+        while sockets.has_input(self._zap):
+            version, request, domain, address, _, mechanism, *keys = self._zap.recv_multipart()
+            known = (
+                (domain, mechanism) == (_ZAP_DOMAIN, b"CURVE")
+                and len(keys) == 1
+                and hmac.compare_digest(keys[0], self._trainer_key)
+            )
+            if not known:
+                logger.warning("refused %s, which holds another key", address.decode())
+            self._zap.send_multipart([version, request, b"200" if known else b"400", b"", b"", b""])
+
+    def _read_events(self) -> None:
+        while sockets.has_input(self._monitor):
+            self._monitor.recv_multipart()
+            self._on_disconnect()
+
+    def has_input(self) -> bool:
+        return sockets.has_input(self._router)
+
+    def read(self) -> None:
+        router = self._router
+        for _ in range(_FRAMES_PER_TURN):
+            if not sockets.has_input(router):
+                return
+            self._sender, frame = router.recv(copy=False), router.recv()
+            while router.get(zmq.RCVMORE):
+                frame = b""  # None of ours has several parts, and an empty frame is malformed.
+                router.recv()
+            self._on_frame(self._sender.bytes, frame)
+
+    def sender_descriptor(self) -> int:
+        """The TCP socket, which libzmq owns, of the frame that is being handled."""
+        return int(self._sender.get(zmq.SRCFD))
+
+    def send(self, peer: bytes, frame: bytes) -> bool:
+        """False if the peer is no longer connected."""
+        try:
+            self._router.send(peer, _SEND_MORE)
+        except zmq.ZMQError as error:
+            if error.errno in (zmq.EHOSTUNREACH, zmq.EAGAIN):
+                return False
+            raise
+        self._router.send(frame, sockets.NOBLOCK)
+        return True
+
+    def close(self) -> None:
+        self._router.disable_monitor()
+        self._monitor.close(linger=0)
+        self._router.close(linger=_LAST_WORDS_MS)
+        self._zap.close()
+        self._context.term()

@@ -1,0 +1,281 @@
+"""A node's main loop. It owns the sockets, and never unpickles, runs user code or imports torch."""
+
+import hmac
+import logging
+import os
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from rpcloader.net import handshake, messages
+from rpcloader.net.handshake import PROTOCOL_VERSION, PYTHON_VERSION
+from rpcloader.net.keys import Key
+from rpcloader.net.messages import ProtocolError
+from rpcloader.node.shared import posix
+from rpcloader.node.supervisor.children import ChildProcesses
+from rpcloader.node.supervisor.control_port import ControlPort, silent_for_s
+from rpcloader.node.supervisor.data_port import DataPort
+from rpcloader.node.supervisor.fair_share import FairShare
+from rpcloader.node.supervisor.records import NodeAttempt
+from rpcloader.node.supervisor.replica import Resources
+from rpcloader.node.supervisor.session import Policy, Session
+from rpcloader.system import limits
+from rpcloader.system.event_loop import EventLoop
+from rpcloader.version import __version__
+
+logger = logging.getLogger(__name__)
+
+_TICK_S = 0.5
+_MAX_COALESCE_S = 0.004
+# Inside the shortest wait between TERM and KILL that schedulers commonly allow.
+_DRAIN_S = 4.0
+# ZeroMQ says that someone left, not who, and forgets the peer a moment later.
+_LIVENESS_CHECKS_AFTER_S = (0.005, 0.1, 1.0)
+_CHILDREN_EXIT_WAIT_S = 1.0
+
+
+@dataclass(frozen=True)
+class NodeOptions:
+    workers: int
+    max_buffer_bytes: int
+    max_message_bytes: int
+    idle_exit_s: float | None = None
+    # The trainer that started this node as its local one.
+    owner_pid: int | None = None
+
+
+class Supervisor:
+    """Admits trainers, gives each a Session, and starts whatever FairShare lets run.
+
+    It runs until a signal or the idle limit stops it. It then drains: running attempts finish, and
+    waiting ones are handed back.
+    """
+
+    def __init__(
+        self, options: NodeOptions, key: Key, control: socket.socket, data: socket.socket
+    ) -> None:
+        self.event_loop = EventLoop()
+        # Called when the node stops taking work, and with each fresh status.
+        self.on_drain: Callable[[], None] = posix.do_nothing
+        self.on_status: Callable[[messages.Status], None] | None = None
+        self._options = options
+        self._policy = Policy(
+            options.workers, options.max_message_bytes, grows=options.owner_pid is not None
+        )
+        self._sessions: dict[bytes, Session] = {}
+        self._peers: dict[Session, bytes] = {}
+        self._descriptors: dict[Session, int] = {}
+        self._to_flush: list[Session] = []
+        self._started_at = self._last_trainer_at = time.monotonic()
+        self._stop_at: float | None = None
+        self._signals = posix.SignalPipe()
+        self.event_loop.watch(self._signals, self._read_signals)
+        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        posix.survive_job_signals()
+        fair_share = FairShare(options.workers, options.max_buffer_bytes)
+        self._node = Resources(self.event_loop, ChildProcesses(self.event_loop), fair_share)
+        if under_nohup:
+            # Only now, so that the fork server and the user's programs don't inherit it.
+            signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        self._data_port = DataPort(self.event_loop, data, self._admit_data)
+        self._control_port = ControlPort(
+            self.event_loop, control, key, self._on_frame, self._schedule_liveness_checks
+        )
+
+    def run(self) -> None:
+        try:
+            self._tick()
+            while not self._is_done():
+                self._turn()
+        finally:
+            self._shut_down()
+
+    def _turn(self) -> None:
+        fair_share, replicas, now = self._node.fair_share, self._node.replicas, time.monotonic()
+        while attempt := fair_share.start_next(now):
+            assert isinstance(attempt, NodeAttempt)
+            replicas[attempt.queue].start(attempt)
+        waiting = fair_share.next_in_sole_queue()
+        supplied_s = replicas[waiting.queue].fill_pipelines(now) if waiting else 0.0
+        self._node.spare_regions.trim(fair_share.budget_bytes - fair_share.held_bytes, now)
+        self._flush_sessions()
+        if supplied_s:
+            # Let results gather, rather than wake for each one and send it on alone.
+            time.sleep(min(_MAX_COALESCE_S, supplied_s * 0.75))
+        if self._control_port.has_input():
+            self._control_port.read()
+            self.event_loop.run_once(deadline=now)
+        else:
+            self.event_loop.run_once(fair_share.next_deadline(now))
+
+    def _is_done(self) -> bool:
+        if self._stop_at is None:
+            return False
+        return time.monotonic() >= self._stop_at or all(s.is_idle for s in self._peers)
+
+    def _flush_sessions(self) -> None:
+        while self._to_flush:
+            session = self._to_flush.pop()
+            outgoing, session.outbox = session.outbox, []
+            peer = self._peers.get(session)
+            if peer and not all(
+                self._control_port.send(peer, f) for f in messages.encode_frames(outgoing)
+            ):
+                self._end(session, "its connection closed")
+
+    def _on_frame(self, peer: bytes, frame: bytes) -> None:
+        session = self._sessions.get(peer)
+        try:
+            if session is None:
+                if handshake.is_greeting(frame):
+                    self._greet(peer, frame)
+                return  # Or it is from a session that has ended, and that knows or will know.
+            for message in messages.decode_for_node(frame):
+                if isinstance(message, messages.AskStatus):
+                    session.send(self.status())
+                elif session in self._peers:
+                    session.handle(message)
+        except (ProtocolError, OSError, *messages.MALFORMED) as error:
+            logger.warning("dropping %r: %s", session.name if session else "a peer", error)
+            if session:
+                self._end(session, str(error))
+
+    def _greet(self, peer: bytes, frame: bytes) -> None:
+        welcome = handshake.Welcome(
+            PROTOCOL_VERSION,
+            PYTHON_VERSION,
+            __version__,
+            sys.executable,
+            self._options.workers,
+            self._data_port.port,
+            self._options.max_message_bytes,
+        )
+        theirs = handshake.read_versions(frame)
+        if theirs.protocol == PROTOCOL_VERSION:
+            hello = handshake.read_hello(frame)
+            if hello.role == "observer" or theirs.python == PYTHON_VERSION:
+                session = self._open_session(peer, hello)
+                welcome.trainer_token = session.trainer_token
+                welcome.node_token = session.node_token
+        self._control_port.send(peer, handshake.encode_greeting(welcome))
+
+    def _open_session(self, peer: bytes, hello: handshake.Hello) -> Session:
+        session = Session(self._node, self._policy, hello, self._to_flush.append, self._end)
+        self._sessions[peer], self._peers[session] = session, peer
+        self._descriptors[session] = self._control_port.sender_descriptor()
+        if session.is_trainer:
+            logger.info("trainer %r connected", session.name)
+        if self._stop_at is not None:
+            self.event_loop.after(0, session.drain)
+        return session
+
+    def _admit_data(self, token: bytes, connection: socket.socket) -> bool:
+        for session in self._peers:
+            if hmac.compare_digest(token, session.trainer_token):
+                try:
+                    return session.attach_data(connection)
+                except OSError as error:
+                    logger.info("a data connection closed while being set up: %s", error)
+        return False
+
+    def _end(self, session: Session, reason: str) -> None:
+        peer = self._peers.pop(session, None)
+        if peer is None:
+            return
+        del self._sessions[peer], self._descriptors[session]
+        if session.is_trainer:
+            logger.info("trainer %r is gone: %s", session.name, reason)
+            self._last_trainer_at = time.monotonic()
+        self._control_port.send(peer, messages.encode_frames([messages.Goodbye(reason)])[0])
+        session.close()
+
+    def _schedule_liveness_checks(self) -> None:
+        for delay_s in _LIVENESS_CHECKS_AFTER_S:
+            self.event_loop.after(delay_s, self._check_liveness)
+
+    def _check_liveness(self) -> None:
+        nothing = messages.encode_frames([])[0]
+        for session, peer in list(self._peers.items()):
+            if not self._control_port.send(peer, nothing):
+                self._end(session, "its connection closed")
+
+    def _tick(self) -> None:
+        now, options = time.monotonic(), self._options
+        self._node.counters.note_time(now)
+        for session in list(self._peers):
+            session.tidy(now)
+            if session.is_trainer:
+                self._last_trainer_at = now
+            # A tick early, so that its share is free by the time its timeout has passed.
+            limit_s = max(session.timeout_s - _TICK_S, session.timeout_s / 2)
+            if limit_s and silent_for_s(self._descriptors[session]) > limit_s:
+                self._end(session, "it stopped sending heartbeats")
+        if options.owner_pid is not None and os.getppid() != options.owner_pid:
+            self._stop("its trainer has ended", within_s=0)
+        idle_s = now - self._last_trainer_at
+        if options.idle_exit_s is not None and idle_s > options.idle_exit_s:
+            self._stop(f"no trainer for {options.idle_exit_s:g} s", within_s=0)
+        if self.on_status:
+            self.on_status(self.status())
+        self.event_loop.after(_TICK_S, self._tick)
+
+    def _read_signals(self) -> None:
+        for number in self._signals.read():
+            if number == signal.SIGCHLD:
+                self._node.children.reap()
+            elif number in (signal.SIGTERM, signal.SIGHUP):
+                self._stop(signal.Signals(number).name, within_s=_DRAIN_S)
+            elif number == signal.SIGINT:
+                self._stop("SIGINT", within_s=0)
+
+    def _stop(self, reason: str, within_s: float) -> None:
+        deadline = time.monotonic() + within_s
+        if self._stop_at is None:
+            logger.info("stopping: %s", reason)
+            self.on_drain()
+            for session in list(self._peers):
+                session.drain()
+        self._stop_at = min(deadline, self._stop_at or deadline)
+
+    def status(self) -> messages.Status:
+        node, now = self._node, time.monotonic()
+        samples_per_s, bytes_per_s = node.counters.rates(now)
+        return messages.Status(
+            hostname=socket.gethostname(),
+            libraries=node.children.libraries,
+            uptime_s=now - self._started_at,
+            draining=self._stop_at is not None,
+            workers=node.fair_share.slots,
+            busy_workers=node.fair_share.running,
+            processes=len(node.children.members),
+            load_average=os.getloadavg()[0],
+            memory_used_bytes=limits.memory_used(),
+            memory_limit_bytes=limits.memory_limit(),
+            buffer_bytes=node.fair_share.held_bytes + node.spare_regions.bytes,
+            max_buffer_bytes=node.fair_share.budget_bytes,
+            batches=node.counters.batches,
+            samples=node.counters.samples,
+            sent_bytes=node.counters.sent_bytes,
+            crashes=node.counters.crashes,
+            busy_s=node.counters.busy_s,
+            samples_per_s=samples_per_s,
+            bytes_per_s=bytes_per_s,
+            trainers=[
+                messages.TrainerStatus(s.name, len(s.replicas), s.usage.running, s.samples)
+                for s in self._peers
+                if s.is_trainer
+            ],
+        )
+
+    def _shut_down(self) -> None:
+        self._flush_sessions()
+        for session in list(self._peers):
+            self._end(session, "the launcher is stopping")
+        self._node.children.kill_all()
+        self._data_port.close()
+        self._control_port.close()
+        posix.wait_for_children(self._signals, _CHILDREN_EXIT_WAIT_S)
+        self.event_loop.close()

@@ -1,0 +1,45 @@
+"""What a node keeps track of for one replica: its attempts, and the workers that run them."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from rpcloader.net.messages import InlinePayload, SubmitAttempt
+from rpcloader.node.supervisor.fair_share import Reservation
+from rpcloader.node.supervisor.shared_memory import Upload
+
+
+@dataclass(eq=False, kw_only=True)
+class NodeAttempt(Reservation):
+    """A trainer's attempt, from its arrival here until its result is released."""
+
+    message: SubmitAttempt
+    request: InlinePayload | Upload
+    worker: "WorkerState | None" = None
+    # It was cancelled while running. If it hasn't ended by this time, its worker is replaced.
+    stuck_at: float | None = None
+    # A worker will still run an attempt that was taken back from its pipeline. This copy keeps
+    # that place, and nobody is told how it ends.
+    is_placeholder: bool = False
+
+    @property
+    def has_arrived(self) -> bool:
+        return isinstance(self.request, InlinePayload) or self.request.complete
+
+    @property
+    def is_cancelled(self) -> bool:
+        return self.stuck_at is not None
+
+
+@dataclass(eq=False)
+class WorkerState:
+    """The supervisor's record of one worker process."""
+
+    # Its place among the replica's shared workers, or None if it is a dedicated one.
+    index: int | None
+    running: NodeAttempt | None = None
+    # A dedicated worker's attempts, which wait here for their turn.
+    backlog: deque[NodeAttempt] = field(default_factory=deque)
+    # A shared worker's next attempts, which its process has been sent already.
+    pipeline: deque[NodeAttempt] = field(default_factory=deque)
+    # Why a dedicated worker's process is gone. Its state went with it, so it is never replaced.
+    death: str = ""

@@ -1,0 +1,110 @@
+"""Carries an exception from a node to the trainer, with its type and its traceback."""
+
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from rpcloader.errors import RpcLoaderError
+from rpcloader.net.messages import Failure, InlinePayload
+from rpcloader.payload.object_graph import find_unpicklable
+from rpcloader.payload.pickling import pack_result, unpack_result
+
+_MAX_TEXT_CHARACTERS = 32_000
+_MAX_PICKLED_BYTES = 1 << 20
+
+
+class RemoteTraceback(Exception):
+    """Chained to an exception from a node, so that Python prints where it came from."""
+
+
+def _clip(text: str) -> str:
+    text = text.encode(errors="backslashreplace").decode()
+    half = _MAX_TEXT_CHARACTERS // 2
+    return text if len(text) <= _MAX_TEXT_CHARACTERS else f"{text[:half]}\n...\n{text[-half:]}"
+
+
+def _round_trip(obj: object) -> tuple[bytes, Any] | None:
+    try:
+        inline = pack_result(obj).inline()
+        copy = unpack_result(inline.head, inline.buffers)
+        pickled = pack_result(inline).head
+    except Exception:
+        return None
+    return (pickled, copy) if len(pickled) <= _MAX_PICKLED_BYTES else None
+
+
+class _WithoutInit:
+    """For exceptions that pickle badly, such as those whose __init__ doesn't take their args."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        error = self._error
+        args = error.args if _round_trip(error.args) else (_clip(str(error)),)
+        attributes = {name: value for name, value in vars(error).items() if _round_trip(value)}
+        return _rebuild, (type(error), args, attributes)
+
+
+def _rebuild(
+    kind: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]
+) -> BaseException:
+    error = kind.__new__(kind)
+    error.args = args
+    vars(error).update(attributes)
+    return error
+
+
+def _summary(error: BaseException) -> str:
+    return "".join(traceback.format_exception_only(error)).strip()
+
+
+def capture(error: BaseException) -> Failure:
+    summary = _summary(error)
+    trip = _round_trip(error)
+    if trip is None or type(trip[1]) is not type(error) or _summary(trip[1]) != summary:
+        trip = _round_trip(_WithoutInit(error))
+    missing = error.name if isinstance(error, ModuleNotFoundError) else None
+    return Failure(
+        summary=_clip(summary),
+        traceback=_clip("".join(traceback.format_exception(error))),
+        pickled=trip[0] if trip else b"",
+        missing_module=missing or "",
+    )
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """BaseException.add_note, which Python 3.10 lacks."""
+    vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
+
+
+def restore(failure: Failure, node: str, executable: str, doing: str) -> BaseException:
+    error: BaseException
+    if failure.missing_module:
+        error = ModuleNotFoundError(
+            f"No module named {failure.missing_module!r} on {node}, whose interpreter is "
+            f"{executable}. Install the package there or, if it is your own code, name it in "
+            "WorkerPool(ship=[...]).",
+            name=failure.missing_module,
+        )
+    else:
+        try:
+            inline: InlinePayload = unpack_result(failure.pickled, ())
+            error = unpack_result(inline.head, inline.buffers)
+        except Exception as problem:
+            error = RpcLoaderError(
+                f"{failure.summary} (raised on {node}; its type can't be rebuilt here: {problem!r})"
+            )
+    if isinstance(error, StopIteration):
+        # Raised from next(), it would end the epoch without a word.
+        error = RpcLoaderError(
+            f"StopIteration was raised on {node} {doing}; raise an error instead"
+        )
+    add_note(error, f"Raised on {node} {doing}.")
+    error.__cause__ = RemoteTraceback(f"on {node}, {doing}:\n{failure.traceback}")
+    return error
+
+
+def blame_result(error: Exception, result: object, pack: Callable[[Any], object]) -> None:
+    unpicklable = find_unpicklable(result, "result", pack)
+    add_note(error, f"{unpicklable} can't be pickled to go to the trainer.")

@@ -1,0 +1,150 @@
+"""Walks from an object to its parts, for everything that has to look into a user's objects.
+
+It runs none of the user's code, so it can neither raise nor change anything: types are asked with
+`type()`, which no `__class__` can fake, and containers are read with their base type's methods.
+"""
+
+import functools
+import types
+from collections import deque
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any
+
+# A part, and what to add to its holder's path to name it.
+Parts = Iterator[tuple[str, Any]]
+
+_MAX_BLAMED_DEPTH = 12
+_MAX_BLAMED_ITEMS = 1000
+
+
+def is_a(obj: object, kind: type | types.UnionType) -> bool:
+    """`isinstance`, without asking the object."""
+    return issubclass(type(obj), kind)
+
+
+def attributes_of(obj: object) -> dict[str, Any]:
+    """An instance's own `__dict__`, which may be changed through this. Empty for code."""
+    if is_a(obj, type | types.ModuleType | types.FunctionType):
+        return {}
+    for base in type(obj).__mro__:
+        descriptor = vars(base).get("__dict__")
+        if isinstance(descriptor, types.GetSetDescriptorType | types.MemberDescriptorType):
+            found: dict[str, Any] = descriptor.__get__(obj)
+            return found
+    return {}
+
+
+def data_parts(obj: Any, max_items: int) -> Parts:
+    """The first items of a container, and the attributes of an instance."""
+    if is_a(obj, dict):
+        items = list(islice(dict.items(obj), max_items))
+        yield from ((f"[{_shown(key)}]", value) for key, value in items)
+    elif sequence := next((kind for kind in (list, tuple, deque) if is_a(obj, kind)), None):
+        fields = getattr(type(obj), "_fields", ())
+        for index, item in enumerate(list(islice(sequence.__iter__(obj), max_items))):
+            yield (f".{fields[index]}" if index < len(fields) else f"[{index}]"), item
+    yield from ((f".{name}", value) for name, value in list(attributes_of(obj).items()))
+    yield from _slots(obj)
+
+
+def _shown(key: object) -> str:
+    return repr(key) if type(key) in (str, int, float, bool, bytes) else type(key).__name__
+
+
+def _slots(obj: object) -> Parts:
+    for base in type(obj).__mro__:
+        for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
+            if isinstance(slot, types.MemberDescriptorType):
+                try:
+                    yield f".{name}", slot.__get__(obj)
+                except AttributeError:
+                    continue  # It has no value yet.
+
+
+def enclosed(function: types.FunctionType) -> Iterator[tuple[int, object]]:
+    for index, cell in enumerate(function.__closure__ or ()):
+        try:
+            yield index, cell.cell_contents
+        except ValueError:
+            continue  # Not assigned yet.
+
+
+def code_parts(obj: Any) -> Parts:
+    """What a function, method or class refers to, and an instance's class."""
+    if is_a(obj, types.FunctionType):
+        code = obj.__code__
+        yield from ((f" -> variable {code.co_freevars[i]}", value) for i, value in enclosed(obj))
+        yield ".__defaults__", obj.__defaults__
+        yield ".__kwdefaults__", obj.__kwdefaults__
+        names = (name for name in _global_names(code) if name in obj.__globals__)
+        yield from ((f" -> global {name}", obj.__globals__[name]) for name in names)
+    elif is_a(obj, types.MethodType | types.BuiltinMethodType):
+        yield ".__self__", obj.__self__
+        yield ".__func__", getattr(obj, "__func__", None)
+    elif is_a(obj, type):
+        yield from ((f".{name}", value) for name, value in list(vars(obj).items()))
+        yield ".__bases__", obj.__bases__
+    elif not is_a(obj, types.ModuleType):
+        for kind, names_of_parts in _WRAPPERS.items():
+            if is_a(obj, kind):
+                yield from ((f".{n}", vars(kind)[n].__get__(obj)) for n in names_of_parts)
+        yield ".__class__", type(obj)
+
+
+_WRAPPERS: dict[type, tuple[str, ...]] = {
+    functools.partial: ("func", "args", "keywords"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget",),
+}
+
+
+def _global_names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _global_names(constant)
+
+
+def walk(
+    root: object, name: str, parts_of: Callable[[Any], Parts], max_depth: int, max_parts: int
+) -> Parts:
+    """`root` and its parts, nearest first and each once, with their paths."""
+    # The objects are kept so that a temporary one's id can't come up again.
+    pending, seen = deque([(name, root, 0)]), {id(root): root}
+    while pending:
+        path, part, depth = pending.popleft()
+        yield path, part
+        for suffix, inner in parts_of(part) if depth < max_depth else ():
+            if id(inner) not in seen and len(seen) < max_parts:
+                seen[id(inner)] = inner
+                pending.append((path + suffix, inner, depth + 1))
+
+
+def nearest_parts(dataset: object) -> Parts:
+    """Enough to see how a dataset is made up. Of a long list, only the first items."""
+    return walk(dataset, "dataset", functools.partial(data_parts, max_items=16), 8, 1000)
+
+
+def find_unpicklable(obj: Any, name: str, pack: Callable[[Any], object]) -> str:
+    """The path from `obj`, which `pack` refuses, to the innermost part that it refuses too."""
+    seen = {id(obj)}
+    for _ in range(_MAX_BLAMED_DEPTH):
+        for suffix, part in (*data_parts(obj, _MAX_BLAMED_ITEMS), *code_parts(obj)):
+            is_own = not suffix.endswith(("__dict__", "__weakref__"))
+            if is_own and id(part) not in seen and _fails(pack, part):
+                seen.add(id(part))
+                name, obj = name + suffix, part
+                break
+        else:
+            break
+    return f"{name.lstrip('.')} (a {type(obj).__name__})"
+
+
+def _fails(pack: Callable[[Any], object], obj: Any) -> bool:
+    try:
+        pack(obj)
+    except Exception:
+        return True
+    return False

@@ -1,0 +1,314 @@
+"""Pickles any object, with the bytes of its tensors and arrays kept out of the pickle."""
+
+import io
+import math
+import pickle
+import types
+import uuid
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+import torch
+
+from rpcloader.net.messages import InlinePayload
+from rpcloader.payload import plain_batch, reducers, variable_paths
+from rpcloader.payload.requests import Batch, unchanged
+from rpcloader.payload.tensors import Buffer, Reduction, Storage, reduce_array, reduce_tensor
+from rpcloader.stored_names import pickled_under
+from rpcloader.torch_compat.seeding import GLOBAL_GENERATORS, global_generator
+
+# Each buffer has an entry in a control message. Beyond this many, they go inside the pickle.
+_MAX_BUFFERS = 100_000
+# Marks the commonest request, whose pickle then needs no class looked up on either side.
+_PLAIN_BATCH = b"B"
+_GENERATOR_NAMES = {id(generator): name for name, generator in GLOBAL_GENERATORS.items()}
+_CODE = (types.FunctionType, type, types.ModuleType, reducers.CACHED_FUNCTION)
+
+# Classes that travel by value are known on both sides by a token. Sent back by value, they would
+# make cloudpickle overwrite the methods of the trainer's own class with copies.
+_tokens: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
+_classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
+
+
+@dataclass(eq=False)
+class Payload:
+    """A pickle and its tensors' bytes. The buffers may still be the tensors' own memory."""
+
+    head: bytes
+    buffers: list[Buffer] = field(default_factory=list)
+    # The classes in it that travel by value. A request keeps them alive for results to name.
+    classes: tuple[type, ...] = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        classes = {_tokens[kind]: _pickle_class(kind) for kind in self.classes}
+        return _restore_payload, (self.head, self.buffers, classes)
+
+    @property
+    def size(self) -> int:
+        size = len(self.head)
+        for buffer in self.buffers:
+            size += len(buffer.data)
+        return size
+
+    def inline(self) -> InlinePayload:
+        return InlinePayload(self.head, [bytearray(buffer.data.data) for buffer in self.buffers])
+
+    def snapshot(self) -> "Payload":
+        """A copy that later changes to the original tensors can't reach."""
+        buffers = [Buffer(buffer.data.copy()) for buffer in self.buffers]
+        return Payload(self.head, buffers, self.classes)
+
+    def head_without_tokens(self) -> bytes:
+        """The same in every run of a script, which tokens are not."""
+        head = self.head
+        for kind in self.classes:
+            head = head.replace(_tokens[kind].encode(), kind.__qualname__.encode())
+        return head
+
+    def same_bytes(self, other: "Payload") -> bool:
+        return self.head == other.head and all(
+            np.array_equal(mine.data, theirs.data)
+            for mine, theirs in zip(self.buffers, other.buffers, strict=True)
+        )
+
+
+def _pickle_class(kind: type) -> bytes:
+    try:
+        return pickle.dumps(kind)  # By name, so that a spawned process finds its own.
+    except (pickle.PicklingError, AttributeError):
+        return bytes(cloudpickle.dumps(kind))
+
+
+def _restore_payload(head: bytes, buffers: list[Buffer], classes: dict[str, bytes]) -> Payload:
+    found = {token: _classes.get(token) or pickle.loads(data) for token, data in classes.items()}
+    for token, kind in found.items():
+        _register(token, kind)
+    return Payload(head, buffers, tuple(found.values()))
+
+
+class TooLarge(Exception):
+    """Packing was broken off at the limit that it was given."""
+
+
+class _LimitedFile(io.BytesIO):
+    limit_bytes = math.inf
+
+    def write(self, data: Any) -> int:
+        if self.tell() + memoryview(data).nbytes > self.limit_bytes:
+            raise TooLarge
+        return super().write(data)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """What both directions share: tensors and arrays set aside."""
+
+    # Keep a view that overlaps itself (expand, unfold) as it is, where that takes fewer bytes.
+    compact = False
+
+    def __init__(self, limit_bytes: float = math.inf) -> None:
+        self._file = io.BytesIO()
+        if limit_bytes < math.inf:
+            self._file = _LimitedFile()
+            self._file.limit_bytes = limit_bytes
+        self._aside = _Aside(limit_bytes)
+        self._classes: list[type] = []
+        super().__init__(self._file, protocol=5, buffer_callback=self._aside.stays_in_band)
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if (kind is types.FunctionType or kind is type) and _is_ours(obj):
+            return NotImplemented  # By name, without cloudpickle's slow check that this works.
+        reduction = None
+        if issubclass(kind, torch.Tensor):
+            reduction = reduce_tensor(obj, self._aside.add, self.compact)
+        elif kind is np.ndarray:
+            reduction = reduce_array(obj, self._aside.add)
+        elif kind in reducers.BY_TYPE:
+            reduction = self.reduce_misfit(obj)
+        elif id(obj) in _GENERATOR_NAMES:
+            # Reached through `from random import randint`, say. A copy would never be seeded.
+            reduction = global_generator, (_GENERATOR_NAMES[id(obj)],)
+        return reduction or self.reduce_other(obj)
+
+    def reduce_misfit(self, obj: Any) -> Reduction | None:
+        return reducers.BY_TYPE[type(obj)](obj)
+
+    def reduce_other(self, obj: Any) -> Any:
+        return super().reducer_override(obj)
+
+    def payload(self) -> Payload:
+        return Payload(self._file.getvalue(), self._aside.buffers, tuple(self._classes))
+
+
+def _is_ours(obj: Any) -> bool:
+    return str(obj.__module__).startswith("rpcloader.") and "<" not in obj.__qualname__
+
+
+class _Aside:
+    """Apart from the pickler, as a reference cycle would keep every batch alive until collected."""
+
+    def __init__(self, limit_bytes: float) -> None:
+        self.buffers: list[Buffer] = []
+        self._room_bytes = limit_bytes
+        self._placeholder: pickle.PickleBuffer | None = None
+
+    def add(self, buffer: Buffer) -> object:
+        self._room_bytes -= len(buffer.data)
+        if self._room_bytes < 0:
+            raise TooLarge
+        if len(self.buffers) >= _MAX_BUFFERS:
+            return bytearray(buffer.data.data)
+        self.buffers.append(buffer)
+        self._placeholder = pickle.PickleBuffer(bytearray())
+        return self._placeholder
+
+    def stays_in_band(self, buffer: pickle.PickleBuffer) -> bool:
+        # Other libraries' buffers may hold anything, so they stay on the encrypted channel.
+        return buffer is not self._placeholder
+
+
+class _ResultPickler(_Pickler):
+    def reduce_other(self, obj: Any) -> Any:
+        if isinstance(obj, type) and obj in _tokens:
+            self._classes.append(obj)
+            return _class_for, (_tokens[obj],)
+        return super().reduce_other(obj)
+
+
+class _DetachingPickler(_ResultPickler):
+    def reducer_override(self, obj: Any) -> Any:
+        if issubclass(type(obj), torch.Tensor) and not obj.is_leaf:
+            return unchanged, (obj.detach(),)
+        return super().reducer_override(obj)
+
+
+@pickled_under("rpcloader.wire.codec")
+def _class_for(token: str) -> type:
+    return _classes[token]
+
+
+def _register(token: str, kind: type) -> None:
+    _tokens[kind] = token
+    _classes[token] = kind
+
+
+def token_of(kind: type) -> str:
+    return _tokens[kind]
+
+
+def classes_by_token() -> Mapping[str, type]:
+    return _classes
+
+
+class ReferencedCode(NamedTuple):
+    """The code that a pickle refers to."""
+
+    by_value: list[types.FunctionType | type]
+    by_name: list[types.FunctionType | type | types.ModuleType]
+
+    @property
+    def functions_by_value(self) -> list[types.FunctionType]:
+        return [code for code in self.by_value if isinstance(code, types.FunctionType)]
+
+
+class _SharedGlobals(NamedTuple):
+    present: dict[str, Any]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        present = self.present
+        names = {name: present[name] for name in ("__package__", "__file__") if name in present}
+        return variable_paths.shared_globals, (present["__name__"], names)
+
+
+class RequestPickler(_Pickler):
+    """Packs one object for a node, and notes the code that it refers to.
+
+    Each pickle's functions have globals of their own there, unless they `share_globals`.
+    """
+
+    compact = True
+
+    def __init__(
+        self,
+        replace: Callable[[Any], Reduction | None] | None = None,
+        share_globals: bool = False,
+        limit_bytes: float = math.inf,
+    ) -> None:
+        super().__init__(limit_bytes)
+        self._replace, self._share_globals = replace, share_globals
+        self.referenced = ReferencedCode([], [])
+
+    def reduce_misfit(self, obj: Any) -> Reduction | None:
+        by_path = type(obj) is np.memmap and reducers.reduce_mapped_file(obj)
+        return by_path or super().reduce_misfit(obj)
+
+    def reduce_other(self, obj: Any) -> Any:
+        kind = type(obj)
+        if self._replace and (replacement := self._replace(obj)):
+            if kind is types.FunctionType:
+                self.referenced.by_name.append(obj)
+            return replacement
+        if kind is types.FunctionType and self._share_globals and variable_paths.module_of(obj):
+            self.globals_ref.setdefault(id(obj.__globals__), _SharedGlobals(obj.__globals__))
+        reduction = super().reduce_other(obj)
+        if reduction is NotImplemented:
+            if issubclass(kind, _CODE):
+                self.referenced.by_name.append(obj)
+        elif kind is types.FunctionType:
+            self.referenced.by_value.append(obj)
+        elif obj.__module__ != "builtins":
+            self.referenced.by_value.append(obj)
+            self._classes.append(obj)
+        return reduction
+
+    def pack(self, obj: object) -> Payload:
+        self.dump(obj)
+        if self._classes:
+            for kind in self._classes:
+                if kind not in _tokens:
+                    _register(uuid.uuid4().hex, kind)
+            # A second pickle in the same stream, which refers to the classes through the memo.
+            self.dump([(_tokens[kind], kind) for kind in self._classes])
+        return self.payload()
+
+
+def pack_request(obj: object) -> Payload:
+    return RequestPickler().pack(obj)
+
+
+def pack_batch(seed: int, indices: Any) -> Payload:
+    """A Batch request, which the sampler's later changes to `indices` can't reach."""
+    if type(indices) is list and set(map(type, indices)) == {int}:
+        return Payload(_PLAIN_BATCH + pickle.dumps((seed, indices)))
+    return pack_request(Batch(seed, indices)).snapshot()
+
+
+def unpack_request(head: bytes, buffers: Sequence[Storage]) -> Any:
+    if head.startswith(_PLAIN_BATCH):
+        return Batch(*pickle.loads(head[len(_PLAIN_BATCH) :]))
+    file = io.BytesIO(head)
+    unpickler = pickle.Unpickler(file, buffers=buffers)
+    obj = unpickler.load()
+    if file.tell() < len(head):
+        for token, kind in unpickler.load():
+            _register(token, kind)
+    return obj
+
+
+def pack_result(obj: object, limit_bytes: float = math.inf, *, detach: bool = False) -> Payload:
+    """With `detach`, tensors that autograd computed arrive without requires_grad."""
+    if limit_bytes == math.inf and (described := plain_batch.pack(obj)):
+        return Payload(*described)
+    pickler = (_DetachingPickler if detach else _ResultPickler)(limit_bytes)
+    pickler.dump(obj)
+    return pickler.payload()
+
+
+def unpack_result(head: bytes | bytearray, buffers: Sequence[Storage]) -> Any:
+    if head.startswith(plain_batch.PREFIX):
+        return plain_batch.unpack(head, buffers)
+    return pickle.loads(head, buffers=buffers)

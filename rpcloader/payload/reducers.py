@@ -1,0 +1,107 @@
+"""Pickles the things that cloudpickle refuses, or turns into something else."""
+
+import functools
+import importlib
+import io
+import mmap
+import os
+import pickle
+import types
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rpcloader.errors import RpcLoaderError
+from rpcloader.payload.tensors import Reduction
+from rpcloader.payload.variable_paths import SCRIPT_NAMES
+from rpcloader.stored_names import pickled_under
+
+CACHED_FUNCTION = type(functools.cache(int))
+_MAX_COPIED_MEMMAP_BYTES = 64 << 20
+_CHECKED_BYTES = 64 << 10
+
+
+def _reduce_cached_function(function: Any) -> Reduction | None:
+    if function.__module__ in SCRIPT_NAMES or "<" in getattr(function, "__qualname__", "<"):
+        return _cached, (function.__wrapped__, function.cache_parameters())
+    return None
+
+
+@pickled_under("rpcloader.wire.reducers")
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> object:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _reduce_cached_property(cached: Any) -> Reduction:
+    """Before Python 3.12 it holds a lock."""
+    return functools.cached_property, (cached.func,), {"attrname": cached.attrname}
+
+
+def _refuse_text_file(file: io.TextIOWrapper) -> None:
+    """cloudpickle would make a StringIO of it, in which the file's offsets find other text."""
+    if not file.closed and file.readable():
+        raise pickle.PicklingError("it is an open file")
+
+
+def _reduce_memmap(array: Any) -> Reduction:
+    """As a plain array, whose size is known before anything is read."""
+    return np.ndarray.view, (np.asarray(array), np.memmap)
+
+
+BY_TYPE: dict[type, Callable[[Any], Reduction | None]] = {
+    CACHED_FUNCTION: _reduce_cached_function,
+    functools.cached_property: _reduce_cached_property,
+    io.TextIOWrapper: _refuse_text_file,
+    np.memmap: _reduce_memmap,
+}
+
+
+def reduce_mapped_file(array: Any) -> Reduction | None:
+    """A large read-only file is mapped again on the node, as it may not even fit in memory."""
+    is_whole = isinstance(array.base, mmap.mmap) and array.mode == "r"
+    if not is_whole or array.nbytes <= _MAX_COPIED_MEMMAP_BYTES:
+        return None
+    if not array.filename or not os.path.isfile(array.filename):
+        return None
+    order = "C" if array.flags.c_contiguous else "F"
+    layout = array.dtype, "r", array.offset, array.shape, order
+    return _map_file, (os.fspath(array.filename), layout, _checksum_of_ends(array))
+
+
+def _checksum_of_ends(array: Any) -> int:
+    data = np.asarray(array).ravel("K").view(np.uint8)
+    return zlib.crc32(data[:_CHECKED_BYTES].tobytes() + data[-_CHECKED_BYTES:].tobytes())
+
+
+def _map_file(path: str, layout: tuple[Any, ...], checksum: int) -> object:
+    remedy = "Put the same file on every node, or send its contents with np.array(...)."
+    try:
+        array = np.memmap(path, *layout)
+    except (OSError, ValueError) as error:
+        raise RpcLoaderError(f"the node can't map {path} ({error}). {remedy}") from error
+    if _checksum_of_ends(array) != checksum:
+        raise RpcLoaderError(f"{path} on the node is not what the trainer has mapped. {remedy}")
+    return array
+
+
+def sentinel_in(module: str, name: str) -> object:
+    return vars(importlib.import_module(module)).setdefault(name, object())
+
+
+def function_in(module: str, code: types.CodeType) -> types.FunctionType:
+    """Its closure is filled later, as that may refer to the function."""
+    closure = tuple(types.CellType() for _ in code.co_freevars)
+    return types.FunctionType(code, vars(importlib.import_module(module)), closure=closure)
+
+
+def restore_function(
+    function: types.FunctionType, state: tuple[dict[str, Any], dict[int, object]]
+) -> None:
+    attributes, enclosed = state
+    for name, value in attributes.items():
+        setattr(function, name, value)
+    for index, cell in enumerate(function.__closure__ or ()):
+        if index in enclosed:
+            cell.cell_contents = enclosed[index]

@@ -1,0 +1,202 @@
+"""Takes tensors and arrays apart into raw bytes and a few numbers, and puts them together again."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from rpcloader.payload.allocators import Bytes, bytes_of
+from rpcloader.stored_names import pickled_under
+from rpcloader.torch_compat import torch_internals
+
+Reduction = tuple[Any, ...]
+Storage = torch.Tensor | bytearray
+
+
+class Buffer(NamedTuple):
+    data: Bytes
+    # For floating-point data, which may be palette coded: its item size and shape in memory order.
+    float_size: int = 0
+    shape: tuple[int, ...] = ()
+
+
+# Sets a buffer aside, and returns the object that stands for it in the pickle.
+SetAside = Callable[[Buffer], object]
+
+DTYPE_NAMES = {
+    dtype: str(dtype).removeprefix("torch.")
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype)
+}
+_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+_ROW_COMPRESSED = (torch.sparse_csr, torch.sparse_bsr)
+_COLUMN_COMPRESSED = (torch.sparse_csc, torch.sparse_bsc)
+
+
+def is_ordinary(tensor: Any) -> bool:
+    """A strided CPU tensor that is nothing more than its values."""
+    return (
+        type(tensor) is torch.Tensor
+        and tensor.layout is torch.strided
+        and tensor.is_cpu
+        and not (tensor.requires_grad or tensor.is_nested or tensor.is_quantized)
+    )
+
+
+def reduce_tensor(tensor: torch.Tensor, set_aside: SetAside, compact: bool) -> Reduction | None:
+    """None leaves the tensor to torch's own pickling, which sends its parts back through here."""
+    kind = type(tensor)
+    if kind is not torch.Tensor:
+        if not _is_plain_subclass(kind):
+            return None
+        plain = torch.Tensor.as_subclass(tensor, torch.Tensor).detach()
+        return _rebuild_subclass, (plain, kind, tensor.requires_grad), vars(tensor) or None, *_SET
+    if tensor.is_quantized or tensor.is_nested or tensor.is_meta or tensor.is_mkldnn:
+        return None
+    needs_grad, attributes = tensor.requires_grad, vars(tensor)
+    if needs_grad or not tensor.is_cpu:
+        tensor = tensor.detach().cpu()
+    if tensor.layout is torch.strided:
+        reduction = _reduce_strided(tensor, set_aside, needs_grad, compact)
+    else:
+        reduction = _reduce_sparse(tensor, needs_grad)
+    return (*reduction, attributes, *_SET) if attributes else reduction
+
+
+def _is_plain_subclass(kind: type[torch.Tensor]) -> bool:
+    return all(
+        name not in vars(base)
+        for base in kind.__mro__[: kind.__mro__.index(torch.Tensor)]
+        for name in _CUSTOM_PICKLING
+    )
+
+
+_CUSTOM_PICKLING = (
+    "__reduce_ex__",
+    "__reduce__",
+    "__getstate__",
+    "__setstate__",
+    "__slots__",
+    "__torch_dispatch__",
+)
+
+
+@pickled_under("rpcloader.wire.tensors")
+def _set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)
+
+
+# The tail of a reduction that restores attributes; Tensor.__setstate__ means something else.
+_SET = (None, None, _set_attributes)
+
+
+def _reduce_strided(
+    tensor: torch.Tensor, set_aside: SetAside, needs_grad: bool, compact: bool
+) -> Reduction:
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.resolve_conj().resolve_neg()
+    shape = in_memory = tuple(tensor.shape)
+    size = None
+    if not tensor.is_contiguous():
+        strides = tensor.stride()
+        order = sorted(range(len(shape)), key=strides.__getitem__, reverse=True)
+        span = 1 + sum((length - 1) * step for length, step in zip(shape, strides, strict=True))
+        if tensor.permute(order).is_contiguous():
+            in_memory = tuple(shape[axis] for axis in order)
+        elif compact and span < tensor.numel():
+            size, in_memory = span * tensor.itemsize, (span,)
+        else:
+            tensor = tensor.contiguous()
+    return rebuild_strided, (
+        set_aside(dense_buffer(tensor, in_memory, size)),
+        DTYPE_NAMES[tensor.dtype],
+        shape,
+        tensor.stride(),
+        needs_grad,
+    )
+
+
+def dense_buffer(tensor: torch.Tensor, shape: tuple[int, ...], size: int | None = None) -> Buffer:
+    dtype = tensor.dtype
+    return Buffer(bytes_of(tensor, size), dtype.itemsize * dtype.is_floating_point, shape)
+
+
+@pickled_under("rpcloader.wire.tensors")
+def rebuild_strided(
+    data: Storage,
+    dtype_name: str,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    needs_grad: bool,
+) -> torch.Tensor:
+    dtype = _DTYPES[dtype_name]
+    if not len(data):
+        tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    else:
+        flat = torch.frombuffer(data, dtype=dtype) if type(data) is bytearray else data
+        assert isinstance(flat, torch.Tensor)
+        # detach() gives a tensor in its own right, not a view, on the very same storage.
+        tensor = (flat if flat.dtype is dtype else flat.view(dtype)).as_strided(shape, strides)
+        tensor = tensor.detach()
+    return tensor.requires_grad_() if needs_grad else tensor
+
+
+@pickled_under("rpcloader.wire.tensors")
+def _rebuild_subclass(
+    plain: torch.Tensor, kind: type[torch.Tensor], needs_grad: bool
+) -> torch.Tensor:
+    tensor = plain.as_subclass(kind)
+    tensor.requires_grad = needs_grad
+    return tensor
+
+
+def _reduce_sparse(tensor: torch.Tensor, needs_grad: bool) -> Reduction:
+    layout = tensor.layout
+    if layout in _ROW_COMPRESSED:
+        parts = [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    elif layout in _COLUMN_COMPRESSED:
+        parts = [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    else:
+        parts = torch_internals.coo_parts(tensor)
+    coalesced = layout is torch.sparse_coo and tensor.is_coalesced()
+    name = str(layout).removeprefix("torch.")
+    return _rebuild_sparse, (name, parts, tuple(tensor.shape), coalesced, needs_grad)
+
+
+@pickled_under("rpcloader.wire.tensors")
+def _rebuild_sparse(
+    layout: str,
+    parts: list[torch.Tensor],
+    shape: tuple[int, ...],
+    coalesced: bool,
+    needs_grad: bool,
+) -> torch.Tensor:
+    # The indices may have crossed the network in the clear, and bad ones would corrupt memory.
+    options: dict[str, Any] = {"requires_grad": needs_grad, "check_invariants": True}
+    if layout == "sparse_coo":
+        return torch.sparse_coo_tensor(parts[0], parts[1], shape, is_coalesced=coalesced, **options)
+    return torch.sparse_compressed_tensor(
+        parts[0], parts[1], parts[2], shape, layout=getattr(torch, layout), **options
+    )
+
+
+def reduce_array(array: NDArray[Any], set_aside: SetAside) -> Reduction | None:
+    dtype = array.dtype
+    if dtype.kind not in "biufc" or dtype.metadata or dtype.isbuiltin == 2:
+        return None
+    transposed = array.flags.f_contiguous and not array.flags.c_contiguous
+    dense = array.T if transposed else np.asarray(array, order="C")
+    float_size = dtype.itemsize if dtype.kind == "f" else 0
+    buffer = Buffer(dense.reshape(-1).view(np.uint8), float_size, dense.shape)
+    return _rebuild_array, (set_aside(buffer), dtype.str, dense.shape, transposed)
+
+
+@pickled_under("rpcloader.wire.tensors")
+def _rebuild_array(
+    data: Storage, dtype: str, shape: tuple[int, ...], transposed: bool
+) -> NDArray[Any]:
+    flat = bytes_of(data) if isinstance(data, torch.Tensor) else np.frombuffer(data, np.uint8)
+    array = flat.view(dtype).reshape(shape)
+    return array.T if transposed else array

@@ -1,0 +1,56 @@
+"""The three global generators: torch's, NumPy's and the standard library's."""
+
+import hashlib
+import random
+from typing import Any
+
+import numpy as np
+import torch
+
+from rpcloader.stored_names import pickled_under
+
+GLOBAL_GENERATORS: dict[str, object] = {
+    "torch": torch.default_generator,
+    "numpy": getattr(np.random.rand, "__self__"),  # noqa: B009
+    "random": getattr(random.random, "__self__"),  # noqa: B009
+}
+
+
+@pickled_under("rpcloader.wire.randomness")
+def global_generator(name: str) -> object:
+    return GLOBAL_GENERATORS[name]
+
+
+def derive_seed(*parts: int | str) -> int:
+    """63 bits that depend on every part, and on nothing else."""
+    digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1
+
+
+def seed_all(seed: int) -> None:
+    # Not torch.manual_seed, which also visits every accelerator and takes 200 times as long.
+    torch.default_generator.manual_seed(seed)
+    # torch uses the low 32 bits in the same algorithm, so NumPy gets others or would draw alike.
+    np.random.seed((seed >> 31) & 0xFFFFFFFF)
+    random.seed(seed)
+
+
+def global_states() -> dict[str, Any]:
+    """As plain values and tensors, which torch.load accepts under weights_only."""
+    name, keys, *rest = np.random.get_state()
+    return {
+        "torch": torch.get_rng_state(),
+        "numpy": (name, np.asarray(keys).tolist(), *rest),
+        "random": random.getstate(),
+    }
+
+
+def set_global_states(states: dict[str, Any]) -> None:
+    """Sets those of the three that `states` holds."""
+    if "torch" in states:
+        torch.set_rng_state(states["torch"].cpu())
+    if "numpy" in states:
+        np.random.set_state(tuple(states["numpy"]))
+    if "random" in states:
+        version, words, gauss = states["random"]
+        random.setstate((version, tuple(words), gauss))

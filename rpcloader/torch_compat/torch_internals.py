@@ -1,0 +1,80 @@
+"""Every use of a private torch name. Its tests notice when torch moves one."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import IterDataPipe, MapDataPipe, graph_settings
+
+_worker: Any = importlib.import_module("torch.utils.data._utils.worker")
+_collate: Any = importlib.import_module("torch.utils.data._utils.collate")
+_pinning: Any = importlib.import_module("torch.utils.data._utils.pin_memory")
+_loader: Any = importlib.import_module("torch.utils.data.dataloader")
+
+
+def set_worker_info(worker_id: int, count: int, seed: int, dataset: object) -> None:
+    _worker._worker_info = _worker.WorkerInfo(
+        id=worker_id, num_workers=count, seed=seed, dataset=dataset
+    )
+
+
+def numpy_worker_seed(base_seed: int, worker_id: int) -> list[int]:
+    return list(_worker._generate_state(base_seed, worker_id))
+
+
+def replace_tensor_collation(stack: Callable[..., torch.Tensor]) -> None:
+    """Once worker info is set, torch's own would take a /dev/shm file for every tensor."""
+    _collate.default_collate_fn_map[torch.Tensor] = stack
+
+
+def stock_tensor_collation(batch: Any) -> torch.Tensor:
+    """What torch does outside a worker, its error messages included."""
+    info, _worker._worker_info = _worker._worker_info, None
+    try:
+        stacked: torch.Tensor = _collate.collate_tensor_fn(batch)
+    finally:
+        _worker._worker_info = info
+    return stacked
+
+
+def pin(batch: Any) -> Any:
+    """Leaves tensors that are pinned already alone, and calls objects' own pin_memory()."""
+    return _pinning.pin_memory(batch)
+
+
+def coo_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The public accessors refuse an uncoalesced tensor."""
+    return [tensor._indices(), tensor._values()]
+
+
+def layer_records(state_dict: object) -> dict[str, Any] | None:
+    """Each layer's version and the like, by its name. A plain dict has none."""
+    return getattr(state_dict, "_metadata", None)
+
+
+def set_layer_records(state_dict: Any, records: dict[str, Any]) -> None:
+    state_dict._metadata = records
+
+
+def is_datapipe(dataset: object) -> bool:
+    return isinstance(dataset, IterDataPipe)
+
+
+def draw_datapipe_seed(generator: torch.Generator | None) -> int:
+    """The seed that all ranks and workers shuffle a DataPipe with."""
+    group = (
+        dist.new_group(backend="gloo") if dist.is_available() and dist.is_initialized() else None
+    )
+    return int(_loader._share_dist_seed(generator, group))
+
+
+def seed_datapipe(dataset: Any, seed: int) -> None:
+    if is_datapipe(dataset):
+        graph_settings.apply_random_seed(dataset, torch.Generator().manual_seed(seed))
+
+
+def shard_datapipe(dataset: Any, shards: int, shard: int) -> None:
+    if isinstance(dataset, IterDataPipe | MapDataPipe):
+        graph_settings.apply_sharding(dataset, shards, shard)

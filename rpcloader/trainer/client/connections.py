@@ -1,0 +1,82 @@
+"""A pool's I/O thread, started on first use in each process and stopped when nothing needs it."""
+
+import os
+import threading
+import weakref
+from dataclasses import replace
+
+from rpcloader.errors import RpcLoaderError
+from rpcloader.net.addresses import Local, WorkerList
+from rpcloader.net.pool_options import PoolOptions
+from rpcloader.trainer.io.loop import IOLoop
+
+_all: "weakref.WeakSet[PoolConnections]" = weakref.WeakSet()
+
+
+class PoolConnections:
+    """A pool's nodes and options, and a count of the deployments that use its I/O thread."""
+
+    def __init__(self, workers: WorkerList | None, options: PoolOptions, explicit: bool) -> None:
+        # None: the user named no nodes, so each loader takes a share of a local one.
+        self.workers = workers
+        self.options = options
+        self.closed = False
+        # Whether anything has run yet. From then on, a node that refuses us is only left out.
+        self.has_run = False
+        # The user's own pool stays connected until it is closed. An implied one counts its users.
+        self._explicit = explicit
+        self._io_loop: IOLoop | None = None
+        self._users = 0
+        self._lock = threading.RLock()
+        _all.add(self)
+
+    def acquire(self) -> IOLoop:
+        with self._lock:
+            if self.closed:
+                raise RpcLoaderError("the pool has been closed; make a new WorkerPool")
+            io_loop = self._io_loop
+            if io_loop is None or io_loop.pid != os.getpid() or io_loop.stopping.is_set():
+                io_loop = self._io_loop = IOLoop(self._nodes(), self.options)
+                self._users, self.has_run = 0, False
+                # For when the pool and all its users are collected, and for the process's exit.
+                weakref.finalize(self, _close_if_alive, weakref.ref(io_loop))
+            self._users += 1
+            return io_loop
+
+    def _nodes(self) -> WorkerList:
+        nodes = self.workers or WorkerList((), Local(None), ())
+        parent = self._io_loop
+        if parent and parent.local and parent.local.address and parent.pid == os.getppid():
+            # A forked worker uses its parent's local node rather than starting another.
+            return replace(nodes, addresses=(*nodes.addresses, parent.local.address), local=None)
+        return nodes
+
+    def release(self, io_loop: IOLoop) -> None:
+        with self._lock:
+            if io_loop is not self._io_loop:
+                return
+            self._users -= 1
+            if self._users or self._explicit:
+                return
+            self._io_loop = None
+        io_loop.close()
+
+    def close(self) -> None:
+        with self._lock:
+            self.closed = True
+            io_loop, self._io_loop = self._io_loop, None
+        if io_loop:
+            io_loop.close()
+
+
+def _close_if_alive(reference: "weakref.ref[IOLoop]") -> None:
+    if io_loop := reference():
+        io_loop.close()
+
+
+def _after_fork() -> None:
+    for connections in _all:
+        connections._lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_after_fork)

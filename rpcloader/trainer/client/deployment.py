@@ -1,0 +1,225 @@
+"""A deployment from the caller's side: open while referred to, and waited on without hanging."""
+
+import logging
+import math
+import os
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from rpcloader.errors import NodeUnavailableError, RpcLoaderError
+from rpcloader.trainer.client.connections import PoolConnections
+from rpcloader.trainer.client.result_queue import ResultQueue
+from rpcloader.trainer.io.loop import IOLoop
+from rpcloader.trainer.io.status import NodeStatus
+from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec, DeploymentStatus
+from rpcloader.trainer.scheduling.records import DedicatedWorker, Task
+
+logger = logging.getLogger(__name__)
+
+_SLICE_S = 0.1
+_LONG_WAIT_S = 60.0
+_MENTION_ABSENCE_AFTER_S = 2.0
+# How long the start waits for nodes that are nearly there, so that their errors show up front.
+_MIN_GRACE_S = 2.0
+_MAX_GRACE_S = 10.0
+_MAX_LISTED_NODES = 20
+_NOT_YET_PUBLISHED = DeploymentStatus()
+
+
+def _close(connections: PoolConnections, io_loop: IOLoop, spec: DeploymentSpec) -> None:
+    if io_loop.pid == os.getpid():
+        io_loop.close_deployment(spec)
+        connections.release(io_loop)
+
+
+class Deployment:
+    """One version of a dataset on all of a pool's nodes, and the caller's way to the I/O thread.
+
+    Every wait goes through `wait`, which ends on an error, a closed pool or a lack of nodes.
+    """
+
+    def __init__(self, connections: PoolConnections, spec: DeploymentSpec) -> None:
+        self.connections, self.spec = connections, spec
+        self._io_loop = connections.acquire()
+        self.started = self._waited_for_probes = False
+        self.close = weakref.finalize(self, _close, connections, self._io_loop, spec)
+        self._io_loop.open_deployment(spec)
+
+    @property
+    def status(self) -> DeploymentStatus:
+        return self._io_loop.status.deployments.get(self.spec.number, _NOT_YET_PUBLISHED)
+
+    @property
+    def nodes(self) -> tuple[NodeStatus, ...]:
+        return self._io_loop.status.nodes
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether it belongs to the process that forked this one."""
+        return self._io_loop.pid != os.getpid()
+
+    @property
+    def usable(self) -> bool:
+        return self.close.alive and not self.is_inherited and not self._io_loop.stopping.is_set()
+
+    def result_queue(self, **options: Any) -> ResultQueue:
+        return ResultQueue(self._io_loop, self.spec.replica_set, **options)
+
+    def close_dedicated(self, worker: DedicatedWorker) -> None:
+        self._io_loop.close_dedicated(worker)
+
+    def set_prefetch_factor(self, prefetch_factor: int | None) -> None:
+        self._io_loop.set_prefetch_factor(self.spec, prefetch_factor)
+
+    def whereabouts(self, task: Task) -> str:
+        """For messages: " on node01", or nothing if no node is working on it."""
+        nodes = " and ".join(self._io_loop.locate(task))
+        return f" on {nodes}" if nodes else ""
+
+    def warn_once(self, topic: str, text: str) -> None:
+        """Once for all versions of the dataset. The next `check` raises it."""
+        self._io_loop.warning_queue.warn(text, f"{topic} {id(self.spec.history)}")
+
+    def check(self) -> None:
+        """Raises what has gone wrong with the deployment, and warnings that are due."""
+        self._io_loop.check_alive()
+        if not self.close.alive:
+            raise RpcLoaderError("this dataset or loader has been closed")
+        if problem := self.status.problem:
+            raise problem.make_error()
+        if self._io_loop.warning_queue.pending:
+            self._io_loop.warning_queue.emit()
+
+    def wait_until_started(self, timeout_s: float = 0) -> None:
+        if self.started:
+            return
+        spec, io_loop, results = self.spec, self._io_loop, self.result_queue()
+        needed = 1 if spec.history.started else self.connections.options.min_nodes
+        began = time.monotonic()
+        # Connecting and importing are not what a loader's timeout is about.
+        allowance_s = timeout_s and timeout_s + self.connections.options.connect_timeout
+        self.wait(
+            results,
+            lambda: self.status.serving >= needed,
+            lambda: spec.activity,
+            allowance_s,
+            needed,
+        )
+        now = time.monotonic()
+        grace_ends = now + min(_MAX_GRACE_S, max(_MIN_GRACE_S, now - began))
+        self.wait(
+            results,
+            lambda: not self._nodes_are_close_behind() or time.monotonic() > grace_ends,
+            lambda: spec.activity,
+        )
+        self._check_refusals()
+        if not self.connections.has_run:
+            for node in self.nodes:
+                if node.listed and not node.connected:
+                    io_loop.warning_queue.warn(
+                        f"starting without {node.name}: {node.state}. It joins once it is up.",
+                        topic=f"absent {node.name}",
+                    )
+        self.started = spec.history.started = self.connections.has_run = True
+        io_loop.complete_initial_nodes(spec.history.initial_nodes)
+        self.check()
+
+    def wait_for_probes(self) -> None:
+        spec, ends = self.spec, time.monotonic() + _MIN_GRACE_S
+        if self.status.probing and not self._waited_for_probes:
+            self._waited_for_probes = True
+            self.wait(
+                self.result_queue(),
+                lambda: not self.status.probing or time.monotonic() > ends,
+                lambda: spec.activity,
+            )
+        self.check()
+
+    def _nodes_are_close_behind(self) -> bool:
+        if self.status.arriving_initial:
+            return True
+        return not self.connections.has_run and (
+            not self._io_loop.status.folders_read or not all(node.tried for node in self.nodes)
+        )
+
+    def _check_refusals(self) -> None:
+        for node in self.nodes:
+            if refusal := node.refusal:
+                if node.listed and not self.connections.has_run:
+                    raise type(refusal)(*refusal.args)
+                self._io_loop.warning_queue.warn(f"leaving out a node: {refusal}")
+
+    def wait(
+        self,
+        results: ResultQueue,
+        is_done: Callable[[], object],
+        what: Callable[[], str],
+        timeout_s: float = 0,
+        needed_nodes: int = 1,
+    ) -> None:
+        """Returns once `is_done()`. `what()` names the awaited thing, for messages."""
+        waited_s, absent_s, report_at_s = 0.0, 0.0, _LONG_WAIT_S
+        self._io_loop.listeners.add(results.wake)
+        try:
+            while True:
+                results.listening = True
+                self.check()
+                if is_done():
+                    return
+                if timeout_s and waited_s >= timeout_s:
+                    raise RuntimeError(
+                        f"DataLoader timed out after {waited_s:.1f} seconds, waiting for {what()}. "
+                        f"Raise `timeout` if that is to be expected. Nodes:\n{self._node_states()}"
+                    )
+                before = time.monotonic()
+                results.sleep(min(_SLICE_S, timeout_s - waited_s if timeout_s else math.inf))
+                # A much longer sleep means that this process was suspended, which doesn't count.
+                slept_s = min(time.monotonic() - before, 3 * _SLICE_S)
+                waited_s += slept_s
+                if self.status.serving >= needed_nodes:
+                    absent_s = 0.0
+                elif self.status.serving + self.status.arriving < needed_nodes:
+                    self._note_absence(absent_s, absent_s + slept_s, needed_nodes)
+                    absent_s += slept_s
+                if slept_s >= _SLICE_S or not self.started:
+                    self._check_refusals()
+                if waited_s >= report_at_s:
+                    report_at_s *= 2
+                    logger.warning(
+                        "waited %.0f s for %s. Nodes:\n%s", waited_s, what(), self._node_states()
+                    )
+        finally:
+            results.listening = False
+            self._io_loop.listeners.discard(results.wake)
+
+    def _note_absence(self, before_s: float, now_s: float, needed: int) -> None:
+        limit_s = self.connections.options.connect_timeout
+        wanted = "a node" if needed == 1 else f"{needed} nodes (min_nodes)"
+        if now_s >= limit_s:
+            refusals = [node.refusal for node in self.nodes if node.refusal]
+            kind = type(refusals[0]) if refusals and not self.connections.has_run else None
+            raise (kind or NodeUnavailableError)(
+                f"waited {limit_s:g} s for {wanted} in vain. Start launchers, or raise "
+                f"connect_timeout; `rpcloader check` shows more. Nodes:\n{self._node_states()}"
+            )
+        mention_at_s = min(_MENTION_ABSENCE_AFTER_S, limit_s / 2)
+        if before_s < mention_at_s <= now_s:
+            logger.warning(
+                "waiting up to %g s for %s. Nodes:\n%s", limit_s, wanted, self._node_states()
+            )
+
+    def _node_states(self) -> str:
+        nodes, states = self.nodes, self.status.states
+        lines = [
+            f"{node.name}: {states.get(node.name, node.state)}"
+            for node in nodes[:_MAX_LISTED_NODES]
+        ]
+        if len(nodes) > _MAX_LISTED_NODES:
+            lines.append(f"and {len(nodes) - _MAX_LISTED_NODES} more")
+        workers = self.connections.workers
+        for folder in workers.folders if workers else ():
+            if all(node.listed for node in nodes):
+                lines.append(f"@{folder}: no launcher has announced itself there")
+        return "\n".join(f"  {line}" for line in lines)

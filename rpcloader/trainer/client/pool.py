@@ -1,0 +1,156 @@
+"""WorkerPool: the connections to a set of nodes, and their options."""
+
+import concurrent.futures
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from concurrent.futures import Executor, Future
+from types import TracebackType
+from typing import Any, Literal, ParamSpec, TypeVar
+
+from rpcloader.errors import RpcLoaderError
+from rpcloader.net.addresses import WorkerList, parse_workers
+from rpcloader.net.keys import key_path
+from rpcloader.net.pool_options import Compress, PoolOptions, default_connect_timeout
+from rpcloader.trainer.client.connections import PoolConnections
+from rpcloader.trainer.client.executor import FunctionRunner
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+# Datasets and loaders that name the same nodes share their connections, or their local node.
+_implied: "weakref.WeakValueDictionary[tuple[WorkerList | None, PoolOptions], WorkerPool]"
+_implied = weakref.WeakValueDictionary()
+
+
+class WorkerPool(Executor):
+    """Connections to data nodes. Accepted wherever `workers` is, and an Executor too.
+
+    It connects on first use. docs/reference.md describes the options.
+    """
+
+    def __init__(
+        self,
+        workers: "Workers" = None,
+        *,
+        key_file: str | os.PathLike[str] | None = None,
+        encrypt: bool = False,
+        compress: Compress = "auto",
+        min_nodes: int = 1,
+        connect_timeout: float | None = None,
+        node_timeout: float = 15,
+        max_buffer_bytes: int = 2 << 30,
+        max_message_bytes: int = 4 << 30,
+        ship: str | Iterable[str] | bool | None = None,
+    ) -> None:
+        options = PoolOptions(
+            key_path(key_file),
+            encrypt,
+            compress,
+            min_nodes,
+            default_connect_timeout() if connect_timeout is None else connect_timeout,
+            node_timeout,
+            max_buffer_bytes,
+            max_message_bytes,
+            _modules_to_add(ship),
+        )
+        if isinstance(workers, WorkerPool):
+            nodes = workers.connections.workers
+        else:
+            nodes = parse_workers(workers)
+        most = len(nodes.addresses) + bool(nodes.local) if nodes else 1
+        if min_nodes > most and not (nodes and nodes.folders):
+            raise ValueError(f"min_nodes is {min_nodes}, but `workers` names only {most}")
+        self._set_up(nodes, options, explicit=True)
+
+    def _set_up(self, nodes: WorkerList | None, options: PoolOptions, explicit: bool) -> None:
+        self.connections = PoolConnections(nodes, options, explicit)
+        self._explicit = explicit
+        self._runner = FunctionRunner(self.connections)
+        self._accepting = True
+
+    def submit(
+        self,
+        fn: Callable[Parameters, Result],
+        /,
+        *args: Parameters.args,
+        **kwargs: Parameters.kwargs,
+    ) -> Future[Result]:
+        """Runs `fn` on a free worker. It is never repeated: if its node dies, the future fails."""
+        if not self._accepting:
+            raise RpcLoaderError("the pool has been closed; make a new WorkerPool")
+        return self._runner.submit(fn, args, kwargs)
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Closes the pool once the calls made so far have finished."""
+        self._accepting = False
+        pending = [f for f in self._runner.pending() if not (cancel_futures and f.cancel())]
+        if wait or not pending:
+            _close_after(pending, self.connections)
+        else:
+            arguments = (pending, self.connections)
+            threading.Thread(target=_close_after, args=arguments, daemon=True).start()
+
+    def close(self) -> None:
+        """Disconnects now. Unfinished calls fail, and so do datasets and loaders on this pool."""
+        self._accepting = False
+        self.connections.close()
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> Literal[False]:
+        try:
+            if kind is None:
+                self.shutdown()
+        finally:
+            self.close()
+        return False
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "WorkerPool":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, (self.connections.workers, self.connections.options, self._explicit)
+
+    def __repr__(self) -> str:
+        nodes = self.connections.workers
+        if nodes is None:
+            return "WorkerPool()"
+        names = [*map(str, nodes.addresses), *(f"@{folder}" for folder in nodes.folders)]
+        return f"WorkerPool({names + ['local'] * bool(nodes.local)})"
+
+
+Workers = WorkerPool | str | Iterable[str] | None
+
+
+def _modules_to_add(ship: str | Iterable[str] | bool | None) -> tuple[str, ...] | None:
+    if ship is None or isinstance(ship, bool):
+        return None if ship is False else ()
+    modules = [ship] if isinstance(ship, str) else ship
+    return tuple(getattr(module, "__name__", module) for module in modules)
+
+
+def _close_after(pending: list[Future[Any]], connections: PoolConnections) -> None:
+    concurrent.futures.wait(pending)
+    connections.close()
+
+
+def _rebuild(nodes: WorkerList | None, options: PoolOptions, explicit: bool) -> WorkerPool:
+    pool = None if explicit else _implied.get((nodes, options))
+    if pool is None or pool.connections.closed:
+        pool = WorkerPool.__new__(WorkerPool)
+        pool._set_up(nodes, options, explicit)
+        if not explicit:
+            _implied[nodes, options] = pool
+    return pool
+
+
+def pool_for(workers: Workers) -> WorkerPool:
+    if isinstance(workers, WorkerPool):
+        return workers
+    options = PoolOptions(key_path(), connect_timeout=default_connect_timeout())
+    return _rebuild(parse_workers(workers), options, explicit=False)

@@ -1,0 +1,99 @@
+"""The consumer's end of a TaskQueue."""
+
+from collections import deque
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from rpcloader.errors import NodeUnavailableError, WorkerCrashError
+from rpcloader.payload import exceptions
+from rpcloader.payload.allocators import Allocator
+from rpcloader.payload.pickling import unpack_result
+from rpcloader.trainer.io.loop import IOLoop
+from rpcloader.trainer.scheduling.records import Loss, ReceivedResult, ReplicaSet, Task, TaskQueue
+
+
+class ResultQueue:
+    """Results stay on their tasks until taken, so a wait that Ctrl-C breaks off loses nothing."""
+
+    def __init__(
+        self,
+        io_loop: IOLoop,
+        replica_set: ReplicaSet,
+        *,
+        ordered: bool = True,
+        retry: bool = True,
+        hedge: bool = False,
+        allocator: Allocator | None = None,
+    ) -> None:
+        self.queue = TaskQueue(replica_set, self._delivered, ordered, retry, hedge, allocator)
+        # In the order of arrival, for a queue that is not ordered.
+        self.finished: deque[Task] = deque()
+        self.listening = False
+        # Set by a consumer with so many results in hand that asking for more can wait.
+        self.well_stocked = False
+        # If set, only this task is worth waking the consumer for.
+        self.awaited: Task | None = None
+        self._io_loop = io_loop
+        self._wake_signal: SimpleQueue[None] = SimpleQueue()
+
+    def submit(self, tasks: list[Task]) -> None:
+        self._io_loop.submit(tasks)
+
+    def submit_soon(self, tasks: list[Task]) -> None:
+        """For tasks that are not needed for a while."""
+        self._io_loop.submit_soon(tasks, self.well_stocked)
+
+    def take(self, task: Task) -> None:
+        self._io_loop.take(task, self.well_stocked)
+
+    def close(self) -> None:
+        self._io_loop.close_queue(self.queue)
+
+    def _delivered(self, task: Task) -> None:
+        if not self.queue.ordered:
+            self.finished.append(task)
+        if self.awaited is None or self.awaited is task:
+            self.wake()
+
+    def wake(self) -> None:
+        if self.listening:
+            self.listening = False
+            self._wake_signal.put(None)
+
+    def sleep(self, limit_s: float) -> None:
+        self._io_loop.wake()
+        try:
+            self._wake_signal.get(timeout=limit_s)
+        except Empty:
+            return
+
+
+def unpack(outcome: ReceivedResult | Loss | Exception, what: object) -> Any:
+    """A task's result, or its error raised. `str(what)` names the task, as in "batch 3"."""
+    if isinstance(outcome, ReceivedResult):
+        if outcome.failure:
+            raise exceptions.restore(
+                outcome.failure, outcome.node, outcome.executable, f"in {what}"
+            )
+        try:
+            return unpack_result(outcome.head, outcome.buffers)
+        except Exception as error:
+            exceptions.add_note(error, f"Raised while unpickling {what}, made on {outcome.node}.")
+            raise
+    if isinstance(outcome, Exception):
+        exceptions.add_note(outcome, f"Raised for {what}.")
+        raise outcome
+    raise loss_error(outcome, what)
+
+
+def loss_error(loss: Loss, what: object) -> WorkerCrashError | NodeUnavailableError:
+    if loss.crashes:
+        count = "its worker" if loss.crashes == 1 else f"{loss.crashes} workers"
+        return WorkerCrashError(
+            f"{what} crashed {count} with {loss.reason}, last on {loss.node}. Run it in a local "
+            "process to find the cause; the launcher's log may show more."
+        )
+    return NodeUnavailableError(
+        f"{what} was lost with its process on {loss.node} ({loss.reason}). It is not repeated, as "
+        "it may have had effects. Check the launcher there, then start it again."
+    )

@@ -1,0 +1,292 @@
+"""Draws an epoch's indices, and remembers enough to draw them again in another process.
+
+A resumed epoch replays its sampler, which loads no samples: from the generators' states at the
+epoch's start, or from a stateful sampler's latest snapshot. A checksum proves the replay right.
+"""
+
+import copy
+import pickle
+import zlib
+from array import array
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from rpcloader.errors import RpcLoaderError, warn_user
+from rpcloader.payload.pickling import Payload
+from rpcloader.trainer.epochs import rng_states
+from rpcloader.trainer.epochs.rng_states import Generators, States
+
+# Larger sampler states are snapshotted less often, to cost about this much a batch.
+_SNAPSHOT_BYTES_PER_BATCH = 16 << 10
+_ARRAY_TAG = "rpcloader.ndarray"
+_INNER_SAMPLERS = ("batch_sampler", "sampler", "_sampler")
+
+
+# Turns a position and its indices into a request.
+Keep = Callable[[int, Any], Payload]
+
+
+def _discard(position: int, indices: Any) -> Payload:
+    return Payload(b"")
+
+
+def _comparable(key: Any) -> Any:
+    return key.tolist() if hasattr(key, "tolist") else type(key).__name__
+
+
+_encode_indices = msgspec.msgpack.Encoder(enc_hook=_comparable, order="deterministic").encode
+
+
+def _checksum(indices: Any) -> int:
+    try:
+        return zlib.crc32(_encode_indices(indices))
+    except (TypeError, OverflowError, UnicodeError):
+        return 0  # Such keys can't be checked, but they can be loaded.
+
+
+def to_plain(value: Any) -> Any:
+    """Without NumPy's types, which torch.load refuses under weights_only."""
+    if isinstance(value, np.ndarray):
+        return {_ARRAY_TAG: value.tolist(), "dtype": value.dtype.str}
+    if isinstance(value, np.generic):
+        return value.item()
+    if type(value) is dict:
+        return {key: to_plain(item) for key, item in value.items()}
+    return type(value)(map(to_plain, value)) if type(value) in (list, tuple) else value
+
+
+def from_plain(value: Any) -> Any:
+    if type(value) is dict:
+        if _ARRAY_TAG in value:
+            return np.array(value[_ARRAY_TAG], value["dtype"])
+        return {key: from_plain(item) for key, item in value.items()}
+    return type(value)(map(from_plain, value)) if type(value) in (list, tuple) else value
+
+
+def is_epochal(holder: object) -> bool:
+    return hasattr(holder, "set_epoch") and isinstance(getattr(holder, "epoch", None), int)
+
+
+class Samplers:
+    """A loader's index sampler, and the samplers inside it."""
+
+    def __init__(self, outermost: Iterable[Any], loader: object) -> None:
+        self.outermost = outermost
+        self.all: list[Any] = [outermost]
+        for sampler in self.all:
+            for name in _INNER_SAMPLERS:
+                inner = getattr(sampler, name, None)
+                if inner is not None and not any(inner is known for known in self.all):
+                    self.all.append(inner)
+        self.stateful = [
+            s for s in self.all if hasattr(s, "state_dict") and hasattr(s, "load_state_dict")
+        ]
+        self.generators = Generators([loader, *self.all])
+        # The sampler that a training loop calls set_epoch on, if any.
+        self.epochal: Any = next(filter(is_epochal, self.all), None)
+
+    @property
+    def epoch(self) -> int | None:
+        return self.epochal.epoch if self.epochal is not None else None
+
+    def snapshot(self) -> bytes:
+        return pickle.dumps([sampler.state_dict() for sampler in self.stateful])
+
+    def load(self, states: list[Any]) -> None:
+        for sampler, state in zip(self.stateful, states, strict=True):
+            sampler.load_state_dict(from_plain(state))
+
+    def announce_epoch_of(self, draws: dict[str, Any]) -> None:
+        if self.epochal is not None and draws["sampler_epoch"] is not None:
+            self.epochal.set_epoch(draws["sampler_epoch"])
+
+
+def plain_snapshot(snapshot: bytes) -> list[Any]:
+    return list(to_plain(pickle.loads(snapshot)))
+
+
+class EpochIndices:
+    """One epoch's indices. It outlives the epoch's iterator, for `state_dict()` after a break."""
+
+    def __init__(self, samplers: Samplers) -> None:
+        self.samplers = samplers
+        self.drawn = 0
+        self.exhausted = self._interrupted = False
+        # All positions below `delivered` have been delivered, and so have those in `ahead`.
+        self.delivered = 0
+        self.ahead: set[int] = set()
+        self.used_generators: set[str] = set()
+        self._iterator: Iterator[Any] = iter(())
+        self._at_iter: States = {}
+        self._at_first_draw: States = {}
+        self._sampler_epoch: int | None = None
+        self._last_delivered: int | None = None
+        self._snapshots: deque[tuple[int, bytes]] = deque()
+        self._checksums, self._checksums_from = array("I"), 0
+
+    def start(self) -> None:
+        self._at_iter = self.samplers.generators.states()
+        if self.samplers.stateful:
+            self._snapshots = deque([(self.drawn, self.samplers.snapshot())])
+        self._iterator = iter(self.samplers.outermost)
+        self._note_use(self._at_iter)
+
+    def _note_use(self, before: States) -> None:
+        self.used_generators |= rng_states.changed(before, self.samplers.generators.states())
+
+    @contextmanager
+    def first_draws(self) -> Iterator[None]:
+        self._at_first_draw = self.samplers.generators.states()
+        self._sampler_epoch = self.samplers.epoch
+        try:
+            yield
+        finally:
+            self._note_use(self._at_first_draw)
+
+    def draw(self, keep: Keep) -> tuple[int, Payload]:
+        """Raises StopIteration at the end, and after any other exception."""
+        if self._interrupted:
+            raise RpcLoaderError(
+                "the sampler was interrupted and can't go on. Start a new epoch, or resume this "
+                "one: loader.load_state_dict(loader.state_dict())."
+            )
+        try:
+            indices = next(self._iterator)
+            if isinstance(indices, Iterator):
+                indices = list(indices)
+            # At once, because a sampler may hand out one list or array again and again, refilled.
+            kept = keep(self.drawn, indices)
+        except Exception:
+            self.stop()
+            self.exhausted = True
+            raise
+        except BaseException:
+            self._interrupted = True  # A generator that Ctrl-C went through would just end.
+            raise
+        self.drawn += 1
+        self._checksums.append(_checksum(indices))
+        if self._snapshots:
+            position, snapshot = self._snapshots[-1]
+            if not position or (self.drawn - position) * _SNAPSHOT_BYTES_PER_BATCH >= len(snapshot):
+                self._snapshots.append((self.drawn, self.samplers.snapshot()))
+        return self.drawn - 1, kept
+
+    def stop(self) -> None:
+        self._iterator = iter(())
+
+    def is_delivered(self, position: int) -> bool:
+        return position < self.delivered or position in self.ahead
+
+    def deliver(self, position: int) -> None:
+        self._drop_old_snapshots()
+        self._last_delivered = position
+        self.ahead.add(position)
+        while self.delivered in self.ahead:
+            self.delivered += 1
+            self.ahead.remove(self.delivered - 1)
+
+    def _drop_old_snapshots(self) -> None:
+        while len(self._snapshots) > 1 and self._snapshots[1][0] <= self.delivered:
+            self._snapshots.popleft()
+
+    def before_last(self) -> "EpochIndices":
+        earlier, last = copy.copy(self), self._last_delivered
+        if last is not None:
+            earlier.delivered = min(self.delivered, last)
+            earlier.ahead = {*self.ahead, *range(last, self.delivered)} - {last}
+        return earlier
+
+    @property
+    def finished(self) -> bool:
+        return self.exhausted and self.delivered >= self.drawn
+
+    def _checksum_from(self, position: int) -> int:
+        # At least the first batch, or a state with none delivered would pass unchecked.
+        end = max(self.ahead, default=max(self.delivered - 1, 0)) + 1
+        offset = self._checksums_from
+        return zlib.crc32(self._checksums[position - offset : end - offset].tobytes())
+
+    def to_plain(self) -> dict[str, Any]:
+        usable = [entry for entry in self._snapshots if entry[0] <= self.delivered]
+        position, snapshot = usable[-1] if usable else (0, None)
+        if snapshot and self.drawn == self.delivered and not self.exhausted:
+            # A sampler that reacts to training may have changed since it was last drawn from.
+            position, snapshot = self.drawn, self.samplers.snapshot()
+        return {
+            "delivered": self.delivered,
+            "ahead": sorted(self.ahead),
+            "drawn": self.drawn + self.exhausted,
+            "replay_from": position,
+            "samplers": plain_snapshot(snapshot) if snapshot else None,
+            "sampler_epoch": self._sampler_epoch,
+            "at_iter": rng_states.only(self._at_iter, self.used_generators),
+            "at_first_draw": rng_states.only(self._at_first_draw, self.used_generators),
+            "checksum": self._checksum_from(position),
+        }
+
+    def replay(self, saved: dict[str, Any], keep: Keep) -> list[tuple[int, Payload]]:
+        """Draws as far as the saved run had, and returns what that run had not delivered."""
+        samplers = self.samplers
+        self._match_epoch(saved["sampler_epoch"])
+        self.delivered, self.ahead = saved["delivered"], set(saved["ahead"])
+        self.drawn = self._checksums_from = saved["replay_from"]
+        self._checksums, self.exhausted = array("I"), False
+        present, undelivered = samplers.generators.states(), []
+        try:
+            if saved["samplers"] is not None:
+                samplers.load(saved["samplers"])
+            samplers.generators.set_states(saved["at_iter"])
+            self.start()
+            samplers.generators.set_states(saved["at_first_draw"])
+            with self.first_draws():
+                while self.drawn < saved["drawn"]:
+                    try:
+                        drawn = self.draw(_discard if self.is_delivered(self.drawn) else keep)
+                    except StopIteration:
+                        break
+                    if not self.is_delivered(self.drawn - 1):
+                        undelivered.append(drawn)
+                    self._drop_old_snapshots()
+        finally:
+            samplers.generators.set_states(present)
+        expected = saved["checksum"]
+        if self.drawn < self.delivered or expected not in (
+            None,
+            self._checksum_from(saved["replay_from"]),
+        ):
+            raise ValueError(
+                "can't resume: the sampler does not give the indices that the saved run delivered, "
+                "so samples would be repeated or skipped. Build it as that run did, and give one "
+                "that keeps state of its own state_dict() and load_state_dict()."
+            )
+        return undelivered
+
+    def replay_abandoned(self, saved: dict[str, Any]) -> None:
+        """Leaves stateful samplers as the saved run did. Their state alone would resume a pass."""
+        samplers, announced = self.samplers, self.samplers.epoch
+        if saved["replay_from"] == saved["drawn"]:
+            warn_user(
+                "the checkpoint is from an epoch that was cut short, and with lookahead=0 a "
+                "stateful sampler may go on with that epoch where the unbroken run began a new one."
+            )
+        samplers.announce_epoch_of(saved)
+        self.replay(saved, _discard)
+        self.stop()
+        if announced is not None:
+            samplers.epochal.set_epoch(announced)
+
+    def _match_epoch(self, saved_epoch: int | None) -> None:
+        epoch = self.samplers.epoch
+        if epoch is None or saved_epoch is None or epoch == saved_epoch:
+            return
+        if epoch:
+            raise ValueError(
+                f"can't resume: the state is from the middle of the sampler's epoch {saved_epoch}, "
+                f"but set_epoch({epoch}) was called. Resume the loop at epoch {saved_epoch}."
+            )
+        self.samplers.epochal.set_epoch(saved_epoch)

@@ -1,0 +1,66 @@
+"""How far one stream has been delivered, and the ways to get a new process to that point."""
+
+import base64
+from dataclasses import dataclass, fields
+from typing import Any
+
+from rpcloader.net.messages import StreamReport
+from rpcloader.payload.checksums import extend_chain
+from rpcloader.payload.requests import Seek
+from rpcloader.stored_names import with_renamed_fields
+
+_OPAQUE = ("state", "previous_state", "carry")
+
+
+@dataclass
+class StreamPosition:
+    """A stream's cursor. It moves only when a batch is delivered."""
+
+    delivered: int = 0
+    ended: bool = False
+    # Digests: of all delivered batches, of all but the last, of the first, and of the next.
+    chain: int = 0
+    previous_chain: int = 0
+    first_digest: int | None = None
+    next_digest: int | None = None
+    # The dataset's own state after the last delivered batch, and before it.
+    state: bytes | None = None
+    previous_state: bytes | None = None
+    # What earlier passes left in the stream's process; once it has ended, this pass as well.
+    persistent_state: bytes | None = None
+    reseed: int | None = None
+
+    __setstate__ = with_renamed_fields(carry="persistent_state")
+
+    def advance(self, stream_report: StreamReport) -> None:
+        if not self.delivered:
+            self.first_digest = stream_report.digest
+        self.previous_chain, self.chain = self.chain, extend_chain(self.chain, stream_report.digest)
+        self.previous_state, self.state = self.state, stream_report.state
+        self.next_digest = None
+        self.delivered += 1
+
+    def recovery_plans(self) -> list[Seek]:
+        """Best first. A dataset's own state is checked too: many omit their shuffle buffer."""
+        if not self.delivered:
+            return [Seek()]
+        chain, plans = self.chain, []
+        if self.state and self.next_digest is not None:
+            plans.append(Seek(self.state, 0, chain, chain, next_digest=self.next_digest))
+        elif self.previous_state:
+            plans.append(Seek(self.previous_state, 1, self.previous_chain, chain))
+        plans.append(Seek(None, self.delivered, 0, chain, self.first_digest))
+        if self.state:
+            plans.append(Seek(self.state))
+        return plans
+
+    def to_plain(self) -> dict[str, Any]:
+        plain = {field.name: getattr(self, field.name) for field in fields(self)}
+        plain["carry"] = plain.pop("persistent_state")  # Its name in checkpoints.
+        return plain | {n: base64.b64encode(plain[n]).decode() for n in _OPAQUE if plain[n]}
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> "StreamPosition":
+        decoded: dict[str, Any] = {n: base64.b64decode(plain[n]) for n in _OPAQUE if plain[n]}
+        values = plain | decoded
+        return cls(persistent_state=values.pop("carry"), **values)

@@ -1,0 +1,168 @@
+"""Moves tensor bytes between a node's data connection and their final buffers.
+
+Each direction has a thread that makes one blocking call per batch. It needs the GIL once a batch,
+so a training step that is busy in Python can't starve it, and a node that stops halfway through a
+batch holds up no other.
+"""
+
+import contextlib
+import queue
+import socket
+import struct
+import threading
+import time
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from rpcloader.net.messages import HeldResult, ProtocolError
+from rpcloader.payload import palette
+from rpcloader.payload.allocators import Allocator, Bytes, bytes_of
+from rpcloader.trainer.scheduling.records import ReceivedResult
+
+_MAX_VECTORS = 1024
+_MAX_STALL_S = 86400
+
+
+def sizes_of(held: HeldResult) -> tuple[int, int]:
+    """The bytes of a held result once decoded, and those that decoding needs besides."""
+    decoded, scratch = held.head_size, 0
+    if held.head is not None and len(held.head) != held.head_size:
+        raise ProtocolError("a result's head is not of the size announced")
+    for part in held.parts:
+        if part.palette is None:
+            decoded += part.size
+            continue
+        try:
+            palette.check_layout(part.palette)
+        except ValueError as error:
+            raise ProtocolError(str(error)) from error
+        if palette.coded_size(part.palette) != part.size:
+            raise ProtocolError("a coded tensor is not of the size announced")
+        decoded += palette.decoded_size(part.palette)
+        scratch += part.size
+    return decoded, scratch
+
+
+class Download:
+    """Room for one held result. Only `tensor_room` may be filled from the data connection."""
+
+    def __init__(self, received: ReceivedResult, held: HeldResult, allocate: Allocator) -> None:
+        self.received = received
+        self.head_room: list[memoryview] = []
+        self.tensor_room: list[memoryview] = []
+        self.cpu_s = 0.0
+        self._coded: list[tuple[palette.Layout, Bytes, Bytes]] = []
+        if held.head is None:
+            received.head = bytearray(held.head_size)
+            self.head_room.append(memoryview(received.head))
+        else:
+            received.head = held.head
+        received.wire_bytes = received.decoded_bytes = held.head_size
+        for part in held.parts:
+            size = palette.decoded_size(part.palette) if part.palette else part.size
+            buffer: torch.Tensor = allocate(size)
+            room = bytes_of(buffer)
+            if part.palette:
+                coded = np.empty(part.size, np.uint8)
+                self._coded.append((part.palette, coded, room))
+                room = coded
+            received.buffers.append(buffer)
+            received.wire_bytes += part.size
+            received.decoded_bytes += size
+            if part.size:
+                self.tensor_room.append(room.data)
+
+    def decode(self) -> None:
+        for layout, coded, out in self._coded:
+            palette.decode(layout, coded, out)
+        self._coded, self.tensor_room = [], []
+
+
+class _Pump:
+    """Runs transfers in order on a thread that starts with the first one."""
+
+    def __init__(self, name: str, on_error: Callable[[Exception], None]) -> None:
+        self._transfers: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self._on_error = on_error
+
+    def put(self, transfer: Callable[[], None]) -> None:
+        self._transfers.put(transfer)
+        if self._thread.ident is None:
+            self._thread.start()
+
+    def _run(self) -> None:
+        try:
+            while transfer := self._transfers.get():
+                transfer()
+                del transfer  # It refers to a batch, which is the user's to free.
+        except Exception as error:
+            self._on_error(error)
+
+    def close(self) -> None:
+        self._transfers.put(None)
+        if self._thread.ident is not None:
+            self._thread.join()
+
+
+class Transfers:
+    """One node's downloads and uploads, each kind in the order asked for."""
+
+    def __init__(
+        self, data: socket.socket | None, stall_s: float, on_error: Callable[[Exception], None]
+    ) -> None:
+        self._data = data
+        self._inbound = _Pump("rpcloader-receive", on_error)
+        self._outbound = _Pump("rpcloader-send", on_error)
+        if data:
+            seconds, fraction = divmod(min(stall_s, _MAX_STALL_S), 1)
+            limit = struct.pack("ll", int(seconds), int(fraction * 1e6))
+            data.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)
+            data.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, limit)
+
+    def finish(self, download: Download, when_done: Callable[[], None]) -> None:
+        """Receives its tensors, if they come over the data connection, and decodes them."""
+
+        def transfer() -> None:
+            if data := self._data:
+                started, cpu_started = time.perf_counter(), time.thread_time()
+                _move(
+                    download.tensor_room, lambda v: data.recvmsg_into(v, 0, socket.MSG_WAITALL)[0]
+                )
+                download.received.transfer_s += time.perf_counter() - started
+                download.cpu_s = time.thread_time() - cpu_started
+            download.decode()
+            when_done()
+
+        self._inbound.put(transfer)
+
+    def upload(self, views: list[memoryview]) -> None:
+        data = self._data
+        assert data
+        self._outbound.put(lambda: _move(views, data.sendmsg))
+
+    def close(self) -> None:
+        if self._data:
+            with contextlib.suppress(OSError):  # It is down already.
+                self._data.shutdown(socket.SHUT_RDWR)
+        self._inbound.close()
+        self._outbound.close()
+
+
+def _move(views: list[memoryview], call: Callable[[list[memoryview]], int]) -> None:
+    views, first = [view for view in views if len(view)], 0
+    while first < len(views):
+        try:
+            count = call(views[first : first + _MAX_VECTORS])
+        except BlockingIOError as error:
+            raise TimeoutError("its data connection stalled") from error
+        if not count:
+            raise ConnectionError("its data connection closed")
+        while count:
+            if count < len(views[first]):
+                views[first] = views[first][count:]
+                break
+            count -= len(views[first])
+            first += 1

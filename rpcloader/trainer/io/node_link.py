@@ -1,0 +1,153 @@
+"""One connected node, as the I/O thread sees it."""
+
+import contextlib
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import zmq
+
+from rpcloader.net import messages, sockets
+from rpcloader.net.chunk_stream import ChunkStream, split
+from rpcloader.net.dialer import Connection
+from rpcloader.net.messages import INLINE_BYTES, InlinePayload, Message
+from rpcloader.net.pool_options import PoolOptions
+from rpcloader.payload.pickling import Payload
+from rpcloader.trainer.io.data_connection import Download, Transfers
+from rpcloader.trainer.io.membership import Node
+from rpcloader.trainer.scheduling.compression_policy import CompressionPolicy
+from rpcloader.trainer.scheduling.records import ReceivedResult, next_number
+
+_GOODBYE_LINGER_MS = 200
+
+
+class NodeLink:
+    """One connection to a node. Messages gather until the loop flushes them, once a turn.
+
+    A link that is lost is never used again: the node gets a new one, and builds its replicas anew.
+    """
+
+    def __init__(
+        self,
+        node: Node,
+        connection: Connection,
+        options: PoolOptions,
+        post: Callable[..., None],
+        needs_flush: Callable[["NodeLink"], None],
+        lose: Callable[["NodeLink", str], None],
+    ) -> None:
+        self.node, self.connection, self.name = node, connection, node.name
+        self.number = next_number()
+        self.executable = connection.welcome.executable
+        self.max_message_bytes = int(
+            min(options.max_message_bytes, connection.welcome.max_message_bytes)
+        )
+        self.open = True
+        self.draining = False
+        self._post, self._needs_flush = post, needs_flush
+        self._outbox: list[Message] = []
+        # A transfer's time limit must not start before the node has been told of it.
+        self._after_flush: deque[Callable[[], None]] = deque()
+        self._chunks = ChunkStream(self.send)
+        self._chunks_free_at = 0.0
+        self._transfers = Transfers(
+            connection.data, options.node_timeout, lambda error: post(lose, self, str(error))
+        )
+        self._compression = CompressionPolicy() if options.compress == "auto" else None
+        if options.compress is True:
+            self.send(messages.Compress(True))
+
+    def __str__(self) -> str:
+        return self.name
+
+    def send(self, message: Message) -> None:
+        if not self._outbox:
+            self._needs_flush(self)
+        self._outbox.append(message)
+
+    def flush(self) -> None:
+        """Raises zmq.Again if the connection has closed."""
+        outgoing, self._outbox = self._outbox, []
+        for frame in messages.encode_frames(outgoing):
+            self.connection.control.send(frame, sockets.NOBLOCK)
+        while self._after_flush and self.open:
+            self._after_flush.popleft()()
+
+    def receive(self) -> Iterator[messages.ToTrainer]:
+        control = self.connection.control
+        while self.open and sockets.has_input(control):
+            received = messages.decode_for_trainer(control.recv(sockets.NOBLOCK))
+            for message in received:
+                if isinstance(message, messages.Chunk):
+                    self._chunks.received(message)
+                elif isinstance(message, messages.Ack):
+                    self._chunks.acknowledged()
+                elif self.open:
+                    yield message
+
+    def inline_or_upload(self, payload: Payload) -> InlinePayload | int:
+        """What to put in a message for `packed`. A large one is uploaded beside the message."""
+        if payload.size <= INLINE_BYTES:
+            return payload.inline()
+        number, views = next_number(), [buffer.data.data for buffer in payload.buffers]
+        self.send(messages.Put(number, len(payload.head), [len(view) for view in views]))
+        if self.connection.data:
+            self._after_flush.append(partial(self._transfers.upload, views))
+            views = []
+        self._chunks.write(split([memoryview(payload.head), *views]))
+        return number
+
+    def pull(
+        self, attempt: int, download: Download, when_done: Callable[[ReceivedResult], None]
+    ) -> None:
+        self.send(messages.Pull(attempt))
+        asked_at, routes_left = time.perf_counter(), 2
+
+        def route_done() -> None:
+            nonlocal routes_left
+            routes_left -= 1
+            if not routes_left and self.open:
+                self._update_compression(download)
+                when_done(download.received)
+
+        def chunks_done() -> None:
+            if room:
+                now = time.perf_counter()
+                download.received.transfer_s += now - max(asked_at, self._chunks_free_at)
+                self._chunks_free_at = now
+            if not self.connection.data:
+                self._transfers.finish(download, partial(self._post, route_done))
+            route_done()
+
+        room = download.head_room + ([] if self.connection.data else download.tensor_room)
+        if room:
+            self._chunks.expect(room, chunks_done)
+        else:
+            chunks_done()
+        if self.connection.data:
+            when_received = partial(self._post, route_done)
+            self._after_flush.append(partial(self._transfers.finish, download, when_received))
+
+    def _update_compression(self, download: Download) -> None:
+        if policy := self._compression:
+            received, was_on = download.received, policy.on
+            policy.observe(
+                received.wire_bytes,
+                received.decoded_bytes,
+                received.transfer_s,
+                download.cpu_s,
+                time.perf_counter(),
+            )
+            if policy.on != was_on:
+                self.send(messages.Compress(policy.on))
+
+    def close(self) -> None:
+        self.open = False
+        # A forked child of the trainer may keep the connection open long after we close it.
+        self._outbox = [messages.Goodbye()]
+        with contextlib.suppress(zmq.Again):  # Nobody is left to tell.
+            self.flush()
+        self._chunks.close()
+        self._transfers.close()
+        self.connection.close(_GOODBYE_LINGER_MS)

@@ -1,0 +1,166 @@
+"""Between the deployments and the links: their actions become messages, and reports events."""
+
+from functools import partial
+from typing import NamedTuple, cast
+
+import msgspec
+
+from rpcloader.errors import RpcLoaderError
+from rpcloader.net import messages
+from rpcloader.net.messages import Description, Fingerprint
+from rpcloader.payload import exceptions
+from rpcloader.system.event_loop import EventLoop, Timer
+from rpcloader.torch_compat.library_versions import library_versions
+from rpcloader.trainer.io.node_link import NodeLink
+from rpcloader.trainer.io.warning_queue import WarningQueue
+from rpcloader.trainer.scheduling.deployment_spec import Problem
+from rpcloader.trainer.scheduling.deployments import Deployments
+from rpcloader.trainer.scheduling.records import DedicatedWorker, ReceivedResult, Task, TaskQueue
+from rpcloader.trainer.scheduling.replica_check import Sampled
+from rpcloader.trainer.scheduling.rollout import Command, Phase, Replica, Rollout, Warn
+from rpcloader.trainer.scheduling.scheduler import Scheduler
+
+_PROBE_WAIT_S = 15.0
+_OWN_LIBRARIES = library_versions()
+
+
+class _Probes(NamedTuple):
+    tasks: list[Task]
+    timer: Timer
+
+
+class ReplicaIO:
+    """Carries out what `Deployments` decides. Its only state is the probes that are running."""
+
+    def __init__(
+        self,
+        deployments: Deployments,
+        scheduler: Scheduler,
+        event_loop: EventLoop,
+        warning_queue: WarningQueue,
+    ) -> None:
+        self._deployments, self._scheduler = deployments, scheduler
+        self._event_loop, self._warning_queue = event_loop, warning_queue
+        self._probes: dict[Replica, _Probes] = {}
+
+    def act(self) -> None:
+        actions = self._deployments.actions
+        while actions:
+            action = actions.popleft()
+            if isinstance(action, Warn):
+                self._warning_queue.warn(*action)
+                continue
+            command, replica = action
+            if command is Command.STOP_PROBES:
+                self._stop_probes(replica)
+            elif command is Command.CLOSE:
+                _link(replica).send(messages.CloseReplica(replica.spec.number))
+            elif not (rollout := self._rollout_of(replica)):
+                continue  # It was closed, or its node lost, after this was decided.
+            elif command is Command.OPEN:
+                self._open(rollout, replica)
+            elif replica.is_probing:
+                self._start_probes(replica)
+
+    def handle(
+        self, link: NodeLink, report: messages.Opened | messages.OpenFailed | messages.ReplicaLost
+    ) -> None:
+        rollout = self._deployments.rollouts.get(report.replica)
+        if rollout is None or (replica := rollout.replicas.get(link)) is None:
+            return  # It crossed our CloseReplica.
+        if isinstance(report, messages.ReplicaLost):
+            rollout.lost(replica, report.reason, report.while_building)
+        elif replica.phase is not Phase.OPENING:
+            raise messages.ProtocolError(f"replica {report.replica} was not being opened")
+        elif isinstance(report, messages.Opened):
+            self._compare_libraries(link, report.description)
+            rollout.opened(replica, report.workers, report.description)
+        else:
+            activity, failure = replica.spec.activity, report.failure
+            make_error = partial(exceptions.restore, failure, link.name, link.executable, activity)
+            rollout.failed(replica, Problem(f"{activity}: {failure.summary}", make_error))
+        self._deployments.advance(link)
+        self.act()
+
+    def _rollout_of(self, replica: Replica) -> Rollout | None:
+        rollout = self._deployments.rollouts.get(replica.spec.number)
+        return rollout if rollout and replica.node in rollout.replicas else None
+
+    def _open(self, rollout: Rollout, replica: Replica) -> None:
+        spec, link, parent = replica.spec, _link(replica), replica.parent
+        steps = spec.steps[len(parent.steps) :] if parent else spec.steps
+        largest = max((step.size for step in steps), default=0)
+        if largest > link.max_message_bytes:
+            text = messages.too_large(f"An upload to {link}", largest, link.max_message_bytes)
+            rollout.failed(replica, Problem(text, partial(RpcLoaderError, text)))
+            self._deployments.advance(link)
+            return
+        link.send(
+            messages.OpenReplica(
+                spec.number,
+                parent.number if parent else 0,
+                [link.inline_or_upload(step) for step in steps],
+                spec.max_workers,
+                spec.eager,
+                spec.isolated,
+            )
+        )
+
+    def _compare_libraries(self, link: NodeLink, description: Description | None) -> None:
+        for name, theirs in (description.libraries if description else {}).items():
+            ours = _OWN_LIBRARIES.get(name, theirs)
+            # The part after + names the build, and CPU nodes may well have another.
+            if ours.partition("+")[0] != theirs.partition("+")[0]:
+                self._warning_queue.warn(
+                    f"a node has {name} {theirs} and the trainer {ours}, so batches may differ "
+                    f"from local ones. First seen on {link}; install the same version there.",
+                    topic=f"{name} {theirs}",
+                )
+
+    def _start_probes(self, replica: Replica) -> None:
+        tasks = []
+        for request in replica.spec.probes:
+            deliver = partial(self._probe_answered, replica)
+            queue = TaskQueue(replica.spec.replica_set, deliver, retry=False)
+            worker = DedicatedWorker(replica=replica.load)
+            tasks.append(Task(queue, 0, request, worker, needs_slot=False))
+            self._scheduler.submit(tasks[-1])
+        timer = self._event_loop.after(_PROBE_WAIT_S, partial(self._probes_timed_out, replica))
+        self._probes[replica] = _Probes(tasks, timer)
+
+    def _stop_probes(self, replica: Replica) -> None:
+        if probes := self._probes.pop(replica, None):
+            probes.timer.cancel()
+            for task in probes.tasks:
+                assert task.worker
+                self._scheduler.close(task.queue)
+                close = messages.CloseDedicatedWorker(replica.spec.number, task.worker.number)
+                _link(replica).send(close)
+
+    def _probe_answered(self, replica: Replica, _: Task) -> None:
+        rollout, probes = self._rollout_of(replica), self._probes.get(replica)
+        outcomes = [task.outcome for task in probes.tasks] if probes else [None]
+        if rollout is None or None in outcomes:
+            return
+        sampled = None
+        # Whatever makes a probe fail will make a batch fail too, which says why.
+        answers = [o.head for o in outcomes if isinstance(o, ReceivedResult) and not o.failure]
+        if len(answers) == len(outcomes):
+            first, second = (msgspec.msgpack.decode(head, type=Fingerprint) for head in answers)
+            sampled = Sampled(replica.node.name, first, second)
+        rollout.probed(replica, sampled)
+        self.act()
+
+    def _probes_timed_out(self, replica: Replica) -> None:
+        if rollout := self._rollout_of(replica):
+            if len(rollout.replicas) > 1:
+                self._warning_queue.warn(
+                    f"{replica.node.name} took over {_PROBE_WAIT_S:g} s to load a few samples, so "
+                    "they were not compared with other nodes'."
+                )
+            rollout.probed(replica, None)
+            self.act()
+
+
+def _link(replica: Replica) -> NodeLink:
+    return cast(NodeLink, replica.node)

@@ -1,0 +1,149 @@
+"""Between the scheduler and the links: its actions become messages, and reports its events."""
+
+import time
+from functools import partial
+from typing import cast
+
+from rpcloader.errors import RpcLoaderError
+from rpcloader.net import messages
+from rpcloader.net.messages import Failure, HeldResult, InlinePayload, too_large
+from rpcloader.payload.allocators import Recycler
+from rpcloader.trainer.io.data_connection import Download, sizes_of
+from rpcloader.trainer.io.node_link import NodeLink
+from rpcloader.trainer.scheduling.records import (
+    Attempt,
+    DedicatedWorker,
+    GiveUp,
+    Loss,
+    ReceivedResult,
+    Stage,
+    Task,
+    Verb,
+)
+from rpcloader.trainer.scheduling.scheduler import Scheduler
+
+
+class TaskIO:
+    """Carries out the scheduler's plan, and puts each outcome on its task. It decides nothing."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.recycler = Recycler(scheduler.budget_bytes)
+        self._scheduler = scheduler
+        self._replan = False
+
+    def submit(self, tasks: list[Task]) -> None:
+        for task in tasks:
+            self._scheduler.submit(task)
+
+    def close_dedicated(self, worker: DedicatedWorker) -> None:
+        if replica := worker.replica:
+            replica.dedicated_workers -= 1
+            cast(NodeLink, replica.node).send(
+                messages.CloseDedicatedWorker(replica.replica_set.number, worker.number)
+            )
+
+    def act(self, now: float) -> bool:
+        """True if that changed something which the scheduler has yet to plan for."""
+        self._replan = False
+        for action in self._scheduler.plan(now):
+            if isinstance(action, GiveUp):
+                self._deliver(action.task, action.loss)
+                self._replan = True
+                continue
+            verb, attempt = action
+            link = cast(NodeLink, attempt.replica.node)
+            if not link.open:
+                continue
+            if verb is Verb.SEND:
+                self._send(link, attempt)
+            elif verb is Verb.PRIORITIZE:
+                link.send(messages.Prioritize(attempt.number))
+            elif verb is Verb.PULL:
+                self._pull(link, attempt)
+            else:
+                link.send(messages.Release(attempt.number))
+        return self._replan
+
+    def _send(self, link: NodeLink, attempt: Attempt) -> None:
+        task = attempt.task
+        if task.request.size > link.max_message_bytes:
+            text = too_large(f"An upload to {link}", task.request.size, link.max_message_bytes)
+            self._reject(attempt, RpcLoaderError(text))
+            return
+        link.send(
+            messages.SubmitAttempt(
+                attempt.number,
+                task.queue.replica_set.number,
+                task.worker.number if task.worker else 0,
+                link.inline_or_upload(task.request),
+                attempt.may_inline,
+                attempt.urgent,
+                task.needs_slot,
+            )
+        )
+
+    def _pull(self, link: NodeLink, attempt: Attempt) -> None:
+        scheduler, report = self._scheduler, attempt.report
+        self.recycler.limit(scheduler.budget_bytes - scheduler.held_bytes + attempt.size)
+        allocate = attempt.task.queue.allocator or self.recycler
+        try:
+            download = Download(_received(link, attempt, report), report.result, allocate)
+        except Exception as error:
+            self._reject(attempt, error)
+        else:
+            link.pull(attempt.number, download, partial(self._arrived, attempt))
+
+    def _arrived(self, attempt: Attempt, received: ReceivedResult) -> None:
+        if self._scheduler.arrived(attempt):
+            self._deliver(attempt.task, received)
+
+    def handle(
+        self, link: NodeLink, report: messages.Ready | messages.Crashed | messages.Returned
+    ) -> None:
+        attempt = self._scheduler.find(link, report.attempt, Stage.COMPUTING)
+        if attempt is None:
+            return  # A second reply to one attempt.
+        if isinstance(report, messages.Ready):
+            self._ready(link, attempt, report)
+        elif isinstance(report, messages.Crashed):
+            self._scheduler.crashed(attempt, Loss(link.name, report.reason), report.suspect)
+        else:
+            self._scheduler.returned(attempt, Loss(link.name, "it handed the work back"))
+
+    def _ready(self, link: NodeLink, attempt: Attempt, report: messages.Ready) -> None:
+        result, task_s = report.result, report.timing.total_s
+        if isinstance(result, HeldResult):
+            size, scratch = sizes_of(result)
+            attempt.report = report
+            self._scheduler.ready(attempt, size + scratch, False, task_s, time.monotonic())
+            if size > link.max_message_bytes and not attempt.dropped:
+                text = too_large(f"A result from {link}", size, link.max_message_bytes)
+                self._reject(attempt, RpcLoaderError(text))
+            return
+        received = _received(link, attempt, report)
+        if isinstance(result, InlinePayload):
+            received.head, received.buffers = result.head, [*result.buffers]
+            size = len(result.head) + sum(map(len, result.buffers))
+            received.wire_bytes = received.decoded_bytes = size
+        elif isinstance(result, Failure):
+            received.failure = result
+        if self._scheduler.ready(attempt, received.decoded_bytes, True, task_s, time.monotonic()):
+            self._deliver(attempt.task, received)
+
+    def _reject(self, attempt: Attempt, error: Exception) -> None:
+        self._scheduler.rejected(attempt)
+        self._deliver(attempt.task, error)
+        self._replan = True
+
+    def _deliver(self, task: Task, outcome: ReceivedResult | Loss | Exception) -> None:
+        if not task.taken:
+            if isinstance(outcome, ReceivedResult):
+                outcome.retries, outcome.duplicates = task.retries, task.duplicates
+            task.outcome = outcome
+            task.queue.deliver(task)
+
+
+def _received(link: NodeLink, attempt: Attempt, report: messages.Ready) -> ReceivedResult:
+    return ReceivedResult(
+        link.name, link.executable, attempt.replica.workers, report.timing, report.stream_report
+    )

@@ -1,0 +1,191 @@
+"""What is behind a RemoteDataset. Kept apart so that none of its names hide the dataset's own."""
+
+import itertools
+from collections import Counter
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+
+from rpcloader.errors import RpcLoaderError, warn_user
+from rpcloader.net.messages import Description
+from rpcloader.payload import requests, steps
+from rpcloader.payload.pickling import Payload
+from rpcloader.stored_names import PICKLE_VERSION, check_pickle_version
+from rpcloader.torch_compat.ranks import rank_and_world_size
+from rpcloader.torch_compat.seeding import derive_seed
+from rpcloader.trainer.client import building, calls
+from rpcloader.trainer.client.building import BuildSteps
+from rpcloader.trainer.client.deployment import Deployment
+from rpcloader.trainer.client.pool import WorkerPool
+from rpcloader.trainer.client.result_queue import unpack
+from rpcloader.trainer.epochs.stream_position import StreamPosition
+from rpcloader.trainer.remote_dataset.edited_copies import EditedCopies
+from rpcloader.trainer.scheduling.deployment_spec import DatasetHistory, DeploymentSpec
+from rpcloader.trainer.scheduling.records import DedicatedWorker, Loss
+from rpcloader.trainer.scheduling.scheduler import MAX_CRASHES
+
+_BUILDING = "while building the dataset"
+_requests_made = itertools.count()
+
+
+def request_seed() -> int:
+    """Follows torch.manual_seed and a torch worker's seed, without drawing from the generator."""
+    return derive_seed(torch.initial_seed(), rank_and_world_size()[0], next(_requests_made))
+
+
+class DatasetBackend:
+    """A handle's build steps, and their deployment in this process.
+
+    A change is deployed first and adopted only if that works, so the handle always names a dataset
+    that can be built.
+    """
+
+    def __init__(self, pool: WorkerPool, made_by: BuildSteps, description: Description) -> None:
+        self.pool, self.build_steps, self.description = pool, made_by, description
+        self.history = DatasetHistory()
+        self.edited_copies = EditedCopies()
+        self.closed = False
+        self.changes: Counter[str] = Counter()
+        # For an iterable dataset, by process: the count of its passes, and how the last one stands.
+        self.passes: dict[int, tuple[int, StreamPosition]] = {}
+        self._deployment: Deployment | None = None
+        self._futures: calls.Futures | None = None
+        self._method_worker: DedicatedWorker | None = None
+        self._methods: set[str] = set()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self.check_open()
+        state = {"changes": self.changes, "_pickle_version": PICKLE_VERSION}
+        return DatasetBackend, (self.pool, self.build_steps, self.description), state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_pickle_version(state)
+        self.changes = state["changes"]
+
+    @classmethod
+    def build(cls, pool: WorkerPool, construct: steps.Construct) -> "DatasetBackend":
+        backend = cls(pool, BuildSteps(), Description())
+        backend.change(construct, _BUILDING)
+        return backend
+
+    def twin(self) -> "DatasetBackend":
+        self.check_open()
+        twin = DatasetBackend(self.pool, self.build_steps, self.description)
+        twin.changes = self.changes.copy()
+        if self._deployment and self._deployment.usable:
+            twin.history = self.history
+            twin.deployment()  # Now, while there is a template to fork it from.
+        return twin
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise RpcLoaderError("this RemoteDataset has been closed; make a new one")
+
+    def deployment(self) -> Deployment:
+        self.check_open()
+        if self._deployment is None or not self._deployment.usable:
+            if self._deployment:
+                self.history = DatasetHistory()  # After a fork, these are new connections.
+            payloads, length = self.build_steps.steps, self.description.length
+            spec = DeploymentSpec(payloads, _BUILDING, self.history, expected_length=length)
+            self._use(Deployment(self.pool.connections, spec))
+        assert self._deployment
+        return self._deployment
+
+    def _use(self, deployment: Deployment | None) -> None:
+        self._deployment, self._futures, self._method_worker = deployment, None, None
+        self._methods.clear()
+
+    def change_seed(self, name: str, *arguments: object) -> int:
+        """New each time, yet the same for set_epoch(3) in a resumed run and on every rank."""
+        call = repr((name, [a for a in arguments if isinstance(a, int | float | str)]))
+        self.changes[call] += 1
+        return derive_seed(call, self.changes[call])
+
+    def change(self, step: object, activity: str) -> None:
+        """Leaves the dataset as it was if the step raises."""
+        options = self.pool.connections.options
+        if self.build_steps.steps:
+            self.deployment()
+        changed = building.extend(
+            self.build_steps, building.pack_object(step, is_step=True), options
+        )
+        deployment = Deployment(
+            self.pool.connections, DeploymentSpec(changed.steps, activity, self.history)
+        )
+        try:
+            deployment.wait_until_started()
+        except BaseException:
+            deployment.close()
+            raise
+        assert deployment.status.description
+        self.build_steps, self.description = changed, deployment.status.description
+        self._use(deployment)
+
+    def _prepare(self, request: object) -> tuple[Deployment, Payload]:
+        self.edited_copies.check_latest()
+        deployment = self.deployment()
+        deployment.wait_until_started()
+        if deployment.status.order_warning and isinstance(
+            request, requests.GetItem | requests.GetItems
+        ):
+            deployment.warn_once("order", deployment.status.order_warning)
+            deployment.check()
+        return deployment, building.pack_object(request).snapshot(self.pool.connections.options)
+
+    def call(self, request: object, what: str) -> Any:
+        return calls.call(*self._prepare(request), what)
+
+    def submit(self, request: object, what: str) -> Future[Any]:
+        deployment, payload = self._prepare(request)
+        self._futures = self._futures or calls.Futures(deployment, retry=True)
+        return self._futures.submit(payload, what)
+
+    def read(self, name: str) -> tuple[bool, Any]:
+        """Whether the attribute is a method, and a copy of it if not."""
+        if name in self._methods:
+            return True, None
+        is_method, value = self.call(requests.GetAttribute(name), f"the read of {name!r}")
+        if is_method:
+            self._methods.add(name)
+        else:
+            self.edited_copies.add(name, value)
+        return is_method, value
+
+    def call_method(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        what = f"the call of {name}()"
+        if name.startswith("set_"):
+            seed = self.change_seed(name, *args, *kwargs.values())
+            self.change(requests.CallMethod(name, args, kwargs, seed), f"in {what}")
+            self.edited_copies.forget(name.removeprefix("set_"))
+            return None
+        deployment, payload = self._prepare(requests.CallMethod(name, args, kwargs, request_seed()))
+        # In a process of its own, dropped if the method changed it, so that replicas stay equal.
+        for _ in range(MAX_CRASHES):
+            worker, self._method_worker = self._method_worker or DedicatedWorker(), None
+            try:
+                outcome = calls.exchange(deployment, payload, what, worker)
+                if isinstance(outcome, Loss):
+                    continue
+                result, changed = unpack(outcome, what)
+                self._method_worker = None if changed else worker
+            finally:
+                if self._method_worker is not worker:
+                    deployment.close_dedicated(worker)
+            if changed:
+                warn_user(
+                    f"{name}() changed {', '.join(changed)} on one copy of the remote dataset, "
+                    f"which was then dropped. To change every copy, use "
+                    f"ds.apply(lambda d: d.{name}(...))."
+                )
+            return result
+        return unpack(outcome, what)
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            if self._deployment:
+                self._deployment.close()
+            self._use(None)
+            self.edited_copies.check_latest()

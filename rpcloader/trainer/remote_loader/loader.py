@@ -1,0 +1,209 @@
+"""RemoteDataLoader: torch's DataLoader, with its workers on other machines."""
+
+import copy
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
+
+from rpcloader.errors import warn_user
+from rpcloader.net.addresses import parse_workers
+from rpcloader.payload import steps
+from rpcloader.payload.allocators import Allocator
+from rpcloader.plugins import hook_frameworks
+from rpcloader.stored_names import PICKLE_VERSION, check_pickle_version
+from rpcloader.trainer.client.pool import WorkerPool, Workers
+from rpcloader.trainer.remote_loader import device_transfer, training_loops
+from rpcloader.trainer.remote_loader.dataset_versions import DatasetVersions
+from rpcloader.trainer.remote_loader.device_transfer import DeviceTransfer
+from rpcloader.trainer.remote_loader.iterator import EmptyEpoch, LoaderIterator
+from rpcloader.trainer.remote_loader.progress import LoaderProgress
+from rpcloader.trainer.remote_loader.stats import LoaderStats, Recorder
+
+Sample = TypeVar("Sample", covariant=True)
+
+
+class RemoteDataLoader(DataLoader[Sample]):
+    """Takes all of DataLoader's arguments, and gives the same batches.
+
+    Args:
+        workers: The nodes, or a WorkerPool. By default those of the RemoteDataset, else
+            $RPCLOADER_WORKERS, else a node on this machine.
+        device: Batches are yielded on it. For CUDA, they are copied one ahead on a side stream.
+        device_transform: Applied to each batch once it is on the device.
+        lookahead: The most batches that the sampler may be drawn ahead of the delivered ones.
+    """
+
+    # Frameworks rebuild a loader from its public attributes, and assign to them afterwards. So
+    # every option is one, and is read when an epoch starts.
+    def __init__(
+        self,
+        dataset: Dataset[Sample],
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Sampler[Any] | Iterable[Any] | None = None,
+        batch_sampler: Sampler[list[Any]] | Iterable[list[Any]] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        workers: Workers = None,
+        device: torch.device | str | int | None = None,
+        device_transform: Callable[[Any], Any] | None = None,
+        lookahead: int | None = None,
+    ) -> None:
+        if prefetch_factor is not None and prefetch_factor < 1:
+            raise ValueError(f"prefetch_factor must be at least 1, or None; got {prefetch_factor}")
+        if lookahead is not None and (not isinstance(lookahead, int) or lookahead < 0):
+            raise ValueError(f"lookahead must be a number of batches, or None; got {lookahead!r}")
+        if workers is not None and not isinstance(workers, WorkerPool):
+            workers = workers if isinstance(workers, str | int) else list(workers)
+            parse_workers(workers)
+        super().__init__(
+            dataset,
+            batch_size,
+            shuffle,
+            sampler,
+            batch_sampler,
+            num_workers
+            or 1,  # torch refuses some options without workers, and we always have some.
+            collate_fn,
+            pin_memory,
+            drop_last,
+            timeout,
+            worker_init_fn,
+            multiprocessing_context,
+            generator,
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+            in_order=in_order,
+        )
+        self.num_workers = num_workers
+        self.prefetch_factor = prefetch_factor
+        self.workers = workers
+        self.device = None if device is None else torch.device(device)
+        self.device_transform = device_transform
+        self.lookahead = lookahead
+        self._progress = LoaderProgress()
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        hook_frameworks()
+        self._versions = DatasetVersions()
+        self._recorder = Recorder()
+        self._iterators: weakref.WeakSet[LoaderIterator] = weakref.WeakSet()
+        self._warned_of_one_stream = False
+
+    def __iter__(self) -> LoaderIterator:  # type: ignore[override]
+        return cast(LoaderIterator, training_loops.iterate(self, self._progress, self._iterate))
+
+    def _iterate(self) -> LoaderIterator:
+        transfer = DeviceTransfer(
+            None if self.device is None else torch.device(self.device), self.device_transform
+        )
+        if self._progress.reopens_finished_epoch(self):
+            on_read = self._progress.read_listener(self, empty=True)
+            return LoaderIterator(
+                EmptyEpoch(), transfer, False, self._recorder, self.__len__, on_read
+            )
+        allocator = None
+        if self.pin_memory or transfer.works_ahead:
+            allocator = device_transfer.pinned_allocator(self.pin_memory, transfer.cuda_index)
+        return self._start_epoch(transfer, allocator, pin=allocator is not None)
+
+    def _start_epoch(
+        self, transfer: DeviceTransfer, allocator: Allocator | None, pin: bool
+    ) -> LoaderIterator:
+        if isinstance(self.dataset, IterableDataset):
+            self._recorder.streams = max(1, self.num_workers)
+            if not self.num_workers and not self._warned_of_one_stream:
+                self._warned_of_one_stream = True
+                warn_user(
+                    "an iterable dataset with num_workers=0 is one stream, on one worker. For "
+                    "more, set num_workers=N on a dataset that shards itself by get_worker_info()."
+                )
+        serve = steps.Serve(
+            self.dataset,
+            self.collate_fn,
+            self.worker_init_fn,
+            batched=self.batch_sampler is not None,
+            batch_size=self.batch_size,
+            drop_last=self.drop_last,
+        )
+        context = self.multiprocessing_context
+        isolated = context is not None and context.get_start_method() != "fork"
+        version = self._versions.current(serve, self.workers, self.num_workers, isolated)
+        epoch = self._progress.start_epoch(self, self.lookahead, version, allocator)
+        on_read = self._progress.read_listener(self)
+        iterator = LoaderIterator(epoch, transfer, pin, self._recorder, self.__len__, on_read)
+        self._iterators.add(iterator)
+        return iterator
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the run stands, counting delivered batches. It loads under `weights_only=True`."""
+        return training_loops.save(self, self._progress)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """The next `iter()` goes on from there. Raises ValueError if the state doesn't fit."""
+        self._progress.load(self, state_dict)
+
+    def stats(self, *, reset: bool = False) -> LoaderStats:
+        """Figures since the first batch, or since the last call with `reset=True`."""
+        stats = LoaderStats(self._recorder)
+        if reset:
+            vars(self._recorder).update(vars(Recorder(streams=self._recorder.streams)))
+        return stats
+
+    def close(self) -> None:
+        """Frees this loader's workers and buffers. A later epoch would start them again."""
+        for iterator in list(self._iterators):
+            iterator.close()
+        self._progress.drop_idle_workers()
+        self._versions.close()
+
+    def __enter__(self) -> "RemoteDataLoader[Sample]":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        live = ("_versions", "_recorder", "_iterators")
+        state = {name: value for name, value in vars(self).items() if name not in live}
+        return state | {"_progress": copy.copy(self._progress), "_pickle_version": PICKLE_VERSION}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if check_pickle_version(vars(self)) == 1:
+            self._progress = vars(self).pop("_timeline")
+        self._start_afresh()
+
+    def check_worker_number_rationality(self) -> None:
+        """torch compares num_workers with this machine's CPUs, which are not the ones in use."""
+
+
+def share_workers(donor: RemoteDataLoader[Any], loader: RemoteDataLoader[Any]) -> None:
+    """For a loader rebuilt from `donor`: one set of workers, and of figures, serves both."""
+    loader._versions, loader._recorder = donor._versions, donor._recorder
+    loader._iterators, loader._progress.idle_workers = (
+        donor._iterators,
+        donor._progress.idle_workers,
+    )
+    loader._warned_of_one_stream = donor._warned_of_one_stream
+
+
+def copy_progress(donor: RemoteDataLoader[Any], loader: RemoteDataLoader[Any]) -> None:
+    """`loader` goes on with the donor's next epoch, or with a state that was loaded into it."""
+    idle_workers, loader._progress = loader._progress.idle_workers, copy.copy(donor._progress)
+    loader._progress.idle_workers = idle_workers

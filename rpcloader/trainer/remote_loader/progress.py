@@ -1,0 +1,172 @@
+"""Where a loader stands in its run: which epoch is under way, and how much of it is delivered."""
+
+import copy
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from rpcloader.payload.allocators import Allocator
+from rpcloader.trainer.epochs import rng_states
+from rpcloader.trainer.epochs.iterable_epoch import IdleWorkers, IterableEpoch, StreamProgress
+from rpcloader.trainer.epochs.map_epoch import MapEpoch
+from rpcloader.trainer.epochs.sampling import EpochIndices, Samplers, plain_snapshot
+from rpcloader.trainer.remote_loader import checkpoint_format, epoch_start
+from rpcloader.trainer.remote_loader.checkpoint_format import Loader, State, samplers_of
+from rpcloader.trainer.remote_loader.dataset_versions import LazyDeployment
+from rpcloader.trainer.remote_loader.epoch_numbers import EpochNumbers
+from rpcloader.trainer.remote_loader.epoch_start import EpochSeeds
+from rpcloader.trainer.remote_loader.resume import PendingResume
+
+
+class LoaderProgress:
+    """Follows the epoch that was started last, and can describe it as a state at any moment.
+
+    It keeps that epoch's position after its iterator is gone, for a `state_dict()` after a `break`.
+    """
+
+    def __init__(self) -> None:
+        self.idle_workers = IdleWorkers()
+        self.resume: PendingResume | None = None
+        self._seeds = EpochSeeds()
+        self._numbers = EpochNumbers()
+        # What the loop gave to set_epoch, from the epoch's first batch until the loop sees its end.
+        self._announced: dict[str, Any] | None = None
+        self._indices: EpochIndices | None = None
+        self._streams: StreamProgress | None = None
+        self._epoch: weakref.ref[MapEpoch | IterableEpoch] | None = None
+        # The state to report for an epoch that has started but not yet been read from.
+        self._at_start: State | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy goes on with the next epoch, or with a state that was loaded."""
+        return LoaderProgress, (), {
+            "_next_epoch": self._seeds.next_epoch,
+            "_base_seed": self._seeds.base_seed,
+            "_loaded": self.resume and self.resume.state,
+            "_generators_run_on": bool(self.resume and self.resume.generators_run_on),
+            "_streams": self._streams,
+        }  # fmt: skip
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._seeds = EpochSeeds(state["_next_epoch"], state["_base_seed"])
+        self._streams = state["_streams"]
+        if state["_loaded"]:
+            self.resume = PendingResume(state["_loaded"], state["_generators_run_on"])
+
+    def reopens_finished_epoch(self, loader: Loader) -> bool:
+        return bool(self.resume and self.resume.reopens_finished_epoch(loader, self._numbers))
+
+    def start_epoch(
+        self,
+        loader: Loader,
+        lookahead: int | None,
+        version: LazyDeployment,
+        allocator: Allocator | None,
+    ) -> MapEpoch | IterableEpoch:
+        samplers, loaded = samplers_of(loader), None
+        if self.resume:
+            self._seeds = EpochSeeds(self.resume.state["epoch"], self.resume.state["base_seed"])
+            self._indices = self._streams = None
+            self.drop_idle_workers()
+            loaded = self.resume.restore(loader, samplers)
+        self._announced = None
+        self._at_start = loaded or self._between_epochs(loader, samplers, self._streams)
+        epoch: MapEpoch | IterableEpoch
+        if isinstance(loader.dataset, IterableDataset):
+            self._streams = epoch_start.start_streams(loader, self._seeds, self._streams, loaded)
+            epoch = IterableEpoch(version.deploy, self._streams, allocator, self.idle_workers)
+        else:
+            saved = loaded["draws"] if loaded else None
+            self._indices = EpochIndices(samplers)
+            if saved is None:
+                epoch_start.start_sampler(loader, self._indices, self._seeds)
+            plan = epoch_start.map_plan(loader, samplers, self._seeds, lookahead)
+            may_start_spent = bool(loaded and loaded["samplers"])
+            epoch = MapEpoch(version.deploy, self._indices, plan, allocator, saved, may_start_spent)
+        self._seeds.next_epoch += 1
+        self._epoch = weakref.ref(epoch)
+        return epoch
+
+    def read_listener(self, loader: Loader, empty: bool = False) -> Callable[[bool], None]:
+        """What the newest iterator calls at its first read and at its end.
+
+        `empty`: it stands for the rest of an epoch that had already ended.
+        """
+        resume, epoch = self.resume, self._epoch
+
+        def on_read(at_end: bool) -> None:
+            if resume and resume is self.resume:
+                if empty:
+                    resume.restore_generators(loader)
+                else:
+                    self.resume = None
+                    resume.note_use()
+            if epoch is self._epoch:
+                self._announced = None if at_end else self._take_numbers(loader)
+
+        return on_read
+
+    def _take_numbers(self, loader: Loader) -> dict[str, Any]:
+        numbers = self._numbers.take(samplers_of(loader), loader.dataset)
+        # A 0 after the first epoch is a default that the loop doesn't set.
+        return {name: n for name, n in numbers.items() if n or self._seeds.next_epoch == 1}
+
+    def drop_idle_workers(self) -> None:
+        self.idle_workers.retire()
+        self.idle_workers = IdleWorkers()
+
+    def load(self, loader: Loader, given: State) -> None:
+        samplers, self.resume = samplers_of(loader), None
+        self._numbers.unwatch(samplers, loader.dataset)
+        if given:
+            fitted = checkpoint_format.fit(given, loader, samplers)
+            self.resume = PendingResume(copy.deepcopy(fitted))
+            samplers.generators.set_states(fitted["generators"])
+            self._numbers.watch(fitted.get("last_step") or {}, samplers, loader.dataset)
+
+    def save(self, loader: Loader, before_last_batch: bool = False) -> State:
+        if self.resume:
+            return copy.deepcopy(self.resume.current_state(loader))
+        epoch, indices, streams = self._epoch and self._epoch(), self._indices, self._streams
+        if isinstance(epoch, IterableEpoch):
+            epoch.look_ahead()
+        if indices and not indices.drawn and not indices.exhausted and self._at_start:
+            return copy.deepcopy(self._at_start)
+        if before_last_batch:
+            indices, streams = indices and indices.before_last(), streams and streams.before_last()
+        saved, seeds = self._between_epochs(loader, samplers_of(loader), streams), self._seeds
+        under_way = {"epoch": seeds.next_epoch - 1, "base_seed": seeds.base_seed, "samplers": None}
+        if streams and not streams.finished:
+            saved["streams"]["under_way"] = True
+            return saved | under_way
+        if indices and not indices.finished:
+            return saved | under_way | {"draws": indices.to_plain()}
+        return saved | {"last_step": copy.copy(self._announced)}
+
+    def _between_epochs(
+        self, loader: Loader, samplers: Samplers, progress: StreamProgress | None
+    ) -> State:
+        rank, world_size = checkpoint_format.rank_of(samplers)
+        names = {"torch", *samplers.generators.own_names}
+        names |= self._indices.used_generators if self._indices else set()
+        streams = progress and {
+            "under_way": False,
+            "turn": progress.turn,
+            "shared_seed": progress.plan.shared_seed,
+            "cursors": [cursor.to_plain() for cursor in progress.cursors],
+        }
+        return {
+            "version": checkpoint_format.VERSION,
+            "rank": rank,
+            "world_size": world_size,
+            "shape": checkpoint_format.shape_of(loader, samplers),
+            "epoch": self._seeds.next_epoch,
+            "base_seed": self._seeds.base_seed if loader.persistent_workers else None,
+            "seeds": samplers.generators.initial_seeds(),
+            "generators": rng_states.only(samplers.generators.states(), names),
+            "samplers": plain_snapshot(samplers.snapshot()) if samplers.stateful else None,
+            "draws": None,
+            "streams": streams,
+        }

@@ -1,0 +1,93 @@
+"""Puts the trainer's generators and samplers back to where a loaded state has them."""
+
+from rpcloader.errors import warn_user
+from rpcloader.trainer.epochs import rng_states
+from rpcloader.trainer.epochs.sampling import EpochIndices, Samplers
+from rpcloader.trainer.remote_loader.checkpoint_format import (
+    Loader,
+    State,
+    is_mid_epoch,
+    samplers_of,
+)
+from rpcloader.trainer.remote_loader.epoch_numbers import EpochNumbers
+
+
+class PendingResume:
+    """A state from `load_state_dict` until its epoch is first read from.
+
+    It lasts that long so that an `iter()` which is never used doesn't lose it.
+    """
+
+    # How often, over all loaders, a loaded state has set the global generator or been read from.
+    # Of the loaders in one checkpoint only the first may set it, or it would be wound back.
+    _global_restores = 0
+
+    def __init__(self, state: State, generators_run_on: bool = False) -> None:
+        self.state = state
+        # Whether the generators have been set from the state already, and have been used since.
+        self.generators_run_on = generators_run_on
+        self._restores_seen = PendingResume._global_restores
+
+    def current_state(self, loader: Loader) -> State:
+        if self.generators_run_on:
+            now, state = samplers_of(loader).generators, self.state
+            state["generators"] = rng_states.only(now.states(), set(state["generators"]))
+            state["seeds"] = now.initial_seeds()
+        return self.state
+
+    def reopens_finished_epoch(self, loader: Loader, numbers: EpochNumbers) -> bool:
+        """Whether the loop has resumed in the epoch at whose last step the state was saved."""
+        state = self.state
+        if state.get("last_step") is None:
+            return False
+        samplers = samplers_of(loader)
+        if numbers.repeat(state["last_step"], samplers, loader.dataset):
+            return True
+        if samplers.generators.rewound(state["seeds"], state["generators"]):
+            warn_user(
+                "the loaded state is from an epoch's last step, and a generator has been given "
+                "that epoch's seed again, so its batches may repeat. Resume the loop at the next "
+                "epoch."
+            )
+        return False
+
+    def announce_epoch(self, loader: Loader) -> None:
+        """Gives the sampler the number of the epoch that the state is from."""
+        if self.state["draws"]:
+            samplers_of(loader).announce_epoch_of(self.state["draws"])
+
+    def restore_generators(self, loader: Loader) -> None:
+        """Now and not at the next epoch's start, as the saved run drew from them in between."""
+        self._set_generators(self.current_state(loader), samplers_of(loader), set())
+        self.note_use()
+        self.state["last_step"], self.generators_run_on = None, True
+
+    def restore(self, loader: Loader, samplers: Samplers) -> State:
+        """For an epoch that is starting. Returns the state."""
+        state, reseeded = self.current_state(loader), set()
+        if not is_mid_epoch(state):
+            # A loop that seeds each epoch has done so since the load, as it did in the saved run.
+            reseeded = samplers.generators.reseeded(state["seeds"])
+        self._set_generators(state, samplers, reseeded)
+        if state.get("abandoned"):
+            EpochIndices(samplers).replay_abandoned(state["abandoned"])
+        if state["samplers"]:
+            wanted = samplers.epoch
+            samplers.load(state["samplers"])
+            if wanted and wanted != samplers.epoch:
+                samplers.epochal.set_epoch(wanted)  # The loop has already announced the new epoch.
+        return state
+
+    @staticmethod
+    def note_use() -> None:
+        PendingResume._global_restores += 1
+
+    def _set_generators(self, state: State, samplers: Samplers, but: set[str]) -> None:
+        names = set(state["generators"]) - but
+        if self.generators_run_on or self._restores_seen == PendingResume._global_restores:
+            self.note_use()
+            self._restores_seen = PendingResume._global_restores
+        else:
+            names &= samplers.generators.own_names
+        samplers.generators.set_states(rng_states.only(state["generators"], names))
+        self.generators_run_on = False

@@ -1,0 +1,203 @@
+"""Where a loader's time goes, and what to do about it."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from rpcloader.trainer.scheduling.records import ReceivedResult
+
+Bottleneck = Literal["trainer", "cpu", "storage", "network", "unknown"]
+
+_TOLERABLE_WAIT_SHARE = 0.1
+_HARDLY_BUSY_SHARE = 0.4
+_MAX_TOLD_GROWTH = 20
+_NEARLY = 0.99
+# Nodes get work in turn, so one that sends nothing for this many batches per worker is away.
+_ABSENT_AFTER_ROUNDS = 2
+
+
+class _Moment(NamedTuple):
+    batches: int
+    elapsed_s: float
+
+
+@dataclass
+class _NodeTotals:
+    """Sums over the batches that one node has delivered."""
+
+    workers: int = 0
+    samples: int = 0
+    fetch_s: float = 0.0
+    collate_s: float = 0.0
+    pack_s: float = 0.0
+    blocked_s: float = 0.0
+    transfer_s: float = 0.0
+    # Other trainers' work meanwhile, given that a node shares its workers evenly.
+    rivals_work_s: float = 0.0
+    # When work on its first batch began, and when its latest was delivered.
+    first: _Moment | None = None
+    last: _Moment = field(default=_Moment(0, 0.0))
+
+    @property
+    def work_s(self) -> float:
+        return self.fetch_s + self.collate_s + self.pack_s
+
+
+class _Stay(NamedTuple):
+    node: _NodeTotals
+    seconds: float
+    has_ended: bool
+
+    def max_workers(self, part_s: float) -> float:
+        return part_s / self.seconds if self.seconds else 0.0
+
+
+@dataclass
+class Recorder:
+    """Rates leave out the wait for the very first batch, and the time between epochs."""
+
+    batches: int = 0
+    samples: int = 0
+    wire_bytes: int = 0
+    decoded_bytes: int = 0
+    retries: int = 0
+    duplicates: int = 0
+    elapsed_s: float = 0.0
+    wait_s: float = 0.0
+    # The most workers that can be of use, if that is fewer than the nodes have.
+    streams: int | None = None
+    nodes: defaultdict[str, _NodeTotals] = field(default_factory=lambda: defaultdict(_NodeTotals))
+
+    def add(self, received: ReceivedResult, elapsed_s: float, wait_s: float) -> None:
+        timing, node = received.timing, self.nodes[received.node]
+        self.batches += 1
+        self.retries += received.retries
+        self.duplicates += received.duplicates
+        self.samples += timing.samples
+        self.wire_bytes += received.wire_bytes
+        self.decoded_bytes += received.decoded_bytes
+        node.workers = received.workers
+        if self.batches > 1:
+            self.elapsed_s += elapsed_s
+        node.last = _Moment(self.batches, self.elapsed_s)
+        if node.first is None:
+            began_s = self.elapsed_s - timing.total_s - received.transfer_s
+            node.first = _Moment(self.batches, max(0.0, began_s))
+        if self.batches == 1:
+            return
+        self.wait_s += wait_s
+        node.samples += timing.samples
+        node.fetch_s += timing.fetch_s
+        node.collate_s += timing.collate_s
+        node.pack_s += timing.pack_s
+        node.blocked_s += timing.blocked_s
+        node.transfer_s += received.transfer_s
+        node.rivals_work_s += timing.total_s * timing.rivals
+
+    def stays(self) -> dict[str, _Stay]:
+        """Each node's time in the pool. It is not idle before it has joined or once it has left."""
+        limit = _ABSENT_AFTER_ROUNDS * sum(node.workers for node in self.nodes.values())
+        stays = {}
+        for name, node in self.nodes.items():
+            joined_s = node.first.elapsed_s if node.first and node.first.batches > limit else 0.0
+            has_left = self.batches - node.last.batches > limit
+            until_s = node.last.elapsed_s if has_left else self.elapsed_s
+            stays[name] = _Stay(node, until_s - joined_s, has_left)
+        return stays
+
+
+class LoaderStats(dict[str, float]):
+    """A flat dict of numbers, ready for a logger. Printed, it is a table and a verdict."""
+
+    def __init__(self, totals: Recorder) -> None:
+        elapsed_s = totals.elapsed_s or math.inf
+        super().__init__(
+            batches=totals.batches,
+            samples=totals.samples,
+            samples_per_s=sum(node.samples for node in totals.nodes.values()) / elapsed_s,
+            wait_share=totals.wait_s / elapsed_s,
+            wire_bytes=totals.wire_bytes,
+            decoded_bytes=totals.decoded_bytes,
+            retries=totals.retries,
+            duplicates=totals.duplicates,
+        )
+        self.nodes = sorted(totals.nodes)
+        for name, stay in sorted(totals.stays().items()):
+            node = stay.node
+            figures = {
+                "workers": node.workers,
+                "samples_per_s": node.samples / elapsed_s,
+                "busy_share": min(1.0, stay.max_workers(node.work_s) / node.workers),
+                "fetch_s": node.fetch_s,
+                "collate_s": node.collate_s + node.pack_s,
+                "transfer_s": node.transfer_s,
+            }
+            self.update({f"node/{name}/{key}": value for key, value in figures.items()})
+        self.bottleneck, self.verdict = _judge(totals)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return dict.__new__, (type(self),), vars(self), None, iter(self.items())
+
+    def __str__(self) -> str:
+        lines = [
+            f"{self['samples_per_s']:,.0f} samples/s, waiting {self['wait_share']:.0%}; "
+            f"{self['wire_bytes'] / 1e6:,.1f} MB received, {self['decoded_bytes'] / 1e6:,.1f} MB "
+            f"decoded; {self['retries']} retries, {self['duplicates']} duplicates"
+        ]
+        width = max(map(len, ["node", *self.nodes]))
+        lines.append(f"{'node':<{width}}  workers  samples/s  busy  fetch s  collate s  transfer s")
+        for name in self.nodes:
+            workers, rate, busy, fetch, collate, transfer = (
+                value for key, value in self.items() if key.startswith(f"node/{name}/")
+            )
+            lines.append(
+                f"{name:<{width}}  {workers:7}  {rate:9,.0f}  {busy:4.0%}  {fetch:7.1f}  "
+                f"{collate:9.1f}  {transfer:10.1f}"
+            )
+        return "\n".join([*lines, self.verdict])
+
+
+def _judge(totals: Recorder) -> tuple[Bottleneck, str]:
+    if not totals.elapsed_s:
+        return "unknown", "Too few batches for a verdict."
+    nodes = totals.nodes.values()
+    wait_share = totals.wait_s / totals.elapsed_s
+    if wait_share < _TOLERABLE_WAIT_SHARE:
+        return "trainer", "Bound by the trainer: more nodes would not help."
+    stays, streams = totals.stays().values(), totals.streams or math.inf
+    capacity_s = sum(stay.seconds * stay.node.workers for stay in stays)
+    work_s = sum(node.work_s for node in nodes)
+    all_work_s = work_s + sum(node.rivals_work_s for node in nodes)
+    workers_share, streams_share = all_work_s / capacity_s, work_s / streams / totals.elapsed_s
+    busy_share = max(workers_share, streams_share)
+    link_share = max(stay.max_workers(stay.node.transfer_s) for stay in stays)
+    if max(busy_share, link_share) < _HARDLY_BUSY_SHARE:
+        return "trainer", (
+            "Bound by the trainer's cost per batch, or by round trips: workers and links are "
+            "mostly idle. Use larger batches, or raise prefetch_factor or lookahead if set."
+        )
+    if link_share > busy_share:
+        rate = totals.wire_bytes * 8 / totals.elapsed_s / 1e9
+        return "network", (
+            f"Bound by the network, at {rate:.2f} Gbit/s: send fewer bytes (uint8 images with "
+            "device_transform), or use a faster link."
+        )
+    if sum(node.blocked_s for node in nodes) > work_s / 2:
+        return "storage", (
+            "Bound by storage: workers mostly wait rather than compute. Use faster or local "
+            "storage, or more --workers than CPUs."
+        )
+    if totals.streams and streams_share >= workers_share * _NEARLY:
+        workers, unit, useful_s = totals.streams, "streams (num_workers)", work_s
+    else:
+        workers = sum(stay.node.workers for stay in stays if not stay.has_ended)
+        unit, useful_s = "workers", all_work_s
+    useful_s /= max(1.0, busy_share)
+    growth = useful_s / max(totals.elapsed_s - totals.wait_s, 1e-9) / workers
+    needed = (
+        f"over {workers * _MAX_TOLD_GROWTH}"
+        if growth > _MAX_TOLD_GROWTH + 1
+        else f"about {max(1, round(workers * (growth - 1)))}"
+    )
+    return "cpu", f"Bound by the nodes' CPUs: {needed} more {unit} would end the wait."

@@ -1,0 +1,6 @@
+"""The trainer's decisions, as pure state machines. The I/O thread owns and runs them.
+
+Deployments and its Rollouts decide which nodes serve a dataset: each node's Replica is built,
+compared with the others and then admitted to the deployment's ReplicaSet. The Scheduler decides
+what those replicas do: it tries each Task of a TaskQueue in Attempts until one gives a result.
+"""

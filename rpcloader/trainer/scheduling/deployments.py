@@ -1,0 +1,99 @@
+"""All deployments on all nodes: which template each is forked from, and when one may be closed."""
+
+from collections import deque
+
+from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec
+from rpcloader.trainer.scheduling.rollout import (
+    Command,
+    ConnectedNode,
+    Phase,
+    Replica,
+    ReplicaAction,
+    ReplicaOrder,
+    Rollout,
+)
+
+_NOT_YET_BUILT = (Phase.WAITING, Phase.OPENING)
+
+
+class Deployments:
+    """Gives every connected node a replica of every open deployment. Events in, `actions` out.
+
+    A deployment whose steps begin with all those of another is forked from that one's template. So
+    it waits until that is built, and that stays open until the fork has been made.
+    """
+
+    def __init__(self) -> None:
+        self.actions: deque[ReplicaAction] = deque()
+        # By the deployment's number, oldest first.
+        self.rollouts: dict[int, Rollout] = {}
+        self._nodes: dict[ConnectedNode, None] = {}
+
+    def open(self, spec: DeploymentSpec) -> None:
+        rollout = self.rollouts[spec.number] = Rollout(spec, self.actions.append)
+        for node in self._nodes:
+            rollout.add(node)
+        self._advance_all()
+
+    def close(self, spec: DeploymentSpec) -> None:
+        if rollout := self.rollouts.get(spec.number):
+            rollout.closing = True
+            self._advance_all()
+
+    def node_joined(self, node: ConnectedNode) -> None:
+        self._nodes[node] = None
+        for rollout in self.rollouts.values():
+            if not rollout.closing:
+                rollout.add(node)
+        self.advance(node)
+
+    def node_left(self, node: ConnectedNode, reason: str) -> None:
+        self._nodes.pop(node, None)
+        for rollout in self.rollouts.values():
+            rollout.remove(node, reason)
+        self._forget_closed()
+
+    def advance(self, node: ConnectedNode) -> None:
+        """Opens and closes what it can there. Call it after one of the node's replicas changed."""
+        here = [(r, r.replicas[node]) for r in self.rollouts.values() if node in r.replicas]
+        for index, (rollout, replica) in enumerate(here):
+            if replica.phase is Phase.WAITING and not rollout.closing:
+                parent = _nearest_ancestor(rollout.spec, here[:index])
+                replica.parent = parent.spec if parent else None
+                if parent is None or parent.phase not in _NOT_YET_BUILT:
+                    rollout.open(replica)
+        needed = {
+            replica.parent
+            for rollout, replica in here
+            if replica.phase in _NOT_YET_BUILT and not rollout.closing
+        }
+        for rollout, replica in here:
+            if rollout.closing and rollout.spec not in needed:
+                rollout.remove(node, "it was closed")
+                self.actions.append(ReplicaOrder(Command.CLOSE, replica))
+        self._forget_closed()
+
+    def _advance_all(self) -> None:
+        for node in self._nodes:
+            self.advance(node)
+        self._forget_closed()
+
+    def _forget_closed(self) -> None:
+        for number, rollout in list(self.rollouts.items()):
+            if rollout.closing and not rollout.replicas:
+                del self.rollouts[number]
+
+
+def _nearest_ancestor(
+    spec: DeploymentSpec, earlier: list[tuple[Rollout, Replica]]
+) -> Replica | None:
+    """The replica whose template has most of this deployment's steps applied already."""
+    ancestors = [
+        replica
+        for rollout, replica in earlier
+        if replica.phase is not Phase.LEFT_OUT
+        and not (rollout.closing and replica.phase is Phase.WAITING)
+        and not (spec.isolated or replica.spec.isolated)
+        and spec.steps[: len(replica.spec.steps)] == replica.spec.steps
+    ]
+    return max(ancestors, key=lambda replica: len(replica.spec.steps), default=None)

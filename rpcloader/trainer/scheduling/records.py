@@ -1,0 +1,197 @@
+"""What the scheduler keeps track of, and the actions that it asks for.
+
+The caller's thread makes TaskQueues, Tasks and DedicatedWorkers and hands them to the I/O thread,
+which owns them from then on. The caller reads only what it gave them, and `Task.outcome`.
+"""
+
+import enum
+import itertools
+from collections import OrderedDict, deque
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from rpcloader.net.messages import Failure, StreamReport, Timing
+from rpcloader.payload.tensors import Storage
+
+_numbers = itertools.count(1)
+
+
+def next_number() -> int:
+    return next(_numbers)
+
+
+class Loss(NamedTuple):
+    """Why a task has no result."""
+
+    node: str
+    reason: str
+    # How many workers died of it. 0: its node or process was lost for another reason.
+    crashes: int = 0
+
+
+@dataclass(slots=True)
+class ReceivedResult:
+    """A result as it came from a node, not yet unpickled. The caller owns it once it is set."""
+
+    node: str
+    executable: str
+    workers: int
+    timing: Timing
+    stream_report: StreamReport | None
+    failure: Failure | None = None
+    head: bytes | bytearray = b""
+    buffers: list[Storage] = field(default_factory=list)
+    wire_bytes: int = 0
+    decoded_bytes: int = 0
+    transfer_s: float = 0.0
+    # How often its task was sent again: after a fault, and beside an attempt that was late.
+    retries: int = 0
+    duplicates: int = 0
+
+
+@dataclass(eq=False)
+class ReplicaSet:
+    """The replicas that serve one deployment, and how quick they have been."""
+
+    number: int = field(default_factory=next_number)
+    # Attempts in flight per worker. None lets the scheduler choose.
+    prefetch_factor: int | None = None
+    serving: dict["ReplicaLoad", None] = field(default_factory=dict)
+    # Those with a worker that has nothing to do, and those that can take an attempt at all.
+    idle: "OrderedDict[ReplicaLoad, None]" = field(default_factory=OrderedDict)
+    with_capacity: "OrderedDict[ReplicaLoad, None]" = field(default_factory=OrderedDict)
+    # Sums over `serving`.
+    workers: int = 0
+    depth: int = 0
+    # How far a queue's window has grown, to keep fast nodes busy behind a slow one.
+    extra_window: int = 0
+    # From sending an attempt to hearing that it is ready: a running mean, and its deviation.
+    turnaround_s: float | None = None
+    turnaround_spread_s: float = 0.0
+
+
+@dataclass(eq=False)
+class ReplicaLoad:
+    """The work on one replica. A replica that is built again gets a new one."""
+
+    replica_set: ReplicaSet
+    node: Hashable
+    workers: int
+    lost: Loss | None = None
+    # The most attempts that it may be computing, those in the node's queue included.
+    depth: int = 0
+    # A running mean of a worker's time for one attempt.
+    task_s: float | None = None
+    computing: int = 0
+    transferring: int = 0
+    dedicated_workers: int = 0
+    has_served: bool = False
+
+
+@dataclass(eq=False)
+class DedicatedWorker:
+    """A worker with state of its own, such as a stream's. Its tasks run there in order, or fail."""
+
+    # The name of the node that it must run on. None: the least loaded.
+    node: str | None = None
+    number: int = field(default_factory=next_number)
+    replica: ReplicaLoad | None = None
+    lost: Loss | None = None
+
+
+@dataclass(eq=False)
+class TaskQueue:
+    """Tasks with one consumer, such as an epoch's batches. The lowest position is due next."""
+
+    replica_set: ReplicaSet
+    deliver: Callable[["Task"], None]
+    ordered: bool = True
+    # Whether a task may run again: after a fault, and beside an attempt that is late.
+    retry: bool = True
+    hedge: bool = False
+    # Where its tensors land. The scheduler doesn't look at it.
+    allocator: Any = None
+    # Heaps of (position, number, item). Entries that no longer apply are skipped, not removed.
+    untaken: list[tuple[int, int, "Task"]] = field(default_factory=list)
+    unsent: list[tuple[int, int, "Task"]] = field(default_factory=list)
+    unpulled: list[tuple[int, int, "Attempt"]] = field(default_factory=list)
+    unsent_dedicated: deque["Task"] = field(default_factory=deque)
+    # Tasks sent at least once and not yet taken.
+    active: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Task:
+    """A request whose result is wanted once, however many attempts that takes."""
+
+    queue: TaskQueue
+    position: int
+    request: Any
+    worker: DedicatedWorker | None = None
+    # False lets it run although all of the node's workers are busy.
+    needs_slot: bool = True
+    # Asked before it is first sent. False cancels it.
+    may_start: Callable[[], bool] | None = None
+    number: int = field(default_factory=next_number)
+    attempts: list["Attempt"] = field(default_factory=list)
+    # It has been sent; it has an outcome or needs none; the consumer is finished with it.
+    started: bool = False
+    done: bool = False
+    taken: bool = False
+    crashes: int = 0
+    retries: int = 0
+    duplicates: int = 0
+    held_bytes: int = 0
+    # Set once by the I/O thread, for the consumer: a ReceivedResult, a Loss or an exception.
+    outcome: Any = None
+
+
+class Stage(enum.Enum):
+    COMPUTING = enum.auto()
+    READY = enum.auto()
+    TRANSFERRING = enum.auto()
+
+
+@dataclass(eq=False, slots=True)
+class Attempt:
+    """One try at a task, on one replica."""
+
+    task: Task
+    replica: ReplicaLoad
+    sent_at: float
+    # The consumer is waiting for it, so it may exceed the node's memory budget.
+    urgent: bool
+    number: int = field(default_factory=next_number)
+    stage: Stage = Stage.COMPUTING
+    may_inline: bool = False
+    # Its result is no longer wanted, but its node has yet to answer.
+    dropped: bool = False
+    size: int = 0
+    held_bytes: int = 0
+    # The node's report, kept for the I/O thread until the result is pulled.
+    report: Any = None
+
+
+class Verb(enum.Enum):
+    SEND = enum.auto()
+    PRIORITIZE = enum.auto()
+    PULL = enum.auto()
+    RELEASE = enum.auto()
+
+
+class Order(NamedTuple):
+    """Something to tell an attempt's node."""
+
+    verb: Verb
+    attempt: Attempt
+
+
+class GiveUp(NamedTuple):
+    """Something to tell a task's consumer."""
+
+    task: Task
+    loss: Loss
+
+
+Action = Order | GiveUp

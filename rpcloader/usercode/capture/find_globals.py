@@ -1,0 +1,257 @@
+"""Finds the global variables and class attributes that the user's code can read on a node.
+
+It follows names: from the functions and classes in a pickle to the globals that they load, to the
+attributes that they take from the user's modules, and on into the code that those values hold.
+"""
+
+import builtins
+import enum
+import io
+import socket
+import sys
+import types
+from collections.abc import Collection, Container, Iterator
+from typing import Any
+
+from rpcloader.errors import warn_user
+from rpcloader.payload.object_graph import enclosed
+from rpcloader.payload.pickling import Payload, ReferencedCode, TooLarge, token_of
+from rpcloader.payload.variable_paths import (
+    DEFAULTS,
+    MISSING,
+    SCRIPT_NAMES,
+    NoValue,
+    Variable,
+    VariablePath,
+    innermost,
+    is_code,
+    is_special,
+    layers_of,
+    module_of,
+    wrapped_in,
+)
+from rpcloader.usercode.capture import static_analysis, user_modules
+from rpcloader.usercode.capture.change_tracking import (
+    SentGlobals,
+    ValueFingerprint,
+    holder_of,
+    value_at,
+)
+from rpcloader.usercode.capture.pickle_by_reference import variable_pickler
+
+_RESOURCE_MODULES = ("_thread", "threading", "queue", "concurrent", "multiprocessing.synchronize")
+
+
+class GlobalsFinder:
+    """Gathers what a node lacks, given what it has been `sent`.
+
+    With `watch`, that takes in changes to variables. Without, each is sent once.
+    """
+
+    def __init__(
+        self, sent: SentGlobals, shipped: Container[str], limit_bytes: float, watch: bool
+    ) -> None:
+        self._fingerprints = dict(sent.fingerprints)
+        self._holders, self._attributes = set(sent.holders), set(sent.attributes)
+        # What the values hold that travels by value.
+        self.by_value: list[types.FunctionType | type] = []
+        self._shipped, self._limit_bytes, self._watch = shipped, limit_bytes, watch
+        self._by_id: dict[tuple[int, bool, bool], Variable] = {}
+        self._seen: set[int] = set()
+        self._pending: list[Any] = []
+
+    @property
+    def sent(self) -> SentGlobals:
+        return SentGlobals(
+            self._fingerprints, frozenset(self._holders), frozenset(self._attributes)
+        )
+
+    @property
+    def variables(self) -> list[Variable]:
+        return list(self._by_id.values())
+
+    def follow(self, referenced: ReferencedCode) -> None:
+        for where in self.sent.changed() if self._watch else ():
+            self._update(where, self._fingerprints[where])
+        self._note(referenced)
+        while True:
+            while self._pending:
+                self._visit(self._pending.pop())
+            unsent = self.sent.unsent()
+            if not unsent:
+                return
+            for where in unsent:
+                self._reach(where)
+
+    def _note(self, referenced: ReferencedCode) -> None:
+        """Code that travels by value brings its own variables. They can be watched for changes."""
+        self._pending += referenced.by_name
+        for function in referenced.functions_by_value:
+            self._note_names(function)
+        for code in referenced.by_value if self._watch else ():
+            if isinstance(code, enum.EnumMeta):
+                continue
+            if isinstance(code, type):
+                self._holders.add(VariablePath("class", token_of(code), ""))
+            for where in _places_by_value(code):
+                if where not in self._fingerprints:
+                    value = value_at(where)
+                    self._fingerprints[where] = (
+                        ValueFingerprint.by_identity if is_code(value) else ValueFingerprint.of
+                    )(value)
+
+    def _visit(self, code: Any) -> None:
+        if id(code) in self._seen:
+            return
+        self._seen.add(id(code))
+        self._pending += wrapped_in(code)
+        if isinstance(code, types.ModuleType):
+            if code.__name__ in self._shipped and sys.modules.get(code.__name__) is code:
+                self._holders.add(VariablePath("module", code.__name__, ""))
+        elif isinstance(code, type):
+            self._pending += code.__bases__
+            if code.__module__ in self._shipped:
+                self._visit_class(code)
+        elif isinstance(code, types.FunctionType):
+            # A decorator keeps the user's function in its closure.
+            self._pending += (value for _, value in enclosed(code) if is_code(value))
+            if (module := module_of(code)) and module in self._shipped:
+                self._visit_function(code, module)
+
+    def _visit_class(self, kind: type) -> None:
+        self._pending += filter(is_code, vars(kind).values())
+        home = VariablePath("module", kind.__module__, kind.__qualname__)
+        if value_at(home) is kind and not isinstance(kind, enum.EnumMeta):
+            self._holders.add(home)
+            for name in _attributes_of(kind):
+                self._reach(home.inside(name))
+
+    def _visit_function(self, function: types.FunctionType, module: str) -> None:
+        user_modules.check_unedited(module, function)
+        for name in sorted(self._note_names(function)):
+            if not is_special(name) and (
+                name in function.__globals__ or name not in vars(builtins)
+            ):
+                self._reach(VariablePath("module", module, name))
+        for name in DEFAULTS:
+            where = VariablePath("module", module, function.__qualname__).inside(name)
+            if getattr(function, name) and holder_of(where) is function:
+                self._reach(where)
+
+    def _note_names(self, function: types.FunctionType) -> frozenset[str]:
+        used, attributes, _ = static_analysis.names_in(function.__code__)
+        self._attributes |= {name for name in attributes if not is_special(name)}
+        imported = (sys.modules.get(name) for name in static_analysis.imports_of(function))
+        self._pending += filter(None, imported)
+        return used
+
+    def _reach(self, where: VariablePath) -> None:
+        if where not in self._fingerprints:
+            self._update(where, None)
+
+    def _update(self, where: VariablePath, last: ValueFingerprint | None) -> None:
+        value = value_at(where)
+        if is_code(value):
+            self._pending.append(value)
+        if value is MISSING:
+            self._fingerprints[where] = ValueFingerprint.by_identity(value)
+            # A script's variable is also missing when another script has unpickled its handle.
+            if last and where.kind != "globals" and holder_of(where) is not None:
+                self._send(where, MISSING)
+        elif self._comes_with_the_import(where, value):
+            self._fingerprints[where] = ValueFingerprint.by_identity(value)
+            if last:
+                self._send(where, NoValue.AS_IMPORTED)
+        else:
+            payload = self._send(where, value, in_place=last is not None and last.is_of(value))
+            self._fingerprints[where] = ValueFingerprint.of(value, payload)
+
+    def _comes_with_the_import(self, where: VariablePath, value: object) -> bool:
+        if not is_code(value):
+            return self._is_a_librarys(where.owner, value)
+        inner = innermost(value)
+        if isinstance(inner, types.ModuleType):
+            return type(inner) is not types.ModuleType or inner.__name__ == where.name
+        if not isinstance(inner, types.FunctionType | type):
+            return True  # A slot, or some other descriptor.
+        if where.kind != "module" or any(map(_is_the_scripts, layers_of(value))):
+            return False
+        if "." in where.path:
+            return inner.__qualname__ == where.path or is_special(where.name)
+        is_defined_here = (inner.__module__, inner.__qualname__) == (where.owner, where.path)
+        return is_defined_here or self._is_a_librarys(where.owner, value, where.name)
+
+    def _is_a_librarys(self, module: str, value: object, named: str | None = None) -> bool:
+        """Imported from an installed package, as os.environ may be. A copy would not do."""
+        return not isinstance(value, int | float | str | tuple | None) and any(
+            origin not in self._shipped
+            and named in (None, name)
+            and getattr(sys.modules.get(origin), "__dict__", {}).get(name) is value
+            for origin, name in user_modules.imported_names(module)
+        )
+
+    def _send(self, where: VariablePath, value: object, in_place: bool = False) -> Payload | None:
+        """Returns its payload if it was packed just now."""
+        machine_specific = where.kind == "module" and user_modules.machine_specific(
+            where.owner, where.path
+        )
+        key, code_before = (id(value), machine_specific, in_place), len(self.by_value)
+        if variable := self._by_id.get(key):
+            variable.places.append(where)
+            return None
+        if payload := self._pack(where, value):
+            buffers = [buffer.data for buffer in payload.buffers]
+            holds_code = len(self.by_value) > code_before
+            self._by_id[key] = Variable(
+                [where], payload.head, buffers, machine_specific, in_place, holds_code
+            )
+        return payload
+
+    def _pack(self, where: VariablePath, value: object) -> Payload | None:
+        pickler = variable_pickler(self._limit_bytes)
+        try:
+            payload = pickler.pack(value)
+        except Exception as error:
+            reason = "it is above max_message_bytes" if isinstance(error, TooLarge) else repr(error)
+            if isinstance(error, TooLarge) or not _is_a_resource(value):
+                warn_user(
+                    f"{where} can't be sent ({reason}), so changes made to it here don't reach the "
+                    "nodes. Keep settings apart from it, or pass them to the dataset."
+                )
+            return None
+        self._limit_bytes -= payload.size
+        self.by_value += pickler.referenced.by_value
+        self._note(pickler.referenced)
+        return payload
+
+
+def _is_a_resource(value: object) -> bool:
+    """A lock, a file or the like, which holds no settings. The node's import makes its own."""
+    kind = type(value)
+    return (
+        issubclass(kind, io.IOBase | socket.socket)
+        or f"{kind.__module__}.".startswith(tuple(f"{name}." for name in _RESOURCE_MODULES))
+        or not (kind.__dictoffset__ or hasattr(kind, "__slots__") or issubclass(kind, Collection))
+    )
+
+
+def _is_the_scripts(code: object) -> bool:
+    """If so, the script has patched it into a module."""
+    if isinstance(code, types.FunctionType):
+        return module_of(code) in SCRIPT_NAMES
+    return isinstance(code, type) and code.__module__ in SCRIPT_NAMES
+
+
+def _attributes_of(kind: type) -> Iterator[str]:
+    for name, value in list(vars(kind).items()):
+        if not is_special(name) or isinstance(value, types.FunctionType):
+            yield name
+
+
+def _places_by_value(code: types.FunctionType | type) -> Iterator[VariablePath]:
+    if isinstance(code, type):
+        yield from (VariablePath("class", token_of(code), name) for name in _attributes_of(code))
+    elif module := module_of(code):
+        for name in sorted(static_analysis.names_in(code.__code__)[0] & code.__globals__.keys()):
+            if not is_special(name):
+                yield VariablePath("globals", module, name)

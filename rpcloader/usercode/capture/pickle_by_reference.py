@@ -1,0 +1,80 @@
+"""Pickles what belongs to one of the user's modules as a part of the node's import of it."""
+
+import pickle
+import sys
+import types
+from typing import Any
+
+from rpcloader.payload.object_graph import enclosed
+from rpcloader.payload.pickling import RequestPickler
+from rpcloader.payload.reducers import function_in, restore_function, sentinel_in
+from rpcloader.payload.requests import unchanged
+from rpcloader.payload.tensors import Reduction
+from rpcloader.payload.variable_paths import SCRIPT_NAMES, module_of
+from rpcloader.usercode.capture import user_modules
+
+_FUNCTION_STATE = ("__name__", "__qualname__", "__defaults__", "__kwdefaults__", "__dict__")
+
+
+class NotAVariable:
+    """Can go to the nodes as part of a dataset, but not as part of a global variable."""
+
+
+class Sentinels:
+    """A copy of `PAD = object()` would fail every `is PAD`."""
+
+    def __init__(self) -> None:
+        self._names: dict[int, tuple[str, str]] | None = None
+
+    def reduce(self, part: object) -> Reduction | None:
+        if type(part) is not object:
+            return None
+        if self._names is None:
+            self._names = {
+                id(value): (module, name)
+                for module in reversed(user_modules.loaded_modules())
+                for name, value in list(vars(sys.modules[module]).items())
+                if type(value) is object
+            }
+        found = self._names.get(id(part))
+        return found and (sentinel_in, found)
+
+
+def variable_pickler(limit_bytes: float) -> RequestPickler:
+    sentinels = Sentinels()
+
+    def reduce(part: Any) -> Reduction | None:
+        if isinstance(part, NotAVariable):
+            raise pickle.PicklingError(f"it holds a {type(part).__name__}")
+        return (
+            _reduce_function(part) if type(part) is types.FunctionType else sentinels.reduce(part)
+        )
+
+    return RequestPickler(reduce, share_globals=True, limit_bytes=limit_bytes)
+
+
+def _reduce_function(function: types.FunctionType) -> Reduction | None:
+    module = module_of(function)
+    if module in SCRIPT_NAMES and function.__module__ != module:
+        # functools.wraps has given it the name of what it replaces, and pickle would send that.
+        twin = types.FunctionType(
+            function.__code__,
+            function.__globals__,
+            None,
+            function.__defaults__,
+            function.__closure__,
+        )
+        twin.__kwdefaults__ = function.__kwdefaults__
+        return unchanged, (twin,)
+    if module is None or not user_modules.has_source(module) or _goes_by_name(function):
+        return None
+    # cloudpickle would give it a copy of its module's globals.
+    state = {name: getattr(function, name) for name in _FUNCTION_STATE}, dict(enclosed(function))
+    return function_in, (module, function.__code__), state, None, None, restore_function
+
+
+def _goes_by_name(function: types.FunctionType) -> bool:
+    found: object = sys.modules.get(function.__module__)
+    for name in function.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is function

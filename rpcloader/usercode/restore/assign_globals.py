@@ -1,0 +1,161 @@
+"""Gives the user's global variables and class attributes the values that they have in the trainer.
+
+A value is assigned only if it differs from the last one received, or at first from what the import
+gave. So what a constructor has done to a variable here lasts until the trainer changes it.
+"""
+
+import functools
+import sys
+import types
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from rpcloader.errors import RpcLoaderWarning
+from rpcloader.payload.checksums import digest_if_possible
+from rpcloader.payload.pickling import classes_by_token, unpack_request
+from rpcloader.payload.variable_paths import (
+    MISSING,
+    NoValue,
+    Variable,
+    VariablePath,
+    data_in,
+    innermost,
+    layers_of,
+    namespaces,
+)
+from rpcloader.usercode.restore.update_in_place import overwrite
+
+# Larger values are assigned without being compared. The first limit is for those that come with a
+# step's functions.
+_MAX_COMPARED_BYTES = 1 << 20
+_MAX_COMPARED_VARIABLE_BYTES = 1 << 30
+
+_received: dict[VariablePath, int | None] = {}
+_imported: dict[VariablePath, object] = {}
+# Each waits for its module, which the dataset may never need.
+_pending: dict[VariablePath, tuple[Callable[[], object], bool, bool]] = {}
+
+
+def receive(variables: list[Variable]) -> None:
+    for places, head, buffers, machine_specific, in_place, holds_code in variables:
+        unpack = functools.partial(unpack_request, head, [bytearray(b.data) for b in buffers])
+        once = functools.cache(functools.partial(unpack_step, unpack) if holds_code else unpack)
+        _pending.update(dict.fromkeys(places, (once, machine_specific, in_place)))
+    assign_pending()
+
+
+def assign_pending() -> None:
+    """Not to be called in the middle of an import: a value may name any of the user's classes."""
+    for where in sorted(_pending):  # A class before its attributes.
+        if where in _pending and (holder := _holder(where)) is not None:
+            _assign(where, holder, *_pending.pop(where))
+
+
+def forget_module(name: str) -> None:
+    for table in (_received, _imported, _pending):
+        for where in [where for where in table if where[:2] == ("module", name)]:
+            del table[where]
+
+
+def _holder(where: VariablePath) -> object:
+    roots = {"module": sys.modules, "globals": namespaces, "class": classes_by_token()}
+    return where.holder_in(roots[where.kind].get(where.owner))
+
+
+def _assign(
+    where: VariablePath,
+    holder: object,
+    unpack: Callable[[], object],
+    machine_specific: bool,
+    in_place: bool,
+) -> None:
+    try:
+        value = unpack()
+    except Exception as error:
+        _warn(f"the trainer's value of {where} can't be unpickled on a node ({error!r})")
+        return
+    present = where.value_in(holder)
+    if isinstance(value, NoValue):
+        _received.pop(where, None)
+        _set(where, holder, value if value is MISSING else _imported.get(where, present))
+        return
+    if where not in _received:
+        if _is_the_same_definition(present, value):
+            return
+        _received[where] = None if present is MISSING else _digest(present)
+    if not _is_news(where, _digest(value)) or value is present:
+        return
+    if machine_specific:
+        _warn(f"{where} comes from the environment or the files, and differs on a node")
+    elif not (in_place and overwrite(present, value)):
+        _set(where, holder, value)
+
+
+def _set(where: VariablePath, holder: object, value: object) -> None:
+    present = where.value_in(holder)
+    if value is not present:
+        _imported.setdefault(where, present)
+        if value is MISSING:
+            delattr(holder, where.name)
+        else:
+            setattr(holder, where.name, value)
+
+
+def _is_the_same_definition(present: object, value: object) -> bool:
+    """For code that has no name to be imported by, and so has come as a copy."""
+    if present is value:
+        return True
+    if isinstance(present, type) and isinstance(value, type):
+        return value in classes_by_token().values() and repr(present) == repr(value)
+    mine, theirs = innermost(present), innermost(value)
+    return (
+        isinstance(mine, types.FunctionType)
+        and isinstance(theirs, types.FunctionType)
+        and (mine.__code__, mine.__closure__) == (theirs.__code__, None)
+        and not (mine.__defaults__ or mine.__kwdefaults__)
+        and len(layers_of(present)) == len(layers_of(value))
+    )
+
+
+def _warn(finding: str) -> None:
+    warnings.warn(
+        f"{finding}. The node's own value is used. To choose, pass the value as an argument, or "
+        "compute it inside the function that needs it.",
+        RpcLoaderWarning,
+        stacklevel=1,
+    )
+
+
+def _digest(value: object) -> int | None:
+    # Always with a limit, which keeps the form of the pickle the same as in unpack_step.
+    return digest_if_possible(value, _MAX_COMPARED_VARIABLE_BYTES)
+
+
+def _is_news(where: VariablePath, digest: int | None) -> bool:
+    last, _received[where] = _received.get(where), digest
+    return digest is None or digest != last
+
+
+def unpack_step(unpack: Callable[[], Any]) -> Any:
+    """Code that travels by value brings its variables again with every step that mentions it."""
+    before = {where: value for where, _, value in _of_code_by_value()}
+    step = unpack()
+    arrived = [
+        (where, holder, digest_if_possible(value, _MAX_COMPARED_BYTES))
+        for where, holder, value in _of_code_by_value()
+        if before.get(where, MISSING) is not value
+    ]
+    for where, holder, digest in arrived:
+        if not _is_news(where, digest) and where in before:
+            setattr(holder, where.name, before[where])
+    return step
+
+
+def _of_code_by_value() -> Iterator[tuple[VariablePath, object, object]]:
+    for module, namespace in list(namespaces.items()):
+        for name, value in data_in(namespace):
+            yield VariablePath("globals", module, name), namespace, value
+    for token, kind in list(classes_by_token().items()):
+        for name, value in data_in(kind):
+            yield VariablePath("class", token, name), kind, value

@@ -1,0 +1,59 @@
+"""Makes a process on a node look like the trainer's, as far as the user's code can tell."""
+
+import os
+import sys
+import warnings
+
+import torch
+import torch.distributed as dist
+
+from rpcloader.errors import RpcLoaderWarning
+from rpcloader.payload.steps import Environment, ProcessSettings
+from rpcloader.usercode.restore import assign_globals, importer
+
+_entered: ProcessSettings | None = None
+
+
+def enter(environment: Environment) -> None:
+    global _entered
+    if environment.settings != _entered:  # Or it would undo what the user's code has set here.
+        _entered = environment.settings
+        _adopt(_entered)
+    importer.add_sources(environment.modules)
+    assign_globals.receive(environment.variables)
+
+
+def _adopt(settings: ProcessSettings) -> None:
+    for name, value in settings.environ.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+    folder = settings.folder
+    if folder and os.path.isdir(folder) and os.access(folder, os.X_OK):
+        os.chdir(folder)
+    sys.argv[:] = settings.argv
+    torch.set_default_dtype(settings.default_dtype)
+    if dist.is_available():
+        dist.group.WORLD = _group_of_one(*settings.group) if settings.group else None
+
+
+def _group_of_one(rank: int, world_size: int) -> "dist.ProcessGroup":
+    """Datasets that find torch.distributed not set up take themselves for rank 0 of 1."""
+
+    class Detached(dist.ProcessGroup):
+        def barrier(self, *_: object, **__: object) -> object:  # type: ignore[override]
+            warnings.warn(
+                "torch.distributed.barrier() does not wait on a data node. Prepare the files "
+                "before making the RemoteDataset.",
+                RpcLoaderWarning,
+                stacklevel=1,
+            )
+            done: torch.futures.Future[None] = torch.futures.Future()
+            done.set_result(None)
+            return done  # Waited on by older versions of torch, and with async_op=True.
+
+        def __repr__(self) -> str:  # Shown in torch's error for any other collective.
+            return "<of a data node, which knows the trainer's rank but can join no collective>"
+
+    return Detached(rank, world_size)  # type: ignore[call-arg]

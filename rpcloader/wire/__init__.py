@@ -1,1 +1,0 @@
-"""What the trainer and the nodes share. Imports neither side."""

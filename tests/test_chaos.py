@@ -1,0 +1,155 @@
+"""Seeded faults of every kind against one long stream, which must not change."""
+
+import contextlib
+import gc
+import os
+import random
+import signal
+import zlib
+from collections import Counter
+from itertools import chain, islice, repeat
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from rpcloader import RemoteDataLoader, RemoteDataset, WorkerPool
+from tests.nodes import is_running, wait_until
+from tests.relay import Relay
+from tests.toys import BULKY, Augmented
+
+BATCHES_PER_FAULT = 40
+MIB = 1 << 20
+
+
+class Victim:
+    """A node behind a relay, and the things that can happen to it."""
+
+    def __init__(self, start_node):
+        self._start_node = start_node
+        self.launcher = start_node()
+        self.relay = Relay(self.launcher)
+
+    def kill_a_process(self, chance):
+        processes = sorted(self.launcher.descendants(), key=lambda process: process.pid)[1:]
+        if processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                chance.choice(processes).kill()
+
+    def freeze_a_process(self, chance):
+        processes = sorted(self.launcher.descendants(), key=lambda process: process.pid)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            processes[-1].suspend()
+            return lambda: is_running(processes[-1]) and processes[-1].kill()
+
+    def cut_now(self, _):
+        self.relay.cut()
+
+    def cut_in_a_transfer(self, chance):
+        self.relay.trip_after = chance.randrange(4 * BULKY * 8)
+
+    def freeze(self, _):
+        self.launcher.signal(signal.SIGSTOP)
+        return lambda: self.launcher.signal(signal.SIGCONT)
+
+    def black_hole(self, _):
+        self.relay.swallow()
+        return self.relay.restore
+
+    def restart(self, chance):
+        self.launcher.signal(chance.choice([signal.SIGKILL, signal.SIGTERM]))
+        return self._start_again
+
+    def _start_again(self):
+        old = self.launcher
+        old.process.wait()
+        self.launcher = self._start_node(f"--data-port={old.data_port}", port=old.port).warm()
+
+
+WEIGHTS = {
+    Victim.kill_a_process: 8,
+    Victim.freeze_a_process: 2,
+    Victim.cut_now: 2,
+    Victim.cut_in_a_transfer: 3,
+    Victim.freeze: 2,
+    Victim.black_hole: 2,
+    Victim.restart: 1,
+}
+
+
+def checksums(workers):
+    generator = torch.Generator().manual_seed(0)
+    dataset = RemoteDataset(workers, Augmented, 500, BULKY)
+    loader = RemoteDataLoader(dataset, 2, shuffle=True, generator=generator)
+    for batch in chain.from_iterable(repeat(loader)):
+        yield [zlib.crc32(tensor.numpy()) for tensor in batch]
+
+
+def descriptors(process):
+    """Counted by whether they hold a batch. A node has those for as long as it is far ahead."""
+    holds_batch = Counter()
+    for link in Path(f"/proc/{process.pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # Closed since it was listed.
+            holds_batch[os.readlink(link).startswith("/memfd:")] += 1
+    return holds_batch
+
+
+def footprint(process):
+    gc.collect()
+    children = process.children(recursive=True)
+    return process.memory_info().rss, descriptors(process)[False], len(children)
+
+
+def batch_files(launcher):
+    """Counted while the trainer is still connected, since its leaving would hide a leak."""
+    assert wait_until(lambda: launcher.status().trainers)
+    return descriptors(psutil.Process(launcher.pid))[True]
+
+
+def run_chaos(start_node, steady, faults):
+    """Returns the footprints of the trainer and a node, every tenth of the way."""
+    chance, victims = random.Random(0), [Victim(start_node) for _ in range(2)]
+    expected = list(islice(checksums(steady), len(faults) * BATCHES_PER_FAULT))
+    addresses, footprints = [victim.relay.address for victim in victims], []
+    node = psutil.Process(victims[0].launcher.pid)
+    with victims[0].relay, victims[1].relay, WorkerPool(addresses, node_timeout=1) as pool:
+        stream = checksums(pool)
+        for number, fault in enumerate(faults):
+            wanted = expected[number * BATCHES_PER_FAULT :][:BATCHES_PER_FAULT]
+            assert list(islice(stream, 10)) == wanted[:10]
+            # The first node is never restarted, so that a leak in it would add up.
+            mend = fault(victims[1] if fault is Victim.restart else chance.choice(victims), chance)
+            assert list(islice(stream, BATCHES_PER_FAULT - 10)) == wanted[10:], fault.__name__
+            if mend:
+                mend()
+            if number % (len(faults) // 10 or 1) == 0:
+                footprints.append((*footprint(psutil.Process()), *footprint(node)))
+        # Most faults end the session, and so free what it has leaked. These don't.
+        for _ in range(len(faults) // 5):
+            victims[0].kill_a_process(chance)
+            assert len(list(islice(stream, BATCHES_PER_FAULT))) == BATCHES_PER_FAULT
+        stream.close()
+        wait_until(lambda: not batch_files(victims[0].launcher))
+    for victim in victims:
+        victim.launcher.wait_until_unused()
+    wait_until(lambda: victims[0].launcher.status().buffer_bytes == 0)
+    wait_until(lambda: not descriptors(node)[True])
+    return footprints
+
+
+def test_every_fault_leaves_the_stream_unchanged(start_node, nodes):
+    assert run_chaos(start_node, nodes, [*WEIGHTS, *[Victim.kill_a_process] * 5])
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(1800)
+def test_hundreds_of_faults_leave_the_stream_unchanged_and_nothing_grows(start_node, nodes):
+    faults = random.Random(1).choices([*WEIGHTS], [*WEIGHTS.values()], k=250)
+    footprints = run_chaos(start_node, nodes, faults)
+    print(Counter(fault.__name__ for fault in faults))
+    print("trainer, then node: resident bytes, descriptors, processes", *footprints, sep="\n")
+    # Each restart keeps two descriptors of the test's own, for the launcher's output.
+    slack = (30 * MIB, 15 + 2 * faults.count(Victim.restart), 4, 10 * MIB, 15, 4)
+    for column, allowed in zip(zip(*footprints, strict=True), slack, strict=True):
+        assert max(column[-3:]) <= max(column[:4]) + allowed

@@ -1,0 +1,49 @@
+"""The verdict of `loader.stats()` on pools that a quick run can't give, from made-up timings."""
+
+import itertools
+
+import pytest
+
+from rpcloader.net.messages import Timing
+from rpcloader.trainer.remote_loader.stats import LoaderStats, Recorder
+from rpcloader.trainer.scheduling.records import ReceivedResult
+
+WORKERS = 4
+STEP_S = 0.1
+
+
+def stats_of(*phases, fetch_s=0.8, transfer_s=0.0, streams=None):
+    """Each phase names the nodes that take turns for 200 batches, one batch every 0.2 s."""
+    recorder = Recorder(streams=streams)
+    for nodes in phases:
+        for node in itertools.islice(itertools.cycle(nodes), 200):
+            arrival = ReceivedResult(node, "python", WORKERS, Timing(1, fetch_s), None)
+            arrival.transfer_s = transfer_s
+            recorder.add(arrival, elapsed_s=0.2, wait_s=0.2 - STEP_S)
+    return LoaderStats(recorder)
+
+
+@pytest.mark.parametrize("phases", ["a", "abcd"], ids=["steady", "replaced three times"])
+def test_only_the_nodes_that_are_there_count(phases):
+    stats = stats_of(*phases)
+    assert stats.bottleneck == "cpu" and "about 4 more workers" in stats.verdict
+    for node in phases:
+        assert stats[f"node/{node}/busy_share"] == pytest.approx(1, abs=0.05)
+
+
+def test_a_slow_link_shows_on_nodes_that_come_and_go():
+    assert stats_of(*"abcd", fetch_s=0.1, transfer_s=0.19).bottleneck == "network"
+
+
+def test_nodes_that_stay_and_have_little_to_do_are_idle():
+    stats = stats_of("abcd", fetch_s=0.32)
+    assert stats.bottleneck == "trainer" and "mostly idle" in stats.verdict
+    assert stats["node/d/busy_share"] == pytest.approx(0.1, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("streams", "fetch_s", "advice"),
+    [(32, 0.8, "about 4 more workers"), (1, 0.2, "about 1 more streams")],
+)
+def test_the_scarcer_of_streams_and_workers_is_the_limit(streams, fetch_s, advice):
+    assert advice in stats_of("a", fetch_s=fetch_s, streams=streams).verdict

@@ -1,0 +1,139 @@
+"""Which nodes get to serve a dataset, and when, with no network."""
+
+from dataclasses import dataclass, field
+
+import pytest
+
+from rpcloader import DatasetMismatchError, WorkerCrashError
+from rpcloader.net.messages import Description, Fingerprint
+from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec, Problem
+from rpcloader.trainer.scheduling.deployments import Deployments
+from rpcloader.trainer.scheduling.records import next_number
+from rpcloader.trainer.scheduling.replica_check import Sampled
+from rpcloader.trainer.scheduling.rollout import Command, Phase, Warn
+from rpcloader.trainer.scheduling.scheduler import MAX_CRASHES
+
+BROKEN = Problem("it has no files", FileNotFoundError)
+
+
+@dataclass(eq=False)
+class Node:
+    name: str
+    number: int = field(default_factory=next_number)
+
+
+class Pool:
+    """Plays the I/O thread. Nodes are named by one letter."""
+
+    def __init__(self, names, steps=("build",), **options):
+        self.deployments, self.nodes = Deployments(), {}
+        for name in names:
+            self.join(name)
+        self.spec = self.deploy(steps, **options)
+
+    def join(self, name):
+        self.nodes[name] = Node(name)
+        self.deployments.node_joined(self.nodes[name])
+
+    def deploy(self, steps, **options):
+        spec = DeploymentSpec(steps, "while building", **options)
+        self.deployments.open(spec)
+        return spec
+
+    def report(self, event, name, *arguments, spec=None):
+        rollout = self.deployments.rollouts[(spec or self.spec).number]
+        getattr(rollout, event)(rollout.replicas[self.nodes[name]], *arguments)
+        self.deployments.advance(self.nodes[name])
+
+    def built(self, name, length=10, spec=None):
+        self.report("opened", name, 2, Description(length), spec=spec)
+
+    def probed(self, name, label):
+        fingerprint = Fingerprint(10, [label], [label])
+        self.report("probed", name, Sampled(name, fingerprint, fingerprint))
+
+    def start_training(self):
+        self.spec.history.initial_nodes.complete = True
+
+    @property
+    def status(self):
+        return self.deployments.rollouts[self.spec.number].status()
+
+    @property
+    def serving(self):
+        return "".join(sorted(replica.node.name for replica in self.spec.replica_set.serving))
+
+    def actions(self):
+        taken = [*self.deployments.actions]
+        self.deployments.actions.clear()
+        return [a.text if isinstance(a, Warn) else (a.command, a.replica.node.name) for a in taken]
+
+
+def test_the_first_replica_serves_at_once_and_the_others_once_they_match_it():
+    pool = Pool("abc", probes=("probe",))
+    for name in "abc":
+        pool.built(name)
+    pool.probed("b", 1)
+    assert (pool.serving, pool.status.probing, pool.status.arriving) == ("a", 2, 2)
+    pool.probed("a", 1)
+    assert pool.serving == "ab"
+    pool.probed("c", 2)
+    assert pool.serving == "ab" and (Command.CLOSE, "c") in pool.actions()
+    assert isinstance(pool.status.problem.make_error(), DatasetMismatchError)
+
+
+def test_a_late_node_is_held_to_an_initial_one_and_only_left_out():
+    pool = Pool("a")
+    pool.start_training()
+    pool.join("b")
+    pool.built("b", length=11)
+    assert pool.status.states["b"] == Phase.BUILT.value
+    pool.built("a")
+    assert (pool.serving, pool.status.problem) == ("a", None)
+    assert "b is left out: the dataset has length 11 on b but 10 on a" in pool.actions()[-1]
+
+
+def test_it_is_an_error_when_every_late_node_is_left_out():
+    pool = Pool("")
+    pool.start_training()
+    pool.join("a")
+    pool.report("failed", "a", BROKEN)
+    assert pool.status.problem is BROKEN
+
+
+@pytest.mark.parametrize("has_served", [False, True])
+def test_a_template_is_built_again_unless_it_keeps_dying_before_a_result(has_served):
+    pool = Pool("a")
+    for _ in range(MAX_CRASHES):
+        assert pool.actions() == [(Command.OPEN, "a")]
+        pool.built("a")
+        [load] = pool.spec.replica_set.serving
+        load.computing, load.has_served = 1, has_served
+        pool.report("lost", "a", "SIGSEGV", False)
+        assert load.lost and not pool.serving
+    problem = pool.status.problem
+    assert problem is None if has_served else isinstance(problem.make_error(), WorkerCrashError)
+
+
+def test_a_changed_dataset_waits_for_its_parent_which_stays_open_until_it_is_forked():
+    pool = Pool("a")
+    changed = pool.deploy(("build", "assign"))
+    pool.deployments.close(pool.spec)
+    assert pool.actions() == [(Command.OPEN, "a")]
+    pool.built("a")
+    [order] = pool.deployments.actions
+    assert (order.replica.spec, order.replica.parent) == (changed, pool.spec)
+    pool.actions()
+    pool.built("a", spec=changed)
+    assert pool.actions() == [(Command.CLOSE, "a")]
+    assert [*pool.deployments.rollouts] == [changed.number]
+
+
+def test_a_published_status_never_changes():
+    pool = Pool("ab")
+    before = pool.status
+    assert pool.status is before
+    pool.built("a")
+    pool.deployments.node_left(pool.nodes["b"], "a test")
+    assert (before.serving, before.arriving, len(before.states)) == (0, 2, 2)
+    assert (pool.status.serving, pool.status.arriving, [*pool.status.states]) == (1, 0, ["a"])
