@@ -26,7 +26,8 @@ _MOVED: dict[str, dict[str, str]] = {
     "rpcloader.wire.messages": {"net.messages": "Description"},
     "rpcloader.wire.randomness": {"torch_compat.seeding": "global_generator"},
     "rpcloader.wire.reducers": {
-        "payload.reducers": "_cached _map_file function_in restore_function sentinel_in"
+        "payload.reducers": "_cached function_in restore_function sentinel_in",
+        "payload.mapped_files": "_map_file",
     },
     "rpcloader.wire.requests": {
         "payload.requests": "CallMethod unchanged",

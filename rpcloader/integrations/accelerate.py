@@ -41,6 +41,7 @@ def _prepare(prepare: Callable[..., Any], call: BoundArguments) -> Any:
         if stateful:
             _check_state_is_exact(adapter)
             adapter.use_stateful_dataloader = True
+            adapter.adjust_state_dict_for_prefetch = _leave_state_alone
         remote = _stand_in(plain, adapter, source)
         if isinstance(source, RemoteDataLoader):
             copy_progress(source, remote)
@@ -117,3 +118,7 @@ def _check_state_is_exact(adapter: Any) -> None:
             "them to the others, as Accelerate has it do for iterable datasets. Turn it off, and "
             "resume with skip_first_batches."
         )
+
+
+def _leave_state_alone() -> None:
+    """Up to version 1.12, Accelerate would edit keys that only torchdata's states have."""

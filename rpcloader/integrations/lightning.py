@@ -4,6 +4,7 @@ Lightning has no public way to tell where that loop stands, so this reads its pr
 Where one is missing it warns, and the loader saves and resumes as it does in any other loop.
 """
 
+import re
 import sys
 import traceback
 import weakref
@@ -40,6 +41,19 @@ def _warn_unsupported(error: Exception) -> None:
         f"rpcloader does not know this version of Lightning's fit loop ({error}). A run that "
         "resumes from its checkpoints may repeat or skip batches. Use Lightning 2.6."
     )
+
+
+def _warn_if_too_old(loop: Any) -> None:
+    """Its private names are the same, but it restarts an epoch at other moments."""
+    package = sys.modules.get(type(loop).__module__.partition(".")[0])
+    version = getattr(package, "__version__", "")
+    numbers = re.match(r"(\d+)\.(\d+)", version)
+    if numbers and tuple(map(int, numbers.groups())) < (2, 5) and loop not in _warned_of_age:
+        _warned_of_age.add(loop)
+        warn_user(
+            f"with Lightning {version}, a run that resumes from a checkpoint may repeat batches or "
+            "change their order. For an exact resume, upgrade to Lightning 2.5 or later."
+        )
 
 
 def save(loader: Loader, progress: LoaderProgress) -> State | None:
@@ -117,6 +131,8 @@ def resume(loader: Loader, progress: LoaderProgress, start: StartEpoch) -> Itera
         if getattr(getattr(loop, "trainer", None), "ckpt_path", True):
             _warn_unsupported(error)
         return None
+    if left_out or progress.resume:
+        _warn_if_too_old(loop)
     if left_out:
         _load_for_next_epoch(loader, progress, left_out)
     pending = progress.resume
@@ -219,3 +235,6 @@ class _LateStart(Iterator[Any]):
 _waiting: weakref.WeakKeyDictionary[Any, list[weakref.ref[_LateStart]]] = (
     weakref.WeakKeyDictionary()
 )
+
+
+_warned_of_age: weakref.WeakSet[Any] = weakref.WeakSet()

@@ -158,9 +158,14 @@ class _Collector:
             raise ValueError(f"bad entry {_shown(item)}: give (host, port) or a string: {_FORMS}")
 
     def add_text(self, text: str, relative_to: Path = Path()) -> None:
-        for token in _TOKEN.finditer(_without_invisibles(text)):
-            if token["entry"]:
-                self._add_entry(token["entry"], relative_to)
+        text, start = _without_invisibles(text), 0
+        while token := _TOKEN.search(text, start):
+            entry, start = token["entry"], token.end()
+            if entry and entry[0] == "@" and entry[1:2] not in _QUOTES:
+                entry = _whole_path(text[token.start() :], relative_to)
+                start = token.start() + len(entry)
+            if entry:
+                self._add_entry(entry, relative_to)
 
     def add_file(self, path: Path) -> None:
         identity = os.path.realpath(path)
@@ -211,6 +216,18 @@ class _Collector:
         self._addresses[address] = None
         if len(self._addresses) > MAX_NODES:
             raise ValueError(f"it takes the list over the limit of {MAX_NODES} nodes; name fewer")
+
+
+def _whole_path(text: str, relative_to: Path) -> str:
+    """The @PATH at the start of `text`, which may hold spaces.
+
+    Later words are part of it if it exists with them, and up to the last with a slash, which no
+    host name has.
+    """
+    line = re.split(r"[,\r\n]|\s+[#@]|\s+\w+://", text)[0]
+    ends = [word.end() for word in re.finditer(r"\S+", line)]
+    existing = [e for e in ends if os.path.exists(relative_to / os.path.expanduser(line[1:e]))]
+    return line[: max([next(end for end in ends if end > line.rfind("/")), *existing])]
 
 
 def _is_host_and_port(item: object) -> bool:

@@ -101,14 +101,30 @@ class Description(Record):
     libraries: dict[str, str] = {}
     # Of each list that a constructor left in it: a hash of its items in any order, and in theirs.
     orders: dict[str, tuple[int, int]] = {}
+    # The names of the threads that building it left running. Its workers don't have them.
+    threads: tuple[str, ...] = ()
+
+
+class SampleField(Record):
+    """One value in a probed sample."""
+
+    path: str
+    # The value in short, for messages. In full if it is a file's path.
+    shown: str
+    # Digests: of what must be exactly equal on all nodes (whole numbers, text, shapes), and of all.
+    label: int
+    contents: int
+    is_file_path: bool = False
 
 
 class Fingerprint(Record):
-    """Digests of a few samples: of their labels, strings and shapes, and of all they hold."""
+    """A few samples of a replica, in a form that can be compared with another's."""
 
     length: int | None
-    labels: list[int]
-    contents: list[int]
+    # By the text of their index. For a sample that raised, the text of its exception.
+    samples: dict[str, list[SampleField] | str]
+    # The dataset's attributes that loading them changed.
+    changed: list[str] = []
 
 
 # Both directions
@@ -159,6 +175,8 @@ class OpenReplica(Message):
     eager: bool
     # No template: every worker applies the steps itself.
     isolated: bool
+    # Its workers' seeds are derived from this.
+    seed: int
 
 
 class CloseReplica(Message):

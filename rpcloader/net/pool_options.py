@@ -2,11 +2,14 @@
 
 import math
 import os
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-Compress = Literal["auto"] | bool
+CompressOption = Literal["auto"] | bool
+# Each a variable's name and value, or a name or pattern and None for the trainer's own values.
+Env = tuple[tuple[str, str | None], ...]
 DEFAULT_CONNECT_TIMEOUT_S = 60.0
 _CONNECT_TIMEOUT_VARIABLE = "RPCLOADER_CONNECT_TIMEOUT"
 # ZMTP counts a heartbeat's lifetime in tenths of a second.
@@ -34,7 +37,7 @@ class PoolOptions:
 
     key_file: Path
     encrypt: bool = False
-    compress: Compress = "auto"
+    compress: CompressOption = "auto"
     min_nodes: int = 1
     connect_timeout: float = DEFAULT_CONNECT_TIMEOUT_S
     node_timeout: float = 15.0
@@ -42,10 +45,15 @@ class PoolOptions:
     max_message_bytes: int = 4 << 30
     # Modules to send besides those found, or None to send no source at all.
     ship: tuple[str, ...] | None = ()
+    env: Env = field(default=(), repr=False)
+    setup: Callable[[], object] | None = None
+    verify: bool = True
 
     def __post_init__(self) -> None:
         if self.compress != "auto" and not isinstance(self.compress, bool):
             raise ValueError(f"compress must be 'auto', True or False, not {self.compress!r}")
+        if self.setup is not None and not callable(self.setup):
+            raise TypeError(f"setup must be a function of no arguments, not {self.setup!r}")
         for name, least in (
             ("min_nodes", 1),
             ("connect_timeout", 1e-3),

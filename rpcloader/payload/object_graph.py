@@ -1,10 +1,11 @@
 """Walks from an object to its parts, for everything that has to look into a user's objects.
 
-It runs none of the user's code, so it can neither raise nor change anything: types are asked with
-`type()`, which no `__class__` can fake, and containers are read with their base type's methods.
+The walk runs none of the user's code, so it can neither raise nor change anything: types are asked
+with `type()`, which no `__class__` can fake, and containers are read with their base's methods.
 """
 
 import functools
+import re
 import types
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -33,6 +34,21 @@ def attributes_of(obj: object) -> dict[str, Any]:
             found: dict[str, Any] = descriptor.__get__(obj)
             return found
     return {}
+
+
+def optional_attribute(obj: object, name: str) -> Any:
+    """For an attribute that torch never asks for, whose lookup must therefore not fail the run.
+
+    This does run the object's `__getattr__`, since wrappers pass attributes on that way.
+    """
+    try:
+        return getattr(obj, name)
+    except Exception:  # One that looks into a dict raises KeyError, for instance.
+        return None
+
+
+def is_stateful(obj: object) -> bool:
+    return all(callable(optional_attribute(obj, n)) for n in ("state_dict", "load_state_dict"))
 
 
 def data_parts(obj: Any, max_items: int) -> Parts:
@@ -70,14 +86,14 @@ def enclosed(function: types.FunctionType) -> Iterator[tuple[int, object]]:
             continue  # Not assigned yet.
 
 
-def code_parts(obj: Any) -> Parts:
+def code_parts(obj: Any, with_globals: bool = True) -> Parts:
     """What a function, method or class refers to, and an instance's class."""
     if is_a(obj, types.FunctionType):
         code = obj.__code__
         yield from ((f" -> variable {code.co_freevars[i]}", value) for i, value in enclosed(obj))
         yield ".__defaults__", obj.__defaults__
         yield ".__kwdefaults__", obj.__kwdefaults__
-        names = (name for name in _global_names(code) if name in obj.__globals__)
+        names = [n for n in _global_names(code) if n in obj.__globals__] if with_globals else []
         yield from ((f" -> global {name}", obj.__globals__[name]) for name in names)
     elif is_a(obj, types.MethodType | types.BuiltinMethodType):
         yield ".__self__", obj.__self__
@@ -128,12 +144,12 @@ def nearest_parts(dataset: object) -> Parts:
 
 
 def find_unpicklable(obj: Any, name: str, pack: Callable[[Any], object]) -> str:
-    """The path from `obj`, which `pack` refuses, to the innermost part that it refuses too."""
-    seen = {id(obj)}
+    """The path from `obj`, which `pack` refuses, to the innermost part that fails the same way."""
+    seen, failure = {id(obj)}, _failure_of(pack, obj)
     for _ in range(_MAX_BLAMED_DEPTH):
         for suffix, part in (*data_parts(obj, _MAX_BLAMED_ITEMS), *code_parts(obj)):
             is_own = not suffix.endswith(("__dict__", "__weakref__"))
-            if is_own and id(part) not in seen and _fails(pack, part):
+            if is_own and id(part) not in seen and _failure_of(pack, part) == failure:
                 seen.add(id(part))
                 name, obj = name + suffix, part
                 break
@@ -142,9 +158,9 @@ def find_unpicklable(obj: Any, name: str, pack: Callable[[Any], object]) -> str:
     return f"{name.lstrip('.')} (a {type(obj).__name__})"
 
 
-def _fails(pack: Callable[[Any], object], obj: Any) -> bool:
+def _failure_of(pack: Callable[[Any], object], obj: Any) -> str | None:
     try:
         pack(obj)
-    except Exception:
-        return True
-    return False
+    except Exception as error:
+        return re.sub(r"0x[0-9a-f]+", "", repr(error))  # A copy made for pickling moves about.
+    return None

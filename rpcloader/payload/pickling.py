@@ -3,6 +3,7 @@
 import io
 import math
 import pickle
+import sys
 import types
 import uuid
 import weakref
@@ -16,6 +17,8 @@ import torch
 
 from rpcloader.net.messages import InlinePayload
 from rpcloader.payload import plain_batch, reducers, variable_paths
+from rpcloader.payload.mapped_files import MappedFiles
+from rpcloader.payload.object_graph import is_a, optional_attribute
 from rpcloader.payload.requests import Batch, unchanged
 from rpcloader.payload.tensors import Buffer, Reduction, Storage, reduce_array, reduce_tensor
 from rpcloader.stored_names import pickled_under
@@ -128,16 +131,15 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         elif kind is np.ndarray:
             reduction = reduce_array(obj, self._aside.add)
         elif kind in reducers.BY_TYPE:
-            reduction = self.reduce_misfit(obj)
+            reduction = reducers.BY_TYPE[kind](obj)
         elif id(obj) in _GENERATOR_NAMES:
             # Reached through `from random import randint`, say. A copy would never be seeded.
             reduction = global_generator, (_GENERATOR_NAMES[id(obj)],)
         return reduction or self.reduce_other(obj)
 
-    def reduce_misfit(self, obj: Any) -> Reduction | None:
-        return reducers.BY_TYPE[type(obj)](obj)
-
     def reduce_other(self, obj: Any) -> Any:
+        if optional_attribute(obj, "__class__") is None:
+            return NotImplemented  # cloudpickle's isinstance() would raise.
         return super().reducer_override(obj)
 
     def payload(self) -> Payload:
@@ -173,7 +175,7 @@ class _Aside:
 
 class _ResultPickler(_Pickler):
     def reduce_other(self, obj: Any) -> Any:
-        if isinstance(obj, type) and obj in _tokens:
+        if is_a(obj, type) and obj in _tokens:
             self._classes.append(obj)
             return _class_for, (_tokens[obj],)
         return super().reduce_other(obj)
@@ -227,7 +229,7 @@ class _SharedGlobals(NamedTuple):
 class RequestPickler(_Pickler):
     """Packs one object for a node, and notes the code that it refers to.
 
-    Each pickle's functions have globals of their own there, unless they `share_globals`.
+    The functions in all build steps share their globals there. Those in a request have their own.
     """
 
     compact = True
@@ -235,16 +237,23 @@ class RequestPickler(_Pickler):
     def __init__(
         self,
         replace: Callable[[Any], Reduction | None] | None = None,
-        share_globals: bool = False,
+        is_step: bool = False,
         limit_bytes: float = math.inf,
     ) -> None:
         super().__init__(limit_bytes)
-        self._replace, self._share_globals = replace, share_globals
+        self._replace, self._is_step = replace, is_step
+        self._mapped_files = MappedFiles(small_views_too=is_step)
+        self.shared_memory: list[object] = []
         self.referenced = ReferencedCode([], [])
 
-    def reduce_misfit(self, obj: Any) -> Reduction | None:
-        by_path = type(obj) is np.memmap and reducers.reduce_mapped_file(obj)
-        return by_path or super().reduce_misfit(obj)
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if kind is np.ndarray or kind is np.memmap:
+            if by_path := self._mapped_files.reduce(obj):
+                return by_path
+        elif self._is_step and _is_in_shared_memory(obj):
+            self.shared_memory.append(obj)
+        return super().reducer_override(obj)
 
     def reduce_other(self, obj: Any) -> Any:
         kind = type(obj)
@@ -252,7 +261,7 @@ class RequestPickler(_Pickler):
             if kind is types.FunctionType:
                 self.referenced.by_name.append(obj)
             return replacement
-        if kind is types.FunctionType and self._share_globals and variable_paths.module_of(obj):
+        if kind is types.FunctionType and self._is_step and variable_paths.module_of(obj):
             self.globals_ref.setdefault(id(obj.__globals__), _SharedGlobals(obj.__globals__))
         reduction = super().reduce_other(obj)
         if reduction is NotImplemented:
@@ -267,13 +276,26 @@ class RequestPickler(_Pickler):
 
     def pack(self, obj: object) -> Payload:
         self.dump(obj)
-        if self._classes:
-            for kind in self._classes:
-                if kind not in _tokens:
-                    _register(uuid.uuid4().hex, kind)
-            # A second pickle in the same stream, which refers to the classes through the memo.
-            self.dump([(_tokens[kind], kind) for kind in self._classes])
+        for kind in self._classes:
+            if kind not in _tokens:
+                _register(uuid.uuid4().hex, kind)
+        # Each class with its token, and with None what the script has under its own name.
+        known: list[tuple[str | None, Any]] = [(_tokens[kind], kind) for kind in self._classes]
+        if self._is_step:
+            known += [(None, code) for code in self.referenced.by_value if _script_names(code)]
+        if known:
+            self.dump(known)  # A second pickle, which refers to them through the first one's memo.
         return self.payload()
+
+
+def _is_in_shared_memory(obj: Any) -> bool:
+    is_dense = is_a(obj, torch.Tensor) and obj.is_cpu and obj.layout is torch.strided
+    return bool(is_dense and obj.is_shared())
+
+
+def _script_names(code: Any) -> bool:
+    is_the_scripts = code.__module__ in variable_paths.SCRIPT_NAMES
+    return is_the_scripts and vars(sys.modules[code.__module__]).get(code.__qualname__) is code
 
 
 def pack_request(obj: object) -> Payload:
@@ -294,8 +316,13 @@ def unpack_request(head: bytes, buffers: Sequence[Storage]) -> Any:
     unpickler = pickle.Unpickler(file, buffers=buffers)
     obj = unpickler.load()
     if file.tell() < len(head):
-        for token, kind in unpickler.load():
-            _register(token, kind)
+        for token, code in unpickler.load():
+            if token:
+                _register(token, code)
+            else:
+                # So that plain pickle can name it here too, as torch's DataPipes have it do.
+                script = sys.modules.setdefault(code.__module__, sys.modules["__main__"])
+                setattr(script, code.__qualname__, code)
     return obj
 
 

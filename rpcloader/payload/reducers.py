@@ -3,24 +3,19 @@
 import functools
 import importlib
 import io
-import mmap
-import os
 import pickle
 import types
-import zlib
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from rpcloader.errors import RpcLoaderError
 from rpcloader.payload.tensors import Reduction
 from rpcloader.payload.variable_paths import SCRIPT_NAMES
 from rpcloader.stored_names import pickled_under
+from rpcloader.torch_compat import torch_internals
 
 CACHED_FUNCTION = type(functools.cache(int))
-_MAX_COPIED_MEMMAP_BYTES = 64 << 20
-_CHECKED_BYTES = 64 << 10
 
 
 def _reduce_cached_function(function: Any) -> Reduction | None:
@@ -55,35 +50,8 @@ BY_TYPE: dict[type, Callable[[Any], Reduction | None]] = {
     functools.cached_property: _reduce_cached_property,
     io.TextIOWrapper: _refuse_text_file,
     np.memmap: _reduce_memmap,
+    **dict.fromkeys(torch_internals.DATAPIPE_WRAPPERS, torch_internals.reduce_datapipe_wrapper),
 }
-
-
-def reduce_mapped_file(array: Any) -> Reduction | None:
-    """A large read-only file is mapped again on the node, as it may not even fit in memory."""
-    is_whole = isinstance(array.base, mmap.mmap) and array.mode == "r"
-    if not is_whole or array.nbytes <= _MAX_COPIED_MEMMAP_BYTES:
-        return None
-    if not array.filename or not os.path.isfile(array.filename):
-        return None
-    order = "C" if array.flags.c_contiguous else "F"
-    layout = array.dtype, "r", array.offset, array.shape, order
-    return _map_file, (os.fspath(array.filename), layout, _checksum_of_ends(array))
-
-
-def _checksum_of_ends(array: Any) -> int:
-    data = np.asarray(array).ravel("K").view(np.uint8)
-    return zlib.crc32(data[:_CHECKED_BYTES].tobytes() + data[-_CHECKED_BYTES:].tobytes())
-
-
-def _map_file(path: str, layout: tuple[Any, ...], checksum: int) -> object:
-    remedy = "Put the same file on every node, or send its contents with np.array(...)."
-    try:
-        array = np.memmap(path, *layout)
-    except (OSError, ValueError) as error:
-        raise RpcLoaderError(f"the node can't map {path} ({error}). {remedy}") from error
-    if _checksum_of_ends(array) != checksum:
-        raise RpcLoaderError(f"{path} on the node is not what the trainer has mapped. {remedy}")
-    return array
 
 
 def sentinel_in(module: str, name: str) -> object:

@@ -27,7 +27,7 @@ class GetItems(NamedTuple):
 
 
 class Length(NamedTuple):
-    """Answered with the dataset's length, or None."""
+    """Answered with the dataset's length."""
 
 
 class GetAttribute(NamedTuple):
@@ -59,7 +59,7 @@ class Probe(NamedTuple):
     keys: list[Any]
     # Probe evenly over the dataset's length instead, if it has one.
     spread: bool
-    # Load a sample first, so that a generator which the dataset holds itself moves on.
+    # Start the worker with another seed and load other samples first, to see if that matters.
     warm_up: bool
 
 

@@ -28,12 +28,21 @@ class ProcessSettings(NamedTuple):
     default_dtype: torch.dtype
     # The rank and the world size, if torch.distributed is set up.
     group: tuple[int, int] | None
+    # Environment variables that apply only where the node has none of that name.
+    environ_defaults: tuple[tuple[str, str], ...] = ()
 
 
 class Environment(NamedTuple):
     modules: dict[str, Source]
     settings: ProcessSettings
     variables: list[Variable]
+
+
+class Setup(NamedTuple):
+    """Calls a pool's `setup`, unless one with this digest has been called already."""
+
+    fn: Callable[[], object]
+    digest: int
 
 
 class Construct(NamedTuple):

@@ -173,13 +173,25 @@ def _rebuild_sparse(
     coalesced: bool,
     needs_grad: bool,
 ) -> torch.Tensor:
-    # The indices may have crossed the network in the clear, and bad ones would corrupt memory.
-    options: dict[str, Any] = {"requires_grad": needs_grad, "check_invariants": True}
+    # torch's own check would also refuse indices that are unsorted, with which it works well.
+    options: dict[str, Any] = {"requires_grad": needs_grad, "check_invariants": False}
     if layout == "sparse_coo":
+        for indices, size in zip(parts[0], shape, strict=False):
+            _check_indices(indices, size)
         return torch.sparse_coo_tensor(parts[0], parts[1], shape, is_coalesced=coalesced, **options)
-    return torch.sparse_compressed_tensor(
-        parts[0], parts[1], parts[2], shape, layout=getattr(torch, layout), **options
-    )
+    starts, indices, values = parts
+    kind, batch_axes = getattr(torch, layout), starts.dim() - 1
+    axis = batch_axes + (kind in _ROW_COMPRESSED)
+    block = values.shape[axis + 1] if kind in (torch.sparse_bsr, torch.sparse_bsc) else 1
+    _check_indices(indices, shape[axis] // block)
+    _check_indices(torch.cat([starts, starts.diff()], -1), indices.shape[-1] + 1)
+    return torch.sparse_compressed_tensor(starts, indices, values, shape, layout=kind, **options)
+
+
+def _check_indices(indices: torch.Tensor, size: int) -> None:
+    """They may have crossed the network in the clear, and bad ones would corrupt memory."""
+    if indices.numel() and not (indices.min() >= 0 and indices.max() < size):
+        raise RuntimeError(f"a sparse tensor has an index outside its size of {size}")
 
 
 def reduce_array(array: NDArray[Any], set_aside: SetAside) -> Reduction | None:

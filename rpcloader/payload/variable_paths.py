@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from rpcloader.payload.allocators import Bytes
+from rpcloader.payload.object_graph import is_a, optional_attribute
 
 SCRIPT_NAMES = ("__main__", "__mp_main__")
 # A function's default arguments count as variables too.
@@ -32,8 +33,9 @@ class VariablePath(NamedTuple):
     """Where a variable lives, in terms that hold in any process."""
 
     # A module that the node imports, the globals of a module's functions that travel by value, or
-    # a class that does. `owner` is the module's name or the class's token.
-    kind: Literal["module", "globals", "class"]
+    # a class that does. `owner` is the module's name or the class's token. For a library's setting,
+    # `path` is its name in LIBRARY_SETTINGS.
+    kind: Literal["module", "globals", "class", "library"]
     owner: str
     # Dotted, for an attribute of a class in a module. Empty for the owner itself.
     path: str
@@ -73,6 +75,8 @@ class Variable(NamedTuple):
     in_place: bool
     # It holds code that travels by value, which brings variables of its own along.
     holds_code: bool = True
+    # If only some fields are derived from the machine, the keys or attributes that lead to each.
+    machine_fields: tuple[tuple[object, ...], ...] = ()
 
 
 # On a node, the globals that all steps' functions from one of the trainer's modules share.
@@ -105,9 +109,9 @@ def is_code(value: object) -> bool:
 
 def wrapped_in(code: object) -> list[object]:
     """The functions in a property, a static method, a decorated function or the like."""
-    if not is_code(code) or isinstance(code, types.ModuleType | type):
+    if not is_code(code) or is_a(code, types.ModuleType | type):
         return []
-    return [inner for name in _WRAPPED if is_code(inner := getattr(code, name, None))]
+    return [inner for name in _WRAPPED if is_code(inner := optional_attribute(code, name))]
 
 
 def layers_of(code: object) -> list[object]:

@@ -1,17 +1,19 @@
 """A dataset's length, asked for in the same way on both sides."""
 
 from collections.abc import Sized
+from typing import cast
 
 from torch.utils.data import IterableDataset
 
 
-def length_of(dataset: object) -> int | None:
-    if not isinstance(dataset, Sized):
+def length_of(obj: object) -> int | None:
+    """None if it has none. torch's loader doesn't ask, so a `__len__` that raises is no error."""
+    if not issubclass(type(obj), Sized):
         return None
     try:
-        return len(dataset)
-    except (TypeError, NotImplementedError):
-        return None  # How wrappers say that what they wrap has no length.
+        return len(cast(Sized, obj))
+    except Exception:  # Wrappers raise all kinds when what they wrap has no length.
+        return None
 
 
 def map_style_length(dataset: object) -> int | None:

@@ -54,3 +54,10 @@ def set_global_states(states: dict[str, Any]) -> None:
     if "random" in states:
         version, words, gauss = states["random"]
         random.setstate((version, tuple(words), gauss))
+
+
+def plain_number(value: Any) -> Any:
+    """A NumPy scalar, or a tensor or array of no dimensions, as Python's own. Else `value`."""
+    if issubclass(type(value), np.generic | np.ndarray | torch.Tensor) and not value.shape:
+        return value.item()
+    return value

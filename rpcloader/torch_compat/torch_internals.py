@@ -14,6 +14,20 @@ _pinning: Any = importlib.import_module("torch.utils.data._utils.pin_memory")
 _loader: Any = importlib.import_module("torch.utils.data.dataloader")
 
 
+_datapipe: Any = importlib.import_module("torch.utils.data.datapipes.datapipe")
+
+# DataLoader puts a DataPipe in one of these, which pickles it with plain pickle.
+DATAPIPE_WRAPPERS = (
+    _datapipe._IterDataPipeSerializationWrapper,
+    _datapipe._MapDataPipeSerializationWrapper,
+)
+
+
+def reduce_datapipe_wrapper(wrapper: Any) -> tuple[Any, ...]:
+    """Leaves the DataPipe to our pickler, which can send the functions of a script."""
+    return type(wrapper), (wrapper._datapipe,)
+
+
 def set_worker_info(worker_id: int, count: int, seed: int, dataset: object) -> None:
     _worker._worker_info = _worker.WorkerInfo(
         id=worker_id, num_workers=count, seed=seed, dataset=dataset
@@ -26,7 +40,14 @@ def numpy_worker_seed(base_seed: int, worker_id: int) -> list[int]:
 
 def replace_tensor_collation(stack: Callable[..., torch.Tensor]) -> None:
     """Once worker info is set, torch's own would take a /dev/shm file for every tensor."""
-    _collate.default_collate_fn_map[torch.Tensor] = stack
+    if _collate.default_collate_fn_map.get(torch.Tensor) is _collate.collate_tensor_fn:
+        _collate.default_collate_fn_map[torch.Tensor] = stack
+
+
+def reported_stream_length(loader: Any) -> int | None:
+    """What an iterable dataset's length was when `len(loader)` last asked, if it has."""
+    length: int | None = loader._IterableDataset_len_called
+    return length
 
 
 def stock_tensor_collation(batch: Any) -> torch.Tensor:

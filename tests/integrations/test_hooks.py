@@ -3,15 +3,17 @@
 import functools
 import inspect
 import re
+import sys
 import types
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, StackDataset, Subset
 
 from rpcloader import RemoteDataLoader, RemoteDataset, RpcLoaderWarning
-from rpcloader.integrations import accelerate, make_remote, timm
+from rpcloader.integrations import accelerate, lightning, make_remote, timm
 from rpcloader.integrations.find_handle import holds_handle
 from rpcloader.integrations.patch_function import intercept
 from tests.integrations.page import run_snippet, snippets
@@ -155,3 +157,36 @@ def test_every_snippet_on_the_page_is_run_by_a_test():
     source = "".join(path.read_text() for path in Path(__file__).parent.rglob("*.py"))
     run = set(re.findall(r'run_snippet\(\s*"([^"]+)"', source))
     assert sorted(heading for heading, _ in snippets()) == sorted(run)
+
+
+def test_an_older_accelerate_does_not_edit_our_state(handle):
+    module = module_of(
+        "from torch.utils.data import DataLoader\n"
+        "class Adapter:\n"
+        "    def __init__(self, loader): self.base = DataLoader(loader.dataset, 32)\n"
+        "    def adjust_state_dict_for_prefetch(self): self.dl_state_dict['_num_yielded'] -= 1\n"
+        "def prepare_data_loader(dataloader, use_stateful_dataloader): return Adapter(dataloader)\n"
+        "def skip_first_batches(dataloader): ...\n"
+    )
+    accelerate.install(module)
+    prepared = module.prepare_data_loader(RemoteDataLoader(handle, 32), True)
+    prepared.adjust_state_dict_for_prefetch()
+    assert prepared.dl_state_dict["version"] == 1
+
+
+def test_a_resume_under_an_old_lightning_gets_one_warning(handle, monkeypatch):
+    old = types.ModuleType("old")
+    old.__version__ = "2.4.0"
+    monkeypatch.setitem(sys.modules, "old", old)
+    lightning.install(old)
+    source = "class Loop:\n    def reset(self, loader): return iter(loader)"
+    names = {"__name__": "old.loops.fit_loop"}
+    exec(source, names)
+    loader, loop = RemoteDataLoader(handle, 32), names["Loop"]()
+    parts = mock.MagicMock(restarting=True, _combined_loader=mock.Mock(flattened=[loader]))
+    for name in ("restarting", "_combined_loader", "epoch_loop", "epoch_progress", "trainer"):
+        setattr(loop, name, getattr(parts, name))
+    loader.load_state_dict(loader.state_dict())
+    with pytest.warns(RpcLoaderWarning, match=r"Lightning 2\.4\.0.*upgrade") as caught:
+        loop.reset(loader), loop.reset(loader)
+    assert len(caught) == 1

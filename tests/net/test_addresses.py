@@ -203,3 +203,18 @@ def test_file_that_includes_itself_is_refused(tmp_path):
     (tmp_path / "alias").symlink_to("first")
     with pytest.raises(ValueError, match=r"second, line 2: .* includes itself"):
         read_host_file(tmp_path / "first")
+
+
+@pytest.mark.parametrize("name", ["my data/pool", "my pool", "a b c/d e"])
+def test_a_path_may_have_spaces_without_quotes(tmp_path, name):
+    (tmp_path / name).mkdir(parents=True)
+    (tmp_path / "hosts").write_text(f"@{name}  # the pool\nnode3")
+    for text, more in (
+        ("", []),
+        (" node1 tcp://node2:1", ["node1", "node2"]),
+        (",node1", ["node1"]),
+    ):
+        found = parse_workers(f"@{tmp_path}/{name}{text}")
+        assert (found.folders, [a.host for a in found.addresses]) == ((tmp_path / name,), more)
+    assert parse_workers(f"@{tmp_path}/hosts").folders == (tmp_path / name,)
+    assert parse_workers(f"@{tmp_path}/not yet/pool").folders == (tmp_path / "not yet/pool",)

@@ -92,7 +92,7 @@ def test_sparse_tensors_keep_their_layout(layout):
 def test_sparse_indices_altered_on_the_way_are_refused():
     packed = pickling.pack_result(torch.eye(4).to_sparse()).inline()
     packed.buffers[0][:8] = (1 << 40).to_bytes(8, "little")
-    with pytest.raises(RuntimeError, match="inconsistent"):
+    with pytest.raises(RuntimeError, match="outside its size"):
         pickling.unpack_result(packed.head, packed.buffers)
 
 
@@ -167,3 +167,18 @@ def test_exceptions_keep_their_type_and_text(error):
     got = exceptions.restore(exceptions.capture(error), "node:1", "python", "in a test")
     assert (type(got), str(got)) == (type(error), str(error))
     assert getattr(got, "code", None) == getattr(error, "code", None)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr])
+def test_compressed_sparse_indices_need_not_be_sorted_but_must_be_in_range(layout):
+    def sent(indices):
+        values = torch.ones(3, 2, 2) if layout is torch.sparse_bsr else torch.ones(3)
+        size = (4, 4) if layout is torch.sparse_bsr else (2, 2)
+        tensor = torch.sparse_compressed_tensor([0, 2, 3], indices, values, size, layout=layout)
+        return tensor, inline(tensor)
+
+    original, arrived = sent([1, 0, 1])
+    assert torch.equal(arrived.to_dense(), original.to_dense())
+    with pytest.raises(RuntimeError, match="outside its size"):
+        sent([2, 0, 1])

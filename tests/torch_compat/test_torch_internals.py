@@ -21,7 +21,7 @@ def test_worker_info_can_be_set(monkeypatch):
 
 
 def test_tensor_collation_can_be_replaced(monkeypatch):
-    monkeypatch.setitem(collate.default_collate_fn_map, torch.Tensor, None)
+    monkeypatch.setitem(collate.default_collate_fn_map, torch.Tensor, collate.collate_tensor_fn)
     torch_internals.replace_tensor_collation(lambda batch, **_: "ours")
     assert default_collate([(torch.ones(1), np.ones(1))]) == ["ours", "ours"]
 

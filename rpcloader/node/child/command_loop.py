@@ -20,11 +20,10 @@ from typing import Any, NoReturn
 import torch
 
 from rpcloader.net.messages import Failure, InlinePayload, Message, Warned
-from rpcloader.node.child.dataset_host import DatasetHost
+from rpcloader.node.child.dataset_host import DatasetHost, capture_failure
 from rpcloader.node.child.worker import Worker
 from rpcloader.node.shared import commands, posix
 from rpcloader.node.shared.commands import Channel, UploadedPayload
-from rpcloader.payload import exceptions
 from rpcloader.payload.allocators import Recycler, bytes_of
 from rpcloader.payload.pickling import unpack_request
 from rpcloader.torch_compat.library_versions import library_versions
@@ -109,7 +108,7 @@ class CommandLoop:
             if self._failure is None:
                 self._host.apply(step)
         except Exception as error:
-            self._failure = self._failure or exceptions.capture(error)
+            self._failure = self._failure or capture_failure(error)
         _flush_output()
 
     def _describe(self) -> commands.StepsApplied:
@@ -117,7 +116,7 @@ class CommandLoop:
             try:
                 return commands.StepsApplied(self._host.describe(), None)
             except Exception as error:
-                self._failure = exceptions.capture(error)
+                self._failure = capture_failure(error)
         return commands.StepsApplied(None, self._failure)
 
     def _unpacker(self, payload: InlinePayload | UploadedPayload) -> Callable[[], Any]:

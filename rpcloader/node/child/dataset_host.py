@@ -11,16 +11,18 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from rpcloader.net.messages import Description
+from rpcloader.net.messages import Description, Failure
 from rpcloader.node.child import inspect_dataset
+from rpcloader.node.child.held_generators import HeldGenerators
 from rpcloader.node.child.regions import WorkerRegions
-from rpcloader.payload import requests, steps
+from rpcloader.node.shared import posix
+from rpcloader.payload import exceptions, requests, steps
 from rpcloader.payload.object_graph import attributes_of
 from rpcloader.torch_compat import torch_internals
 from rpcloader.torch_compat.lengths import map_style_length
 from rpcloader.torch_compat.library_versions import library_versions
 from rpcloader.torch_compat.seeding import seed_all
-from rpcloader.usercode.restore import environment
+from rpcloader.usercode.restore import environment, importer, library_state
 
 _CHANGES = (steps.Assign, requests.CallMethod, steps.Apply)
 
@@ -38,8 +40,12 @@ class DatasetHost:
         self.assignments: Counter[str] = Counter()
         self._orders: dict[str, tuple[int, int]] = {}
         self._change_finder: inspect_dataset.ChangeFinder | None = None
+        self._held_generators: HeldGenerators | None = None
+        self._threads: set[str] = set()
+        self._setups_run: set[int] = set()
 
     def apply(self, step: object) -> None:
+        threads_before = posix.thread_names()
         # The same on every node, rank and run, so that a split made in a constructor is too.
         seed_all(getattr(step, "seed", 0))
         with contextlib.ExitStack() as stack:
@@ -48,11 +54,18 @@ class DatasetHost:
                     inspect_dataset.counting_assignments(self.dataset, self.assignments)
                 )
             self._apply(step)
+        if not isinstance(step, steps.Environment):
+            self._threads |= {n for t, n in posix.thread_names().items() if t not in threads_before}
 
     def _apply(self, step: object) -> None:
         match step:
             case steps.Environment():
                 environment.enter(step)
+            case steps.Setup():
+                if step.digest not in self._setups_run:  # Each handle in a wrapper brings its own.
+                    self._setups_run.add(step.digest)
+                    with library_state.suspended():  # It may register what the trainer has too.
+                        step.fn()
             case steps.Construct():
                 self.dataset = step.dataset(*step.args, **step.kwargs)
                 _check_is_dataset(self.dataset, step.dataset)
@@ -80,12 +93,24 @@ class DatasetHost:
             type_name=type(self.dataset).__name__,
             libraries=library_versions(),
             orders=self._orders,
+            threads=tuple(sorted(self._threads)),
         )
 
     def start_worker(self, worker: int, workers: int, seed: int) -> None:
+        """The global generators have been seeded with `seed`."""
         torch_internals.set_worker_info(worker, workers, seed, self.dataset)
-        if self.loader and self.loader.worker_init_fn:
+        if self.loader and self.loader.worker_init_fn is not None:
             self.loader.worker_init_fn(worker)
+
+    def reseed(self, seed: int) -> None:
+        """Makes the next samples' draws depend on `seed` alone."""
+        if self._held_generators is None:
+            # Only now, since worker_init_fn may have made or replaced some.
+            collate_fn = self.loader.collate_fn if self.loader else None
+            roots = {"dataset": self.dataset, "collate_fn": collate_fn}
+            self._held_generators = HeldGenerators(roots)
+        self._held_generators.reseed(seed)
+        seed_all(seed)
 
     def shard_datapipe(self, stream: int, streams: int) -> None:
         rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
@@ -132,6 +157,13 @@ class DatasetHost:
         before = finder.outline()
         result = getattr(self.dataset, call.name)(*call.args, **call.kwargs)
         return result, finder.changed_since(before)
+
+
+def capture_failure(error: Exception) -> Failure:
+    """For the trainer, with a note if running on a node is the likely cause."""
+    if note := importer.explain_missing_file(error):
+        exceptions.add_note(error, note)
+    return exceptions.capture(error)
 
 
 def _check_is_dataset(made: object, maker: Callable[..., Any]) -> None:

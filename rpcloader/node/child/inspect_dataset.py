@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -29,8 +29,8 @@ def orders(dataset: object) -> dict[str, tuple[int, int]]:
     """
     found = {}
     for path, part in nearest_parts(dataset):
-        if is_a(part, list | tuple) and len(part) > 1:
-            with contextlib.suppress(TypeError):  # Its items can't be hashed.
+        if type(part) in (list, tuple) and len(part) > 1:
+            with contextlib.suppress(Exception):  # Its items can't be hashed.
                 hashes = np.fromiter(map(hash, part), np.int64, len(part))
                 found[ascii(path)[1:-1]] = (_hash(np.sort(hashes)), _hash(hashes))
     return found
@@ -38,6 +38,19 @@ def orders(dataset: object) -> dict[str, tuple[int, int]]:
 
 def _hash(array: Any) -> int:
     return hash(array.tobytes())
+
+
+def outline_of_parts(dataset: object) -> dict[str, object]:
+    """Quick to make, and differs at the paths of most parts that have been changed."""
+    outline: dict[str, object] = {}
+    for path, part in nearest_parts(dataset):
+        is_sized = type(part) in (list, dict, set, deque)
+        # Small integers and the like are shared, and the walk gives each object only once.
+        for name, value in attributes_of(part).items():
+            outline[f"{path}.{name}"] = value if type(value) in (int, float, bool) else id(value)
+        if is_sized:
+            outline[path] = id(part), len(part)
+    return outline
 
 
 class ChangeFinder:
@@ -71,20 +84,20 @@ class ChangeFinder:
 
 
 def _contents(value: Any) -> list[object]:
-    if not is_a(value, list | set | dict) or len(value) > _MAX_COMPARED_ITEMS:
+    if type(value) not in (list, set, dict) or len(value) > _MAX_COMPARED_ITEMS:
         return []
     return [*value, *value.values()] if is_a(value, dict) else [*value]
 
 
 def _sample(part: Any) -> object:
     """Small, and the same while `part` is unchanged."""
-    if is_a(part, list):
+    if type(part) is list:
         return len(part), [id(item) for item in part[:: 1 + len(part) // _SAMPLED_ITEMS]]
     if is_a(part, np.ndarray) and part.size:
         return part.flat[:: 1 + part.size // _SAMPLED_ITEMS].tobytes()
     if is_a(part, torch.Tensor) and is_ordinary(part) and part.numel():
         return part.take(torch.arange(0, part.numel(), 1 + part.numel() // _SAMPLED_ITEMS))
-    return len(part) if is_a(part, dict | set) else id(part)
+    return len(part) if type(part) in (dict, set) else id(part)
 
 
 def _same(before: _Outline | None, after: _Outline | None) -> bool:

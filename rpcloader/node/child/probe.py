@@ -1,95 +1,132 @@
 """Fingerprints a few samples, so that the trainer can compare replicas of a dataset."""
 
 import dataclasses
+import os
+import reprlib
 import time
 import zlib
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 
-from rpcloader.net.messages import Fingerprint
+from rpcloader.net.messages import Fingerprint, SampleField
 from rpcloader.node.child.dataset_host import DatasetHost
-from rpcloader.payload.checksums import digest_of
-from rpcloader.payload.pickling import pack_result
+from rpcloader.node.child.inspect_dataset import outline_of_parts
+from rpcloader.payload.checksums import digest_if_possible
+from rpcloader.payload.object_graph import data_parts, is_a
 from rpcloader.payload.requests import Probe
+from rpcloader.torch_compat import torch_internals
 from rpcloader.torch_compat.lengths import length_of
-from rpcloader.torch_compat.seeding import derive_seed, seed_all
+from rpcloader.torch_compat.seeding import derive_seed, plain_number, seed_all
 
 # Slow samples are compared in smaller numbers, so that they don't hold up the start.
 _TIME_BUDGET_S = 1.0
 _MAX_DEPTH = 8
+_MAX_FIELDS = 500
+_MAX_PATH_CHARACTERS = 1024
 # Larger arrays of bytes are pixels, which two versions of a decoder may round differently.
 _MAX_LABEL_BYTES = 16
+# Where 64-bit Linux puts a process's objects.
+_ADDRESSES = range(1 << 46, 1 << 48, 8)
 
 
 def fingerprint(host: DatasetHost, probe: Probe) -> Fingerprint:
-    length = length_of(host.dataset)
-    keys = probe.keys
+    worker_seed = derive_seed("probing worker", probe.warm_up)
+    seed_all(worker_seed)
+    host.start_worker(0, 1, worker_seed)
+    length, keys = length_of(host.dataset), probe.keys
     if probe.spread and length:
         # The golden ratio scatters them, so that they don't fall in step with the classes.
-        keys = list(
-            dict.fromkeys(int(length * (n * 0.618034 % 1)) for n in range(1, len(keys) + 1))
-        )
+        spread = (int(length * (n * 0.618034 % 1)) for n in range(1, len(keys) + 1))
+        keys = list(dict.fromkeys(spread))
     if probe.warm_up:
-        _digests(host, keys[-1])
-    result = Fingerprint(length, [], [])
+        _load(host, keys[-1], derive_seed("warm-up"))
+    result, before = Fingerprint(length, {}), outline_of_parts(host.dataset)
     deadline = time.monotonic() + _TIME_BUDGET_S
-    for key in keys:
-        labels, contents = _digests(host, key)
-        result.labels.append(labels)
-        result.contents.append(contents)
+    for place, key in enumerate(keys):
+        name = repr(key) if type(key) in (int, str) else f"number {place} of the probed ones"
+        result.samples[_text(name)] = _load(host, key, derive_seed("probe"))
         if time.monotonic() > deadline:
             break
+    after = outline_of_parts(host.dataset)
+    result.changed = [_text(path) for path, was in before.items() if after.get(path) != was]
     return result
 
 
-def _digests(host: DatasetHost, key: Any) -> tuple[int, int]:
-    """Zeros for a sample that raises: its batch will raise too, and say why."""
+def _load(host: DatasetHost, key: Any, seed: int) -> list[SampleField] | str:
     assert host.loader
-    seed_all(derive_seed("probe"))
+    host.reseed(seed)
+    torch_internals.set_worker_info(0, 1, seed, host.dataset)
     try:
         sample = host.fetch([key] if host.loader.batched else key)
-        labels = zlib.crc32(repr(list(_labels(sample, _MAX_DEPTH))).encode())
-    except Exception:
-        return 0, 0
+    except Exception as error:
+        return _text(f"{type(error).__name__}: {error}")[:_MAX_PATH_CHARACTERS]
+    if host.loader.batched and type(sample) is list and len(sample) == 1:
+        [sample] = sample
+    fields: list[SampleField] = []
     try:
-        return labels, digest_of(pack_result(sample))
-    except Exception:
-        return labels, labels  # Only what collate_fn makes of a sample has to pickle.
+        fields += islice(_fields(sample, "sample", _MAX_DEPTH, is_label=True), _MAX_FIELDS)
+    except Exception as error:  # Only collate_fn has to be able to read a sample.
+        fields.append(SampleField("sample", type(error).__name__, 0, 0))
+    return fields
 
 
-def _labels(value: Any, depth: int) -> Iterator[object]:
-    if isinstance(value, np.generic):
-        value = value.item()
-    if value is None or isinstance(value, int | str):
-        yield value
-    elif isinstance(value, torch.Tensor | np.ndarray):
-        yield from _array_labels(value)
-    elif not depth:
-        return
-    elif isinstance(value, Mapping):
-        for key in sorted(value, key=str):
-            yield from _labels(key, depth - 1)
-            yield from _labels(value[key], depth - 1)
-    elif isinstance(value, list | tuple):
-        yield len(value)
-        for item in value:
-            yield from _labels(item, depth - 1)
-    elif dataclasses.is_dataclass(value):
-        for field in dataclasses.fields(value):
-            yield from _labels(getattr(value, field.name), depth - 1)
-    elif isinstance(getattr(value, "size", None), tuple):
-        yield value.size  # A PIL image.
+def _fields(value: Any, path: str, depth: int, is_label: bool) -> Iterator[SampleField]:
+    """`is_label` is False inside objects of unknown classes, which may hold anything."""
+    value = os.fspath(value) if is_a(value, os.PathLike) else plain_number(value)
+    if is_a(value, str) and os.sep in value and len(value) <= _MAX_PATH_CHARACTERS:
+        digest = _digest(value)
+        yield SampleField(_text(path), _text(value), digest * is_label, digest, is_file_path=True)
+    elif type(value) is int and value in _ADDRESSES:
+        return  # An id(), such as MONAI notes of each transform that it applies.
+    elif value is None or is_a(value, int | float | str):
+        label = 0 if is_a(value, float) else _digest(value)
+        yield SampleField(_text(path), reprlib.repr(value), label * is_label, _digest(value))
+    elif is_a(value, torch.Tensor) or hasattr(type(value), "__array_interface__"):
+        shown, label, contents = _describe_array(value)
+        yield SampleField(_text(path), shown, label * is_label, contents)
+    elif is_a(value, list | tuple) and value and all(type(x) in (int, float) for x in value):
+        numbers = [x for x in value if type(x) is float or x not in _ADDRESSES]
+        label = _digest([len(value), *(x for x in numbers if type(x) is int)])
+        yield SampleField(_text(path), reprlib.repr(value), label * is_label, _digest(numbers))
+    elif depth:
+        is_label &= is_a(value, Mapping | list | tuple) or dataclasses.is_dataclass(type(value))
+        parts = list(data_parts(value, _MAX_FIELDS))
+        if is_a(value, Mapping):
+            parts = [(f"[{key!r}]", value[key]) for key in sorted(value, key=str)]
+        if is_a(value, list | tuple):
+            shown = f"{len(value)} items"
+            yield SampleField(_text(path), shown, _digest(shown) * is_label, _digest(shown))
+        elif not parts:
+            yield SampleField(_text(path), type(value).__name__, 0, digest_if_possible(value) or 0)
+        for suffix, part in parts:
+            yield from _fields(part, path + suffix, depth - 1, is_label)
 
 
-def _array_labels(array: Any) -> Iterator[object]:
-    yield tuple(array.shape)
-    if isinstance(array, torch.Tensor):
-        if array.is_floating_point() or array.is_complex() or array.layout is not torch.strided:
-            return
-        array = array.numpy()
+def _describe_array(array: Any) -> tuple[str, int, int]:
+    """Its text, its label and its contents. What else a subclass holds is bookkeeping."""
+    if is_a(array, torch.Tensor):
+        array = torch.Tensor.as_subclass(array, torch.Tensor).detach()
+        if array.layout is not torch.strided or array.is_nested or array.is_quantized:
+            return "a tensor", 0, digest_if_possible(array) or 0
+        array = (array.float() if array.is_floating_point() else array).cpu().numpy()
+    array = np.asarray(array)
+    if array.dtype.hasobject:
+        return f"shape {array.shape}", _digest(array.shape), _digest(array.shape)
+    contents = zlib.crc32(array.tobytes())
     is_pixels = array.dtype == np.uint8 and array.size > _MAX_LABEL_BYTES
-    if array.dtype.kind in "biuU" and not is_pixels:
-        yield zlib.crc32(array.tobytes())
+    is_exact = array.dtype.kind in "biuU" and not is_pixels
+    shown = f"{reprlib.repr(array.ravel()[:8].tolist())} of shape {array.shape}"
+    return shown, _digest((array.shape, contents * is_exact)), contents
+
+
+def _digest(value: object) -> int:
+    return zlib.crc32(_text(repr(value)).encode())
+
+
+def _text(text: str) -> str:
+    """A file's name may hold bytes that are no UTF-8."""
+    return text.encode(errors="backslashreplace").decode()

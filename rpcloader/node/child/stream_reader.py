@@ -3,31 +3,28 @@
 import contextlib
 import pickle
 import random
+import warnings
 import zlib
 from collections.abc import Iterator
-from itertools import islice
 from typing import Any
 
 import cloudpickle
 import numpy as np
 import torch
 
+from rpcloader.errors import RpcLoaderWarning
 from rpcloader.net.messages import MAX_FRAME_BYTES, StreamReport
 from rpcloader.node.child.dataset_host import DatasetHost
 from rpcloader.node.child.regions import WorkerRegions
 from rpcloader.node.child.stream_state import PersistentState
 from rpcloader.payload.checksums import digest_if_possible, digest_of, extend_chain
-from rpcloader.payload.object_graph import attributes_of, is_a, nearest_parts
+from rpcloader.payload.object_graph import attributes_of, is_a, is_stateful, nearest_parts
 from rpcloader.payload.pickling import Payload, pack_result
 from rpcloader.payload.requests import Seek, StreamPass
 from rpcloader.torch_compat import torch_internals
 from rpcloader.torch_compat.seeding import global_states, seed_all, set_global_states
 
 _MAX_STATE_BYTES = MAX_FRAME_BYTES // 8
-
-
-def _is_stateful(obj: object) -> bool:
-    return hasattr(obj, "state_dict") and hasattr(obj, "load_state_dict")
 
 
 def _load_state(dataset: Any, state: object) -> list[tuple[dict[str, Any], str]]:
@@ -106,19 +103,32 @@ class StreamReader:
                 self._persistent_state.pack()
             )
         torch_internals.seed_datapipe(dataset, begin.shared_seed)
-        state = pickle.loads(begin.seek.state) if begin.seek.state else {}
-        if "dataset" in state:
-            kept = _load_state(dataset, state["dataset"])
-            self._kept_state = [(held, name, digest_if_possible(held[name])) for held, name in kept]
-        self._items = iter(dataset)
-        if "iterator" in state:
-            self._items.load_state_dict(state["iterator"])
-        if state:
-            self._ended = state["ended"]
-            set_global_states(state["generators"])
-        stream_report.diverged = not self._skip(begin.seek)
+        if begin.seek.state is None:
+            self._items, is_restored = iter(dataset), True
+        else:
+            is_restored = self._restore(pickle.loads(begin.seek.state), begin.seek)
+        stream_report.diverged = not (is_restored and self._skip(begin.seek))
         self._reads = begin.position
         self._next_digest = begin.seek.next_digest
+
+    def _restore(self, state: dict[str, Any], seek: Seek) -> bool:
+        """In torchdata's order: the dataset's state, then iter(), then the iterator's state."""
+        dataset = self._host.dataset
+        try:
+            if "dataset" in state:
+                kept = _load_state(dataset, state["dataset"])
+                self._kept_state = [(held, n, digest_if_possible(held[n])) for held, n in kept]
+            self._items = iter(dataset)
+            if "iterator" in state:
+                self._items.load_state_dict(state["iterator"])
+        except Exception as error:
+            if seek == Seek(seek.state):
+                raise  # No other way back is left.
+            _warn_of_replay("load_state_dict()", error)
+            return False
+        self._ended = state["ended"]
+        set_global_states(state["generators"])
+        return True
 
     def _forget_loaded_state(self) -> None:
         """Hugging Face's streams keep it, and would start every later pass from it too."""
@@ -147,16 +157,20 @@ class StreamReader:
                 self._persistent_state.unpack(begin.persistent_state)
 
     def _state(self) -> bytes | None:
-        dataset, state = self._host.dataset, {}
-        if _is_stateful(dataset):
-            state["dataset"] = dataset.state_dict()
-        if self._items is not dataset and _is_stateful(self._items):
-            state["iterator"] = self._items.state_dict()  # type: ignore[attr-defined]
-        if not state:
-            return None
-        pickled: bytes = cloudpickle.dumps(
-            {**state, "ended": self._ended, "generators": global_states()}
+        """A dataset that is its own iterator counts as the iterator, which iter() may rewind."""
+        dataset, items = self._host.dataset, self._items
+        holders: dict[str, Any] = {"iterator": items} | (
+            {} if items is dataset else {"dataset": dataset}
         )
+        try:
+            state = {role: each.state_dict() for role, each in holders.items() if is_stateful(each)}
+            if not state:
+                return None
+            state |= {"ended": self._ended, "generators": global_states()}
+            pickled: bytes = cloudpickle.dumps(state)
+        except Exception as error:  # torch never asks for a state, so this must not end the run.
+            _warn_of_replay("state_dict()", error)
+            return None
         return pickled if len(pickled) <= _MAX_STATE_BYTES else None
 
     def _skip(self, seek: Seek) -> bool:
@@ -182,9 +196,13 @@ class StreamReader:
         if self._ended:
             return None
         self._reads += 1
-        wanted = loader.batch_size or 1
-        samples = list(islice(self._items, wanted))
-        self._ended = len(samples) < wanted
+        samples: list[Any] = []
+        try:
+            # Only next(), as in torch. A loop over it would call __iter__, which may rewind.
+            while len(samples) < (loader.batch_size or 1):
+                samples.append(next(self._items))
+        except StopIteration:
+            self._ended = True
         if not samples or (self._ended and loader.drop_last):
             return None
         host.samples = len(samples)
@@ -193,3 +211,12 @@ class StreamReader:
 
 def _digest_of_error(error: Exception) -> int:
     return zlib.crc32(type(error).__qualname__.encode())
+
+
+def _warn_of_replay(method: str, error: Exception) -> None:
+    warnings.warn(
+        f"the stream's {method} failed with {type(error).__name__}: {error}. After a fault or a "
+        "resume it is replayed from the start of its epoch instead, which takes longer.",
+        RpcLoaderWarning,
+        stacklevel=1,
+    )

@@ -1,17 +1,18 @@
 """What earlier passes have left in a stream's process, for another process to go on from."""
 
-import inspect
 import io
 import pickle
+import types
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import cloudpickle
 
 from rpcloader.errors import RpcLoaderWarning
 from rpcloader.node.child.dataset_host import DatasetHost
 from rpcloader.payload.checksums import digest_if_possible
-from rpcloader.payload.object_graph import attributes_of
+from rpcloader.payload.object_graph import attributes_of, is_a
 from rpcloader.torch_compat.seeding import global_states, set_global_states
 
 _MAX_ATTRIBUTE_BYTES = 256 << 10
@@ -22,10 +23,10 @@ def _digest(value: object) -> int | None:
     return digest_if_possible(value, _MAX_ATTRIBUTE_BYTES)
 
 
-def _is_under_way(value: object) -> bool:
-    if inspect.isgenerator(value):
+def _is_under_way(value: Any) -> bool:
+    if is_a(value, types.GeneratorType):
         return value.gi_frame is not None
-    return isinstance(value, Iterator) and not isinstance(value, io.IOBase)
+    return is_a(value, Iterator) and not is_a(value, io.IOBase)
 
 
 class PersistentState:

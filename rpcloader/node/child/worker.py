@@ -19,7 +19,7 @@ from rpcloader.net.messages import (
     Timing,
     too_large,
 )
-from rpcloader.node.child.dataset_host import DatasetHost
+from rpcloader.node.child.dataset_host import DatasetHost, capture_failure
 from rpcloader.node.child.probe import fingerprint
 from rpcloader.node.child.regions import WorkerRegions
 from rpcloader.node.child.stream_reader import StreamReader
@@ -29,8 +29,7 @@ from rpcloader.payload.allocators import Bytes
 from rpcloader.payload.palette import PaletteEncoder
 from rpcloader.payload.pickling import Payload, pack_result
 from rpcloader.torch_compat import torch_internals
-from rpcloader.torch_compat.lengths import length_of
-from rpcloader.torch_compat.seeding import seed_all
+from rpcloader.torch_compat.seeding import derive_seed, seed_all
 
 _SCHEDULER_STATISTICS = "/proc/self/schedstat"
 # Below this, asking the kernel why a request took so long would cost a noticeable share of it.
@@ -72,12 +71,13 @@ class Worker:
         self._clock = _BlockedClock()
         # A worker that could not start answers every request with the reason.
         self._failure = failure
-        seed_all(int.from_bytes(os.urandom(7), "little"))
+        seed = derive_seed(*role.seed)
+        seed_all(seed)
         if failure is None and host.loader and role.worker is not None:
             try:
-                host.start_worker(role.worker, role.workers, seed=role.worker)
+                host.start_worker(role.worker, role.workers, seed)
             except Exception as error:
-                self._failure = exceptions.capture(error)
+                self._failure = capture_failure(error)
 
     def run(self, run: RunAttempt, unpack: Callable[[], Any]) -> tuple[Done, list[int]]:
         """The report, and the descriptors that go with it."""
@@ -95,7 +95,7 @@ class Worker:
             else:
                 self._place(self._answer(request, ready), run, done)
         except Exception as error:
-            ready.result = exceptions.capture(error)
+            ready.result = capture_failure(error)
         request = None
         timing, elapsed_s = ready.timing, time.perf_counter() - started
         timing.samples, timing.collate_s = host.samples, host.collate_s
@@ -127,20 +127,19 @@ class Worker:
                 ready.timing.call_s = time.perf_counter() - started
                 detach = request.detach_result
             case requests.GetItem():
-                seed_all(request.seed)
+                host.reseed(request.seed)
                 result, host.samples = host.dataset[request.key], 1
             case requests.GetItems():
-                seed_all(request.seed)
+                host.reseed(request.seed)
                 result, host.samples = host.get_items(request.keys), len(request.keys)
             case requests.Length():
-                result = length_of(host.dataset)
+                result = len(host.dataset)
             case requests.GetAttribute():
                 result = host.get_attribute(request.name)
             case requests.CallMethod():
                 seed_all(request.seed)
                 result = host.call_method(request)
             case requests.Probe():
-                host.start_worker(0, 1, seed=0)
                 encoded = msgspec.msgpack.encode(fingerprint(host, request))
                 host.samples = 0
                 return Payload(encoded)
@@ -153,7 +152,7 @@ class Worker:
             raise
 
     def _seed(self, seed: int) -> None:
-        seed_all(seed)
+        self._host.reseed(seed)
         role = self._role
         torch_internals.set_worker_info(role.worker or 0, role.workers, seed, self._host.dataset)
 

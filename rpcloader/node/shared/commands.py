@@ -54,6 +54,8 @@ class BecomeWorker(Message):
     worker: int | None
     workers: int
     max_message_bytes: int
+    # The replica's seed, and how many workers it has started before. Together, this one's seed.
+    seed: tuple[int, int]
 
 
 class RunAttempt(Message):

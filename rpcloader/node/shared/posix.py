@@ -1,5 +1,6 @@
 """The operating system's part in a node: anonymous files, signals, and ties between processes."""
 
+import contextlib
 import ctypes
 import fcntl
 import os
@@ -12,6 +13,7 @@ import threading
 import time
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 
 from rpcloader.errors import RpcLoaderWarning
 
@@ -58,6 +60,15 @@ def unshare_read_offsets() -> None:
         os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
         os.dup2(own, descriptor, os.get_inheritable(descriptor))
         os.close(own)
+
+
+def thread_names() -> dict[str, str]:
+    """This process's threads by their id, those that native code has started too."""
+    names = {}
+    for task in Path("/proc/self/task").glob("*"):
+        with contextlib.suppress(OSError):  # It has ended since the listing.
+            names[task.name] = (task / "comm").read_text(errors="replace").strip()
+    return names
 
 
 def adopt_orphans() -> None:

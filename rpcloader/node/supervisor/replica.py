@@ -1,5 +1,6 @@
 """One version of one trainer's dataset on this node: its template, and its workers' processes."""
 
+import itertools
 import logging
 import os
 import time
@@ -90,6 +91,7 @@ class NodeReplica:
         self._group = WorkerGroup(resources.fair_share, self.queue, may_pipeline=request.eager)
         self._workers: dict[WorkerState, _WorkerProcess] = {}
         self._timer: tuple[float, Timer] | None = None
+        self._serials = itertools.count()
         self._closed = False
         resources.replicas[self.queue] = self
 
@@ -280,8 +282,8 @@ class NodeReplica:
         )
         self._workers[worker] = _WorkerProcess(process)
         self._send_steps(process)
-        limit = self._client.max_message_bytes
-        process.send(commands.BecomeWorker(worker.index, self.queue.workers, limit))
+        limit, seed = self._client.max_message_bytes, (self._request.seed, next(self._serials))
+        process.send(commands.BecomeWorker(worker.index, self.queue.workers, limit, seed))
 
     def _stop_worker(self, worker: WorkerState, reason: str) -> None:
         child = self._workers.pop(worker)

@@ -3,30 +3,35 @@
 Any node can so reach any version from nothing, and one that has an earlier version forks it.
 """
 
-import os
 import sys
 import types
 import uuid
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import cloudpickle
-import torch
 
-from rpcloader.errors import RpcLoaderError
+from rpcloader.errors import RpcLoaderError, warn_user
 from rpcloader.net.messages import too_large
 from rpcloader.net.pool_options import PoolOptions
 from rpcloader.payload import steps
+from rpcloader.payload.checksums import digest_of
 from rpcloader.payload.exceptions import add_note
-from rpcloader.payload.object_graph import find_unpicklable
+from rpcloader.payload.object_graph import find_unpicklable, is_a
 from rpcloader.payload.pickling import Payload, ReferencedCode, RequestPickler, pack_request
 from rpcloader.payload.steps import ProcessSettings, Source
 from rpcloader.payload.tensors import Reduction
 from rpcloader.stored_names import with_renamed_fields
-from rpcloader.torch_compat.ranks import process_group, rank_variables
-from rpcloader.usercode.capture import find_globals, user_modules
+from rpcloader.usercode.capture import (
+    find_globals,
+    process_settings,
+    shared_state,
+    static_analysis,
+    user_modules,
+)
 from rpcloader.usercode.capture.change_tracking import SentGlobals
 from rpcloader.usercode.capture.pickle_by_reference import NotAVariable, Sentinels
 
@@ -41,6 +46,9 @@ class BuildSteps:
     settings: ProcessSettings | None = None
     sent: SentGlobals = field(default_factory=SentGlobals)
     stored: frozenset[str] = frozenset()
+    # The words in the code so far that could name an environment variable.
+    words: frozenset[str] = frozenset()
+    has_setup: bool = False
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     __setstate__ = with_renamed_fields(surroundings="settings", shelved="stored")
@@ -48,11 +56,14 @@ class BuildSteps:
     def followed_by(self, step: Payload, **changes: Any) -> "BuildSteps":
         return replace(self, steps=(*self.steps, step), key=uuid.uuid4().hex, **changes)
 
-    def has_current_code(self) -> bool:
-        return self.settings == _process_settings() and not user_modules.was_reloaded(self.modules)
+    def has_current_settings(self, options: PoolOptions) -> bool:
+        return self.settings == process_settings.current(self.words, options.env)
 
-    def is_current(self) -> bool:
-        return self.has_current_code() and not self.sent.changed() and not self.sent.unsent()
+    def has_current_code(self, options: PoolOptions) -> bool:
+        return self.has_current_settings(options) and not user_modules.was_reloaded(self.modules)
+
+    def is_current(self, options: PoolOptions) -> bool:
+        return self.has_current_code(options) and not self.sent.changed() and not self.sent.unsent()
 
 
 class Handle(NotAVariable):
@@ -69,6 +80,8 @@ class PackedObject:
     payload: Payload
     handles: dict[BuildSteps, Handle]
     referenced: ReferencedCode
+    # Its parts that lie in memory which forked workers would share with the trainer.
+    shared_memory: list[object]
 
     def snapshot(self, options: PoolOptions) -> Payload:
         """A copy that the user's later changes can't reach, however late it is sent."""
@@ -81,11 +94,14 @@ class PackedObject:
 def pack_object(obj: object, is_step: bool = False) -> PackedObject:
     _send_spawned_main_by_value()
     try:
-        return _pack_object(obj, is_step)
+        packed = _pack_object(obj, is_step)
     except Exception as error:
         unpicklable = find_unpicklable(obj, "", partial(_pack_object, is_step=is_step))
         _explain(error, f"{unpicklable} can't be pickled to go to the nodes")
         raise
+    if is_step:
+        shared_state.warn_of_shared_memory(obj, "", packed.shared_memory)
+    return packed
 
 
 def _pack_object(obj: object, is_step: bool) -> PackedObject:
@@ -93,19 +109,26 @@ def _pack_object(obj: object, is_step: bool) -> PackedObject:
     sentinels = Sentinels()
 
     def replace_handle(part: Any) -> Reduction | None:
-        if not isinstance(part, Handle):
+        if not is_a(part, Handle):
+            shared_state.refuse_proxy(part)
             return sentinels.reduce(part)
         build_steps = part._steps_for_nodes()
         handles[build_steps] = part
         return steps.stored_dataset, (build_steps.key,)
 
-    pickler = RequestPickler(replace_handle, share_globals=is_step)
-    return PackedObject(pickler.pack(obj), handles, pickler.referenced)
+    pickler = RequestPickler(replace_handle, is_step=is_step)
+    return PackedObject(pickler.pack(obj), handles, pickler.referenced, pickler.shared_memory)
 
 
 def _explain(error: Exception, finding: str) -> None:
-    remedy = "Create it on first use, leave it out in __getstate__, or build it on the nodes."
-    if len(error.args) == 1 and isinstance(error.args[0], str):
+    remedy = (
+        "Have __getstate__ put None in its place, and make it on first use. Making it on first "
+        "use is not enough alone once this process has read a sample. Or build the dataset on the "
+        "nodes, with RemoteDataset."
+    )
+    if isinstance(error, shared_state.SharedStateError):
+        error.args = (f"{finding}: {error}",)
+    elif len(error.args) == 1 and isinstance(error.args[0], str):
         error.args = (f"{finding}: {error.args[0]}. {remedy}",)
     else:
         add_note(error, f"{finding}. {remedy}")
@@ -116,17 +139,6 @@ def _send_spawned_main_by_value() -> None:
     main = sys.modules.get("__mp_main__")
     if main is not None and main.__name__ == "__mp_main__":
         cloudpickle.register_pickle_by_value(main)
-
-
-def _process_settings() -> ProcessSettings:
-    try:
-        folder = os.getcwd()
-    except FileNotFoundError:
-        folder = None
-    argv = tuple(sys.argv)
-    return ProcessSettings(
-        rank_variables(), folder, argv, torch.get_default_dtype(), process_group()
-    )
 
 
 def _with_code(
@@ -145,13 +157,27 @@ def _with_code(
     finder.follow(referenced)
     if functions := ReferencedCode(finder.by_value, []).functions_by_value:
         modules |= {n: source for n, source in collect(functions).items() if n not in found}
-    if not modules and not finder.variables and base.has_current_code():
-        return replace(base, sent=finder.sent)
-    settings = _process_settings()
+    words = base.words.union(
+        user_modules.words_in(found | modules),
+        *map(static_analysis.words_of, referenced.functions_by_value + functions),
+    )
+    base = replace(base, words=words, sent=finder.sent)
+    if not modules and not finder.variables and base.has_current_code(options):
+        return base
+    settings = process_settings.current(words, options.env)
     step = pack_request(steps.Environment(modules, settings, finder.variables)).snapshot()
     step.classes = tuple(kind for kind in finder.by_value if isinstance(kind, type))
     modules = base.modules | found | modules
-    return base.followed_by(step, modules=modules, settings=settings, sent=finder.sent)
+    return base.followed_by(step, modules=modules, settings=settings)
+
+
+def _with_setup(base: BuildSteps, options: PoolOptions, watch: bool) -> BuildSteps:
+    if options.setup is None or base.has_setup:
+        return base
+    digest = digest_of(pack_object(options.setup).payload)
+    step = pack_object(steps.Setup(options.setup, digest), is_step=True)
+    ready = _with_code(base, step.referenced, options, watch)
+    return ready.followed_by(step.snapshot(options), has_setup=True)
 
 
 class CodeForCalls:
@@ -161,6 +187,7 @@ class CodeForCalls:
         self.build_steps = BuildSteps()
         self._options = options
         self._modules_seen = 0
+        self._was_reloaded: Callable[[], bool] = user_modules.reload_check({})
         self._seen: weakref.WeakSet[object] = weakref.WeakSet()
 
     def cover(self, referenced: ReferencedCode) -> tuple[Payload, ...]:
@@ -173,36 +200,55 @@ class CodeForCalls:
         if (
             len(sys.modules) != self._modules_seen
             or not self._seen.issuperset(named)
-            or not before.has_current_code()
+            or not before.has_current_settings(self._options)
+            or self._was_reloaded()
         ):
-            self.build_steps = _with_code(before, referenced, self._options, watch=False)
+            ready = _with_setup(before, self._options, watch=False)
+            self.build_steps = _with_code(ready, referenced, self._options, watch=False)
+            self._was_reloaded = user_modules.reload_check(self.build_steps.modules)
             self._modules_seen = len(sys.modules)
             self._seen.update(named)
         return self.build_steps.steps[len(before.steps) :]
 
 
 def extend(base: BuildSteps, step: PackedObject, options: PoolOptions) -> BuildSteps:
+    """`base`, then the datasets of the handles in `step`, the code that it needs, and `step`."""
     ready = base
-    needed = [build_steps for build_steps in step.handles if build_steps.key not in base.stored]
+    needed = [handle for handle in step.handles if handle.key not in base.stored]
     if needed and base.steps:
         ready = _store(ready, base.key)
-    for build_steps in needed:
-        if build_steps.key not in ready.stored:
-            joined = BuildSteps(
-                (*ready.steps, *build_steps.steps),
-                ready.modules | build_steps.modules,
-                build_steps.settings,
-                ready.sent | build_steps.sent,
-                ready.stored | build_steps.stored,
-            )
-            ready = _store(joined, build_steps.key)
+    if not any(handle.has_setup for handle in needed):
+        ready = _with_setup(ready, options, watch=True)
+    for handle in needed:
+        if handle.key not in ready.stored:
+            ready = _store(_joined(ready, handle), handle.key)
     if needed and base.steps:
-        ready = ready.followed_by(
-            pack_request(steps.Construct(steps.stored_dataset, (base.key,), {}))
-        )
-    return _with_code(ready, step.referenced, options, watch=True).followed_by(
-        step.snapshot(options)
+        restore_base = steps.Construct(steps.stored_dataset, (base.key,), {})
+        ready = ready.followed_by(pack_request(restore_base))
+    coded = _with_code(ready, step.referenced, options, watch=True)
+    _warn_of_old_code(ready.modules if base.steps or needed else {}, coded.modules)
+    return coded.followed_by(step.snapshot(options))
+
+
+def _joined(first: BuildSteps, second: BuildSteps) -> BuildSteps:
+    return BuildSteps(
+        (*first.steps, *second.steps),
+        first.modules | second.modules,
+        second.settings,
+        first.sent | second.sent,
+        first.stored | second.stored,
+        first.words | second.words,
+        first.has_setup or second.has_setup,
     )
+
+
+def _warn_of_old_code(built_with: dict[str, Source], now: dict[str, Source]) -> None:
+    changed = [name for name, source in built_with.items() if now[name].text != source.text]
+    if changed:
+        warn_user(
+            f"{', '.join(changed)} has been reloaded since a RemoteDataset was built, and that "
+            "dataset goes on with the old code. To use the new code, make a new RemoteDataset."
+        )
 
 
 def _store(build_steps: BuildSteps, key: str) -> BuildSteps:

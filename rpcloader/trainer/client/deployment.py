@@ -6,6 +6,7 @@ import os
 import time
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from rpcloader.errors import NodeUnavailableError, RpcLoaderError
@@ -20,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 _SLICE_S = 0.1
 _LONG_WAIT_S = 60.0
+_SUSPECT_THREADS_AFTER_S = 15.0
 _MENTION_ABSENCE_AFTER_S = 2.0
 # How long the start waits for nodes that are nearly there, so that their errors show up front.
 _MIN_GRACE_S = 2.0
@@ -41,9 +43,10 @@ class Deployment:
     """
 
     def __init__(self, connections: PoolConnections, spec: DeploymentSpec) -> None:
-        self.connections, self.spec = connections, spec
+        self.connections = connections
+        spec = self.spec = replace(spec, verify=connections.options.verify)
         self._io_loop = connections.acquire()
-        self.started = self._waited_for_probes = False
+        self.started = self._waited_for_probes = self._has_answered = False
         self.close = weakref.finalize(self, _close, connections, self._io_loop, spec)
         self._io_loop.open_deployment(spec)
 
@@ -80,7 +83,7 @@ class Deployment:
 
     def warn_once(self, topic: str, text: str) -> None:
         """Once for all versions of the dataset. The next `check` raises it."""
-        self._io_loop.warning_queue.warn(text, f"{topic} {id(self.spec.history)}")
+        self._io_loop.warning_queue.warn(text, f"{topic} {self.spec.history.number}")
 
     def check(self) -> None:
         """Raises what has gone wrong with the deployment, and warnings that are due."""
@@ -116,15 +119,17 @@ class Deployment:
         )
         self._check_refusals()
         if not self.connections.has_run:
-            for node in self.nodes:
-                if node.listed and not node.connected:
-                    io_loop.warning_queue.warn(
-                        f"starting without {node.name}: {node.state}. It joins once it is up.",
-                        topic=f"absent {node.name}",
-                    )
+            self._warn_of_absent_nodes()
         self.started = spec.history.started = self.connections.has_run = True
         io_loop.complete_initial_nodes(spec.history.initial_nodes)
         self.check()
+
+    def _warn_of_absent_nodes(self) -> None:
+        absent = [node for node in self.nodes if node.listed and not node.connected]
+        if absent:
+            listing = "; ".join(f"{n.name}: {n.state}" for n in absent[:_MAX_LISTED_NODES])
+            text = f"starting without {listing}. A node joins once it is up."
+            self._io_loop.warning_queue.warn(text, topic="absent nodes")
 
     def wait_for_probes(self) -> None:
         spec, ends = self.spec, time.monotonic() + _MIN_GRACE_S
@@ -149,7 +154,8 @@ class Deployment:
             if refusal := node.refusal:
                 if node.listed and not self.connections.has_run:
                     raise type(refusal)(*refusal.args)
-                self._io_loop.warning_queue.warn(f"leaving out a node: {refusal}")
+                text = f"leaving out a node, and any others like it: {refusal}"
+                self._io_loop.warning_queue.warn(text, topic=type(refusal).__name__)
 
     def wait(
         self,
@@ -167,11 +173,13 @@ class Deployment:
                 results.listening = True
                 self.check()
                 if is_done():
+                    self._has_answered |= self.started
                     return
                 if timeout_s and waited_s >= timeout_s:
                     raise RuntimeError(
-                        f"DataLoader timed out after {waited_s:.1f} seconds, waiting for {what()}. "
-                        f"Raise `timeout` if that is to be expected. Nodes:\n{self._node_states()}"
+                        f"DataLoader timed out after {timeout_s} seconds, waiting for {what()}. "
+                        f"Raise `timeout` if that is to be expected. {self._lost_threads()}"
+                        f"Nodes:\n{self._node_states()}"
                     )
                 before = time.monotonic()
                 results.sleep(min(_SLICE_S, timeout_s - waited_s if timeout_s else math.inf))
@@ -185,6 +193,8 @@ class Deployment:
                     absent_s += slept_s
                 if slept_s >= _SLICE_S or not self.started:
                     self._check_refusals()
+                if waited_s >= _SUSPECT_THREADS_AFTER_S and (hint := self._lost_threads()):
+                    self.warn_once("lost threads", f"no worker has answered yet. {hint.strip()}")
                 if waited_s >= report_at_s:
                     report_at_s *= 2
                     logger.warning(
@@ -193,6 +203,17 @@ class Deployment:
         finally:
             results.listening = False
             self._io_loop.listeners.discard(results.wake)
+
+    def _lost_threads(self) -> str:
+        """A likely cause for workers that hang from the start, or nothing."""
+        description = self.status.description
+        if self._has_answered or not self.started or not (description and description.threads):
+            return ""
+        return (
+            f"Building the dataset started threads ({', '.join(description.threads[:4])}), which "
+            'a forked worker lacks and may wait on for ever. Pass multiprocessing_context="spawn", '
+            "so that each worker builds its own dataset. "
+        )
 
     def _note_absence(self, before_s: float, now_s: float, needed: int) -> None:
         limit_s = self.connections.options.connect_timeout

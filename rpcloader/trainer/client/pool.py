@@ -2,17 +2,21 @@
 
 import concurrent.futures
 import os
+import pickle
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor, Future
+from dataclasses import replace
 from types import TracebackType
 from typing import Any, Literal, ParamSpec, TypeVar
+
+import cloudpickle
 
 from rpcloader.errors import RpcLoaderError
 from rpcloader.net.addresses import WorkerList, parse_workers
 from rpcloader.net.keys import key_path
-from rpcloader.net.pool_options import Compress, PoolOptions, default_connect_timeout
+from rpcloader.net.pool_options import CompressOption, Env, PoolOptions, default_connect_timeout
 from rpcloader.trainer.client.connections import PoolConnections
 from rpcloader.trainer.client.executor import FunctionRunner
 
@@ -36,13 +40,16 @@ class WorkerPool(Executor):
         *,
         key_file: str | os.PathLike[str] | None = None,
         encrypt: bool = False,
-        compress: Compress = "auto",
+        compress: CompressOption = "auto",
         min_nodes: int = 1,
         connect_timeout: float | None = None,
         node_timeout: float = 15,
         max_buffer_bytes: int = 2 << 30,
         max_message_bytes: int = 4 << 30,
         ship: str | Iterable[str] | bool | None = None,
+        env: str | Iterable[str] | Mapping[str, object] | None = None,
+        setup: Callable[[], object] | None = None,
+        verify: bool = True,
     ) -> None:
         options = PoolOptions(
             key_path(key_file),
@@ -54,6 +61,9 @@ class WorkerPool(Executor):
             max_buffer_bytes,
             max_message_bytes,
             _modules_to_add(ship),
+            _variables_to_add(env),
+            setup,
+            verify,
         )
         if isinstance(workers, WorkerPool):
             nodes = workers.connections.workers
@@ -114,7 +124,10 @@ class WorkerPool(Executor):
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild, (self.connections.workers, self.connections.options, self._explicit)
+        nodes, options = self.connections.workers, self.connections.options
+        # Like everything else that is meant for the nodes, `setup` may be a lambda.
+        setup = options.setup and cloudpickle.dumps(options.setup)
+        return _rebuild, (nodes, replace(options, setup=None), self._explicit, setup)
 
     def __repr__(self) -> str:
         nodes = self.connections.workers
@@ -134,12 +147,33 @@ def _modules_to_add(ship: str | Iterable[str] | bool | None) -> tuple[str, ...] 
     return tuple(getattr(module, "__name__", module) for module in modules)
 
 
+def _variables_to_add(env: str | Iterable[str] | Mapping[str, object] | None) -> Env:
+    given: Mapping[str, object]
+    if isinstance(env, Mapping):
+        given = env
+    else:
+        given = dict.fromkeys([env] if isinstance(env, str) else env or ())
+    for name, value in given.items():
+        if not isinstance(name, str) or not name or "=" in name or "\0" in name:
+            raise ValueError(
+                f"env has {name!r}, which is no variable's name. Give names or patterns, as in "
+                '["HF_HOME", "AWS_*"], or a dict of values, as in {"HF_HOME": "/scratch/hf"}.'
+            )
+        if given is env and not isinstance(value, str | int | float | os.PathLike):
+            raise TypeError(f"env[{name!r}] must be text, a number or a path, not {value!r}")
+    return tuple((name, None if value is None else str(value)) for name, value in given.items())
+
+
 def _close_after(pending: list[Future[Any]], connections: PoolConnections) -> None:
     concurrent.futures.wait(pending)
     connections.close()
 
 
-def _rebuild(nodes: WorkerList | None, options: PoolOptions, explicit: bool) -> WorkerPool:
+def _rebuild(
+    nodes: WorkerList | None, options: PoolOptions, explicit: bool, setup: bytes | None = None
+) -> WorkerPool:
+    if setup:
+        options = replace(options, setup=pickle.loads(setup))
     pool = None if explicit else _implied.get((nodes, options))
     if pool is None or pool.connections.closed:
         pool = WorkerPool.__new__(WorkerPool)

@@ -47,7 +47,7 @@ class MapEpoch:
 
     def __init__(
         self,
-        deploy: Callable[[requests.Probe], Deployment],
+        deploy: Callable[[requests.Probe, int], Deployment],
         sampled: EpochIndices,
         plan: MapPlan,
         allocator: Allocator | None,
@@ -151,7 +151,9 @@ class MapEpoch:
     def _submit(self) -> None:
         plan = self._plan
         if self.results is None:
-            deployment = self._deployment = self._deploy(self._probe())
+            first = self._unsubmitted[0][0]  # So that a resumed run's workers get new seeds.
+            seed = derive_seed("workers", plan.base_seed, plan.epoch, plan.rank, first)
+            deployment = self._deployment = self._deploy(self._probe(), seed)
             deployment.set_prefetch_factor(plan.prefetch_factor)
             self.results = deployment.result_queue(
                 ordered=plan.in_order, hedge=True, allocator=self._allocator

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from rpcloader.payload.object_graph import optional_attribute
 from rpcloader.torch_compat.seeding import global_states, set_global_states
 
 States = dict[str, Any]
@@ -13,7 +14,7 @@ class Generators:
     """The three global ones by name, and each owner's `generator` as generator0, 1 and so on."""
 
     def __init__(self, owners: list[object]) -> None:
-        found = (getattr(owner, "generator", None) for owner in owners)
+        found = (optional_attribute(owner, "generator") for owner in owners)
         unique = {id(g): g for g in found if isinstance(g, torch.Generator)}
         self._own = {f"generator{n}": generator for n, generator in enumerate(unique.values())}
 

@@ -17,7 +17,9 @@ import msgspec
 import numpy as np
 
 from rpcloader.errors import RpcLoaderError, warn_user
+from rpcloader.payload.object_graph import is_stateful, optional_attribute
 from rpcloader.payload.pickling import Payload
+from rpcloader.torch_compat.seeding import plain_number
 from rpcloader.trainer.epochs import rng_states
 from rpcloader.trainer.epochs.rng_states import Generators, States
 
@@ -36,7 +38,7 @@ def _discard(position: int, indices: Any) -> Payload:
 
 
 def _comparable(key: Any) -> Any:
-    return key.tolist() if hasattr(key, "tolist") else type(key).__name__
+    return key.tolist() if hasattr(type(key), "tolist") else type(key).__name__
 
 
 _encode_indices = msgspec.msgpack.Encoder(enc_hook=_comparable, order="deterministic").encode
@@ -68,8 +70,15 @@ def from_plain(value: Any) -> Any:
     return type(value)(map(from_plain, value)) if type(value) in (list, tuple) else value
 
 
+def whole_number(holder: object, name: str) -> int | None:
+    """The attribute, if it is an integer of any library's."""
+    value = plain_number(optional_attribute(holder, name))
+    return value if isinstance(value, int) else None
+
+
 def is_epochal(holder: object) -> bool:
-    return hasattr(holder, "set_epoch") and isinstance(getattr(holder, "epoch", None), int)
+    has_setter = optional_attribute(holder, "set_epoch") is not None
+    return has_setter and whole_number(holder, "epoch") is not None
 
 
 class Samplers:
@@ -80,22 +89,26 @@ class Samplers:
         self.all: list[Any] = [outermost]
         for sampler in self.all:
             for name in _INNER_SAMPLERS:
-                inner = getattr(sampler, name, None)
+                inner = optional_attribute(sampler, name)
                 if inner is not None and not any(inner is known for known in self.all):
                     self.all.append(inner)
-        self.stateful = [
-            s for s in self.all if hasattr(s, "state_dict") and hasattr(s, "load_state_dict")
-        ]
+        self.stateful = [sampler for sampler in self.all if is_stateful(sampler)]
+        self.snapshot_error = ""
         self.generators = Generators([loader, *self.all])
         # The sampler that a training loop calls set_epoch on, if any.
         self.epochal: Any = next(filter(is_epochal, self.all), None)
 
     @property
     def epoch(self) -> int | None:
-        return self.epochal.epoch if self.epochal is not None else None
+        return whole_number(self.epochal, "epoch")
 
-    def snapshot(self) -> bytes:
-        return pickle.dumps([sampler.state_dict() for sampler in self.stateful])
+    def snapshot(self) -> bytes | None:
+        """None if there is no state, or none to be had just now, which must not stop an epoch."""
+        try:
+            return pickle.dumps([s.state_dict() for s in self.stateful]) if self.stateful else None
+        except Exception as error:
+            self.snapshot_error = repr(error)
+            return None
 
     def load(self, states: list[Any]) -> None:
         for sampler, state in zip(self.stateful, states, strict=True):
@@ -106,8 +119,8 @@ class Samplers:
             self.epochal.set_epoch(draws["sampler_epoch"])
 
 
-def plain_snapshot(snapshot: bytes) -> list[Any]:
-    return list(to_plain(pickle.loads(snapshot)))
+def plain_snapshot(snapshot: bytes | None) -> list[Any] | None:
+    return list(to_plain(pickle.loads(snapshot))) if snapshot else None
 
 
 class EpochIndices:
@@ -131,10 +144,14 @@ class EpochIndices:
 
     def start(self) -> None:
         self._at_iter = self.samplers.generators.states()
-        if self.samplers.stateful:
-            self._snapshots = deque([(self.drawn, self.samplers.snapshot())])
+        self._snapshots = deque()
+        self._take_snapshot()
         self._iterator = iter(self.samplers.outermost)
         self._note_use(self._at_iter)
+
+    def _take_snapshot(self) -> None:
+        if snapshot := self.samplers.snapshot():
+            self._snapshots.append((self.drawn, snapshot))
 
     def _note_use(self, before: States) -> None:
         self.used_generators |= rng_states.changed(before, self.samplers.generators.states())
@@ -173,7 +190,7 @@ class EpochIndices:
         if self._snapshots:
             position, snapshot = self._snapshots[-1]
             if not position or (self.drawn - position) * _SNAPSHOT_BYTES_PER_BATCH >= len(snapshot):
-                self._snapshots.append((self.drawn, self.samplers.snapshot()))
+                self._take_snapshot()
         return self.drawn - 1, kept
 
     def stop(self) -> None:
@@ -214,15 +231,16 @@ class EpochIndices:
     def to_plain(self) -> dict[str, Any]:
         usable = [entry for entry in self._snapshots if entry[0] <= self.delivered]
         position, snapshot = usable[-1] if usable else (0, None)
-        if snapshot and self.drawn == self.delivered and not self.exhausted:
-            # A sampler that reacts to training may have changed since it was last drawn from.
-            position, snapshot = self.drawn, self.samplers.snapshot()
+        is_level = snapshot and self.drawn == self.delivered and not self.exhausted
+        # A sampler that reacts to training may have changed since it was last drawn from.
+        if is_level and (latest := self.samplers.snapshot()):
+            position, snapshot = self.drawn, latest
         return {
             "delivered": self.delivered,
             "ahead": sorted(self.ahead),
             "drawn": self.drawn + self.exhausted,
             "replay_from": position,
-            "samplers": plain_snapshot(snapshot) if snapshot else None,
+            "samplers": plain_snapshot(snapshot),
             "sampler_epoch": self._sampler_epoch,
             "at_iter": rng_states.only(self._at_iter, self.used_generators),
             "at_first_draw": rng_states.only(self._at_first_draw, self.used_generators),

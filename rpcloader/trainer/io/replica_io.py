@@ -1,5 +1,6 @@
 """Between the deployments and the links: their actions become messages, and reports events."""
 
+import secrets
 from functools import partial
 from typing import NamedTuple, cast
 
@@ -11,6 +12,7 @@ from rpcloader.net.messages import Description, Fingerprint
 from rpcloader.payload import exceptions
 from rpcloader.system.event_loop import EventLoop, Timer
 from rpcloader.torch_compat.library_versions import library_versions
+from rpcloader.torch_compat.seeding import derive_seed
 from rpcloader.trainer.io.node_link import NodeLink
 from rpcloader.trainer.io.warning_queue import WarningQueue
 from rpcloader.trainer.scheduling.deployment_spec import Problem
@@ -95,6 +97,9 @@ class ReplicaIO:
             rollout.failed(replica, Problem(text, partial(RpcLoaderError, text)))
             self._deployments.advance(link)
             return
+        seed = secrets.randbits(63)
+        if spec.seed is not None:
+            seed = derive_seed(spec.seed, link.name, rollout.builds[link.name])
         link.send(
             messages.OpenReplica(
                 spec.number,
@@ -103,6 +108,7 @@ class ReplicaIO:
                 spec.max_workers,
                 spec.eager,
                 spec.isolated,
+                seed,
             )
         )
 
@@ -156,7 +162,8 @@ class ReplicaIO:
             if len(rollout.replicas) > 1:
                 self._warning_queue.warn(
                     f"{replica.node.name} took over {_PROBE_WAIT_S:g} s to load a few samples, so "
-                    "they were not compared with other nodes'."
+                    "they were not compared with other nodes'.",
+                    topic=f"slow probe {replica.spec.history.number}",
                 )
             rollout.probed(replica, None)
             self.act()

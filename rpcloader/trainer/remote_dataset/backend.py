@@ -13,7 +13,7 @@ from rpcloader.payload import requests, steps
 from rpcloader.payload.pickling import Payload
 from rpcloader.stored_names import PICKLE_VERSION, check_pickle_version
 from rpcloader.torch_compat.ranks import rank_and_world_size
-from rpcloader.torch_compat.seeding import derive_seed
+from rpcloader.torch_compat.seeding import derive_seed, plain_number
 from rpcloader.trainer.client import building, calls
 from rpcloader.trainer.client.building import BuildSteps
 from rpcloader.trainer.client.deployment import Deployment
@@ -99,7 +99,8 @@ class DatasetBackend:
 
     def change_seed(self, name: str, *arguments: object) -> int:
         """New each time, yet the same for set_epoch(3) in a resumed run and on every rank."""
-        call = repr((name, [a for a in arguments if isinstance(a, int | float | str)]))
+        plain = [a for a in map(plain_number, arguments) if isinstance(a, int | float | str)]
+        call = repr((name, plain))
         self.changes[call] += 1
         return derive_seed(call, self.changes[call])
 

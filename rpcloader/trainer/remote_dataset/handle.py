@@ -6,7 +6,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, cast
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
@@ -72,13 +72,10 @@ class RemoteDataset(Handle, Dataset[Any]):
             object.__setattr__(self, "__class__", _iterable_twin(type(self)))
 
     def __len__(self) -> int:
-        description = self._remote.description
-        length: int | None = description.length
-        if description.iterable:
+        length: int | None = self._remote.description.length
+        if length is None:  # A stream's is counted on demand. Otherwise this raises the reason.
             length = self._remote.call(requests.Length(), "len()")
-        if length is None:
-            raise TypeError(f"object of type '{description.type_name}' has no len()")
-        return length
+        return cast(int, length)
 
     def __bool__(self) -> bool:
         return self._remote.description.length != 0

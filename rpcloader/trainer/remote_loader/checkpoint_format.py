@@ -24,10 +24,11 @@ from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
+from rpcloader.payload.object_graph import optional_attribute
 from rpcloader.torch_compat.lengths import map_style_length
 from rpcloader.torch_compat.ranks import rank_and_world_size
 from rpcloader.trainer.epochs import rng_states
-from rpcloader.trainer.epochs.sampling import Samplers
+from rpcloader.trainer.epochs.sampling import Samplers, whole_number
 
 VERSION = 1
 State = dict[str, Any]
@@ -58,8 +59,8 @@ def rank_of(samplers: Samplers) -> tuple[int, int]:
     """The rank and the world size: the process's, or else those that a sampler was given."""
     rank, world_size = rank_and_world_size()
     for sampler in samplers.all if world_size == 1 else ():
-        own = getattr(sampler, "rank", None), getattr(sampler, "num_replicas", None)
-        if isinstance(own[0], int) and isinstance(own[1], int):
+        own = whole_number(sampler, "rank"), whole_number(sampler, "num_replicas")
+        if own[0] is not None and own[1] is not None:
             return own[0], own[1]
     return rank, world_size
 
@@ -70,8 +71,8 @@ def shape_of(loader: Loader, samplers: Samplers) -> dict[str, Any]:
     return {
         "kind": "iterable" if iterable else "map-style",
         "dataset_length": map_style_length(loader.dataset),
-        "batch_size": loader.batch_size or getattr(outermost, "batch_size", None),
-        "drop_last": bool(loader.drop_last or getattr(outermost, "drop_last", False)),
+        "batch_size": loader.batch_size or whole_number(outermost, "batch_size"),
+        "drop_last": bool(loader.drop_last or optional_attribute(outermost, "drop_last")),
         "sampler": type(samplers.all[-1]).__name__,
         "num_workers": loader.num_workers if iterable else None,
         "stateful_samplers": len(samplers.stateful),

@@ -32,9 +32,11 @@ class LazyDeployment:
     predecessor: Deployment | None = None
     deployment: Deployment | None = field(default=None, init=False)
 
-    def deploy(self, probe: requests.Probe | None = None) -> Deployment:
+    def deploy(self, probe: requests.Probe | None = None, seed: int | None = None) -> Deployment:
         if self.deployment is None or not self.deployment.usable:
-            probes = [probe, probe._replace(warm_up=True)] if probe and probe.keys else []
+            probes = []
+            if probe and probe.keys and self.pool.connections.options.verify:
+                probes = [probe, probe._replace(warm_up=True)]
             spec = DeploymentSpec(
                 self.build_steps.steps,
                 "while setting up the loader's dataset",
@@ -44,6 +46,7 @@ class LazyDeployment:
                 isolated=self.isolated,
                 probes=tuple(pack_request(request).snapshot() for request in probes),
                 expected_length=self.length,
+                seed=seed,
             )
             self.deployment, self.predecessor = Deployment(self.pool.connections, spec), None
             self.opened.add(self.deployment)
@@ -78,7 +81,7 @@ class DatasetVersions:
             and (last.pool, last.max_workers, last.isolated) == (pool, max_workers, isolated)
             and last.handles == list(packed.handles)
             and last.build_steps.steps[-1].same_bytes(packed.payload)
-            and last.build_steps.is_current()
+            and last.build_steps.is_current(pool.connections.options)
             and not (last.deployment and last.deployment.status.problem)
         ):
             return last

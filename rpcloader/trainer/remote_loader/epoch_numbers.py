@@ -5,6 +5,7 @@ from collections import Counter
 from typing import Any
 
 from rpcloader.errors import warn_user
+from rpcloader.payload.object_graph import attributes_of
 from rpcloader.trainer.client.building import Handle
 from rpcloader.trainer.epochs.sampling import Samplers, is_epochal
 from rpcloader.trainer.remote_dataset.handle import backend_of
@@ -40,7 +41,7 @@ class EpochNumbers:
         False equals 0, so the sampler works as before, and the call visibly replaces it.
         """
         for name, holder in _holders(samplers, dataset).items():
-            if saved.get(name) == 0 and _attributes(holder).get("epoch") == 0:
+            if saved.get(name) == 0 and attributes_of(holder).get("epoch") == 0:
                 holder.epoch = False
 
     @staticmethod
@@ -60,7 +61,7 @@ class EpochNumbers:
             return False
         holders = _holders(samplers, dataset)
         heard = saved.keys() - silent
-        if any(saved[name] or "epoch" in _attributes(holders[name]) for name in heard):
+        if any(saved[name] or "epoch" in attributes_of(holders[name]) for name in heard):
             return True
         warn_user(
             "the loaded state is from the last step of epoch 0, and nothing shows whether the loop "
@@ -76,7 +77,3 @@ def _holders(samplers: Samplers, dataset: object) -> dict[str, Any]:
     if not isinstance(dataset, Handle) and is_epochal(dataset):
         holders["dataset"] = dataset
     return holders
-
-
-def _attributes(holder: object) -> dict[str, Any]:
-    return getattr(holder, "__dict__", {})

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
-from rpcloader.errors import RpcLoaderError
+from rpcloader.errors import RpcLoaderError, warn_user
 from rpcloader.torch_compat import torch_internals
 from rpcloader.trainer.client.result_queue import unpack
 from rpcloader.trainer.remote_loader.device_transfer import DeviceTransfer, Staged
@@ -61,8 +61,13 @@ class LoaderIterator(Iterator[Any]):
         recorder: Recorder,
         length: Callable[[], int],
         on_read: Callable[[bool], None],
+        reported_length: int | None = None,
     ) -> None:
-        """`on_read` hears of the first read that gets through, and, with True, of the end."""
+        """`on_read` hears of the first read that gets through, and, with True, of the end.
+
+        `reported_length` is the length that a stream has claimed, if it was asked.
+        """
+        self._reported_length, self._yielded = reported_length, 0
         self._on_read, self._unread = on_read, True
         self._epoch, self._transfer, self._pin = epoch, transfer, pin
         self._recorder, self._length = recorder, length
@@ -103,11 +108,23 @@ class LoaderIterator(Iterator[Any]):
             raise
         finally:
             del staged
+        self._check_length()
         self._record(outcome, asked_at)
         epoch.commit(task)
         if self._transfer.works_ahead and (following := epoch.next_if_ready()):
             self._staged = following, self._stage(following)
         return batch
+
+    def _check_length(self) -> None:
+        """torch's warning, which compares batches with samples as this does."""
+        if self._reported_length is not None and self._yielded == self._reported_length:
+            self._reported_length = None
+            warn_user(
+                f"Length of IterableDataset was reported to be {self._yielded} (when accessing "
+                f"len(dataloader)), but {self._yielded + 1} samples have been fetched. Every "
+                "stream may be giving all of them: have each take its share by get_worker_info()."
+            )
+        self._yielded += 1
 
     def _stage(self, task: Task) -> Staged | Exception:
         try:

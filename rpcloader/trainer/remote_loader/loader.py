@@ -14,6 +14,7 @@ from rpcloader.payload import steps
 from rpcloader.payload.allocators import Allocator
 from rpcloader.plugins import hook_frameworks
 from rpcloader.stored_names import PICKLE_VERSION, check_pickle_version
+from rpcloader.torch_compat import torch_internals
 from rpcloader.trainer.client.pool import WorkerPool, Workers
 from rpcloader.trainer.remote_loader import device_transfer, training_loops
 from rpcloader.trainer.remote_loader.dataset_versions import DatasetVersions
@@ -146,7 +147,10 @@ class RemoteDataLoader(DataLoader[Sample]):
         version = self._versions.current(serve, self.workers, self.num_workers, isolated)
         epoch = self._progress.start_epoch(self, self.lookahead, version, allocator)
         on_read = self._progress.read_listener(self)
-        iterator = LoaderIterator(epoch, transfer, pin, self._recorder, self.__len__, on_read)
+        length = torch_internals.reported_stream_length(self)
+        iterator = LoaderIterator(
+            epoch, transfer, pin, self._recorder, self.__len__, on_read, length
+        )
         self._iterators.add(iterator)
         return iterator
 

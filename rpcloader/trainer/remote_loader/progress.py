@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from rpcloader.errors import warn_user
 from rpcloader.payload.allocators import Allocator
 from rpcloader.trainer.epochs import rng_states
 from rpcloader.trainer.epochs.iterable_epoch import IdleWorkers, IterableEpoch, StreamProgress
@@ -136,7 +137,13 @@ class LoaderProgress:
             return copy.deepcopy(self._at_start)
         if before_last_batch:
             indices, streams = indices and indices.before_last(), streams and streams.before_last()
-        saved, seeds = self._between_epochs(loader, samplers_of(loader), streams), self._seeds
+        samplers = samplers_of(loader)
+        saved, seeds = self._between_epochs(loader, samplers, streams), self._seeds
+        if samplers.snapshot_error:
+            warn_user(
+                f"the sampler's state can't be saved ({samplers.snapshot_error}), so a resumed run "
+                "starts it afresh and may repeat its earlier epochs' order. Mend its state_dict()."
+            )
         under_way = {"epoch": seeds.next_epoch - 1, "base_seed": seeds.base_seed, "samplers": None}
         if streams and not streams.finished:
             saved["streams"]["under_way"] = True
@@ -166,7 +173,7 @@ class LoaderProgress:
             "base_seed": self._seeds.base_seed if loader.persistent_workers else None,
             "seeds": samplers.generators.initial_seeds(),
             "generators": rng_states.only(samplers.generators.states(), names),
-            "samplers": plain_snapshot(samplers.snapshot()) if samplers.stateful else None,
+            "samplers": plain_snapshot(samplers.snapshot()),
             "draws": None,
             "streams": streams,
         }

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rpcloader.net.messages import Description
 from rpcloader.payload.pickling import Payload
-from rpcloader.trainer.scheduling.records import ReplicaSet
+from rpcloader.trainer.scheduling.records import ReplicaSet, next_number
 
 
 class Problem(NamedTuple):
@@ -33,6 +33,7 @@ class InitialNodes:
 class DatasetHistory:
     """What all deployments of one dataset have in common. The caller's thread owns it."""
 
+    number: int = field(default_factory=next_number)
     started: bool = False
     initial_nodes: InitialNodes = field(default_factory=InitialNodes)
 
@@ -52,6 +53,10 @@ class DeploymentSpec:
     # Two requests whose answers tell whether replicas agree.
     probes: tuple[Payload, ...] = ()
     expected_length: int | None = None
+    # False: replicas are not compared at all.
+    verify: bool = True
+    # Workers' seeds follow from it. None: they are random.
+    seed: int | None = None
     # The scheduler's record of this deployment. Other threads only pass it along.
     replica_set: ReplicaSet = field(default_factory=ReplicaSet)
 

@@ -18,12 +18,12 @@ from rpcloader.net.messages import Description
 from rpcloader.trainer.scheduling import placement
 from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec, DeploymentStatus, Problem
 from rpcloader.trainer.scheduling.records import Loss, ReplicaLoad
-from rpcloader.trainer.scheduling.replica_check import Agreement, Sampled, compare, reordered_list
+from rpcloader.trainer.scheduling.replica_check import Difference, Sampled, compare, reordered_list
 from rpcloader.trainer.scheduling.scheduler import MAX_CRASHES
 
 _SAME_DATA = (
     "Give every node the same files, and build lists in a fixed order: sort what glob, listdir "
-    "or a set returns."
+    "or a set returns. If the difference is meant, pass WorkerPool(verify=False)."
 )
 
 
@@ -103,6 +103,8 @@ class Rollout:
         self.spec = spec
         self.closing = False
         self.replicas: dict[ConnectedNode, Replica] = {}
+        # How often it has been built on each node, by the node's name.
+        self.builds: Counter[str] = Counter()
         self._act = act
         self._problem: Problem | None = None
         self._order_warning = ""
@@ -154,6 +156,7 @@ class Rollout:
             self._release_held()
 
     def open(self, replica: Replica) -> None:
+        self.builds[replica.node.name] += 1
         self._update(replica, phase=Phase.OPENING)
         self._act(ReplicaOrder(Command.OPEN, replica))
 
@@ -193,13 +196,8 @@ class Rollout:
         self._stop_probes(replica)
         replica.sampled = sampled
         if sampled:
-            if not sampled.repeats:
-                text = (
-                    "this run is not repeatable: the same index and seed give different samples. "
-                    f"Seen on {sampled.node}. Draw from the global generators of torch, NumPy or "
-                    "random, not from one that the dataset holds."
-                )
-                self._act(Warn(text, f"not repeatable {id(self.spec.history)}"))
+            if difference := sampled.unrepeatable:
+                self._warn_once("not repeatable", _not_repeatable(sampled, difference))
             matches = self._length_matches(replica, sampled.first.length)
             if matches and replica.phase is Phase.SERVING:
                 self._reference = self._reference or sampled
@@ -243,9 +241,13 @@ class Rollout:
 
     def _check_built(self, replica: Replica) -> None:
         description = replica.description
-        if description and not (
-            self._length_matches(replica, description.length)
-            and self._order_will_do(replica, description)
+        if (
+            description
+            and self.spec.verify
+            and not (
+                self._length_matches(replica, description.length)
+                and self._order_will_do(replica, description)
+            )
         ):
             return
         if self.spec.probes:
@@ -276,22 +278,19 @@ class Rollout:
         return True
 
     def _check_probed(self, replica: Replica) -> None:
-        if replica.sampled and self._reference:
-            agreement = compare(self._reference, replica.sampled)
-            between = f"{replica.node.name} and {self._reference.node}"
-            if agreement is Agreement.LABELS_DIFFER:
-                self._mismatch(
-                    replica, f"the same indices give other labels, strings or shapes on {between}."
-                )
+        reference, sampled = self._reference, replica.sampled
+        if reference and sampled and (found := compare(reference, sampled)):
+            if found.is_certain:
+                finding = f"the same indices give other labels, strings or shapes: {found.text}."
+                self._mismatch(replica, finding)
                 return
-            if agreement is Agreement.CONTENTS_DIFFER:
-                text = (
-                    f"the same indices give different samples on {between}. Other library versions "
-                    f"or CPUs can round differently; another order would repeat and skip samples. "
-                    f"{_SAME_DATA}"
-                )
-                self._act(Warn(text))
-        self._reference = self._reference or replica.sampled
+            self._warn_once(
+                "different samples",
+                f"the same indices give different samples: {found.text}. Other library versions or "
+                f"CPUs can round differently; another order would repeat and skip samples. "
+                f"{_SAME_DATA}",
+            )
+        self._reference = reference or sampled
         self._admit(replica)
 
     # Outcomes
@@ -329,6 +328,10 @@ class Rollout:
             self._update(replica, is_probing=False)
             self._act(ReplicaOrder(Command.STOP_PROBES, replica))
 
+    def _warn_once(self, topic: str, text: str) -> None:
+        """Once for all nodes and all versions of the dataset."""
+        self._act(Warn(text, f"{topic} {self.spec.history.number}"))
+
     # Bookkeeping
 
     def _update(self, replica: Replica, **changes: object) -> None:
@@ -346,3 +349,21 @@ class Rollout:
         counts["serving_unprobed"] += change * (phase is Phase.SERVING and replica.is_probing)
         self._states[replica.node.name] = f"left out: {problem.summary}" if problem else phase.value
         self._status = None
+
+
+def _not_repeatable(sampled: Sampled, difference: Difference) -> str:
+    finding = (
+        "this run is not repeatable: the same index and seed give different samples. On "
+        f"{sampled.node}, {difference.describe('in one worker', 'in another')}."
+    )
+    if changed := list(dict.fromkeys(sampled.first.changed + sampled.second.changed))[:3]:
+        return (
+            f"{finding} Loading changes {', '.join(changed)}, so samples may depend on earlier "
+            "calls, and each worker has a copy of its own. If that matters, make each sample from "
+            "its index alone, or use an IterableDataset. For a queue around another loader, make "
+            "that inner loader the remote one."
+        )
+    return (
+        f"{finding} Make its generators in the constructor or in worker_init_fn, where they are "
+        "found and reseeded, or pass WorkerPool(verify=False) to accept this."
+    )

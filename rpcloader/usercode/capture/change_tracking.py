@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from rpcloader.payload.checksums import digest_of
+from rpcloader.payload.library_settings import LIBRARY_SETTINGS
 from rpcloader.payload.pickling import Payload, TooLarge, classes_by_token
 from rpcloader.payload.variable_paths import MISSING, VariablePath
 from rpcloader.stored_names import with_renamed_fields
@@ -23,6 +24,8 @@ def holder_of(where: VariablePath) -> object:
 
 
 def value_at(where: VariablePath) -> object:
+    if where.kind == "library":
+        return LIBRARY_SETTINGS[where.path].changes()
     return where.value_in(holder_of(where))
 
 

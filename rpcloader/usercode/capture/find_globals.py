@@ -14,7 +14,8 @@ from collections.abc import Collection, Container, Iterator
 from typing import Any
 
 from rpcloader.errors import warn_user
-from rpcloader.payload.object_graph import enclosed
+from rpcloader.payload.library_settings import LIBRARY_SETTINGS
+from rpcloader.payload.object_graph import enclosed, is_a
 from rpcloader.payload.pickling import Payload, ReferencedCode, TooLarge, token_of
 from rpcloader.payload.variable_paths import (
     DEFAULTS,
@@ -30,7 +31,7 @@ from rpcloader.payload.variable_paths import (
     module_of,
     wrapped_in,
 )
-from rpcloader.usercode.capture import static_analysis, user_modules
+from rpcloader.usercode.capture import shared_state, static_analysis, user_modules
 from rpcloader.usercode.capture.change_tracking import (
     SentGlobals,
     ValueFingerprint,
@@ -56,7 +57,9 @@ class GlobalsFinder:
         # What the values hold that travels by value.
         self.by_value: list[types.FunctionType | type] = []
         self._shipped, self._limit_bytes, self._watch = shipped, limit_bytes, watch
-        self._by_id: dict[tuple[int, bool, bool], Variable] = {}
+        self._by_id: dict[tuple[int, object, bool], Variable] = {}
+        # Kept, so that the id of one that was made just for us is not used again.
+        self._values: list[object] = []
         self._seen: set[int] = set()
         self._pending: list[Any] = []
 
@@ -74,6 +77,8 @@ class GlobalsFinder:
         for where in self.sent.changed() if self._watch else ():
             self._update(where, self._fingerprints[where])
         self._note(referenced)
+        for name, setting in LIBRARY_SETTINGS.items():
+            self._reach(VariablePath("library", setting.module, name))
         while True:
             while self._pending:
                 self._visit(self._pending.pop())
@@ -158,6 +163,8 @@ class GlobalsFinder:
             # A script's variable is also missing when another script has unpickled its handle.
             if last and where.kind != "globals" and holder_of(where) is not None:
                 self._send(where, MISSING)
+        elif where.kind == "library" and value is None and last is None:
+            self._fingerprints[where] = ValueFingerprint.of(None)
         elif self._comes_with_the_import(where, value):
             self._fingerprints[where] = ValueFingerprint.by_identity(value)
             if last:
@@ -183,7 +190,7 @@ class GlobalsFinder:
 
     def _is_a_librarys(self, module: str, value: object, named: str | None = None) -> bool:
         """Imported from an installed package, as os.environ may be. A copy would not do."""
-        return not isinstance(value, int | float | str | tuple | None) and any(
+        return not is_a(value, int | float | str | tuple | None) and any(
             origin not in self._shipped
             and named in (None, name)
             and getattr(sys.modules.get(origin), "__dict__", {}).get(name) is value
@@ -192,18 +199,19 @@ class GlobalsFinder:
 
     def _send(self, where: VariablePath, value: object, in_place: bool = False) -> Payload | None:
         """Returns its payload if it was packed just now."""
-        machine_specific = where.kind == "module" and user_modules.machine_specific(
-            where.owner, where.path
-        )
-        key, code_before = (id(value), machine_specific, in_place), len(self.by_value)
+        fields = user_modules.machine_fields(where) if where.kind == "module" else ()
+        if fields == ((),) and _has_been_changed(where, value):
+            fields = ()
+        key, code_before = (id(value), fields, in_place), len(self.by_value)
         if variable := self._by_id.get(key):
             variable.places.append(where)
             return None
         if payload := self._pack(where, value):
+            self._values.append(value)
             buffers = [buffer.data for buffer in payload.buffers]
-            holds_code = len(self.by_value) > code_before
+            is_whole, holds_code = () in fields, len(self.by_value) > code_before
             self._by_id[key] = Variable(
-                [where], payload.head, buffers, machine_specific, in_place, holds_code
+                [where], payload.head, buffers, is_whole, in_place, holds_code, fields
             )
         return payload
 
@@ -219,10 +227,19 @@ class GlobalsFinder:
                     "nodes. Keep settings apart from it, or pass them to the dataset."
                 )
             return None
+        shared_state.warn_of_shared_memory(value, str(where), pickler.shared_memory)
         self._limit_bytes -= payload.size
         self.by_value += pickler.referenced.by_value
         self._note(pickler.referenced)
         return payload
+
+
+def _has_been_changed(where: VariablePath, value: object) -> bool:
+    """Since it was first sent. What the trainer did before that can't be told from the import."""
+    first = user_modules.first_seen(where.owner)
+    if where.path not in first:
+        first[where.path] = ValueFingerprint.of(value)
+    return not first[where.path].fits(value)
 
 
 def _is_a_resource(value: object) -> bool:

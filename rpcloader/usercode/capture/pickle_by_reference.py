@@ -5,13 +5,13 @@ import sys
 import types
 from typing import Any
 
-from rpcloader.payload.object_graph import enclosed
+from rpcloader.payload.object_graph import enclosed, is_a
 from rpcloader.payload.pickling import RequestPickler
 from rpcloader.payload.reducers import function_in, restore_function, sentinel_in
 from rpcloader.payload.requests import unchanged
 from rpcloader.payload.tensors import Reduction
 from rpcloader.payload.variable_paths import SCRIPT_NAMES, module_of
-from rpcloader.usercode.capture import user_modules
+from rpcloader.usercode.capture import shared_state, user_modules
 
 _FUNCTION_STATE = ("__name__", "__qualname__", "__defaults__", "__kwdefaults__", "__dict__")
 
@@ -44,13 +44,14 @@ def variable_pickler(limit_bytes: float) -> RequestPickler:
     sentinels = Sentinels()
 
     def reduce(part: Any) -> Reduction | None:
-        if isinstance(part, NotAVariable):
+        shared_state.refuse_proxy(part)
+        if is_a(part, NotAVariable):
             raise pickle.PicklingError(f"it holds a {type(part).__name__}")
         return (
             _reduce_function(part) if type(part) is types.FunctionType else sentinels.reduce(part)
         )
 
-    return RequestPickler(reduce, share_globals=True, limit_bytes=limit_bytes)
+    return RequestPickler(reduce, is_step=True, limit_bytes=limit_bytes)
 
 
 def _reduce_function(function: types.FunctionType) -> Reduction | None:

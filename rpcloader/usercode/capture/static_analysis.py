@@ -3,10 +3,12 @@
 import ast
 import dis
 import functools
+import re
 import types
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
+from rpcloader.payload.object_graph import enclosed
 from rpcloader.payload.variable_paths import DEFAULTS
 
 # What a value may be derived from that is not the same on another machine.
@@ -18,6 +20,12 @@ _MACHINE_WORDS = frozenset(
         *("sched_getaffinity", "is_available", "device_count"),
     ]
 )
+
+
+_VARIABLE_NAME = re.compile(r"(?:\A(?=\w+\Z)|\$\{?)(\w+)")
+
+# The keys or attribute names that lead from a variable to a part of its value.
+Field = tuple[object, ...]
 
 
 def parse(text: str) -> ast.Module:
@@ -83,25 +91,68 @@ def imports_of(function: types.FunctionType) -> Iterator[str]:
             package = package.rpartition(".")[0]
 
 
-def derived_from_machine(body: list[ast.stmt], inherited: frozenset[str] = frozenset()) -> set[str]:
-    """The names that these statements assign from the environment, the files or the hardware."""
-    names: set[str] = set()
+def derived_from_machine(
+    body: list[ast.stmt], inherited: frozenset[str] = frozenset()
+) -> dict[str, tuple[Field, ...]]:
+    """The names that these statements assign from the environment, the files or the hardware.
+
+    Each comes with the fields of its value that are derived so. The empty field is all of it.
+    """
+    names: dict[str, tuple[Field, ...]] = {}
     for statement in body:
+        derived = inherited.union(names)
         if isinstance(statement, ast.ClassDef):
-            inner = derived_from_machine(statement.body, inherited | names)
-            names |= {f"{statement.name}.{name}" for name in inner}
+            inner = derived_from_machine(statement.body, derived)
+            names |= {f"{statement.name}.{name}": fields for name, fields in inner.items()}
         elif isinstance(statement, ast.FunctionDef):
             given = list[ast.expr | None](statement.args.defaults), statement.args.kw_defaults
             for attribute, defaults in zip(DEFAULTS, given, strict=True):
-                if any(_reads(each, inherited | names) for each in defaults if each):
-                    names.add(f"{statement.name}.{attribute}")
-        elif not _is_main_guard(statement) and _reads(statement, inherited | names):
-            names |= {
-                node.id
-                for node in ast.walk(statement)
-                if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
-            }
+                if any(_reads(each, derived) for each in defaults if each):
+                    names[f"{statement.name}.{attribute}"] = ((),)
+        elif not _is_main_guard(statement) and _reads(statement, derived):
+            value = statement.value if isinstance(statement, ast.Assign | ast.AnnAssign) else None
+            fields = tuple(_fields_that_read(value, derived)) if value else ()
+            for node in ast.walk(statement):
+                if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+                    names[node.id] = fields or ((),)
     return names
+
+
+def _fields_that_read(value: ast.expr, derived: frozenset[str]) -> Iterator[Field]:
+    """Goes down through dicts with literal keys, and calls with keywords alone."""
+    parts: dict[object, ast.expr] | None = None
+    if isinstance(value, ast.Dict) and all(isinstance(key, ast.Constant) for key in value.keys):
+        parts = dict(
+            zip(map(ast.literal_eval, filter(None, value.keys)), value.values, strict=True)
+        )
+    elif isinstance(value, ast.Call) and not value.args and not _reads(value.func, derived):
+        parts = {keyword.arg: keyword.value for keyword in value.keywords}
+    if parts is None or None in parts:
+        yield ()
+        return
+    for key, part in parts.items():
+        if _reads(part, derived):
+            yield from ((key, *rest) for rest in _fields_that_read(part, derived))
+
+
+def words_among(constants: Iterable[object]) -> frozenset[str]:
+    """What could name an environment variable: a whole string, or a $NAME inside one."""
+    texts = (constant for constant in constants if type(constant) is str)
+    return frozenset(word for text in texts for word in _VARIABLE_NAME.findall(text))
+
+
+def words_of(function: types.FunctionType) -> frozenset[str]:
+    """In its code, its default arguments, and the globals and enclosed variables that it uses."""
+    code = function.__code__
+    values = [
+        *(constant for inner in code_within(code) for constant in inner.co_consts),
+        *(function.__globals__.get(name) for name in names_in(code)[0]),
+        *(value for _, value in enclosed(function)),
+        function.__defaults__,
+        *(function.__kwdefaults__ or {}).values(),
+    ]
+    in_tuples = (item for value in values if type(value) is tuple for item in value[:256])
+    return words_among([*values, *in_tuples])
 
 
 def _reads(tree: ast.AST, derived: frozenset[str]) -> bool:
@@ -111,3 +162,12 @@ def _reads(tree: ast.AST, derived: frozenset[str]) -> bool:
 
 def _is_main_guard(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.If) and "__main__" in ast.unparse(statement.test)
+
+
+def without_positions(code: types.CodeType) -> object:
+    """Equal for two compilations of one function, wherever in a file each stood."""
+    constants = (
+        without_positions(each) if isinstance(each, types.CodeType) else repr(each)
+        for each in code.co_consts
+    )
+    return code.co_name, code.co_code, code.co_names, tuple(constants)

@@ -1,5 +1,6 @@
 """Finds the source of the user's own modules, which a node need not have."""
 
+import ast
 import functools
 import importlib.util
 import os
@@ -10,28 +11,37 @@ import sysconfig
 import tokenize
 import types
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder, SourceFileLoader
-from itertools import islice
-from typing import NamedTuple
+from itertools import islice, repeat
+from typing import Any, NamedTuple
 
 from rpcloader.errors import warn_user
+from rpcloader.payload.object_graph import is_a
 from rpcloader.payload.steps import Source
-from rpcloader.payload.variable_paths import SCRIPT_NAMES
+from rpcloader.payload.variable_paths import SCRIPT_NAMES, VariablePath, innermost
 from rpcloader.usercode.capture import static_analysis
+from rpcloader.usercode.capture.static_analysis import Field
 
 # A node has its own copy of these loaded already, however the trainer's is installed.
 _NEVER = {"rpcloader", "torch", "numpy", "zmq", "cloudpickle", "msgspec", *SCRIPT_NAMES}
 # Packages up to this size go whole, in case they import their parts by computed names.
 _WHOLE_PACKAGE_MODULES = 200
+_AUTORELOAD = "IPython.extensions.autoreload"
 
 
 class _Read(NamedTuple):
     source: Source
     imports: frozenset[str]
-    from_machine: set[str]
+    from_machine: dict[str, tuple[Field, ...]]
+    words: frozenset[str]
+    # For GlobalsFinder: the values of its variables that were sent first.
+    first_seen: dict[str, Any]
     # A reload or a fresh import gives a module a new spec. None: it was not imported yet.
     loaded_spec: ModuleSpec | None
+    # The file's time, and the code of the module's functions if %autoreload is in use.
+    modified_ns: int
+    code: list[types.CodeType]
 
 
 # Read once, so that editing a file during a run doesn't change what later nodes get.
@@ -90,11 +100,12 @@ def _submodules(name: str, folders: list[str]) -> Iterator[str]:
 def _read(name: str, spec: ModuleSpec) -> _Read | None:
     path, cached = spec.origin or "", _cache.get(name)
     if cached and cached.source.path == path and not is_outdated(name):
-        _cache[name] = cached._replace(loaded_spec=_loaded_spec(name))
+        if cached.loaded_spec is None and (loaded := _loaded_spec(name)):
+            _cache[name] = cached._replace(loaded_spec=loaded, code=_live_code(name))
         return cached
     locations = spec.submodule_search_locations
     folders = None if locations is None else list(locations)
-    text = ""
+    text, modified_ns = "", _modified_ns(path)
     if path:
         try:
             with tokenize.open(path) as file:
@@ -108,12 +119,41 @@ def _read(name: str, spec: ModuleSpec) -> _Read | None:
     if folders and path and "." not in name:
         parts = list(islice(_submodules(name, folders), _WHOLE_PACKAGE_MODULES + 1))
         imports.update(parts if len(parts) <= _WHOLE_PACKAGE_MODULES else ())
-    source, from_machine = (
+    constants = (node.value for node in ast.walk(tree) if isinstance(node, ast.Constant))
+    read = _cache[name] = _Read(
         Source(path, text, folders),
+        frozenset(imports),
         static_analysis.derived_from_machine(tree.body),
+        static_analysis.words_among(constants),
+        {},
+        _loaded_spec(name),
+        modified_ns,
+        _live_code(name),
     )
-    read = _cache[name] = _Read(source, frozenset(imports), from_machine, _loaded_spec(name))
     return read
+
+
+def _modified_ns(path: str) -> int:
+    return os.stat(path).st_mtime_ns if os.path.exists(path) else 0
+
+
+def _live_code(name: str) -> list[types.CodeType]:
+    if _AUTORELOAD not in sys.modules or not _loaded_spec(name):
+        return []
+    members = list(vars(sys.modules[name]).values())
+    classes = [each for each in members if is_a(each, type) and each.__module__ == name]
+    members += [member for kind in classes for member in vars(kind).values()]
+    functions: Iterator[Any] = map(innermost, members)
+    return [each.__code__ for each in functions if is_a(each, types.FunctionType)]
+
+
+def words_in(modules: Iterable[str]) -> frozenset[str]:
+    """Those in their source that could name an environment variable."""
+    return frozenset().union(*(_cache[name].words for name in modules))
+
+
+def first_seen(module: str) -> dict[str, Any]:
+    return _cache[module].first_seen
 
 
 def has_source(module: str) -> bool:
@@ -141,18 +181,19 @@ def imported_names(module: str) -> Iterator[tuple[str, str]]:
     )
 
 
-def machine_specific(module: str, path: str) -> bool:
-    """Whether the variable is derived from the machine, there or where it was imported from."""
-    origins = [origin for origin, name in imported_names(module) if name == path]
-    return any(path in _cache[each].from_machine for each in (module, *origins) if each in _cache)
+def machine_fields(where: VariablePath) -> tuple[Field, ...]:
+    """Its fields that are derived from the machine, there or where it was imported from."""
+    origins = [origin for origin, name in imported_names(where.owner) if name == where.path]
+    found = (_cache[m].from_machine.get(where.path) for m in (where.owner, *origins) if m in _cache)
+    return next(filter(None, found), ())
 
 
 @functools.lru_cache(maxsize=256)
-def _compiled(text: str, path: str) -> frozenset[types.CodeType]:
+def _compiled(text: str, path: str) -> frozenset[object]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The import has reported them.
         module = compile(static_analysis.parse(text), path, "exec", dont_inherit=True)
-    return frozenset(static_analysis.code_within(module))
+    return frozenset(map(static_analysis.without_positions, static_analysis.code_within(module)))
 
 
 def check_unedited(module: str, function: types.FunctionType) -> None:
@@ -160,7 +201,9 @@ def check_unedited(module: str, function: types.FunctionType) -> None:
     source, spec, code = _cache[module].source, _loaded_spec(module), function.__code__
     # Other loaders, such as pytest's and type checkers', rewrite the code.
     is_plain = spec and type(spec.loader) is SourceFileLoader and code.co_filename == source.path
-    if is_plain and code not in _compiled(source.text, source.path):
+    if is_plain and static_analysis.without_positions(code) not in _compiled(
+        source.text, source.path
+    ):
         warn_user(
             f"{source.path} has been edited since it was imported. The nodes run the new code, "
             "and this process the old. Restart it, or reload the module."
@@ -168,9 +211,16 @@ def check_unedited(module: str, function: types.FunctionType) -> None:
 
 
 def is_outdated(name: str) -> bool:
-    """Whether the trainer has imported the module anew since its source was read."""
+    """Whether the trainer has reloaded the module since its source was read."""
     cached, spec = _cache.get(name), _loaded_spec(name)
-    return bool(cached and spec and cached.loaded_spec and cached.loaded_spec is not spec)
+    if not (cached and spec and cached.loaded_spec):
+        return False
+    # %autoreload may patch the functions of an edited file in place, and keep its spec.
+    return cached.loaded_spec is not spec or (
+        _AUTORELOAD in sys.modules
+        and _modified_ns(cached.source.path) != cached.modified_ns
+        and _live_code(name) != cached.code
+    )
 
 
 def was_reloaded(shipped: dict[str, Source]) -> bool:
@@ -178,6 +228,24 @@ def was_reloaded(shipped: dict[str, Source]) -> bool:
         is_outdated(name) or (name in _cache and _cache[name].source is not source)
         for name, source in shipped.items()
     )
+
+
+def reload_check(shipped: dict[str, Source]) -> Callable[[], bool]:
+    """`was_reloaded` for each remote call, where a loop in Python over a project is too slow."""
+    names = list(shipped)
+    modules = list(map(sys.modules.get, names))
+    namespaces = [vars(sys.modules[name]) for name in names if _loaded_spec(name)]
+    specs = [id(namespace["__spec__"]) for namespace in namespaces]
+
+    def check() -> bool:
+        is_untouched = (
+            _AUTORELOAD not in sys.modules
+            and list(map(sys.modules.get, names)) == modules
+            and list(map(id, map(dict.get, namespaces, repeat("__spec__")))) == specs
+        )
+        return not is_untouched and was_reloaded(shipped)
+
+    return check
 
 
 def _named_modules(names: Iterable[str]) -> Iterator[str]:

@@ -24,7 +24,8 @@ from rpcloader.payload.variable_paths import (
     layers_of,
     namespaces,
 )
-from rpcloader.usercode.restore.update_in_place import overwrite
+from rpcloader.usercode.restore import library_state
+from rpcloader.usercode.restore.update_in_place import keep_own_field, overwrite
 
 # Larger values are assigned without being compared. The first limit is for those that come with a
 # step's functions.
@@ -34,14 +35,16 @@ _MAX_COMPARED_VARIABLE_BYTES = 1 << 30
 _received: dict[VariablePath, int | None] = {}
 _imported: dict[VariablePath, object] = {}
 # Each waits for its module, which the dataset may never need.
-_pending: dict[VariablePath, tuple[Callable[[], object], bool, bool]] = {}
+_pending: dict[VariablePath, tuple[Callable[[], Any], Variable]] = {}
 
 
 def receive(variables: list[Variable]) -> None:
-    for places, head, buffers, machine_specific, in_place, holds_code in variables:
-        unpack = functools.partial(unpack_request, head, [bytearray(b.data) for b in buffers])
-        once = functools.cache(functools.partial(unpack_step, unpack) if holds_code else unpack)
-        _pending.update(dict.fromkeys(places, (once, machine_specific, in_place)))
+    for variable in variables:
+        buffers = [bytearray(buffer.data) for buffer in variable.buffers]
+        unpack = functools.partial(unpack_request, variable.head, buffers)
+        if variable.holds_code:
+            unpack = functools.partial(unpack_step, unpack)
+        _pending.update(dict.fromkeys(variable.places, (functools.cache(unpack), variable)))
     assign_pending()
 
 
@@ -59,21 +62,23 @@ def forget_module(name: str) -> None:
 
 
 def _holder(where: VariablePath) -> object:
+    """None until there is something to assign to."""
+    if where.kind == "library":
+        return library_state if library_state.is_installed(where.path) else None
     roots = {"module": sys.modules, "globals": namespaces, "class": classes_by_token()}
     return where.holder_in(roots[where.kind].get(where.owner))
 
 
 def _assign(
-    where: VariablePath,
-    holder: object,
-    unpack: Callable[[], object],
-    machine_specific: bool,
-    in_place: bool,
+    where: VariablePath, holder: object, unpack: Callable[[], Any], variable: Variable
 ) -> None:
     try:
         value = unpack()
     except Exception as error:
         _warn(f"the trainer's value of {where} can't be unpickled on a node ({error!r})")
+        return
+    if where.kind == "library":
+        library_state.receive(where.path, value)
         return
     present = where.value_in(holder)
     if isinstance(value, NoValue):
@@ -86,10 +91,25 @@ def _assign(
         _received[where] = None if present is MISSING else _digest(present)
     if not _is_news(where, _digest(value)) or value is present:
         return
-    if machine_specific:
+    if variable.machine_specific or not _keep_machine_fields(where, variable, present, value):
         _warn(f"{where} comes from the environment or the files, and differs on a node")
-    elif not (in_place and overwrite(present, value)):
+    elif not (variable.in_place and overwrite(present, value)):
         _set(where, holder, value)
+
+
+def _keep_machine_fields(
+    where: VariablePath, variable: Variable, present: object, value: object
+) -> bool:
+    """Puts the node's own values for those into `value`. False if it has no such fields."""
+    for field in variable.machine_fields:
+        try:
+            trainers, own = keep_own_field(present, value, field)
+        except LookupError:
+            return False
+        if _digest(trainers) != _digest(own):
+            name = "".join(f"[{key!r}]" for key in field)
+            _warn(f"{where}{name} comes from the environment or the files, and differs on a node")
+    return True
 
 
 def _set(where: VariablePath, holder: object, value: object) -> None:
@@ -120,8 +140,8 @@ def _is_the_same_definition(present: object, value: object) -> bool:
 
 def _warn(finding: str) -> None:
     warnings.warn(
-        f"{finding}. The node's own value is used. To choose, pass the value as an argument, or "
-        "compute it inside the function that needs it.",
+        f"{finding}. The node's own value is used. To give the nodes another, assign it in "
+        "WorkerPool(setup=...), or send the variable that it comes from with WorkerPool(env=...).",
         RpcLoaderWarning,
         stacklevel=1,
     )

@@ -12,6 +12,9 @@ from rpcloader.payload.steps import Environment, ProcessSettings
 from rpcloader.usercode.restore import assign_globals, importer
 
 _entered: ProcessSettings | None = None
+_own_environ = dict(os.environ)
+# The environment variables that the trainer has given us so far.
+_given: dict[str, str | None] = {}
 
 
 def enter(environment: Environment) -> None:
@@ -24,11 +27,7 @@ def enter(environment: Environment) -> None:
 
 
 def _adopt(settings: ProcessSettings) -> None:
-    for name, value in settings.environ.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
+    _adopt_environ(settings)
     folder = settings.folder
     if folder and os.path.isdir(folder) and os.access(folder, os.X_OK):
         os.chdir(folder)
@@ -36,6 +35,21 @@ def _adopt(settings: ProcessSettings) -> None:
     torch.set_default_dtype(settings.default_dtype)
     if dist.is_available():
         dist.group.WORLD = _group_of_one(*settings.group) if settings.group else None
+
+
+def _adopt_environ(settings: ProcessSettings) -> None:
+    """Only what the trainer has changed since last time, so that a constructor's changes last."""
+    lacking = {name: value for name, value in settings.environ_defaults if name not in _own_environ}
+    wanted = lacking | settings.environ
+    changes = {name: _own_environ.get(name) for name in _given if name not in wanted}
+    changes |= {name: value for name, value in wanted.items() if _given.get(name, 0) != value}
+    for name, value in changes.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+    _given.clear()
+    _given.update(wanted)
 
 
 def _group_of_one(rank: int, world_size: int) -> "dist.ProcessGroup":

@@ -2,13 +2,16 @@
 
 import importlib.abc
 import linecache
+import os
 import sys
 from collections.abc import Sequence
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from rpcloader.payload.steps import Source
-from rpcloader.usercode.restore import assign_globals
+from rpcloader.usercode.restore import assign_globals, library_state
 
 
 class _ShippedModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -36,7 +39,8 @@ class _ShippedModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         linecache.cache[source.path] = (len(source.text), None, lines, source.path)
         self._imports_under_way += 1
         try:
-            exec(compile(source.text, source.path, "exec", dont_inherit=True), vars(module))
+            with library_state.suspended():
+                exec(compile(source.text, source.path, "exec", dont_inherit=True), vars(module))
         finally:
             self._imports_under_way -= 1
         if not self._imports_under_way:
@@ -44,6 +48,14 @@ class _ShippedModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def get_source(self, fullname: str) -> str:
         return self.sources[fullname].text
+
+    # pkgutil and importlib.resources find a package's data through these, if the node has it.
+
+    def get_data(self, path: str) -> bytes:
+        return Path(path).read_bytes()
+
+    def get_resource_reader(self, fullname: str) -> Any:
+        return SourceFileLoader(fullname, self.sources[fullname].path).get_resource_reader(fullname)
 
 
 _shipped = _ShippedModules()
@@ -57,3 +69,24 @@ def add_sources(modules: dict[str, Source]) -> None:
         _shipped.sources[name] = source
     if _shipped not in sys.meta_path:
         sys.meta_path.insert(0, _shipped)
+
+
+def imported_modules() -> list[ModuleType]:
+    """The user's own, by name."""
+    return [sys.modules[name] for name in sorted(_shipped.sources) if name in sys.modules]
+
+
+def explain_missing_file(error: BaseException) -> str | None:
+    """For a file that the user's code expects beside a module that came as source."""
+    if not isinstance(error, FileNotFoundError) or not isinstance(error.filename, str | Path):
+        return None
+    missing = Path(os.path.abspath(error.filename))
+    paths = [Path(source.path) for source in _shipped.sources.values() if source.path]
+    beside = [path for path in paths if missing.is_relative_to(path.parent)]
+    if not beside:
+        return None
+    return (
+        f"{max(beside, key=lambda path: len(path.parts))} was sent to the node as source, but "
+        "data files are not sent. Put the file at the same path on every node, install the package "
+        "there, or read the file in the trainer and pass its contents to the dataset."
+    )

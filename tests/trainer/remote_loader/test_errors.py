@@ -3,7 +3,9 @@ import os
 import socket
 import threading
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -108,7 +110,9 @@ def test_a_timeout_is_a_runtime_error_that_loses_nothing(node, tmp_path):
         return default_collate(samples)
 
     iterator = iter(RemoteDataLoader(Numbers(3), collate_fn=collate, timeout=0.3, workers=node))
-    with pytest.raises(RuntimeError, match=rf"timed out .* batch 0 \(indices \[0\]\) on {node}"):
+    with pytest.raises(
+        RuntimeError, match=rf"timed out after 0.3 seconds, .* batch 0 \(indices \[0\]\) on {node}"
+    ):
         next(iterator)
     (tmp_path / "go").touch()
     seen = []
@@ -118,6 +122,23 @@ def test_a_timeout_is_a_runtime_error_that_loses_nothing(node, tmp_path):
         except RuntimeError as error:
             assert "timed out" in str(error)
     assert seen == [0, 1, 2]
+
+
+def test_threads_that_the_workers_lack_are_named_when_they_hang(node, monkeypatch):
+    class Threaded(Numbers):
+        def __init__(self):
+            super().__init__(2)
+            self.executor = ThreadPoolExecutor(1)
+            self.executor.submit(int).result()
+
+        def __getitem__(self, index):
+            return self.executor.submit(int, index).result()
+
+    monkeypatch.setattr(deployment, "_SUSPECT_THREADS_AFTER_S", 0.2)
+    dataset, remedy = RemoteDataset(node, Threaded), 'started threads.*context="spawn"'
+    with pytest.warns(RpcLoaderWarning, match=remedy), pytest.raises(RuntimeError, match=remedy):
+        list(RemoteDataLoader(dataset, timeout=1))
+    assert list(RemoteDataLoader(dataset, None, multiprocessing_context="spawn")) == [0, 1]
 
 
 def test_a_long_wait_logs_the_node_and_the_indices(node, tmp_path, monkeypatch, caplog):
@@ -225,19 +246,41 @@ def test_lists_in_another_order_are_noticed_without_a_loaders_probes(nodes):
         ds.fetch(0).result()
 
 
-def test_copies_that_differ_only_in_floats_get_a_warning(nodes):
+def test_replicas_that_differ_only_in_floats_get_one_warning(nodes):
     ds = RemoteDataset(nodes, Made, 10, lambda i: (i, torch.tensor(1.0 + 1e-6 * on_b())))
-    with pytest.warns(RpcLoaderWarning, match="different samples"):
+    with pytest.warns(RpcLoaderWarning, match=r"different samples: .* sample\[1\] is 1\.0") as seen:
         assert indices_of(RemoteDataLoader(ds)) == [*range(10)]
+    assert len(seen) == 1
 
 
-@pytest.mark.parametrize("count", [1, 2])
-def test_a_dataset_with_its_own_generator_gets_one_warning(nodes, count):
-    own = np.random.default_rng(0)
-    loader = RemoteDataLoader(Made(9, lambda _: own.integers(1 << 30)), workers=nodes[:count])
-    with pytest.warns(RpcLoaderWarning, match="not repeatable") as caught:
-        assert len([*loader, *loader]) == 18
-    assert len(caught) == 1
+@pytest.mark.filterwarnings("error::rpcloader.RpcLoaderWarning")
+@pytest.mark.parametrize("kind", [str, Path])
+def test_paths_under_each_nodes_own_root_and_object_ids_are_no_mismatch(nodes, kind):
+    def make(index):
+        root = "/scratch/job 7/data" if on_b() else "/tmp"
+        return {"path": kind(f"{root}/{index % 3}/{index}.jpg"), "applied": [{"id": id(make)}]}
+
+    assert len(list(RemoteDataLoader(RemoteDataset(nodes, Made, 60, make), collate_fn=len))) == 60
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        lambda i: f"/data/{(99 - i) if on_b() else i}.jpg",
+        lambda i: f"/data/{['cat', 'dog'][(i < 50) == on_b()]}/{i % 50}.jpg",
+    ],
+    ids=["other files", "other folders"],
+)
+def test_a_mismatch_names_the_index_the_field_and_both_values_unless_it_is_meant(nodes, path):
+    def samples(workers):
+        dataset = RemoteDataset(workers, Made, 100, lambda i: {"path": path(i)})
+        return list(RemoteDataLoader(dataset, collate_fn=len))
+
+    finding = r"at index \d+, sample\['path'\] is '/data/\S+' on \S+ but '/data/\S+' on .*verify="
+    with pytest.raises(DatasetMismatchError, match=finding):
+        samples(nodes)
+    with WorkerPool(nodes, verify=False) as pool:
+        assert len(samples(pool)) == 100
 
 
 def test_another_torch_version_gets_one_warning(nodes, monkeypatch):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import pytest
 
 from rpcloader import DatasetMismatchError, WorkerCrashError
-from rpcloader.net.messages import Description, Fingerprint
+from rpcloader.net.messages import Description, Fingerprint, SampleField
 from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec, Problem
 from rpcloader.trainer.scheduling.deployments import Deployments
 from rpcloader.trainer.scheduling.records import next_number
@@ -49,7 +49,7 @@ class Pool:
         self.report("opened", name, 2, Description(length), spec=spec)
 
     def probed(self, name, label):
-        fingerprint = Fingerprint(10, [label], [label])
+        fingerprint = Fingerprint(10, {"0": [SampleField("sample", str(label), label, label)]})
         self.report("probed", name, Sampled(name, fingerprint, fingerprint))
 
     def start_training(self):

@@ -1,0 +1,126 @@
+"""Finds the random generators that a dataset holds itself, so that each batch can reseed them.
+
+Left alone, every worker would start from a copy of the same state and repeat the others' draws, and
+a batch would depend on which worker made it.
+"""
+
+import random
+import sys
+import types
+from collections import Counter
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from rpcloader.payload.object_graph import Parts, code_parts, data_parts, is_a, walk
+from rpcloader.payload.variable_paths import module_of
+from rpcloader.torch_compat.seeding import GLOBAL_GENERATORS, derive_seed
+from rpcloader.usercode.restore import importer
+
+_GENERATORS = (
+    np.random.RandomState,
+    np.random.Generator,
+    np.random.BitGenerator,
+    random.Random,
+    torch.Generator,
+)
+_LEAVES = (str, bytes, int, float, type(None), np.ndarray, np.generic, types.ModuleType)
+# Their classes hold no generator of the user's, and lead on to a great many objects.
+_SKIPPED_PACKAGES = {"torch", "numpy", "rpcloader", *sys.stdlib_module_names} - {"__main__"}
+# A longer list is taken for samples, unless it starts with a generator, dataset or transform.
+_MAX_PLAIN_ITEMS = 256
+_MAX_PARTS = 200_000
+_MAX_DEPTH = 32
+
+
+class HeldGenerators:
+    """Those found in `roots` and in the user's modules, at the moment that this is made.
+
+    A generator's seed depends on where it was found, which is the same in every worker. Generators
+    in equal states get the same seed, so that paired transforms stay in step.
+    """
+
+    def __init__(self, roots: Mapping[str, object]) -> None:
+        modules = {module.__name__: dict(vars(module)) for module in importer.imported_modules()}
+        found = walk((roots, modules), "", _parts_of, _MAX_DEPTH, _MAX_PARTS)
+        groups: dict[object, tuple[str, list[Callable[[int], object]]]] = {}
+        paths: Counter[str] = Counter()
+        for path, part in found:
+            if _is_held_generator(part):
+                paths[path] += 1  # Keys that have no name can make two paths alike.
+                name = f"{path} {paths[path]}"
+                groups.setdefault(_state_of(part), (name, []))[1].append(_seeder(part))
+        self._groups = list(groups.values())
+
+    def reseed(self, seed: int) -> None:
+        for name, seeders in self._groups:
+            own_seed = derive_seed(seed, name)
+            for seed_one in seeders:
+                seed_one(own_seed)
+
+
+def _is_held_generator(part: object) -> bool:
+    return (
+        issubclass(type(part), _GENERATORS)
+        and not is_a(part, random.SystemRandom)
+        and not any(part is known for known in GLOBAL_GENERATORS.values())
+    )
+
+
+def _parts_of(obj: Any) -> Parts:
+    if issubclass(type(obj), _GENERATORS) or _is_a_librarys_class(obj):
+        return
+    _, first = next(data_parts(obj, 1), ("", None))
+    is_pipeline = callable(first) or issubclass(type(first), (Dataset, *_GENERATORS))
+    items = _MAX_PARTS if is_pipeline or _is_namespace(obj) else _MAX_PLAIN_ITEMS
+    # Globals of code that a node imports are reached through the user's modules, or not at all.
+    is_imported = is_a(obj, types.FunctionType) and module_of(obj) is not None
+    for suffix, part in (*data_parts(obj, items), *code_parts(obj, with_globals=not is_imported)):
+        if not issubclass(type(part), _LEAVES) and suffix != "['__builtins__']":
+            yield suffix, part
+
+
+def _is_namespace(obj: Any) -> bool:
+    return type(obj) is dict and "__name__" in obj
+
+
+def _is_a_librarys_class(obj: Any) -> bool:
+    module = vars(obj).get("__module__", "builtins") if is_a(obj, type) else None
+    return is_a(module, str) and str(module).partition(".")[0] in _SKIPPED_PACKAGES
+
+
+def _state_of(generator: Any) -> object:
+    """Hashable, and equal for two generators that would draw alike."""
+    if is_a(generator, random.Random):
+        return random.Random.getstate(generator)
+    if is_a(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
+    if is_a(generator, np.random.RandomState):
+        state = generator.get_state(legacy=False)
+    else:
+        state = _bits_of(generator).state
+    numbers = (np.asarray(value).tolist() for value in state["state"].values())
+    return repr((state["bit_generator"], *numbers))
+
+
+def _bits_of(generator: Any) -> Any:
+    return generator.bit_generator if is_a(generator, np.random.Generator) else generator
+
+
+def _seeder(generator: Any) -> Callable[[int], object]:
+    if is_a(generator, random.Random):
+        return partial(random.Random.seed, generator)
+    if is_a(generator, torch.Generator):
+        return partial(torch.Generator.manual_seed, generator)
+    if not is_a(generator, np.random.RandomState):
+        bits = _bits_of(generator)
+        return lambda seed: setattr(bits, "state", type(bits)(seed).state)
+    kind = generator.get_state(legacy=False)["bit_generator"]
+    if kind == "MT19937":
+        return lambda seed: generator.seed(divmod(seed, 1 << 32))
+    make_bits = getattr(np.random, kind)
+    return lambda seed: generator.set_state(make_bits(seed).state | {"has_gauss": 0, "gauss": 0.0})

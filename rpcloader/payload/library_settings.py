@@ -1,0 +1,129 @@
+"""The module-level switches and registries of libraries that bear on loading.
+
+A forked worker inherits what the trainer has set there. To send one more, add it to the table.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from rpcloader.payload.variable_paths import MISSING
+
+Entries = dict[Any, Any]
+
+_STOCK_COLLATIONS: dict[object, str] = {
+    torch.Tensor: "collate_tensor_fn",
+    np.ndarray: "collate_numpy_array_fn",
+    (np.bool_, np.number, np.object_): "collate_numpy_scalar_fn",
+    **dict.fromkeys((str, bytes), "collate_str_fn"),
+    float: "collate_float_fn",
+    int: "collate_int_fn",
+}
+
+
+class LibrarySetting(NamedTuple):
+    module: str
+    # Given the module, all of the entries that are in force.
+    read: Callable[[Any], Entries]
+    # Given the module, sets one entry, or removes it if the value is MISSING.
+    write: Callable[[Any, Any, Any], None]
+    # Whether the library makes this entry itself.
+    is_stock: Callable[[Any, Any], bool]
+
+    def changes(self) -> Entries | None:
+        """The entries that a program has made in this process, if any."""
+        module = sys.modules.get(self.module)
+        try:
+            entries = self.read(module) if module else {}
+        except AttributeError:
+            return None  # This version of the library has no such setting.
+        return {k: value for k, value in entries.items() if not self.is_stock(k, value)} or None
+
+
+def _switches(module: str, **defaults: object) -> LibrarySetting:
+    return LibrarySetting(
+        module,
+        lambda m: {name: vars(m)[name] for name in defaults if name in vars(m)},
+        setattr,
+        lambda name, value: bool(value == defaults[name]),
+    )
+
+
+def _put(entries: Entries, key: object, value: object) -> None:
+    if value is MISSING:
+        entries.pop(key, None)
+    else:
+        entries[key] = value
+
+
+def _is_from(value: object, *packages: str) -> bool:
+    return str(getattr(value, "__module__", "")).partition(".")[0] in packages
+
+
+def _read_collations(collate: Any) -> Entries:
+    """With MISSING for one that has been removed, which changes batches too."""
+    return {**dict.fromkeys(_STOCK_COLLATIONS, MISSING), **collate.default_collate_fn_map}
+
+
+def _is_stock_collation(kind: object, collate: Any) -> bool:
+    return _is_from(collate, "torch") and collate.__name__ == _STOCK_COLLATIONS.get(kind)
+
+
+def _write_image_format(image: Any, name: str, opener: Any) -> None:
+    _put(image.OPEN, name, opener)
+    others = [each for each in image.ID if each != name]
+    image.ID[:] = others if opener is MISSING else [*others, name]
+
+
+def _is_stock_safe_global(allowed: Any, _: object) -> bool:
+    """torch allows its own classes, and those that an exception in a checkpoint needs."""
+    kind = allowed[0] if type(allowed) is tuple else allowed
+    is_exception = isinstance(kind, type) and issubclass(kind, BaseException)
+    return is_exception or _is_from(kind, "torch", "traceback")
+
+
+def _write_safe_global(unpickler: Any, allowed: Any, value: object) -> None:
+    change = unpickler._remove_safe_globals if value is MISSING else unpickler._add_safe_globals
+    change([allowed])
+
+
+LIBRARY_SETTINGS = {
+    "default_collate_fn_map": LibrarySetting(
+        "torch.utils.data._utils.collate",
+        _read_collations,
+        lambda m, kind, collate: _put(m.default_collate_fn_map, kind, collate),
+        _is_stock_collation,
+    ),
+    "safe globals": LibrarySetting(
+        "torch._weights_only_unpickler",
+        lambda m: dict.fromkeys(sorted(m._get_safe_globals(), key=repr), True),
+        _write_safe_global,
+        _is_stock_safe_global,
+    ),
+    "backends": _switches("torchvision", _image_backend="PIL", _video_backend="pyav"),
+    "return type": _switches(
+        "torchvision.tv_tensors._torch_function_helpers", _TORCHFUNCTION_SUBCLASS=False
+    ),
+    "kernels": LibrarySetting(
+        "torchvision.transforms.v2.functional._utils",
+        lambda m: {(f, t): k for f, by in m._KERNEL_REGISTRY.items() for t, k in by.items()},
+        lambda m, key, kernel: _put(m._KERNEL_REGISTRY.setdefault(key[0], {}), key[1], kernel),
+        lambda key, _: _is_from(key[1], "torch", "torchvision", "PIL"),
+    ),
+    "LOAD_TRUNCATED_IMAGES": _switches("PIL.ImageFile", LOAD_TRUNCATED_IMAGES=False),
+    "MAX_IMAGE_PIXELS": _switches("PIL.Image", MAX_IMAGE_PIXELS=(1 << 30) // 4 // 3),
+    "text limits": _switches("PIL.PngImagePlugin", MAX_TEXT_CHUNK=1 << 20, MAX_TEXT_MEMORY=1 << 26),
+    "LOADING_STRATEGY": _switches("PIL.GifImagePlugin", LOADING_STRATEGY=0),
+    "openers": LibrarySetting(
+        "PIL.Image", lambda m: m.OPEN, _write_image_format, lambda _, o: _is_from(o[0], "PIL")
+    ),
+    "resolvers": LibrarySetting(
+        "omegaconf",
+        lambda m: m.basecontainer.BaseContainer._resolvers,
+        lambda m, name, resolver: _put(m.basecontainer.BaseContainer._resolvers, name, resolver),
+        lambda name, _: name.startswith("oc."),
+    ),
+}
