@@ -21,6 +21,11 @@ fi
 run=$SLURM_CLUSTER_NAME-$SLURM_JOB_ID.${SLURM_RESTART_COUNT:-0}
 folder=${RPCLOADER_ANNOUNCE_ROOT:-$HOME/.cache/rpcloader}/$run
 export RPCLOADER_WORKERS=@$folder
+# Before the trainer first looks, because NFS remembers for a minute that a name was missing.
+mkdir -p -- "$folder"
+# srun would take one part's --mem together with the other's --mem-per-cpu, and refuse the two.
+# Without them, each step has all of its part's memory.
+unset SLURM_MEM_PER_NODE SLURM_MEM_PER_CPU
 
 # With --kill-on-bad-exit=0 and --wait=0, the other launchers go on when one dies.
 srun --het-group=1 --cpus-per-task="${SLURM_CPUS_PER_TASK_HET_GROUP_1:?set --cpus-per-task}" \

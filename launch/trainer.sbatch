@@ -18,6 +18,10 @@ fi
 # No restart count in the name: the pool outlives a requeue of this job.
 folder=${RPCLOADER_ANNOUNCE_ROOT:-$HOME/.cache/rpcloader}/$SLURM_CLUSTER_NAME-$SLURM_JOB_ID
 export RPCLOADER_WORKERS=@$folder
+# Before the trainer first looks, because NFS remembers for a minute that a name was missing.
+mkdir -p -- "$folder"
+# A job that was submitted from inside another inherits these, and srun refuses the two together.
+unset SLURM_MEM_PER_NODE SLURM_MEM_PER_CPU
 export RPCLOADER_CONNECT_TIMEOUT=${RPCLOADER_CONNECT_TIMEOUT:-inf}
 # This clears the entries of killed launchers. Live ones announce themselves again, which can
 # make rm fail, and that must not replace the trainer's exit code.

@@ -24,6 +24,7 @@ from rpcloader.net.addresses import Address
 from rpcloader.net.keys import load_key
 from rpcloader.node.arguments import parse_arguments
 from rpcloader.node.shared import posix
+from rpcloader.node.supervisor import descriptors
 from rpcloader.node.supervisor.main_loop import NodeOptions, Supervisor
 from rpcloader.system import limits
 
@@ -92,8 +93,12 @@ def _serve(arguments: argparse.Namespace) -> None:
     serve_metrics = None if arguments.metrics_port is None else _import_metrics()
     limits.allow_many_descriptors()
     key = load_key(arguments.key_file)
+    workers = arguments.workers or limits.usable_cpus()
+    if workers > descriptors.max_workers():
+        workers = descriptors.max_workers()
+        logger.warning("the limit on open files allows only %d workers; raise `ulimit -n`", workers)
     options = NodeOptions(
-        workers=arguments.workers or limits.usable_cpus(),
+        workers=workers,
         max_buffer_bytes=arguments.max_buffer_bytes or limits.memory_limit() // 4,
         max_message_bytes=arguments.max_message_bytes,
         idle_exit_s=arguments.idle_exit,

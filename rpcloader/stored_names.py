@@ -54,7 +54,7 @@ _MOVED: dict[str, dict[str, str]] = {
         "usercode.capture.change_tracking": "Sent:SentGlobals Stamp:ValueFingerprint"
     },
     "rpcloader.trainer.stats": {"trainer.remote_loader.stats": "LoaderStats"},
-    "rpcloader.trainer.streams": {"trainer.epochs.iterable_epoch": "StreamPlan StreamProgress"},
+    "rpcloader.trainer.streams": {"trainer.epochs.stream_position": "StreamPlan StreamProgress"},
     "rpcloader.trainer.timeline": {"trainer.remote_loader.progress": "Timeline:LoaderProgress"},
     "rpcloader.compute.module": {"compute.on_trainer.module": "RemoteModule"},
     "rpcloader.compute.stats": {"compute.on_trainer.stats": "Cost ModuleStats"},

@@ -10,12 +10,16 @@ _HOST = "127.0.0.2"
 
 
 class Relay:
-    def __init__(self, launcher, data="relayed", record=False, bytes_per_s=None):
+    def __init__(
+        self, launcher, data="relayed", record=False, bytes_per_s=None, forgets_after_s=None
+    ):
         self.recorded = bytearray()
         # Once this many more bytes have come from the data port, `on_trip` runs.
         self.trip_after = None
         self.on_trip = self.cut
-        self._record, self._bytes_per_s = record, bytes_per_s
+        self.bytes_per_s, self._record = bytes_per_s, record
+        # As a NAT does: a connection that has been idle for so long passes nothing any more.
+        self.forgotten, self._forgets_after_s, self._used_at = set(), forgets_after_s, {}
         self._flowing = threading.Event()
         self._flowing.set()
         self._connections, self._listeners, self._threads = set(), [], []
@@ -65,13 +69,26 @@ class Relay:
                         self.trip_after = None
                         self.on_trip()
                 self._flowing.wait()
+                if self._has_forgotten(frozenset([source, sink])):
+                    continue
                 if self._record:
                     self.recorded += data
-                if is_batches and self._bytes_per_s:
-                    time.sleep(len(data) / self._bytes_per_s)
+                while is_batches and (rate := self.bytes_per_s) and len(data) > rate // 20:
+                    sink.sendall(data[: rate // 20])
+                    data = data[rate // 20 :]
+                    time.sleep(0.05)
+                if is_batches and (rate := self.bytes_per_s):
+                    time.sleep(len(data) / rate)
                 sink.sendall(data)
         self._flowing.wait()
         _hang_up([source, sink])
+
+    def _has_forgotten(self, flow):
+        now = time.monotonic()
+        idle_s, self._used_at[flow] = now - self._used_at.get(flow, now), now
+        if self._forgets_after_s and idle_s > self._forgets_after_s:
+            self.forgotten.add(flow)
+        return flow in self.forgotten
 
     def cut(self):
         _hang_up(self._connections)

@@ -1,10 +1,12 @@
 """Seeded faults of every kind against one long stream, which must not change."""
 
 import contextlib
+import errno
 import gc
 import os
 import random
 import signal
+import time
 import zlib
 from collections import Counter
 from itertools import chain, islice, repeat
@@ -15,12 +17,34 @@ import pytest
 import torch
 
 from rpcloader import RemoteDataLoader, RemoteDataset, WorkerPool
+from rpcloader.trainer.remote_dataset.handle import backend_of
 from tests.nodes import is_running, wait_until
 from tests.relay import Relay
-from tests.toys import BULKY, Augmented
+from tests.toys import BULKY, Augmented, die
 
 BATCHES_PER_FAULT = 40
 MIB = 1 << 20
+
+
+def illness():
+    """Of the node that this runs on. Each launcher has a working folder of its own."""
+    return next((path.suffix for path in Path().glob("illness.*")), None)
+
+
+def suffer(index):
+    match illness():
+        case ".raise":
+            raise OSError(errno.ESTALE, "Stale file handle")
+        case ".die" if index % 3 == 0:
+            die()
+        case ".hang" if index % 5 == 0:
+            time.sleep(600)
+
+
+def make_dataset():
+    if illness() == ".build":
+        raise FileNotFoundError("annotations.json")
+    return Augmented(500, BULKY, suffer)
 
 
 class Victim:
@@ -30,6 +54,29 @@ class Victim:
         self._start_node = start_node
         self.launcher = start_node()
         self.relay = Relay(self.launcher)
+
+    def _fall_ill(self, name):
+        path = self.launcher.folder / f"illness.{name}"
+        path.touch()
+        return path.unlink
+
+    def raise_on_reads(self, _):
+        return self._fall_ill("raise")
+
+    def run_out_of_memory(self, _):
+        return self._fall_ill("die")
+
+    def hang_on_some_files(self, _):
+        return self._fall_ill("hang")
+
+    def fail_to_build(self, _):
+        mend = self._fall_ill("build")
+        self.relay.cut()
+        return mend
+
+    def slow_the_link(self, chance):
+        self.relay.bytes_per_s = chance.choice([2_000, 500_000])
+        return lambda: setattr(self.relay, "bytes_per_s", None)
 
     def kill_a_process(self, chance):
         processes = sorted(self.launcher.descendants(), key=lambda process: process.pid)[1:]
@@ -75,13 +122,24 @@ WEIGHTS = {
     Victim.freeze: 2,
     Victim.black_hole: 2,
     Victim.restart: 1,
+    Victim.slow_the_link: 3,
+    Victim.hang_on_some_files: 2,
+    Victim.raise_on_reads: 3,
+    Victim.run_out_of_memory: 2,
+    Victim.fail_to_build: 1,
 }
+# If these befall the only node that serves, the user rightly gets an error.
+NEED_A_HEALTHY_NODE = (Victim.raise_on_reads, Victim.run_out_of_memory, Victim.fail_to_build)
+pytestmark = pytest.mark.filterwarnings("ignore:.* is (rested|left out)")
 
 
-def checksums(workers):
+def loader_on(workers):
     generator = torch.Generator().manual_seed(0)
-    dataset = RemoteDataset(workers, Augmented, 500, BULKY)
-    loader = RemoteDataLoader(dataset, 2, shuffle=True, generator=generator)
+    dataset = RemoteDataset(workers, make_dataset)
+    return RemoteDataLoader(dataset, 2, shuffle=True, generator=generator)
+
+
+def checksums(loader):
     for batch in chain.from_iterable(repeat(loader)):
         yield [zlib.crc32(tensor.numpy()) for tensor in batch]
 
@@ -110,16 +168,21 @@ def batch_files(launcher):
 def run_chaos(start_node, steady, faults):
     """Returns the footprints of the trainer and a node, every tenth of the way."""
     chance, victims = random.Random(0), [Victim(start_node) for _ in range(2)]
-    expected = list(islice(checksums(steady), len(faults) * BATCHES_PER_FAULT))
+    expected = list(islice(checksums(loader_on(steady)), len(faults) * BATCHES_PER_FAULT))
     addresses, footprints = [victim.relay.address for victim in victims], []
     node = psutil.Process(victims[0].launcher.pid)
     with victims[0].relay, victims[1].relay, WorkerPool(addresses, node_timeout=1) as pool:
-        stream = checksums(pool)
+        loader = loader_on(pool)
+        stream, deployment = checksums(loader), backend_of(loader.dataset).deployment()
         for number, fault in enumerate(faults):
             wanted = expected[number * BATCHES_PER_FAULT :][:BATCHES_PER_FAULT]
             assert list(islice(stream, 10)) == wanted[:10]
+            if fault in NEED_A_HEALTHY_NODE:
+                wait_until(lambda: deployment.status.serving == 2)
             # The first node is never restarted, so that a leak in it would add up.
             mend = fault(victims[1] if fault is Victim.restart else chance.choice(victims), chance)
+            if fault is Victim.fail_to_build:
+                wait_until(lambda: "annotations.json" in str(loader.stats()))
             assert list(islice(stream, BATCHES_PER_FAULT - 10)) == wanted[10:], fault.__name__
             if mend:
                 mend()
@@ -143,9 +206,9 @@ def test_every_fault_leaves_the_stream_unchanged(start_node, nodes):
 
 
 @pytest.mark.soak
-@pytest.mark.timeout(1800)
-def test_hundreds_of_faults_leave_the_stream_unchanged_and_nothing_grows(start_node, nodes):
-    faults = random.Random(1).choices([*WEIGHTS], [*WEIGHTS.values()], k=250)
+@pytest.mark.timeout(3600)
+def test_a_thousand_faults_leave_the_stream_unchanged_and_nothing_grows(start_node, nodes):
+    faults = random.Random(1).choices([*WEIGHTS], [*WEIGHTS.values()], k=1000)
     footprints = run_chaos(start_node, nodes, faults)
     print(Counter(fault.__name__ for fault in faults))
     print("trainer, then node: resident bytes, descriptors, processes", *footprints, sep="\n")

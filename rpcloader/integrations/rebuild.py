@@ -85,7 +85,14 @@ def _locate(loader: Any) -> tuple[object, str, DataLoader[Any]]:
 
 def own_options(loader: RemoteDataLoader[Any]) -> dict[str, Any]:
     """Those that a plain DataLoader lacks, or changes."""
-    names = ("num_workers", "prefetch_factor", "workers", "device", "device_transform", "lookahead")
+    names: tuple[str, ...] = (
+        "num_workers",
+        "prefetch_factor",
+        "workers",
+        "device",
+        "device_transform",
+    )
+    names += ("lookahead", "skip_errors")
     return {name: getattr(loader, name) for name in names}
 
 

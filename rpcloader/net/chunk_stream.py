@@ -7,9 +7,9 @@ small and few are in flight, so heartbeats and other messages never wait long be
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 
-from rpcloader.net.messages import Ack, Chunk, Message, ProtocolError
+from rpcloader.net.messages import MAX_NODE_FRAME_BYTES, Ack, Chunk, Message, ProtocolError
 
-CHUNK_BYTES = 1 << 20
+CHUNK_BYTES = MAX_NODE_FRAME_BYTES - 4096
 WINDOW_CHUNKS = 8
 
 

@@ -2,6 +2,7 @@
 
 import errno
 import hmac
+import math
 import os
 import select
 import socket
@@ -28,7 +29,8 @@ _SLICE_S = 0.05
 _ZMTP_SIGNATURE_BYTES = 10
 # A node that dies during one handshake looks like a wrong key. It can't do so three times.
 _HANDSHAKES = 3
-_MAX_HEARTBEAT_TTL_S = 6000
+# libzmq counts milliseconds in an int.
+_MAX_HEARTBEAT_TIMEOUT_MS = (1 << 31) - 1
 
 
 class Unreachable(NodeUnavailableError):
@@ -75,7 +77,7 @@ class Dialer:
             role,
             _own_name(),
             int(min(self._options.max_message_bytes, sys.maxsize)),
-            min(self._options.node_timeout, _MAX_HEARTBEAT_TTL_S),
+            0 if math.isinf(self._options.node_timeout) else self._options.node_timeout,
         )
         for _ in range(_HANDSHAKES):
             target = self._find_launcher(address)
@@ -203,17 +205,19 @@ class Dialer:
         return dealer, monitor, dealer.recv()
 
     def _dealer(self, target: Address) -> sockets.Socket:
-        dealer = sockets.control_socket(self._context, zmq.DEALER)
+        dealer = sockets.control_socket(self._context, zmq.DEALER, messages.MAX_FRAME_BYTES)
         dealer.curve_serverkey = self._key.node_public
         dealer.curve_publickey = self._key.trainer_public
         dealer.curve_secretkey = self._key.trainer_secret
         dealer.ipv6 = ":" in target.host
         # A new connection is a new session, which must start with a greeting.
         dealer.reconnect_ivl = -1
-        timeout_s = min(self._options.node_timeout, _MAX_HEARTBEAT_TTL_S)
+        timeout_s = self._options.node_timeout
         interval_s = min(1.0, timeout_s / 8)
         dealer.heartbeat_ivl = int(interval_s * 1000)
-        dealer.heartbeat_timeout = dealer.heartbeat_ttl = int((timeout_s - interval_s) * 1000)
+        # No heartbeat_ttl: libzmq's overflows above 65 s. The node times our silence by itself.
+        wait_ms = (timeout_s - interval_s) * 1000
+        dealer.heartbeat_timeout = int(wait_ms) if wait_ms <= _MAX_HEARTBEAT_TIMEOUT_MS else 0
         return dealer
 
     def _open_data(self, target: Address, connection: Connection, undo: ExitStack) -> None:

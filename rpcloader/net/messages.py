@@ -10,6 +10,8 @@ from typing import Annotated
 import msgspec
 
 MAX_FRAME_BYTES = 64 << 20
+# libzmq applies a socket's limit to peers that have yet to prove the key too, so a node's is small.
+MAX_NODE_FRAME_BYTES = 1 << 20
 # A result or request up to this size travels inside its control message.
 INLINE_BYTES = 64 << 10
 
@@ -42,6 +44,8 @@ class Part(Record):
 
     size: Size
     palette: tuple[Size, Size, Size, Size] | None = None
+    # A NumPy array's bytes, which must never land in pinned memory.
+    is_array: bool = False
 
 
 class HeldResult(Record, tag=True):
@@ -57,6 +61,8 @@ class Failure(Record, tag=True):
     traceback: str
     pickled: bytes
     missing_module: str = ""
+    # Such errors come and go with the storage, so they get a second try.
+    is_os_error: bool = False
 
 
 class Timing(Record):
@@ -84,6 +90,8 @@ class StreamReport(Record):
     digest: int = 0
     ended: bool = False
     diverged: bool = False
+    # The text of an exception that made it diverge, which may be this node's fault.
+    raised: str = ""
     state: bytes | None = None
     persistent_at_start: bytes | None = None
     persistent_at_end: bytes | None = None
@@ -103,6 +111,8 @@ class Description(Record):
     orders: dict[str, tuple[int, int]] = {}
     # The names of the threads that building it left running. Its workers don't have them.
     threads: tuple[str, ...] = ()
+    # Its last step was an assignment that ran none of the dataset's code.
+    assigned_plainly: bool = False
 
 
 class SampleField(Record):
@@ -177,6 +187,14 @@ class OpenReplica(Message):
     isolated: bool
     # Its workers' seeds are derived from this.
     seed: int
+    # More steps follow, in an AddSteps for each NeedSteps.
+    has_more: bool = False
+
+
+class AddSteps(Message):
+    replica: int
+    steps: list[InlinePayload | int]
+    has_more: bool
 
 
 class CloseReplica(Message):
@@ -222,7 +240,7 @@ class AskStatus(Message):
 
 
 class Echo(Message):
-    """Asks for `size` bytes by the route that tensors take, to measure it."""
+    """Asks for `size` bytes by the route that tensors take, to measure it or to keep it open."""
 
     size: Size
 
@@ -234,6 +252,12 @@ class Opened(Message):
     replica: int
     workers: Annotated[int, msgspec.Meta(ge=1)]
     description: Description | None
+
+
+class NeedSteps(Message):
+    """The replica has applied the steps that it has been sent so far."""
+
+    replica: int
 
 
 class OpenFailed(Message):
@@ -321,6 +345,7 @@ ToNode = (
     | Compress
     | Put
     | OpenReplica
+    | AddSteps
     | CloseReplica
     | SubmitAttempt
     | Prioritize
@@ -335,6 +360,7 @@ ToTrainer = (
     | Ack
     | Goodbye
     | Opened
+    | NeedSteps
     | OpenFailed
     | ReplicaLost
     | Ready
@@ -350,13 +376,15 @@ _to_node = msgspec.msgpack.Decoder(list[ToNode])
 _to_trainer = msgspec.msgpack.Decoder(list[ToTrainer])
 
 
-def encode_frames(messages: Sequence[Message]) -> list[bytes]:
-    """As few frames as stay well under the limit."""
+def encode_frames(
+    messages: Sequence[Message], limit_bytes: int = MAX_FRAME_BYTES // 16
+) -> list[bytes]:
+    """As few frames as stay within `limit_bytes`."""
     frame = _encode(messages)
-    if len(frame) <= MAX_FRAME_BYTES // 16 or len(messages) == 1:
+    if len(frame) <= limit_bytes or len(messages) == 1:
         return [frame]
     half = len(messages) // 2
-    return encode_frames(messages[:half]) + encode_frames(messages[half:])
+    return encode_frames(messages[:half], limit_bytes) + encode_frames(messages[half:], limit_bytes)
 
 
 def decode_for_node(frame: bytes) -> list[ToNode]:

@@ -12,7 +12,7 @@ CompressOption = Literal["auto"] | bool
 Env = tuple[tuple[str, str | None], ...]
 DEFAULT_CONNECT_TIMEOUT_S = 60.0
 _CONNECT_TIMEOUT_VARIABLE = "RPCLOADER_CONNECT_TIMEOUT"
-# ZMTP counts a heartbeat's lifetime in tenths of a second.
+# A node looks for silent trainers twice a second.
 _MIN_NODE_TIMEOUT_S = 0.5
 
 

@@ -5,8 +5,6 @@ from typing import TYPE_CHECKING
 
 import zmq
 
-from rpcloader.net.messages import MAX_FRAME_BYTES
-
 if TYPE_CHECKING:
     Socket = zmq.Socket[bytes]
     Context = zmq.Context[Socket]
@@ -17,6 +15,8 @@ else:
 _POLLIN = int(zmq.POLLIN)
 NOBLOCK = int(zmq.NOBLOCK)
 _MAX_ZMQ_SOCKETS = 1 << 15
+# The kernel's default is two hours, for which a dead peer's connection would stay open.
+_KEEPALIVE_IDLE_S = 60
 
 
 def new_context() -> Context:
@@ -25,14 +25,15 @@ def new_context() -> Context:
     return context
 
 
-def control_socket(context: Context, kind: int) -> Socket:
+def control_socket(context: Context, kind: int, max_frame_bytes: int) -> Socket:
     control = context.socket(kind)
     control.linger = 0
-    control.maxmsgsize = MAX_FRAME_BYTES
+    control.maxmsgsize = max_frame_bytes
     # With heartbeats on, a full receive queue aborts libzmq 4.3.5. Credits bound memory instead.
     control.rcvhwm = 0
     control.sndhwm = 0
     control.tcp_keepalive = 1
+    control.tcp_keepalive_idle = _KEEPALIVE_IDLE_S
     return control
 
 
@@ -49,3 +50,5 @@ def tcp_endpoint(ip: str, port: int) -> str:
 def tune_data_connection(connection: socket.socket) -> None:
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    if hasattr(socket, "TCP_KEEPIDLE"):
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE_IDLE_S)

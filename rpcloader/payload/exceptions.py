@@ -70,6 +70,7 @@ def capture(error: BaseException) -> Failure:
         traceback=_clip("".join(traceback.format_exception(error))),
         pickled=trip[0] if trip else b"",
         missing_module=missing or "",
+        is_os_error=isinstance(error, OSError),
     )
 
 

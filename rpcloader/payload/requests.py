@@ -16,6 +16,13 @@ class Batch(NamedTuple):
     indices: Any
 
 
+class TrySample(NamedTuple):
+    """Loads one sample of a batch that has failed, to see whether that was the cause."""
+
+    seed: int
+    index: Any
+
+
 class GetItem(NamedTuple):
     seed: int
     key: Any

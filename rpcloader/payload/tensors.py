@@ -20,6 +20,7 @@ class Buffer(NamedTuple):
     # For floating-point data, which may be palette coded: its item size and shape in memory order.
     float_size: int = 0
     shape: tuple[int, ...] = ()
+    is_array: bool = False
 
 
 # Sets a buffer aside, and returns the object that stands for it in the pickle.
@@ -201,7 +202,7 @@ def reduce_array(array: NDArray[Any], set_aside: SetAside) -> Reduction | None:
     transposed = array.flags.f_contiguous and not array.flags.c_contiguous
     dense = array.T if transposed else np.asarray(array, order="C")
     float_size = dtype.itemsize if dtype.kind == "f" else 0
-    buffer = Buffer(dense.reshape(-1).view(np.uint8), float_size, dense.shape)
+    buffer = Buffer(dense.reshape(-1).view(np.uint8), float_size, dense.shape, is_array=True)
     return _rebuild_array, (set_aside(buffer), dtype.str, dense.shape, transposed)
 
 

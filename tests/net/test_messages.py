@@ -11,7 +11,7 @@ TO_NODE = [
         1, 2, 0, InlinePayload(b"head", [bytearray(b"1234")]), True, False, True
     ),
     messages.Put(3, 10, [5, 6]),
-    messages.OpenReplica(1, 0, [7], 0, True, False),
+    messages.OpenReplica(1, 0, [7], 0, True, False, 5),
 ]
 TO_TRAINER = [
     messages.Ready(

@@ -8,6 +8,7 @@ from rpcloader.compute.on_node import hosted_module
 from rpcloader.errors import NodeUnavailableError, RpcLoaderError
 from rpcloader.payload import requests
 from rpcloader.payload.pickling import Payload, ReferencedCode, pack_request
+from rpcloader.payload.stored_steps import Step
 from rpcloader.trainer.client import building, calls
 from rpcloader.trainer.client.building import CodeForCalls
 from rpcloader.trainer.client.deployment import Deployment
@@ -15,7 +16,6 @@ from rpcloader.trainer.client.pool import WorkerPool
 from rpcloader.trainer.client.result_queue import ResultQueue, unpack
 from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec
 from rpcloader.trainer.scheduling.records import DedicatedWorker, Loss, ReceivedResult, Task
-from rpcloader.trainer.scheduling.rollout import Phase
 
 
 class ModuleProcess:
@@ -24,7 +24,7 @@ class ModuleProcess:
     def __init__(self, pool: WorkerPool, device: torch.device) -> None:
         self._code = CodeForCalls(pool.connections.options)
         # Steps stay here until the process has confirmed them.
-        self._unsent_steps: list[Payload] = []
+        self._unsent_steps: list[Step] = []
         self._loss: Loss | None = None
         self._result_queues: list[ResultQueue] = []
         spec = DeploymentSpec(
@@ -59,7 +59,7 @@ class ModuleProcess:
             raise TypeError("a RemoteDataset can't be sent to a RemoteModule; send its samples")
         self._unsent_steps += self._code.cover(packed.referenced)
         while self._unsent_steps:
-            what, step = "the upload of code", self._unsent_steps[0].inline()
+            what, step = "the upload of code", self._unsent_steps[0].load().inline()
             task = self.send(pack_request(requests.Call(hosted_module.add_code, (step,), {})))
             unpack(self.wait(task, what), what)
             del self._unsent_steps[0]
@@ -106,8 +106,9 @@ def _place(deployment: Deployment, device: torch.device) -> tuple[str, Dedicated
     """Asks the nodes in the order named. Each tries the device in the process that would use it."""
     question = pack_request(requests.Call(hosted_module.device_problem, (device,), {}))
     what, reasons, states = f"the check for {device}", [], deployment.status.states
+    serving = deployment.serving_nodes
     for node in deployment.nodes:
-        if states.get(node.name) != Phase.SERVING.value:
+        if node.name not in serving:
             reasons.append(f"{node.name}: {states.get(node.name, node.state)}")
             continue
         worker = DedicatedWorker(node.name)

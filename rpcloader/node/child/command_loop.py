@@ -97,7 +97,7 @@ class CommandLoop:
             case commands.ApplyStep():
                 self._apply(self._unpacker(command.step))
             case commands.Describe():
-                self._report(self._describe())
+                self._report(self._describe(command.is_complete))
             case commands.BecomeWorker():
                 self._worker = Worker(self._host, command, self._failure)
 
@@ -111,8 +111,8 @@ class CommandLoop:
             self._failure = self._failure or capture_failure(error)
         _flush_output()
 
-    def _describe(self) -> commands.StepsApplied:
-        if self._failure is None:
+    def _describe(self, is_complete: bool) -> commands.StepsApplied:
+        if self._failure is None and is_complete:
             try:
                 return commands.StepsApplied(self._host.describe(), None)
             except Exception as error:

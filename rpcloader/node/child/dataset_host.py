@@ -43,9 +43,13 @@ class DatasetHost:
         self._held_generators: HeldGenerators | None = None
         self._threads: set[str] = set()
         self._setups_run: set[int] = set()
+        self._assigned_plainly = False
 
     def apply(self, step: object) -> None:
         threads_before = posix.thread_names()
+        self._assigned_plainly = isinstance(step, steps.Assign) and _is_plain_attribute(
+            self.dataset, step.name
+        )
         # The same on every node, rank and run, so that a split made in a constructor is too.
         seed_all(getattr(step, "seed", 0))
         with contextlib.ExitStack() as stack:
@@ -93,6 +97,7 @@ class DatasetHost:
             type_name=type(self.dataset).__name__,
             libraries=library_versions(),
             orders=self._orders,
+            assigned_plainly=self._assigned_plainly,
             threads=tuple(sorted(self._threads)),
         )
 
@@ -164,6 +169,13 @@ def capture_failure(error: Exception) -> Failure:
     if note := importer.explain_missing_file(error):
         exceptions.add_note(error, note)
     return exceptions.capture(error)
+
+
+def _is_plain_attribute(dataset: object, name: str) -> bool:
+    """Whether assigning it only stores the value."""
+    kind: Any = type(dataset)
+    descriptor = type(inspect.getattr_static(kind, name, None))
+    return kind.__setattr__ is object.__setattr__ and not hasattr(descriptor, "__set__")
 
 
 def _check_is_dataset(made: object, maker: Callable[..., Any]) -> None:

@@ -70,6 +70,7 @@ class StreamReader:
             payload = self._next_batch(regions)
         except Exception as error:
             self._note(_digest_of_error(error), stream_report)
+            stream_report.raised = ascii(error)[:200]
             raise
         if payload is not None:
             self._note(digest_of(payload), stream_report)
@@ -107,7 +108,7 @@ class StreamReader:
             self._items, is_restored = iter(dataset), True
         else:
             is_restored = self._restore(pickle.loads(begin.seek.state), begin.seek)
-        stream_report.diverged = not (is_restored and self._skip(begin.seek))
+        stream_report.diverged = not (is_restored and self._skip(begin.seek, stream_report))
         self._reads = begin.position
         self._next_digest = begin.seek.next_digest
 
@@ -173,14 +174,14 @@ class StreamReader:
             return None
         return pickled if len(pickled) <= _MAX_STATE_BYTES else None
 
-    def _skip(self, seek: Seek) -> bool:
+    def _skip(self, seek: Seek, stream_report: StreamReport) -> bool:
         """Makes delivered batches again, and says whether they came out the same."""
         chain = seek.chain_before
         for count in range(seek.skip):
             try:
                 payload = self._next_batch(None)
             except Exception as error:
-                digest = _digest_of_error(error)
+                digest, stream_report.raised = _digest_of_error(error), ascii(error)[:200]
             else:
                 if payload is None:
                     return False

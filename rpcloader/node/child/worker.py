@@ -118,6 +118,10 @@ class Worker:
             case requests.Batch():
                 self._seed(request.seed)
                 result = host.collate(host.fetch(request.indices), self.regions)
+            case requests.TrySample():
+                self._seed(request.seed)
+                host.fetch([request.index])
+                result, host.samples = None, 0
             case requests.Read():
                 ready.stream_report = StreamReport()
                 return self._stream.read(request.begin, ready.stream_report, self.regions)
@@ -165,12 +169,13 @@ class Worker:
             return
         started = time.perf_counter()
         parts = []
-        for data, float_size, shape in payload.buffers:
+        for data, float_size, shape, is_array in payload.buffers:
             coded = None
             if run.compress and float_size > 1:
                 coded = self._palette.encode(data, float_size, shape, self._take)
-            parts.append(Part(len(coded[1]), coded[0]) if coded else Part(len(data)))
-            done.part_offsets.append(self._store(coded[1] if coded else data))
+            layout, data = coded or (None, data)
+            parts.append(Part(len(data), layout, is_array))
+            done.part_offsets.append(self._store(data))
         head = payload.head if run.may_inline and len(payload.head) <= INLINE_BYTES else None
         if head is None:
             done.head_offset = self._store(np.frombuffer(payload.head, np.uint8))

@@ -45,7 +45,9 @@ class ApplyStep(Message):
 
 
 class Describe(Message):
-    """Asks a template how its steps went."""
+    """Asks a template how its steps went, and after the last of them what it has made."""
+
+    is_complete: bool
 
 
 class BecomeWorker(Message):
@@ -130,11 +132,14 @@ class Channel(Generic[Incoming]):
         return bool(self._unsent)
 
     def send(self, messages: Sequence[Message], descriptors: Sequence[int] = ()) -> None:
+        self.queue(messages, descriptors)
+        self.flush()
+
+    def queue(self, messages: Sequence[Message], descriptors: Sequence[int] = ()) -> None:
         """Takes ownership of `descriptors`."""
         bodies = map(_encode, messages)
         data = b"".join([len(body).to_bytes(_LENGTH_BYTES, "little") + body for body in bodies])
         self._unsent.append((data, descriptors))
-        self.flush()
 
     def flush(self) -> None:
         while self._unsent:

@@ -3,24 +3,23 @@
 import itertools
 import logging
 import os
-import resource
 import socket
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
 
 from rpcloader.errors import RpcLoaderError
 from rpcloader.net.messages import Message
 from rpcloader.node.shared import commands, posix
 from rpcloader.node.shared.commands import Channel, Report
+from rpcloader.node.supervisor import descriptors as budget
 from rpcloader.system.event_loop import EventLoop, Timer
 
 logger = logging.getLogger(__name__)
 
 # A process's channel closes a moment before its parent can say how it ended.
 _EXIT_STATUS_WAIT_S = 0.5
-# Three for the process, and room for its regions.
-_DESCRIPTORS_PER_PROCESS = 8
-_OWN_DESCRIPTORS = 48
+_FORK_SERVER_RETRY_S = 1.0
 _PROCESS_ENVIRONMENT = {
     "PYTHONHASHSEED": "0",
     "OMP_NUM_THREADS": "1",
@@ -43,40 +42,92 @@ class ChildProcess:
         self.number = next(children.numbers)
         self.pid: int | None = None
         self.alive = True
+        self.lacked_descriptors = False
         self._children, self._on_report, self._on_exit = children, on_report, on_exit
         self._exit_timer: Timer | None = None
-        ours, theirs = socket.socketpair()
+        self._channel: Channel[Report] | None = None
+        self._is_waiting_to_write = False
+        self._closing = ExitStack()
+
+    def connect(self, start: Callable[[tuple[int, int]], None]) -> None:
+        """`start` makes the process, given its ends of the channel and the lifeline."""
+        try:
+            ours, theirs = socket.socketpair()
+            self._channel = self._closing.enter_context(closing(Channel(ours, commands.REPORTS)))
+            with theirs:
+                # Closing the write end kills the process. We keep the read end too, so that this
+                # still ends whatever a crashed process has left running.
+                read_end, write_end = os.pipe()
+                self._closing.callback(os.close, read_end)
+                self._closing.callback(os.close, write_end)
+                start((theirs.fileno(), read_end))
+        except OSError as error:
+            self.give_up(error)
+            return
         ours.setblocking(False)
-        self.channel = Channel(ours, commands.REPORTS)
-        # Closing the write end kills the process. We keep the read end too,
-        # so that it still ends what a crashed process left running.
-        self._lifeline = os.pipe()
-        self.inheritance = (theirs.detach(), os.dup(self._lifeline[0]))
-        children.members[self.number] = self
-        children.event_loop.watch(ours, self._read)
+        self._children.members[self.number] = self
+        self._children.event_loop.watch(ours, self._read)
+
+    def give_up(self, error: Exception) -> None:
+        """Ends it as one that could not be forked, once the caller has had its turn."""
+        logger.error("can't start or reach a process: %s. Is `ulimit -n` too low?", error)
+        self.lacked_descriptors = True
+        self._end_after(0)
+
+    def _end_after(self, delay_s: float) -> None:
+        event_loop = self._children.event_loop
+        if self._channel:
+            event_loop.watch(self._channel.socket, None)
+        if self._exit_timer is None:
+            self._exit_timer = event_loop.after(delay_s, lambda: self.ended(None))
+
+    @property
+    def has_descriptor(self) -> bool:
+        return bool(self._channel and self._channel.has_descriptor)
+
+    def take_descriptor(self) -> int:
+        assert self._channel
+        return self._channel.take_descriptor()
 
     def send(self, command: Message, descriptors: Sequence[int] = ()) -> None:
-        self.send_all([command], descriptors)
+        """The process gets copies of `descriptors`."""
+        try:
+            copies = _duplicates(descriptors) if descriptors else []
+        except OSError as error:
+            self.give_up(error)
+        else:
+            self.send_all([command], copies)
 
     def send_all(self, commands: Sequence[Message], descriptors: Sequence[int] = ()) -> None:
-        self.channel.send(commands, descriptors)
-        if self.channel.backlogged and self._exit_timer is None:
-            self._children.event_loop.watch(self.channel.socket, self._read, self._write)
+        """Takes ownership of `descriptors`."""
+        if self._channel and self.alive and self._exit_timer is None:
+            self._channel.queue(commands, descriptors)
+            self._write()
+        else:
+            for descriptor in descriptors:
+                os.close(descriptor)
 
     def _write(self) -> None:
-        self.channel.flush()
-        if not self.channel.backlogged:
-            self._children.event_loop.watch(self.channel.socket, self._read)
+        channel = self._channel
+        assert channel
+        try:
+            channel.flush()
+        except OSError as error:
+            self.give_up(error)
+            return
+        if channel.backlogged != self._is_waiting_to_write:
+            self._is_waiting_to_write = channel.backlogged
+            write = self._write if channel.backlogged else None
+            self._children.event_loop.watch(channel.socket, self._read, write)
 
     def _read(self) -> bool:
+        assert self._channel
         try:
-            reports = self.channel.receive()
+            reports = self._channel.receive()
         except BlockingIOError:
             return False
         except EOFError:
-            event_loop = self._children.event_loop
-            event_loop.watch(self.channel.socket, None)
-            self._exit_timer = event_loop.after(_EXIT_STATUS_WAIT_S, lambda: self.ended(None))
+            self._end_after(_EXIT_STATUS_WAIT_S)
             return False
         for report in reports:
             if not self.alive:
@@ -103,12 +154,20 @@ class ChildProcess:
         self.alive = False
         if self._exit_timer:
             self._exit_timer.cancel()
-        del self._children.members[self.number]
-        self._children.event_loop.watch(self.channel.socket, None)
-        read_end, write_end = self._lifeline
-        os.close(write_end)
-        os.close(read_end)
-        self.channel.close()
+        self._children.members.pop(self.number, None)
+        if self._channel:
+            self._children.event_loop.watch(self._channel.socket, None)
+        self._closing.close()
+
+
+def _duplicates(descriptors: Sequence[int]) -> list[int]:
+    copies: list[int] = []
+    with ExitStack() as undo:
+        for descriptor in descriptors:
+            copies.append(os.dup(descriptor))
+            undo.callback(os.close, copies[-1])
+        undo.pop_all()
+    return copies
 
 
 class ChildProcesses:
@@ -119,8 +178,7 @@ class ChildProcesses:
         self.numbers = itertools.count(1)
         self.members: dict[int, ChildProcess] = {}
         self.libraries: dict[str, str] = {}
-        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self._max_members = (limit - _OWN_DESCRIPTORS) // _DESCRIPTORS_PER_PROCESS
+        self._max_members = budget.max_processes()
         posix.adopt_orphans()
         self._start_fork_server()
 
@@ -130,30 +188,33 @@ class ChildProcesses:
         on_report: Callable[[Report], None],
         on_exit: Callable[[int | None], None],
     ) -> ChildProcess:
-        child = ChildProcess(self, on_report, on_exit)
-        if len(self.members) <= self._max_members:
-            (parent or self._fork_server).send(commands.Fork(child.number), child.inheritance)
+        child, forker = ChildProcess(self, on_report, on_exit), parent or self._fork_server
+
+        def start(inheritance: tuple[int, int]) -> None:
+            # Copied here, so that a lack of descriptors costs the child and not its parent.
+            forker.send_all([commands.Fork(child.number)], _duplicates(inheritance))
+
+        if len(self.members) < self._max_members:
+            child.connect(start)
         else:
-            logger.error("too many processes for the limit on open files; raise `ulimit -n`")
-            for descriptor in child.inheritance:
-                os.close(descriptor)  # So that it ends as one that could not be forked.
+            child.give_up(RpcLoaderError("too many processes for the limit on open files"))
         return child
 
     def _start_fork_server(self) -> None:
-        fork_server = self._fork_server = ChildProcess(
-            self, self._fork_server_reported, self._fork_server_exited
-        )
-        for descriptor in fork_server.inheritance:
-            os.set_inheritable(descriptor, True)
-        fork_server.pid = os.posix_spawn(
-            sys.executable,
-            [sys.executable, "-m", "rpcloader.node.child", *map(str, fork_server.inheritance)],
-            {**os.environ, **_PROCESS_ENVIRONMENT},
-            file_actions=[(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)],
-            setsigmask=posix.JOB_SIGNALS,
-        )
-        for descriptor in fork_server.inheritance:
-            os.close(descriptor)
+        def start(inheritance: tuple[int, int]) -> None:
+            for descriptor in inheritance:
+                os.set_inheritable(descriptor, True)
+            self._fork_server.pid = os.posix_spawn(
+                sys.executable,
+                [sys.executable, "-m", "rpcloader.node.child", *map(str, inheritance)],
+                {**os.environ, **_PROCESS_ENVIRONMENT},
+                file_actions=[(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)],
+                setsigmask=posix.JOB_SIGNALS,
+            )
+            os.set_inheritable(inheritance[1], False)
+
+        self._fork_server = ChildProcess(self, self._fork_server_reported, self._fork_server_exited)
+        self._fork_server.connect(start)
 
     def _fork_server_reported(self, report: Report) -> None:
         if isinstance(report, commands.Booted):
@@ -166,7 +227,10 @@ class ChildProcesses:
                 "NumPy import there."
             )
         logger.warning("the fork server ended with %s; replacing it", posix.describe_exit(code))
-        self._start_fork_server()
+        if self._fork_server.lacked_descriptors:
+            self.event_loop.after(_FORK_SERVER_RETRY_S, self._start_fork_server)
+        else:
+            self._start_fork_server()
 
     def reap(self) -> None:
         for pid, code in posix.reap():

@@ -1,17 +1,22 @@
 """The node's control socket. Only a peer that proves the key gets a frame through it."""
 
+import contextlib
 import hmac
 import logging
 import socket
 import struct
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 
 import zmq
 from zmq.utils import z85
+from zmq.utils.monitor import recv_monitor_message
 
 from rpcloader.net import sockets
 from rpcloader.net.keys import Key
+from rpcloader.net.messages import MAX_NODE_FRAME_BYTES
+from rpcloader.node.supervisor import descriptors
 from rpcloader.system.event_loop import EventLoop
 
 logger = logging.getLogger(__name__)
@@ -22,8 +27,19 @@ _ZAP_ENFORCE_DOMAIN = 93
 _SEND_MORE = int(zmq.SNDMORE) | sockets.NOBLOCK
 _FRAMES_PER_TURN = 64
 _LAST_WORDS_MS = 200
+HANDSHAKE_WAIT_S = 5.0
 # Linux's struct tcp_info, as far as tcpi_last_data_recv, in milliseconds.
 _TCP_INFO = struct.Struct("52xI")
+
+
+@contextlib.contextmanager
+def _borrowed(descriptor: int) -> Iterator[socket.socket]:
+    """One of libzmq's sockets. A copy would need a descriptor, of which there may be none."""
+    connection = socket.socket(fileno=descriptor)
+    try:
+        yield connection
+    finally:
+        connection.detach()
 
 
 def silent_for_s(descriptor: int) -> float:
@@ -35,7 +51,7 @@ def silent_for_s(descriptor: int) -> float:
     if sys.platform != "linux":
         return 0.0
     try:
-        with socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as connection:
+        with _borrowed(descriptor) as connection:
             info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
     except OSError:
         return 0.0  # It has just closed, which is reported separately.
@@ -55,19 +71,24 @@ class ControlPort:
     ) -> None:
         self._on_frame, self._on_disconnect = on_frame, on_disconnect
         self._trainer_key: bytes = z85.decode(key.trainer_public)
+        self._port = listener.getsockname()[1]
+        # The descriptors of connections that have yet to send a frame, with their times, in order.
+        self._unauthenticated: dict[int, float] = {}
         self._context = sockets.new_context()
         # First, because with no handler CURVE admits anyone who knows the node's public key.
         self._zap = self._context.socket(zmq.REP)
         self._zap.linger = 0
         self._zap.bind(_ZAP_ENDPOINT)
-        router = self._router = sockets.control_socket(self._context, zmq.ROUTER)
+        router = self._router = sockets.control_socket(
+            self._context, zmq.ROUTER, MAX_NODE_FRAME_BYTES
+        )
         router.curve_server = True
         router.curve_secretkey = key.node_secret
         router.zap_domain = _ZAP_DOMAIN
         router.set(_ZAP_ENFORCE_DOMAIN, 1)
         router.router_mandatory = True
         router.ipv6 = listener.family == socket.AF_INET6
-        self._monitor = router.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        self._monitor = router.get_monitor_socket(zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
         endpoint = sockets.tcp_endpoint(*listener.getsockname()[:2])
         router.set(zmq.USE_FD, listener.detach())
         router.bind(endpoint)
@@ -92,9 +113,45 @@ class ControlPort:
             self._zap.send_multipart([version, request, b"200" if known else b"400", b"", b"", b""])
 
     def _read_events(self) -> None:
+        self._note_events()
+        while len(self._unauthenticated) > descriptors.max_unauthenticated():
+            self._hang_up(next(iter(self._unauthenticated)))
+
+    def _note_events(self) -> None:
         while sockets.has_input(self._monitor):
-            self._monitor.recv_multipart()
-            self._on_disconnect()
+            event = recv_monitor_message(self._monitor)
+            descriptor = int(event["value"])
+            was_unauthenticated = self._unauthenticated.pop(descriptor, None) is not None
+            if event["event"] == zmq.EVENT_ACCEPTED:
+                self._unauthenticated[descriptor] = time.monotonic()
+            elif not was_unauthenticated:
+                self._on_disconnect()
+
+    def drop_slow_handshakes(self, now: float) -> None:
+        self.read()  # A trainer's greeting may be waiting, if this process has been held up.
+        self._read_events()
+        for descriptor, accepted_at in list(self._unauthenticated.items()):
+            if now - accepted_at > HANDSHAKE_WAIT_S:
+                self._hang_up(descriptor)
+
+    def _hang_up(self, descriptor: int) -> None:
+        """libzmq sets no limit on connections, but closes one that has been shut down."""
+        del self._unauthenticated[descriptor]
+        # It may have closed just now, and its number gone to another file.
+        with contextlib.suppress(OSError), _borrowed(descriptor) as connection:
+            if connection.family != socket.AF_UNIX and connection.getsockname()[1] == self._port:
+                connection.shutdown(socket.SHUT_RDWR)
+
+    def authenticate_sender(self) -> int:
+        """Exempts the connection of the frame that is being handled from the limits above.
+
+        Returns its TCP socket, which libzmq owns.
+        """
+        descriptor = int(self._sender.get(zmq.SRCFD))
+        self._note_events()  # Its first frame may have overtaken the news of its arrival.
+        self._unauthenticated.pop(descriptor, None)
+        self._read_events()
+        return descriptor
 
     def has_input(self) -> bool:
         return sockets.has_input(self._router)
@@ -109,10 +166,6 @@ class ControlPort:
                 frame = b""  # None of ours has several parts, and an empty frame is malformed.
                 router.recv()
             self._on_frame(self._sender.bytes, frame)
-
-    def sender_descriptor(self) -> int:
-        """The TCP socket, which libzmq owns, of the frame that is being handled."""
-        return int(self._sender.get(zmq.SRCFD))
 
     def send(self, peer: bytes, frame: bytes) -> bool:
         """False if the peer is no longer connected."""

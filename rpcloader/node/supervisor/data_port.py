@@ -9,13 +9,13 @@ from functools import partial
 
 from rpcloader.net.handshake import TOKEN_BYTES
 from rpcloader.net.sockets import tune_data_connection
+from rpcloader.node.supervisor import descriptors
 from rpcloader.node.supervisor.shared_memory import Span
 from rpcloader.system.event_loop import EventLoop, Timer
 
 logger = logging.getLogger(__name__)
 
-_TOKEN_WAIT_S = 10.0
-_MAX_UNAUTHENTICATED = 256
+_TOKEN_WAIT_S = 5.0
 # Bytes moved for one trainer before the others get a turn.
 _TURN_BYTES = 8 << 20
 
@@ -45,7 +45,7 @@ class DataPort:
             self._event_loop.watch(self._listener, None)
             self._event_loop.after(1, partial(self._event_loop.watch, self._listener, self._accept))
             return
-        if len(self._unauthenticated) >= _MAX_UNAUTHENTICATED:
+        if len(self._unauthenticated) >= descriptors.max_unauthenticated():
             self._turn_away(next(iter(self._unauthenticated)))
         connection.setblocking(False)
         timer = self._event_loop.after(_TOKEN_WAIT_S, partial(self._turn_away, connection))
@@ -92,7 +92,8 @@ class DataConnection:
         on_lost: Callable[[], None],
     ) -> None:
         self._event_loop, self._socket, self._on_lost = event_loop, connection, on_lost
-        self._outgoing: deque[tuple[int, int, int]] = deque()
+        # Each a file, an offset and a size. With no file, that many zeros.
+        self._outgoing: deque[tuple[int | None, int, int]] = deque()
         self._incoming: deque[tuple[memoryview, Callable[[], None]]] = deque()
         # Set while bytes wait whose announcement is still on its way over the control connection.
         self._early = False
@@ -101,7 +102,7 @@ class DataConnection:
         connection.send(token)
         self._watch()
 
-    def send(self, fd: int, spans: list[Span]) -> None:
+    def send(self, fd: int | None, spans: list[Span]) -> None:
         """`fd` must stay open and unchanged until the trainer says that it has the bytes."""
         was_idle = not self._outgoing
         self._outgoing.extend((fd, offset, size) for offset, size in spans if size)
@@ -129,7 +130,11 @@ class DataConnection:
         while self._outgoing and turn > 0:
             fd, offset, size = self._outgoing[0]
             try:
-                sent = os.sendfile(self._socket.fileno(), fd, offset, min(size, _TURN_BYTES))
+                count = min(size, _TURN_BYTES)
+                if fd is None:
+                    sent = self._socket.send(bytes(count))
+                else:
+                    sent = os.sendfile(self._socket.fileno(), fd, offset, count)
             except BlockingIOError:
                 break
             except OSError:

@@ -138,7 +138,7 @@ class Supervisor:
                     session.send(self.status())
                 elif session in self._peers:
                     session.handle(message)
-        except (ProtocolError, OSError, *messages.MALFORMED) as error:
+        except (ProtocolError, OSError, MemoryError, *messages.MALFORMED) as error:
             logger.warning("dropping %r: %s", session.name if session else "a peer", error)
             if session:
                 self._end(session, str(error))
@@ -165,7 +165,7 @@ class Supervisor:
     def _open_session(self, peer: bytes, hello: handshake.Hello) -> Session:
         session = Session(self._node, self._policy, hello, self._to_flush.append, self._end)
         self._sessions[peer], self._peers[session] = session, peer
-        self._descriptors[session] = self._control_port.sender_descriptor()
+        self._descriptors[session] = self._control_port.authenticate_sender()
         if session.is_trainer:
             logger.info("trainer %r connected", session.name)
         if self._stop_at is not None:
@@ -205,6 +205,7 @@ class Supervisor:
     def _tick(self) -> None:
         now, options = time.monotonic(), self._options
         self._node.counters.note_time(now)
+        self._control_port.drop_slow_handshakes(now)
         for session in list(self._peers):
             session.tidy(now)
             if session.is_trainer:

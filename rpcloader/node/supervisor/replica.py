@@ -92,6 +92,8 @@ class NodeReplica:
         self._workers: dict[WorkerState, _WorkerProcess] = {}
         self._timer: tuple[float, Timer] | None = None
         self._serials = itertools.count()
+        # Whether the trainer has more steps to send, and whether it has been asked for them.
+        self._has_more, self.needs_steps = request.has_more, False
         self._closed = False
         resources.replicas[self.queue] = self
 
@@ -104,6 +106,15 @@ class NodeReplica:
             )
         self._await_uploads()
 
+    def add_steps(self, steps: list[InlinePayload | Upload], has_more: bool) -> None:
+        self._steps += steps
+        self._has_more, self.needs_steps = has_more, False
+        self._await_uploads()
+
+    def _ask_for_steps(self) -> None:
+        self.needs_steps = True
+        self._client.send(messages.NeedSteps(self.number))
+
     def _await_uploads(self) -> None:
         if self._closed:
             return
@@ -113,7 +124,9 @@ class NodeReplica:
                 return
         if self.template:
             self._send_steps(self.template)
-            self.template.send(commands.Describe())
+            self.template.send(commands.Describe(is_complete=not self._has_more))
+        elif self._has_more:
+            self._ask_for_steps()
         else:
             self._opened(None)
 
@@ -134,6 +147,8 @@ class NodeReplica:
             self._drop_steps()
             if report.failure:
                 self._client.lost(self, messages.OpenFailed(self.number, report.failure))
+            elif self._has_more:
+                self._ask_for_steps()
             else:
                 self._opened(report.outcome)
 
@@ -145,7 +160,8 @@ class NodeReplica:
             self._act()
 
     def _template_exited(self, code: int | None) -> None:
-        reason = describe_exit(code) if self.template and self.template.pid else _NEVER_STARTED
+        started = self.template and self.template.pid and not self.template.lacked_descriptors
+        reason = describe_exit(code) if started else _NEVER_STARTED
         logger.warning("a dataset's template process ended with %s", reason)
         self._node.counters.crashes += 1
         self._client.lost(self, messages.ReplicaLost(self.number, reason, not self.ready))
@@ -199,10 +215,10 @@ class NodeReplica:
 
     def _worker_reported(self, worker: WorkerState, report: commands.Report) -> None:
         if isinstance(report, commands.Done):
-            channel = self._workers[worker].process.channel
+            process = self._workers[worker].process
             if worker.running is None or worker.running.message.attempt != report.ready.attempt:
                 self._retire(worker, "a reply out of turn (does the dataset fork?)", suspect=True)
-            elif report.region_is_new and not channel.has_descriptor:
+            elif report.region_is_new and not process.has_descriptor:
                 self._retire(worker, "too many open files (raise `ulimit -n`)", suspect=True)
             else:
                 self._done(worker, worker.running, report)
@@ -215,7 +231,7 @@ class NodeReplica:
         if done.region_is_new:
             if region:
                 os.close(region.fd)  # The user's code kept it, and the worker has let go of it.
-            descriptor = child.process.channel.take_descriptor()
+            descriptor = child.process.take_descriptor()
             region = SharedRegion(child.process, done.region, descriptor)
         if region:
             region.size = done.region_bytes
@@ -230,7 +246,8 @@ class NodeReplica:
         self._act()
 
     def _worker_exited(self, worker: WorkerState, code: int | None) -> None:
-        pid = self._workers[worker].process.pid
+        process = self._workers[worker].process
+        pid = None if process.lacked_descriptors else process.pid
         reason = _NEVER_STARTED if pid is None else describe_exit(code)
         logger.warning("worker %s ended with %s", pid, reason)
         self._node.counters.crashes += 1
@@ -299,7 +316,7 @@ def _for_child(
 ) -> tuple[InlinePayload | commands.UploadedPayload, list[int]]:
     """What to put in a command, and the descriptors that go with it."""
     if isinstance(payload, Upload):
-        return payload.stored, [os.dup(payload.file.fd)]
+        return payload.stored, [payload.file.fd]
     return payload, []
 
 

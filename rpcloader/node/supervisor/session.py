@@ -80,7 +80,6 @@ class Session:
         self._results: dict[int, _Result] = {}
         self._uploads: dict[int, Upload] = {}
         self._spare_file: tuple[UploadFile, float] | None = None
-        self._echo_file: UploadFile | None = None
 
     @property
     def is_idle(self) -> bool:
@@ -129,6 +128,8 @@ class Session:
                 self._receive_upload(message)
             case messages.OpenReplica():
                 self._open(message)
+            case messages.AddSteps():
+                self._add_steps(message)
             case messages.CloseReplica():
                 if replica := self.replicas.pop(message.replica, None):
                     replica.close()
@@ -169,6 +170,17 @@ class Session:
             )
         else:
             replica.build(parent.template if parent else None)
+
+    def _add_steps(self, message: messages.AddSteps) -> None:
+        replica = self.replicas.get(message.replica)
+        if replica and not replica.needs_steps:
+            raise ProtocolError(f"replica {message.replica} has asked for no steps")
+        steps = [self._take_upload(step) for step in message.steps]
+        if replica:
+            replica.add_steps(steps, message.has_more)
+        else:
+            for step in steps:  # They crossed the report that it is lost.
+                self.discard(step)
 
     def lost(self, replica: NodeReplica, report: Message) -> None:
         del self.replicas[replica.number]
@@ -286,11 +298,10 @@ class Session:
     def _echo(self, size: int) -> None:
         if size > _MAX_ECHO_BYTES:
             raise ProtocolError(f"an echo can't exceed {_MAX_ECHO_BYTES} bytes")
-        self._echo_file = self._echo_file or UploadFile(_MAX_ECHO_BYTES)
         if self._data:
-            self._data.send(self._echo_file.fd, [(0, size)])
+            self._data.send(None, [(0, size)])
         else:
-            self._chunks.write(split([self._echo_file.view[:size]]))
+            self._chunks.write(split([memoryview(bytes(size))]))
 
     def drain(self) -> None:
         self._draining = True
@@ -309,8 +320,6 @@ class Session:
         for upload in self._uploads.values():
             upload.file.close()
         self._drop_spare_file()
-        if self._echo_file:
-            self._echo_file.close()
 
 
 def _merged(offsets: list[int], sizes: list[int]) -> list[Span]:

@@ -82,8 +82,12 @@ class UploadFile:
     def __init__(self, size: int) -> None:
         self.size = max(1, size)
         self.fd = anonymous_file()
-        os.ftruncate(self.fd, self.size)
-        self.view = memoryview(mmap.mmap(self.fd, self.size))
+        try:
+            os.ftruncate(self.fd, self.size)
+            self.view = memoryview(mmap.mmap(self.fd, self.size))
+        except OSError:
+            os.close(self.fd)
+            raise
 
     def close(self) -> None:
         os.close(self.fd)

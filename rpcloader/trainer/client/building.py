@@ -23,6 +23,7 @@ from rpcloader.payload.exceptions import add_note
 from rpcloader.payload.object_graph import find_unpicklable, is_a
 from rpcloader.payload.pickling import Payload, ReferencedCode, RequestPickler, pack_request
 from rpcloader.payload.steps import ProcessSettings, Source
+from rpcloader.payload.stored_steps import Step
 from rpcloader.payload.tensors import Reduction
 from rpcloader.stored_names import with_renamed_fields
 from rpcloader.usercode.capture import (
@@ -40,7 +41,7 @@ from rpcloader.usercode.capture.pickle_by_reference import NotAVariable, Sentine
 class BuildSteps:
     """One version of a dataset, as data. It never changes, and is the same on any pool."""
 
-    steps: tuple[Payload, ...] = ()
+    steps: tuple[Step, ...] = ()
     # What a process that has applied the steps holds, so that later ones add only what is new.
     modules: dict[str, Source] = field(default_factory=dict)
     settings: ProcessSettings | None = None
@@ -51,10 +52,13 @@ class BuildSteps:
     has_setup: bool = False
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
 
-    __setstate__ = with_renamed_fields(surroundings="settings", shelved="stored")
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        with_renamed_fields(surroundings="settings", shelved="stored")(self, state)
+        # Format version 1 held bare payloads.
+        vars(self)["steps"] = tuple(Step(s) if type(s) is Payload else s for s in state["steps"])
 
     def followed_by(self, step: Payload, **changes: Any) -> "BuildSteps":
-        return replace(self, steps=(*self.steps, step), key=uuid.uuid4().hex, **changes)
+        return replace(self, steps=(*self.steps, Step(step)), key=uuid.uuid4().hex, **changes)
 
     def has_current_settings(self, options: PoolOptions) -> bool:
         return self.settings == process_settings.current(self.words, options.env)
@@ -190,7 +194,7 @@ class CodeForCalls:
         self._was_reloaded: Callable[[], bool] = user_modules.reload_check({})
         self._seen: weakref.WeakSet[object] = weakref.WeakSet()
 
-    def cover(self, referenced: ReferencedCode) -> tuple[Payload, ...]:
+    def cover(self, referenced: ReferencedCode) -> tuple[Step, ...]:
         """The steps that it took."""
         before = self.build_steps
         # Each lambda is a new object, but with the same code.

@@ -21,10 +21,14 @@ _LINGER_S = 0.1
 
 
 def exchange(
-    deployment: Deployment, request: Payload, what: str, worker: DedicatedWorker | None = None
+    deployment: Deployment,
+    request: Payload,
+    what: str,
+    worker: DedicatedWorker | None = None,
+    retry_errors: bool = False,
 ) -> ReceivedResult | Loss | Exception:
     """Waits for the outcome, which `result_queue.unpack` turns into a result."""
-    results = deployment.result_queue()
+    results = deployment.result_queue(retry_errors=retry_errors)
     task = Task(results.queue, 0, request, worker)
     try:
         results.submit([task])
@@ -33,10 +37,6 @@ def exchange(
         return outcome
     finally:
         results.close()
-
-
-def call(deployment: Deployment, request: Payload, what: str) -> Any:
-    return unpack(exchange(deployment, request, what), what)
 
 
 class _Future(Future[Any]):
@@ -61,7 +61,7 @@ class Futures:
 
     def __init__(self, deployment: Deployment, retry: bool) -> None:
         self.deployment = deployment
-        self._results = deployment.result_queue(ordered=False, retry=retry)
+        self._results = deployment.result_queue(ordered=False, retry=retry, retry_errors=retry)
         self._pending: dict[Task, _Future] = {}
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None

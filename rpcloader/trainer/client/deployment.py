@@ -14,8 +14,10 @@ from rpcloader.trainer.client.connections import PoolConnections
 from rpcloader.trainer.client.result_queue import ResultQueue
 from rpcloader.trainer.io.loop import IOLoop
 from rpcloader.trainer.io.status import NodeStatus
+from rpcloader.trainer.scheduling.blame import Evidence
 from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec, DeploymentStatus
 from rpcloader.trainer.scheduling.records import DedicatedWorker, Task
+from rpcloader.trainer.scheduling.rollout import Phase
 
 logger = logging.getLogger(__name__)
 
@@ -59,6 +61,16 @@ class Deployment:
         return self._io_loop.status.nodes
 
     @property
+    def serving_nodes(self) -> set[str]:
+        return {name for name, state in self.status.states.items() if state == Phase.SERVING.value}
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether only a new deployment can serve, once the user has mended the cause."""
+        status = self.status
+        return bool(status.problem or (status.failure and not status.serving))
+
+    @property
     def is_inherited(self) -> bool:
         """Whether it belongs to the process that forked this one."""
         return self._io_loop.pid != os.getpid()
@@ -73,12 +85,19 @@ class Deployment:
     def close_dedicated(self, worker: DedicatedWorker) -> None:
         self._io_loop.close_dedicated(worker)
 
+    def blame_node(self, node: str, evidence: Evidence) -> None:
+        self._io_loop.blame_node(self.spec, node, evidence)
+
     def set_prefetch_factor(self, prefetch_factor: int | None) -> None:
         self._io_loop.set_prefetch_factor(self.spec, prefetch_factor)
 
+    def locate(self, task: Task) -> list[str]:
+        """The nodes that are working on it."""
+        return self._io_loop.locate(task)
+
     def whereabouts(self, task: Task) -> str:
         """For messages: " on node01", or nothing if no node is working on it."""
-        nodes = " and ".join(self._io_loop.locate(task))
+        nodes = " and ".join(self.locate(task))
         return f" on {nodes}" if nodes else ""
 
     def warn_once(self, topic: str, text: str) -> None:
@@ -121,8 +140,19 @@ class Deployment:
         if not self.connections.has_run:
             self._warn_of_absent_nodes()
         self.started = spec.history.started = self.connections.has_run = True
-        io_loop.complete_initial_nodes(spec.history.initial_nodes)
+        io_loop.complete_initial_nodes(spec)
         self.check()
+
+    def _check_enough_can_build(self, needed: int) -> None:
+        status = self.status
+        is_short = status.serving + status.arriving < needed
+        if (
+            status.failure
+            and is_short
+            and not status.problem
+            and not self._nodes_are_close_behind()
+        ):
+            raise status.failure.make_error()
 
     def _warn_of_absent_nodes(self) -> None:
         absent = [node for node in self.nodes if node.listed and not node.connected]
@@ -171,6 +201,8 @@ class Deployment:
         try:
             while True:
                 results.listening = True
+                if not self.started:
+                    self._check_enough_can_build(needed_nodes)
                 self.check()
                 if is_done():
                     self._has_answered |= self.started
@@ -187,7 +219,8 @@ class Deployment:
                 slept_s = min(time.monotonic() - before, 3 * _SLICE_S)
                 waited_s += slept_s
                 if self.status.serving >= needed_nodes:
-                    absent_s = 0.0
+                    # A node that has failed before may serve for a moment, again and again.
+                    absent_s = absent_s if self.status.failure else 0.0
                 elif self.status.serving + self.status.arriving < needed_nodes:
                     self._note_absence(absent_s, absent_s + slept_s, needed_nodes)
                     absent_s += slept_s
@@ -219,6 +252,9 @@ class Deployment:
         limit_s = self.connections.options.connect_timeout
         wanted = "a node" if needed == 1 else f"{needed} nodes (min_nodes)"
         if now_s >= limit_s:
+            status = self.status
+            if status.failure and any(s.startswith("left out") for s in status.states.values()):
+                raise status.failure.make_error()
             refusals = [node.refusal for node in self.nodes if node.refusal]
             kind = type(refusals[0]) if refusals and not self.connections.has_run else None
             raise (kind or NodeUnavailableError)(

@@ -50,7 +50,7 @@ class FunctionRunner:
             self._code.cover(referenced)
             or current is None
             or not current.deployment.usable
-            or current.deployment.status.problem
+            or current.deployment.has_failed
         ):
             # One call per worker: the next goes to whichever comes free, and only running calls
             # are lost with a node.

@@ -23,9 +23,13 @@ class ResultQueue:
         ordered: bool = True,
         retry: bool = True,
         hedge: bool = False,
+        retry_errors: bool = False,
         allocator: Allocator | None = None,
     ) -> None:
-        self.queue = TaskQueue(replica_set, self._delivered, ordered, retry, hedge, allocator)
+        self.queue = TaskQueue(
+            replica_set, self._delivered, ordered, retry, hedge, retry_errors, allocator
+        )
+        self._other_queues: list[TaskQueue] = []
         # In the order of arrival, for a queue that is not ordered.
         self.finished: deque[Task] = deque()
         self.listening = False
@@ -46,8 +50,16 @@ class ResultQueue:
     def take(self, task: Task) -> None:
         self._io_loop.take(task, self.well_stocked)
 
+    def another_queue(self) -> TaskQueue:
+        """With a due task of its own, for work that must not wait behind the first queue's."""
+        first = self.queue
+        queue = TaskQueue(first.replica_set, self._delivered, allocator=first.allocator)
+        self._other_queues.append(queue)
+        return queue
+
     def close(self) -> None:
-        self._io_loop.close_queue(self.queue)
+        for queue in (self.queue, *self._other_queues):
+            self._io_loop.close_queue(queue)
 
     def _delivered(self, task: Task) -> None:
         if not self.queue.ordered:
@@ -72,9 +84,7 @@ def unpack(outcome: ReceivedResult | Loss | Exception, what: object) -> Any:
     """A task's result, or its error raised. `str(what)` names the task, as in "batch 3"."""
     if isinstance(outcome, ReceivedResult):
         if outcome.failure:
-            raise exceptions.restore(
-                outcome.failure, outcome.node, outcome.executable, f"in {what}"
-            )
+            raise error_in(outcome, f"in {what}")
         try:
             return unpack_result(outcome.head, outcome.buffers)
         except Exception as error:
@@ -84,6 +94,11 @@ def unpack(outcome: ReceivedResult | Loss | Exception, what: object) -> Any:
         exceptions.add_note(outcome, f"Raised for {what}.")
         raise outcome
     raise loss_error(outcome, what)
+
+
+def error_in(result: ReceivedResult, activity: str) -> BaseException:
+    assert result.failure
+    return exceptions.restore(result.failure, result.node, result.executable, activity)
 
 
 def loss_error(loss: Loss, what: object) -> WorkerCrashError | NodeUnavailableError:

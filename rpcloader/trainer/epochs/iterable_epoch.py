@@ -1,70 +1,26 @@
 """An epoch over an iterable dataset: a process per stream, read in turn as torch reads workers."""
 
 import copy
+import logging
 import time
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from rpcloader.errors import DatasetMismatchError
-from rpcloader.net.messages import StreamReport
-from rpcloader.payload import requests
 from rpcloader.payload.allocators import Allocator
-from rpcloader.payload.pickling import pack_request
-from rpcloader.payload.requests import Seek
 from rpcloader.trainer.client.deployment import Deployment
-from rpcloader.trainer.client.result_queue import ResultQueue, loss_error
-from rpcloader.trainer.epochs.stream_position import StreamPosition
-from rpcloader.trainer.scheduling.records import DedicatedWorker, Loss, ReceivedResult, Task
-from rpcloader.trainer.scheduling.scheduler import MAX_CRASHES
+from rpcloader.trainer.client.result_queue import ResultQueue
+from rpcloader.trainer.epochs.stream_position import StreamProgress
+from rpcloader.trainer.epochs.stream_worker import StreamWorker
+from rpcloader.trainer.scheduling.blame import Evidence
+from rpcloader.trainer.scheduling.health import PROOF
+from rpcloader.trainer.scheduling.records import DedicatedWorker, ReceivedResult, Task
 
-_READ_ON = pack_request(requests.Read(None))
+logger = logging.getLogger(__name__)
+
 _LOOK_AHEAD_WAIT_S = 30.0
-
-
-@dataclass(frozen=True)
-class StreamPlan:
-    """A loader's options as they stood when the epoch started."""
-
-    # As torch's num_workers: 0 is one stream outside any worker.
-    streams: int
-    base_seed: int
-    depth: int
-    # Read this one stream of them, not all.
-    only: int | None = None
-    shared_seed: int | None = None
-    # Whether the next epoch goes on in the same processes.
-    continued: bool = False
-    in_order: bool = True
-    timeout_s: float = 0
-
-
-@dataclass
-class StreamProgress:
-    """How far each stream has been delivered. It outlives the epoch, for checkpoints."""
-
-    plan: StreamPlan
-    cursors: list[StreamPosition]
-    turn: int = 0
-    # The stream of the last delivered batch, and its cursor and the turn before that.
-    undo: tuple[int, StreamPosition, int] | None = None
-
-    @classmethod
-    def fresh(cls, plan: StreamPlan) -> "StreamProgress":
-        count = max(1, plan.streams) if plan.only is None else 1
-        return cls(plan, [StreamPosition() for _ in range(count)])
-
-    def before_last(self) -> "StreamProgress":
-        if self.undo is None:
-            return self
-        index, cursor, turn = self.undo
-        return StreamProgress(
-            self.plan, [*self.cursors[:index], cursor, *self.cursors[index + 1 :]], turn
-        )
-
-    @property
-    def finished(self) -> bool:
-        return all(cursor.ended for cursor in self.cursors)
+# A stream that gives nothing for this long, and for several of its slowest reads, may be stuck.
+_STUCK_AFTER_S = 10.0
+_STUCK_AFTER_READS = 4
 
 
 @dataclass
@@ -73,37 +29,38 @@ class IdleWorkers:
 
     deployment: Deployment | None = None
     # Each with the number of reads that its last pass was asked for.
-    dedicated_workers: list[tuple[DedicatedWorker, int]] = field(default_factory=list)
+    workers: list[tuple[DedicatedWorker, int]] = field(default_factory=list)
     retired: bool = False
 
+    def take(self, deployment: Deployment) -> list[tuple[DedicatedWorker, int]]:
+        """None of those that hold an outdated version of the dataset."""
+        taken = self.workers if self.deployment is deployment else []
+        self.deployment, self.workers = None, []
+        return taken
+
     def retire(self) -> None:
-        for worker, _ in self.dedicated_workers:
+        for worker, _ in self.workers:
             assert self.deployment
             self.deployment.close_dedicated(worker)
-        self.deployment, self.dedicated_workers, self.retired = None, [], True
+        self.deployment, self.workers, self.retired = None, [], True
 
 
 @dataclass
-class _Stream:
-    """One stream in this epoch: its worker, and its reads in flight, oldest first."""
+class _Wait:
+    """For one stream's next batch, and the workers that race its own for it."""
 
     index: int
-    cursor: StreamPosition
-    worker: DedicatedWorker
-    earlier_reads: int
-    reads: deque[Task] = field(default_factory=deque)
-    recovery_plans: list[Seek] = field(default_factory=list)
-    # Since its last delivered batch.
-    crashes: int = 0
-    retries: int = 0
-    error: Callable[[], Exception] | None = None
+    delivered: int
+    next_standby_at: float
+    standbys: list[StreamWorker] = field(default_factory=list)
+    nodes_tried: set[str] = field(default_factory=set)
 
 
 class IterableEpoch:
-    """Keeps a few reads in flight on each stream's dedicated worker.
+    """Delivers the streams' batches in turn.
 
-    A stream whose worker is lost starts again in a new one, and goes through its cursor's recovery
-    plans until one is shown to lead back to the same place.
+    A stream that seems stuck keeps its worker, since it may only be slow. A standby on another node
+    finds its way to the same place, and whichever has the batch first goes on.
     """
 
     def __init__(
@@ -114,33 +71,44 @@ class IterableEpoch:
         idle: IdleWorkers | None = None,
     ) -> None:
         self.progress = progress
-        self.results: ResultQueue | None = None
         self._deploy, self._allocator, self._idle = deploy, allocator, idle
         self._deployment: Deployment | None = None
-        self._streams: list[_Stream] = []
+        self._results: ResultQueue | None = None
+        self._streams: list[StreamWorker] = []
+        self._wait: _Wait | None = None
+        self._committed: Task | None = None
         self._busy = False
 
     def next_ready(self) -> Task | None:
         """Waits for the next batch. None at the epoch's end."""
-        return self._next(lambda: False)
+        stream = self._next(lambda: False)
+        if stream and stream.error:
+            raise stream.error()
+        return stream.reads[0] if stream else None
 
-    def next_if_ready(self) -> Task | None:
-        return self._next(lambda: True)
+    def ready_after(self, task: Task) -> Task | None:
+        """The likely next one. It changes nothing, so a wrong guess costs only a copy."""
+        index = task.position % len(self._streams)
+        in_turn = self._streams[index + 1 :] + self._streams[: index + 1]
+        reads = next(stream.reads for stream in in_turn if not stream.cursor.ended)
+        following = next((read for read in reads if read is not task), None)
+        outcome = following and following.outcome
+        report = outcome.stream_report if isinstance(outcome, ReceivedResult) else None
+        return following if report and not (report.ended or report.diverged) else None
 
     def look_ahead(self) -> None:
         """For a checkpoint: learns whether the epoch is over, and what each stream gives next."""
         deployment = self._deployment
         if self._busy or not self._streams or deployment is None or not deployment.usable:
             return
-        deadline = time.monotonic() + min(
-            _LOOK_AHEAD_WAIT_S, self.progress.plan.timeout_s / 2 or _LOOK_AHEAD_WAIT_S
-        )
+        limit_s = min(_LOOK_AHEAD_WAIT_S, self.progress.plan.timeout_s / 2 or _LOOK_AHEAD_WAIT_S)
+        deadline = time.monotonic() + limit_s
         if not deployment.status.problem and not any(stream.error for stream in self._streams):
-            self._next(lambda: not deployment.status.serving or time.monotonic() > deadline, True)
+            self._next(lambda: not deployment.status.serving or time.monotonic() > deadline)
         for stream in self._streams:
-            self._head(stream)
+            stream.has_batch()
 
-    def _next(self, give_up: Callable[[], bool], quietly: bool = False) -> Task | None:
+    def _next(self, give_up: Callable[[], bool]) -> StreamWorker | None:
         if self.progress.finished:
             return None
         self._busy = True
@@ -152,189 +120,113 @@ class IterableEpoch:
                 self._describe_wait,
                 self.progress.plan.timeout_s,
             )
-            stream = self._due()
+            return self._due()
         finally:
             self._busy = False
-        if stream and stream.error:
-            if quietly or give_up():
-                return None
-            raise stream.error()
-        return stream.reads[0] if stream else None
 
     def _start(self) -> tuple[Deployment, ResultQueue]:
-        if self._deployment is None or self.results is None:
+        if self._deployment is None or self._results is None:
             self._deployment = self._deploy()
-            self.results = self._deployment.result_queue(allocator=self._allocator)
+            self._results = self._deployment.result_queue(allocator=self._allocator)
+        deployment, results, plan = self._deployment, self._results, self.progress.plan
         if not self._streams:
             # First, so that the streams are spread over all the nodes and not just the quickest.
-            self._deployment.wait_until_started(self.progress.plan.timeout_s)
-            dedicated_workers: list[tuple[DedicatedWorker, int]] = []
-            if self._idle and self._idle.deployment is self._deployment:
-                dedicated_workers, self._idle.dedicated_workers = self._idle.dedicated_workers, []
-            elif self._idle:
-                self._idle.deployment, self._idle.dedicated_workers = (
-                    None,
-                    [],
-                )  # Of an outdated version.
+            deployment.wait_until_started(plan.timeout_s)
+            idle = dict(enumerate(self._idle.take(deployment) if self._idle else []))
             self._streams = [
-                _Stream(
-                    index,
-                    cursor,
-                    *(
-                        dedicated_workers[index]
-                        if index < len(dedicated_workers)
-                        else (DedicatedWorker(), 0)
-                    ),
-                )
+                StreamWorker(deployment, results, plan, index, cursor, idle.get(index))
                 for index, cursor in enumerate(self.progress.cursors)
             ]
             for stream in self._streams:
-                if not stream.cursor.ended:
-                    stream.recovery_plans = stream.cursor.recovery_plans()
-                    self._begin(stream)
-        return self._deployment, self.results
+                stream.has_batch()  # Starts its reads.
+        return deployment, results
 
-    def _begin(self, stream: _Stream) -> None:
-        plan, cursor = self.progress.plan, stream.cursor
-        begin = requests.StreamPass(
-            stream=stream.index if plan.only is None else plan.only,
-            streams=plan.streams,
-            base_seed=plan.base_seed,
-            reseed=cursor.reseed,
-            shared_seed=plan.base_seed if plan.shared_seed is None else plan.shared_seed,
-            continued=plan.continued,
-            persistent_state=cursor.persistent_state,
-            earlier_reads=stream.earlier_reads,
-            position=cursor.delivered,
-            seek=stream.recovery_plans[0],
-        )
-        self._request(stream, pack_request(requests.Read(begin)))
-        for _ in range(plan.depth - 1):
-            self._request(stream, _READ_ON)
-
-    def _request(self, stream: _Stream, request: object) -> None:
-        assert self.results
-        # In the order of delivery, so that the scheduler knows which one is due.
-        position = (stream.cursor.delivered + len(stream.reads)) * len(self._streams) + stream.index
-        stream.reads.append(Task(self.results.queue, position, request, stream.worker))
-        self.results.submit_soon([stream.reads[-1]])
-
-    def _due(self) -> _Stream | None:
+    def _due(self) -> StreamWorker | None:
         """The stream to deliver from, if it has a batch or an error."""
-        progress, count = self.progress, len(self._streams)
+        progress, count, awaited = self.progress, len(self._streams), None
         for offset in range(count):
             stream = self._streams[(progress.turn + offset) % count]
-            if self._head(stream):
+            if stream.has_batch():
                 return stream
-            if progress.plan.in_order and not stream.cursor.ended:
-                break
+            if not stream.cursor.ended:
+                awaited = awaited or stream
+                if progress.plan.in_order:
+                    break
+        return awaited and self._race(awaited)
+
+    def _race(self, stream: StreamWorker) -> StreamWorker | None:
+        """Returns a standby that has overtaken the stream's own worker."""
+        wait, now = self._wait, time.monotonic()
+        patience_s = max(_STUCK_AFTER_S, _STUCK_AFTER_READS * stream.longest_read_s)
+        if wait is None or (wait.index, wait.delivered) != (stream.index, stream.cursor.delivered):
+            self._end_race()
+            wait = self._wait = _Wait(stream.index, stream.cursor.delivered, now + patience_s)
+        for standby in list(wait.standbys):
+            if (standby.has_batch() or standby.cursor.ended) and not standby.error:
+                return self._replace(stream, standby, wait)
+        if now >= wait.next_standby_at:
+            # A standby needs the time for a replay on top.
+            wait.next_standby_at = now + patience_s * 2 ** len(wait.standbys) + stream.replay_s
+            self._add_standby(stream, wait)
         return None
 
-    def _head(self, stream: _Stream) -> bool:
-        """Deals with whatever is no batch: a lost process, a failed way back, the end."""
-        outcome = stream.reads[0].outcome if stream.reads else None
-        if stream.error or outcome is None:
-            return bool(stream.error)
-        stream_report = outcome.stream_report if isinstance(outcome, ReceivedResult) else None
-        if isinstance(outcome, Loss):
-            self._recover(stream, outcome)
-        elif stream_report is None:
-            return True
-        elif stream_report.diverged:
-            self._try_next_plan(stream, outcome.node)
-        else:
-            cursor, outcome.retries = stream.cursor, stream.retries
-            cursor.persistent_state = (
-                stream_report.persistent_at_end
-                or stream_report.persistent_at_start
-                or cursor.persistent_state
-            )
-            cursor.next_digest = None if stream_report.ended else stream_report.digest
-            if stream_report.persistent_names and not self.progress.plan.streams:
-                self._warn_of_persistent_state(stream_report.persistent_names)
-            if not stream_report.ended:
-                return True
-            self._end(stream)
-        return bool(stream.error)
-
-    def _warn_of_persistent_state(self, names: tuple[str, ...]) -> None:
-        assert self._deployment
-        self._deployment.warn_once(
-            "persistent state",
-            f"iterating the dataset changed its {', '.join(names)} on the node, where that lasts "
-            "into later epochs. The trainer's copy doesn't show it, and setting the original value "
-            "again there doesn't undo it. For a fresh copy each epoch, use num_workers=1.",
-        )
-
-    def _end(self, stream: _Stream) -> None:
-        assert self._deployment
-        stream.cursor.ended = True
-        self._drop_reads(stream)
-        if not self.progress.plan.continued:
-            self._deployment.close_dedicated(stream.worker)
-
-    def _recover(self, stream: _Stream, loss: Loss) -> None:
-        stream.crashes += bool(loss.crashes)
-        if stream.crashes >= MAX_CRASHES:
-            what, fatal = self.describe(stream.reads[0]), loss._replace(crashes=stream.crashes)
-            stream.error = lambda: loss_error(fatal, what)
+    def _add_standby(self, stream: StreamWorker, wait: _Wait) -> None:
+        deployment, results = self._deployment, self._results
+        assert deployment and results
+        for worker in (stream, *wait.standbys):
+            wait.nodes_tried.update(deployment.locate(worker.reads[0]) if worker.reads else ())
+        if not deployment.serving_nodes - wait.nodes_tried or any(s.error for s in wait.standbys):
             return
-        stream.retries += 1
-        stream.recovery_plans = stream.cursor.recovery_plans()
-        self._restart(stream)
+        logger.warning("stream %d seems stuck, and is started on another node too", stream.index)
+        idle = DedicatedWorker(avoid=frozenset(wait.nodes_tried)), 0
+        cursor, plan, queue = copy.copy(stream.cursor), self.progress.plan, results.another_queue()
+        standby = StreamWorker(deployment, results, plan, stream.index, cursor, idle, queue)
+        standby.avoid |= wait.nodes_tried
+        wait.standbys.append(standby)
+        standby.has_batch()
 
-    def _try_next_plan(self, stream: _Stream, node: str) -> None:
+    def _replace(
+        self, stream: StreamWorker, standby: StreamWorker, wait: _Wait
+    ) -> StreamWorker | None:
         assert self._deployment
-        del stream.recovery_plans[0]
-        finding = (
-            f"stream {stream.index} does not repeat on {node}: its first "
-            f"{stream.cursor.delivered} batches came out differently when made again"
-        )
-        if not stream.recovery_plans:
-            stream.error = lambda: DatasetMismatchError(
-                f"{finding}, so going on would repeat or skip samples. Make the dataset depend "
-                "only on its files and the global generators, or give it state_dict() and "
-                "load_state_dict()."
-            )
-            return
-        if stream.recovery_plans[0] == Seek(stream.cursor.state):
-            self._deployment.warn_once(
-                "unchecked",
-                f"{finding}. It goes on from the dataset's own state_dict(), unchecked.",
-            )
-        self._restart(stream)
+        for node in self._deployment.locate(stream.reads[0]):
+            self._deployment.blame_node(node, Evidence(PROOF, "a stream hung there on a batch"))
+        stream.is_torn = True  # If Ctrl-C comes now, it starts again from its own cursor.
+        stream.stop()
+        wait.standbys.remove(standby)
+        self._end_race()
+        standby.retries += 1
+        self._streams[stream.index], self.progress.cursors[stream.index] = standby, standby.cursor
+        return self._due()
 
-    def _restart(self, stream: _Stream) -> None:
-        assert self._deployment
-        self._drop_reads(stream)
-        self._deployment.close_dedicated(stream.worker)
-        stream.worker = DedicatedWorker()
-        self._begin(stream)
-
-    def _drop_reads(self, stream: _Stream) -> None:
-        assert self.results
-        while stream.reads:
-            self.results.take(stream.reads.pop())
+    def _end_race(self) -> None:
+        wait, self._wait = self._wait, None
+        for standby in wait.standbys if wait else ():
+            standby.stop()
 
     def commit(self, task: Task) -> None:
-        assert self.results
-        stream, outcome = self._streams[task.position % len(self._streams)], task.outcome
-        stream_report: StreamReport | None = (
-            outcome.stream_report if isinstance(outcome, ReceivedResult) else None
-        )
-        self.progress.undo = stream.index, copy.copy(stream.cursor), self.progress.turn
-        self.progress.turn = (stream.index + 1) % len(self._streams)
-        if stream_report is None:
-            self._end(stream)  # It failed outside the dataset's code, and its place is unknown.
-            return
-        stream.cursor.advance(stream_report)
-        stream.crashes = stream.retries = 0
-        self.results.take(stream.reads.popleft())
-        self._request(stream, _READ_ON)
+        progress, stream = self.progress, self._streams[task.position % len(self._streams)]
+        if self._wait and self._wait.index == stream.index:
+            self._end_race()
+        progress.undo = stream.index, copy.copy(stream.cursor), progress.turn
+        self._committed, progress.is_committing = task, True
+        progress.turn = (stream.index + 1) % len(self._streams)
+        stream.commit()
+        progress.is_committing = False
+
+    def take_back(self, task: Task) -> None:
+        progress, stream = self.progress, self._streams[task.position % len(self._streams)]
+        stream.is_torn = True
+        if self._committed is task and progress.undo:
+            _, before, progress.turn = progress.undo
+            vars(stream.cursor).update(vars(before))
+            progress.undo, progress.is_committing = None, False
+
+    def explain(self, task: Task, error: Exception) -> None:
+        """A stream's errors need no more."""
 
     def describe(self, task: Task) -> str:
-        batch, stream = divmod(task.position, len(self._streams))
-        return f"batch {batch} of stream {stream}"
+        return self._streams[task.position % len(self._streams)].describe(task)
 
     def _describe_wait(self) -> str:
         assert self._deployment
@@ -343,19 +235,22 @@ class IterableEpoch:
         return self.describe(task) + self._deployment.whereabouts(task)
 
     def close(self) -> None:
+        self._end_race()
         deployment, self._deployment = self._deployment, None
         streams, self._streams = self._streams, []
-        if self.results:
-            self.results.close()
+        if self._results:
+            self._results.close()
         if deployment is None or not streams:
             return
-        idle = self._idle
-        if idle and self.progress.plan.continued and not (idle.dedicated_workers or idle.retired):
+        idle, is_whole = self._idle, not any(stream.is_torn for stream in streams)
+        if (
+            idle
+            and self.progress.plan.continued
+            and is_whole
+            and not (idle.workers or idle.retired)
+        ):
             idle.deployment = deployment
-            idle.dedicated_workers = [
-                (s.worker, s.cursor.delivered + len(s.reads)) for s in streams
-            ]
+            idle.workers = [(s.worker, s.cursor.delivered + len(s.reads)) for s in streams]
             return
         for stream in streams:
-            if self.progress.plan.continued or not stream.cursor.ended:
-                deployment.close_dedicated(stream.worker)
+            deployment.close_dedicated(stream.worker)

@@ -129,7 +129,13 @@ class EpochIndices:
     def __init__(self, samplers: Samplers) -> None:
         self.samplers = samplers
         self.drawn = 0
-        self.exhausted = self._interrupted = False
+        self.exhausted = False
+        # What the sampler raised, to be raised in turn once the batches before it are out.
+        self.error: Exception | None = None
+        # Ctrl-C came while the sampler was being drawn from, so its place is unknown.
+        self.is_torn = False
+        # The samples that were left out of delivered batches.
+        self.skipped: list[dict[str, Any]] = []
         # All positions below `delivered` have been delivered, and so have those in `ahead`.
         self.delivered = 0
         self.ahead: set[int] = set()
@@ -165,33 +171,32 @@ class EpochIndices:
         finally:
             self._note_use(self._at_first_draw)
 
-    def draw(self, keep: Keep) -> tuple[int, Payload]:
-        """Raises StopIteration at the end, and after any other exception."""
-        if self._interrupted:
+    def draw(self, keep: Keep, into: dict[int, Payload]) -> None:
+        """Adds the next position's request, or marks the sampler as exhausted."""
+        if self.is_torn:
             raise RpcLoaderError(
                 "the sampler was interrupted and can't go on. Start a new epoch, or resume this "
                 "one: loader.load_state_dict(loader.state_dict())."
             )
+        self.is_torn = True  # A generator that Ctrl-C went through would just end.
         try:
             indices = next(self._iterator)
             if isinstance(indices, Iterator):
                 indices = list(indices)
             # At once, because a sampler may hand out one list or array again and again, refilled.
-            kept = keep(self.drawn, indices)
-        except Exception:
+            into[self.drawn] = keep(self.drawn, indices)
+        except Exception as error:
             self.stop()
-            self.exhausted = True
-            raise
-        except BaseException:
-            self._interrupted = True  # A generator that Ctrl-C went through would just end.
-            raise
-        self.drawn += 1
-        self._checksums.append(_checksum(indices))
-        if self._snapshots:
-            position, snapshot = self._snapshots[-1]
-            if not position or (self.drawn - position) * _SNAPSHOT_BYTES_PER_BATCH >= len(snapshot):
-                self._take_snapshot()
-        return self.drawn - 1, kept
+            self.exhausted, self.error = True, None if isinstance(error, StopIteration) else error
+        else:
+            self._checksums.append(_checksum(indices))
+            self.drawn += 1
+            if self._snapshots:
+                position, snapshot = self._snapshots[-1]
+                earned_bytes = (self.drawn - position) * _SNAPSHOT_BYTES_PER_BATCH
+                if not position or earned_bytes >= len(snapshot):
+                    self._take_snapshot()
+        self.is_torn = False
 
     def stop(self) -> None:
         self._iterator = iter(())
@@ -207,15 +212,22 @@ class EpochIndices:
             self.delivered += 1
             self.ahead.remove(self.delivered - 1)
 
+    def take_back(self, position: int) -> None:
+        """Undoes the last `deliver`, however far that got."""
+        self.ahead = {*self.ahead, *range(position, self.delivered)} - {position}
+        self.delivered = min(self.delivered, position)
+        self.ahead = {each for each in self.ahead if each >= self.delivered}
+        self.skipped = [each for each in self.skipped if each["position"] != position]
+        self._last_delivered = None
+
     def _drop_old_snapshots(self) -> None:
         while len(self._snapshots) > 1 and self._snapshots[1][0] <= self.delivered:
             self._snapshots.popleft()
 
     def before_last(self) -> "EpochIndices":
-        earlier, last = copy.copy(self), self._last_delivered
-        if last is not None:
-            earlier.delivered = min(self.delivered, last)
-            earlier.ahead = {*self.ahead, *range(last, self.delivered)} - {last}
+        earlier = copy.copy(self)
+        if self._last_delivered is not None:
+            earlier.take_back(self._last_delivered)
         return earlier
 
     @property
@@ -231,7 +243,9 @@ class EpochIndices:
     def to_plain(self) -> dict[str, Any]:
         usable = [entry for entry in self._snapshots if entry[0] <= self.delivered]
         position, snapshot = usable[-1] if usable else (0, None)
-        is_level = snapshot and self.drawn == self.delivered and not self.exhausted
+        is_level = (
+            snapshot and self.drawn == self.delivered and not (self.exhausted or self.is_torn)
+        )
         # A sampler that reacts to training may have changed since it was last drawn from.
         if is_level and (latest := self.samplers.snapshot()):
             position, snapshot = self.drawn, latest
@@ -245,16 +259,19 @@ class EpochIndices:
             "at_iter": rng_states.only(self._at_iter, self.used_generators),
             "at_first_draw": rng_states.only(self._at_first_draw, self.used_generators),
             "checksum": self._checksum_from(position),
+            "skipped": copy.deepcopy(self.skipped),
         }
 
-    def replay(self, saved: dict[str, Any], keep: Keep) -> list[tuple[int, Payload]]:
+    def replay(self, saved: dict[str, Any], keep: Keep) -> dict[int, Payload]:
         """Draws as far as the saved run had, and returns what that run had not delivered."""
         samplers = self.samplers
         self._match_epoch(saved["sampler_epoch"])
         self.delivered, self.ahead = saved["delivered"], set(saved["ahead"])
         self.drawn = self._checksums_from = saved["replay_from"]
-        self._checksums, self.exhausted = array("I"), False
-        present, undelivered = samplers.generators.states(), []
+        self._checksums, self.exhausted, self.is_torn = array("I"), False, False
+        self.skipped = copy.deepcopy(saved.get("skipped", []))
+        present = samplers.generators.states()
+        undelivered: dict[int, Payload] = {}
         try:
             if saved["samplers"] is not None:
                 samplers.load(saved["samplers"])
@@ -262,16 +279,16 @@ class EpochIndices:
             self.start()
             samplers.generators.set_states(saved["at_first_draw"])
             with self.first_draws():
-                while self.drawn < saved["drawn"]:
-                    try:
-                        drawn = self.draw(_discard if self.is_delivered(self.drawn) else keep)
-                    except StopIteration:
-                        break
-                    if not self.is_delivered(self.drawn - 1):
-                        undelivered.append(drawn)
+                while self.drawn < saved["drawn"] and not self.exhausted:
+                    if self.is_delivered(self.drawn):
+                        self.draw(_discard, {})
+                    else:
+                        self.draw(keep, undelivered)
                     self._drop_old_snapshots()
         finally:
             samplers.generators.set_states(present)
+        if self.error:
+            raise self.error
         expected = saved["checksum"]
         if self.drawn < self.delivered or expected not in (
             None,

@@ -1,4 +1,4 @@
-"""How far one stream has been delivered, and the ways to get a new process to that point."""
+"""How far each stream has been delivered, and the ways to get a new worker to that point."""
 
 import base64
 from dataclasses import dataclass, fields
@@ -10,6 +10,27 @@ from rpcloader.payload.requests import Seek
 from rpcloader.stored_names import with_renamed_fields
 
 _OPAQUE = ("state", "previous_state", "carry")
+
+
+@dataclass(frozen=True)
+class StreamPlan:
+    """A loader's options as they stood when the epoch started."""
+
+    # As torch's num_workers: 0 is one stream outside any worker.
+    streams: int
+    base_seed: int
+    depth: int
+    # Read this one stream of them, not all.
+    only: int | None = None
+    shared_seed: int | None = None
+    # Whether the next epoch goes on in the same processes.
+    continued: bool = False
+    in_order: bool = True
+    timeout_s: float = 0
+
+    @property
+    def count(self) -> int:
+        return max(1, self.streams) if self.only is None else 1
 
 
 @dataclass
@@ -64,3 +85,32 @@ class StreamPosition:
         decoded: dict[str, Any] = {n: base64.b64decode(plain[n]) for n in _OPAQUE if plain[n]}
         values = plain | decoded
         return cls(persistent_state=values.pop("carry"), **values)
+
+
+@dataclass
+class StreamProgress:
+    """All streams' cursors. It outlives the epoch, for checkpoints."""
+
+    plan: StreamPlan
+    cursors: list[StreamPosition]
+    turn: int = 0
+    # The stream of the last delivered batch, and its cursor and the turn before that.
+    undo: tuple[int, StreamPosition, int] | None = None
+    # That batch is only half counted, as a signal handler may find it.
+    is_committing: bool = False
+
+    @classmethod
+    def fresh(cls, plan: StreamPlan) -> "StreamProgress":
+        return cls(plan, [StreamPosition() for _ in range(plan.count)])
+
+    def before_last(self) -> "StreamProgress":
+        if self.undo is None:
+            return self
+        index, cursor, turn = self.undo
+        return StreamProgress(
+            self.plan, [*self.cursors[:index], cursor, *self.cursors[index + 1 :]], turn
+        )
+
+    @property
+    def finished(self) -> bool:
+        return all(cursor.ended for cursor in self.cursors)

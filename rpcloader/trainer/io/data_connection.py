@@ -22,33 +22,41 @@ from rpcloader.payload.allocators import Allocator, Bytes, bytes_of
 from rpcloader.trainer.scheduling.records import ReceivedResult
 
 _MAX_VECTORS = 1024
-_MAX_STALL_S = 86400
+_MAX_STALL_S = (1 << 31) - 1
 
 
-def sizes_of(held: HeldResult) -> tuple[int, int]:
-    """The bytes of a held result once decoded, and those that decoding needs besides."""
-    decoded, scratch = held.head_size, 0
+def sizes_of(held: HeldResult, is_pinned: bool) -> tuple[int, int]:
+    """The bytes of a held result once decoded, and those that it takes here besides."""
+    decoded, extra = held.head_size, 0
     if held.head is not None and len(held.head) != held.head_size:
         raise ProtocolError("a result's head is not of the size announced")
     for part in held.parts:
         if part.palette is None:
-            decoded += part.size
-            continue
-        try:
-            palette.check_layout(part.palette)
-        except ValueError as error:
-            raise ProtocolError(str(error)) from error
-        if palette.coded_size(part.palette) != part.size:
-            raise ProtocolError("a coded tensor is not of the size announced")
-        decoded += palette.decoded_size(part.palette)
-        scratch += part.size
-    return decoded, scratch
+            size = part.size
+        else:
+            try:
+                palette.check_layout(part.palette)
+            except ValueError as error:
+                raise ProtocolError(str(error)) from error
+            if palette.coded_size(part.palette) != part.size:
+                raise ProtocolError("a coded tensor is not of the size announced")
+            size, extra = palette.decoded_size(part.palette), extra + part.size
+        decoded += size
+        if is_pinned and size and not part.is_array:
+            extra += (1 << (size - 1).bit_length()) - size  # torch rounds to a power of two.
+    return decoded, extra
 
 
 class Download:
     """Room for one held result. Only `tensor_room` may be filled from the data connection."""
 
-    def __init__(self, received: ReceivedResult, held: HeldResult, allocate: Allocator) -> None:
+    def __init__(
+        self,
+        received: ReceivedResult,
+        held: HeldResult,
+        for_tensors: Allocator,
+        for_arrays: Allocator,
+    ) -> None:
         self.received = received
         self.head_room: list[memoryview] = []
         self.tensor_room: list[memoryview] = []
@@ -62,7 +70,9 @@ class Download:
         received.wire_bytes = received.decoded_bytes = held.head_size
         for part in held.parts:
             size = palette.decoded_size(part.palette) if part.palette else part.size
-            buffer: torch.Tensor = allocate(size)
+            # torch wouldn't know a copy from a slice of an array as one from its pinned block, and
+            # would reuse the block too early.
+            buffer: torch.Tensor = (for_arrays if part.is_array else for_tensors)(size)
             room = bytes_of(buffer)
             if part.palette:
                 coded = np.empty(part.size, np.uint8)
@@ -137,6 +147,12 @@ class Transfers:
             when_done()
 
         self._inbound.put(transfer)
+
+    def receive_byte(self) -> None:
+        data = self._data
+        assert data
+        room = [memoryview(bytearray(1))]
+        self._inbound.put(lambda: _move(room, lambda views: data.recvmsg_into(views)[0]))
 
     def upload(self, views: list[memoryview]) -> None:
         data = self._data

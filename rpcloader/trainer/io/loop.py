@@ -36,7 +36,8 @@ from rpcloader.trainer.io.status import PoolStatus
 from rpcloader.trainer.io.task_io import TaskIO
 from rpcloader.trainer.io.warning_queue import WarningQueue
 from rpcloader.trainer.scheduling import placement
-from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec, InitialNodes
+from rpcloader.trainer.scheduling.blame import Evidence
+from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec
 from rpcloader.trainer.scheduling.deployments import Deployments
 from rpcloader.trainer.scheduling.records import DedicatedWorker, Loss, Task, TaskQueue
 from rpcloader.trainer.scheduling.scheduler import Scheduler
@@ -78,7 +79,7 @@ class IOLoop:
         self._to_flush: list[NodeLink] = []
         self._scheduler = Scheduler(options.max_buffer_bytes)
         self._deployments = Deployments()
-        self._task_io = TaskIO(self._scheduler)
+        self._task_io = TaskIO(self._scheduler, self.warning_queue)
         self._replica_io = ReplicaIO(
             self._deployments, self._scheduler, self._event_loop, self.warning_queue
         )
@@ -103,8 +104,11 @@ class IOLoop:
     def close_deployment(self, spec: DeploymentSpec) -> None:
         self._post(self._deployments.close, spec)
 
-    def complete_initial_nodes(self, initial: InitialNodes) -> None:
-        self._post(setattr, initial, "complete", True)
+    def complete_initial_nodes(self, spec: DeploymentSpec) -> None:
+        self._post(setattr, spec.history.nodes, "initial_is_complete", True)
+
+    def blame_node(self, spec: DeploymentSpec, node: str, evidence: Evidence) -> None:
+        self._post(self._task_io.blame_node, spec.replica_set, node, evidence)
 
     def set_prefetch_factor(self, spec: DeploymentSpec, prefetch_factor: int | None) -> None:
         self._post(placement.set_prefetch_factor, spec.replica_set, prefetch_factor)
@@ -223,6 +227,9 @@ class IOLoop:
     def _tick(self) -> None:
         if not self._scheduler.queues:
             self._task_io.recycler.clear()
+        now = time.monotonic()
+        for link in self._links:
+            link.keep_data_connection_open(now)
         self._event_loop.after(_TICK_S, self._tick)
 
     def _publish(self) -> None:
@@ -284,7 +291,12 @@ class IOLoop:
         match message:
             case messages.Ready() | messages.Crashed() | messages.Returned():
                 self._task_io.handle(link, message)
-            case messages.Opened() | messages.OpenFailed() | messages.ReplicaLost():
+            case (
+                messages.Opened()
+                | messages.NeedSteps()
+                | messages.OpenFailed()
+                | messages.ReplicaLost()
+            ):
                 self._replica_io.handle(link, message)
             case messages.Warned():
                 self.warning_queue.relay(message)

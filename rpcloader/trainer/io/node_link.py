@@ -20,6 +20,8 @@ from rpcloader.trainer.scheduling.compression_policy import CompressionPolicy
 from rpcloader.trainer.scheduling.records import ReceivedResult, next_number
 
 _GOODBYE_LINGER_MS = 200
+# Cloud NATs forget a connection after four idle minutes.
+_MAX_IDLE_S = 30.0
 
 
 class NodeLink:
@@ -51,6 +53,8 @@ class NodeLink:
         self._after_flush: deque[Callable[[], None]] = deque()
         self._chunks = ChunkStream(self.send)
         self._chunks_free_at = 0.0
+        self._max_idle_s = min(_MAX_IDLE_S, options.node_timeout / 3)
+        self._data_used_at = time.monotonic()
         self._transfers = Transfers(
             connection.data, options.node_timeout, lambda error: post(lose, self, str(error))
         )
@@ -69,7 +73,7 @@ class NodeLink:
     def flush(self) -> None:
         """Raises zmq.Again if the connection has closed."""
         outgoing, self._outbox = self._outbox, []
-        for frame in messages.encode_frames(outgoing):
+        for frame in messages.encode_frames(outgoing, messages.MAX_NODE_FRAME_BYTES):
             self.connection.control.send(frame, sockets.NOBLOCK)
         while self._after_flush and self.open:
             self._after_flush.popleft()()
@@ -98,10 +102,18 @@ class NodeLink:
         self._chunks.write(split([memoryview(payload.head), *views]))
         return number
 
+    def keep_data_connection_open(self, now: float) -> None:
+        """Heartbeats cross only the control connection. This also finds one that has been cut."""
+        if self.connection.data and now - self._data_used_at > self._max_idle_s:
+            self._data_used_at = now
+            self.send(messages.Echo(1))
+            self._after_flush.append(self._transfers.receive_byte)
+
     def pull(
         self, attempt: int, download: Download, when_done: Callable[[ReceivedResult], None]
     ) -> None:
         self.send(messages.Pull(attempt))
+        self._data_used_at = time.monotonic()
         asked_at, routes_left = time.perf_counter(), 2
 
         def route_done() -> None:

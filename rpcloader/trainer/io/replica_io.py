@@ -1,6 +1,8 @@
 """Between the deployments and the links: their actions become messages, and reports events."""
 
 import secrets
+import weakref
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, cast
 
@@ -8,7 +10,7 @@ import msgspec
 
 from rpcloader.errors import RpcLoaderError
 from rpcloader.net import messages
-from rpcloader.net.messages import Description, Fingerprint
+from rpcloader.net.messages import Description, Fingerprint, InlinePayload
 from rpcloader.payload import exceptions
 from rpcloader.system.event_loop import EventLoop, Timer
 from rpcloader.torch_compat.library_versions import library_versions
@@ -17,13 +19,25 @@ from rpcloader.trainer.io.node_link import NodeLink
 from rpcloader.trainer.io.warning_queue import WarningQueue
 from rpcloader.trainer.scheduling.deployment_spec import Problem
 from rpcloader.trainer.scheduling.deployments import Deployments
-from rpcloader.trainer.scheduling.records import DedicatedWorker, ReceivedResult, Task, TaskQueue
+from rpcloader.trainer.scheduling.records import (
+    DedicatedWorker,
+    Loss,
+    ReceivedResult,
+    Task,
+    TaskQueue,
+)
 from rpcloader.trainer.scheduling.replica_check import Sampled
 from rpcloader.trainer.scheduling.rollout import Command, Phase, Replica, Rollout, Warn
 from rpcloader.trainer.scheduling.scheduler import Scheduler
 
 _PROBE_WAIT_S = 15.0
+_WAIT_FOR_FIRST_S = 2.0
+# Steps go to a node in parts, so that neither side has to hold all of a long history at once.
+_MAX_STEPS_AT_ONCE = 12
+_MAX_STEP_BYTES_AT_ONCE = 32 << 20
 _OWN_LIBRARIES = library_versions()
+
+ReplicaReport = messages.Opened | messages.NeedSteps | messages.OpenFailed | messages.ReplicaLost
 
 
 class _Probes(NamedTuple):
@@ -61,12 +75,14 @@ class ReplicaIO:
                 continue  # It was closed, or its node lost, after this was decided.
             elif command is Command.OPEN:
                 self._open(rollout, replica)
+            elif command is Command.RETRY_LATER:
+                self._later(replica.pause_s, replica, Rollout.retry)
+            elif command is Command.WAIT_FOR_FIRST:
+                self._later(_WAIT_FOR_FIRST_S, replica, lambda r, _: r.stop_waiting_for_first())
             elif replica.is_probing:
                 self._start_probes(replica)
 
-    def handle(
-        self, link: NodeLink, report: messages.Opened | messages.OpenFailed | messages.ReplicaLost
-    ) -> None:
+    def handle(self, link: NodeLink, report: ReplicaReport) -> None:
         rollout = self._deployments.rollouts.get(report.replica)
         if rollout is None or (replica := rollout.replicas.get(link)) is None:
             return  # It crossed our CloseReplica.
@@ -74,6 +90,9 @@ class ReplicaIO:
             rollout.lost(replica, report.reason, report.while_building)
         elif replica.phase is not Phase.OPENING:
             raise messages.ProtocolError(f"replica {report.replica} was not being opened")
+        elif isinstance(report, messages.NeedSteps):
+            steps = _take_steps(replica)
+            link.send(messages.AddSteps(report.replica, steps, bool(replica.unsent_steps)))
         elif isinstance(report, messages.Opened):
             self._compare_libraries(link, report.description)
             rollout.opened(replica, report.workers, report.description)
@@ -88,10 +107,22 @@ class ReplicaIO:
         rollout = self._deployments.rollouts.get(replica.spec.number)
         return rollout if rollout and replica.node in rollout.replicas else None
 
+    def _later(
+        self, delay_s: float, replica: Replica, event: Callable[[Rollout, Replica], None]
+    ) -> None:
+        # Weakly, or a closed deployment's steps would stay in memory for as long.
+        reference = weakref.ref(replica)
+
+        def deliver() -> None:
+            if (replica := reference()) and (rollout := self._rollout_of(replica)):
+                event(rollout, replica)
+                self._deployments.advance(replica.node)
+
+        self._event_loop.after(delay_s, deliver)
+
     def _open(self, rollout: Rollout, replica: Replica) -> None:
         spec, link, parent = replica.spec, _link(replica), replica.parent
-        steps = spec.steps[len(parent.steps) :] if parent else spec.steps
-        largest = max((step.size for step in steps), default=0)
+        largest = max((step.size for step in replica.unsent_steps), default=0)
         if largest > link.max_message_bytes:
             text = messages.too_large(f"An upload to {link}", largest, link.max_message_bytes)
             rollout.failed(replica, Problem(text, partial(RpcLoaderError, text)))
@@ -104,11 +135,12 @@ class ReplicaIO:
             messages.OpenReplica(
                 spec.number,
                 parent.number if parent else 0,
-                [link.inline_or_upload(step) for step in steps],
+                _take_steps(replica),
                 spec.max_workers,
                 spec.eager,
                 spec.isolated,
                 seed,
+                has_more=bool(replica.unsent_steps),
             )
         )
 
@@ -148,13 +180,7 @@ class ReplicaIO:
         outcomes = [task.outcome for task in probes.tasks] if probes else [None]
         if rollout is None or None in outcomes:
             return
-        sampled = None
-        # Whatever makes a probe fail will make a batch fail too, which says why.
-        answers = [o.head for o in outcomes if isinstance(o, ReceivedResult) and not o.failure]
-        if len(answers) == len(outcomes):
-            first, second = (msgspec.msgpack.decode(head, type=Fingerprint) for head in answers)
-            sampled = Sampled(replica.node.name, first, second)
-        rollout.probed(replica, sampled)
+        rollout.probed(replica, Sampled(replica.node.name, *map(_fingerprint_in, outcomes)))
         self.act()
 
     def _probes_timed_out(self, replica: Replica) -> None:
@@ -171,3 +197,23 @@ class ReplicaIO:
 
 def _link(replica: Replica) -> NodeLink:
     return cast(NodeLink, replica.node)
+
+
+def _take_steps(replica: Replica) -> list[InlinePayload | int]:
+    """The next few, at least one of any size."""
+    count, size = 0, 0
+    for step in replica.unsent_steps[:_MAX_STEPS_AT_ONCE]:
+        size += step.size
+        if count and size > _MAX_STEP_BYTES_AT_ONCE:
+            break
+        count += 1
+    taken, replica.unsent_steps = replica.unsent_steps[:count], replica.unsent_steps[count:]
+    return [_link(replica).inline_or_upload(step.load()) for step in taken]
+
+
+def _fingerprint_in(outcome: object) -> Fingerprint:
+    if isinstance(outcome, ReceivedResult) and outcome.failure is None:
+        return msgspec.msgpack.decode(outcome.head, type=Fingerprint)
+    if isinstance(outcome, ReceivedResult) and outcome.failure:
+        outcome = outcome.failure.summary
+    return Fingerprint(None, {"all": outcome.reason if isinstance(outcome, Loss) else str(outcome)})

@@ -10,12 +10,16 @@ from rpcloader.net.messages import Failure, HeldResult, InlinePayload, too_large
 from rpcloader.payload.allocators import Recycler
 from rpcloader.trainer.io.data_connection import Download, sizes_of
 from rpcloader.trainer.io.node_link import NodeLink
+from rpcloader.trainer.io.warning_queue import WarningQueue
+from rpcloader.trainer.scheduling.blame import Evidence
 from rpcloader.trainer.scheduling.records import (
     Attempt,
     DedicatedWorker,
     GiveUp,
     Loss,
     ReceivedResult,
+    ReplicaSet,
+    Rested,
     Stage,
     Task,
     Verb,
@@ -26,9 +30,9 @@ from rpcloader.trainer.scheduling.scheduler import Scheduler
 class TaskIO:
     """Carries out the scheduler's plan, and puts each outcome on its task. It decides nothing."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Scheduler, warning_queue: WarningQueue) -> None:
         self.recycler = Recycler(scheduler.budget_bytes)
-        self._scheduler = scheduler
+        self._scheduler, self._warning_queue = scheduler, warning_queue
         self._replan = False
 
     def submit(self, tasks: list[Task]) -> None:
@@ -36,18 +40,28 @@ class TaskIO:
             self._scheduler.submit(task)
 
     def close_dedicated(self, worker: DedicatedWorker) -> None:
-        if replica := worker.replica:
+        if (replica := worker.replica) and not worker.is_closed:
+            worker.is_closed = True
             replica.dedicated_workers -= 1
             cast(NodeLink, replica.node).send(
                 messages.CloseDedicatedWorker(replica.replica_set.number, worker.number)
             )
+
+    def blame_node(self, replica_set: ReplicaSet, node: str, evidence: Evidence) -> None:
+        now = time.monotonic()
+        for replica in [each for each in replica_set.serving if str(each.node) == node]:
+            self._scheduler.blame_node(replica, evidence, now, now)
 
     def act(self, now: float) -> bool:
         """True if that changed something which the scheduler has yet to plan for."""
         self._replan = False
         for action in self._scheduler.plan(now):
             if isinstance(action, GiveUp):
-                self._deliver(action.task, action.loss)
+                self._deliver(*action)
+                self._replan = True
+                continue
+            if isinstance(action, Rested):
+                self._warn_of_rest(action)
                 self._replan = True
                 continue
             verb, attempt = action
@@ -63,6 +77,14 @@ class TaskIO:
             else:
                 link.send(messages.Release(attempt.number))
         return self._replan
+
+    def _warn_of_rest(self, rested: Rested) -> None:
+        node = str(rested.replica.node)
+        text = (
+            f"{node} is rested: {rested.reason} that other nodes could do. It gets no work for "
+            "now, and is tried again with growing pauses. Check its files, memory and network."
+        )
+        self._warning_queue.warn(text, rested.replica.replica_set.topic, node)
 
     def _send(self, link: NodeLink, attempt: Attempt) -> None:
         task = attempt.task
@@ -85,16 +107,16 @@ class TaskIO:
     def _pull(self, link: NodeLink, attempt: Attempt) -> None:
         scheduler, report = self._scheduler, attempt.report
         self.recycler.limit(scheduler.budget_bytes - scheduler.held_bytes + attempt.size)
-        allocate = attempt.task.queue.allocator or self.recycler
+        allocators = attempt.task.queue.allocator or self.recycler, self.recycler
         try:
-            download = Download(_received(link, attempt, report), report.result, allocate)
+            download = Download(_received(link, attempt, report), report.result, *allocators)
         except Exception as error:
             self._reject(attempt, error)
         else:
             link.pull(attempt.number, download, partial(self._arrived, attempt))
 
     def _arrived(self, attempt: Attempt, received: ReceivedResult) -> None:
-        if self._scheduler.arrived(attempt):
+        if self._scheduler.arrived(attempt, received.transfer_s, time.monotonic()):
             self._deliver(attempt.task, received)
 
     def handle(
@@ -106,16 +128,17 @@ class TaskIO:
         if isinstance(report, messages.Ready):
             self._ready(link, attempt, report)
         elif isinstance(report, messages.Crashed):
-            self._scheduler.crashed(attempt, Loss(link.name, report.reason), report.suspect)
+            loss = Loss(link.name, report.reason)
+            self._scheduler.crashed(attempt, loss, report.suspect, time.monotonic())
         else:
             self._scheduler.returned(attempt, Loss(link.name, "it handed the work back"))
 
     def _ready(self, link: NodeLink, attempt: Attempt, report: messages.Ready) -> None:
         result, task_s = report.result, report.timing.total_s
         if isinstance(result, HeldResult):
-            size, scratch = sizes_of(result)
+            size, extra = sizes_of(result, is_pinned=attempt.task.queue.allocator is not None)
             attempt.report = report
-            self._scheduler.ready(attempt, size + scratch, False, task_s, time.monotonic())
+            self._scheduler.ready(attempt, size + extra, False, task_s, time.monotonic())
             if size > link.max_message_bytes and not attempt.dropped:
                 text = too_large(f"A result from {link}", size, link.max_message_bytes)
                 self._reject(attempt, RpcLoaderError(text))
@@ -127,6 +150,8 @@ class TaskIO:
             received.wire_bytes = received.decoded_bytes = size
         elif isinstance(result, Failure):
             received.failure = result
+            self._scheduler.raised(attempt, received, time.monotonic())
+            return
         if self._scheduler.ready(attempt, received.decoded_bytes, True, task_s, time.monotonic()):
             self._deliver(attempt.task, received)
 

@@ -1,12 +1,15 @@
 """Warnings that arise on other threads or machines, raised once each on the user's thread."""
 
 import functools
+import logging
 import sys
 import warnings
 from collections import deque
 
 from rpcloader.errors import warn_user
 from rpcloader.net.messages import Warned
+
+logger = logging.getLogger(__name__)
 
 _MAX_REMEMBERED = 10_000
 
@@ -18,9 +21,17 @@ class WarningQueue:
         self.pending: deque[str | Warned] = deque()
         self._seen: set[str] = set()
 
-    def warn(self, text: str, topic: str | None = None) -> None:
-        """One warning per topic, which is the text itself unless given."""
-        self._add(topic or text, text)
+    def warn(self, text: str, topic: str | None = None, node: str | None = None) -> None:
+        """One warning per topic, which is the text itself unless given.
+
+        Each further `node` that the topic comes up for gets one line in the log.
+        """
+        topic = topic or text
+        if node and topic in self._seen and f"{topic} {node}" not in self._seen:
+            logger.warning("%s", text)
+        if node:
+            self._seen.add(f"{topic} {node}")
+        self._add(topic, text)
 
     def relay(self, warned: Warned) -> None:
         if len(self._seen) < _MAX_REMEMBERED:

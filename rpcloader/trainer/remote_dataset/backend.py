@@ -21,9 +21,10 @@ from rpcloader.trainer.client.pool import WorkerPool
 from rpcloader.trainer.client.result_queue import unpack
 from rpcloader.trainer.epochs.stream_position import StreamPosition
 from rpcloader.trainer.remote_dataset.edited_copies import EditedCopies
+from rpcloader.trainer.remote_dataset.history import ChangeHistory
+from rpcloader.trainer.scheduling.blame import MAX_CRASHES
 from rpcloader.trainer.scheduling.deployment_spec import DatasetHistory, DeploymentSpec
 from rpcloader.trainer.scheduling.records import DedicatedWorker, Loss
-from rpcloader.trainer.scheduling.scheduler import MAX_CRASHES
 
 _BUILDING = "while building the dataset"
 _requests_made = itertools.count()
@@ -53,6 +54,7 @@ class DatasetBackend:
         self._futures: calls.Futures | None = None
         self._method_worker: DedicatedWorker | None = None
         self._methods: set[str] = set()
+        self._change_history = ChangeHistory()
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.check_open()
@@ -106,23 +108,25 @@ class DatasetBackend:
 
     def change(self, step: object, activity: str) -> None:
         """Leaves the dataset as it was if the step raises."""
-        options = self.pool.connections.options
-        if self.build_steps.steps:
-            self.deployment()
-        changed = building.extend(
-            self.build_steps, building.pack_object(step, is_step=True), options
-        )
-        deployment = Deployment(
-            self.pool.connections, DeploymentSpec(changed.steps, activity, self.history)
-        )
+        connections, before = self.pool.connections, self.build_steps
+        current = self.deployment() if before.steps else None
+        packed = building.pack_object(step, is_step=True)
+        extended = building.extend(before, packed, connections.options)
+        assigned = step.name if isinstance(step, steps.Assign) and not packed.handles else None
+        changed = self._change_history.without_replaced(extended, assigned)
+        shortcut = (current.spec.number, extended.steps[len(before.steps) :]) if current else None
+        spec = DeploymentSpec(changed.steps, activity, self.history, shortcut=shortcut)
+        deployment = Deployment(connections, spec)
         try:
             deployment.wait_until_started()
         except BaseException:
             deployment.close()
             raise
-        assert deployment.status.description
-        self.build_steps, self.description = changed, deployment.status.description
+        description = deployment.status.description
+        assert description
+        self.build_steps, self.description = changed, description
         self._use(deployment)
+        self._change_history.note(changed, assigned if description.assigned_plainly else None)
 
     def _prepare(self, request: object) -> tuple[Deployment, Payload]:
         self.edited_copies.check_latest()
@@ -136,7 +140,10 @@ class DatasetBackend:
         return deployment, building.pack_object(request).snapshot(self.pool.connections.options)
 
     def call(self, request: object, what: str) -> Any:
-        return calls.call(*self._prepare(request), what)
+        loads_samples = isinstance(request, requests.GetItem | requests.GetItems)
+        return unpack(
+            calls.exchange(*self._prepare(request), what, retry_errors=loads_samples), what
+        )
 
     def submit(self, request: object, what: str) -> Future[Any]:
         deployment, payload = self._prepare(request)

@@ -20,8 +20,8 @@ from rpcloader.trainer.client.building import BuildSteps, Handle
 from rpcloader.trainer.client.deployment import Deployment
 from rpcloader.trainer.client.pool import pool_for
 from rpcloader.trainer.client.result_queue import unpack
-from rpcloader.trainer.epochs.iterable_epoch import IterableEpoch, StreamPlan, StreamProgress
-from rpcloader.trainer.epochs.stream_position import StreamPosition
+from rpcloader.trainer.epochs.iterable_epoch import IterableEpoch
+from rpcloader.trainer.epochs.stream_position import StreamPlan, StreamPosition, StreamProgress
 from rpcloader.trainer.remote_dataset.backend import DatasetBackend, request_seed
 from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec
 

@@ -1,6 +1,7 @@
 """Keeps a loader's dataset and collate_fn on the nodes, and sends them again when they change."""
 
 import weakref
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from rpcloader.payload import requests, steps
@@ -80,9 +81,9 @@ class DatasetVersions:
             last
             and (last.pool, last.max_workers, last.isolated) == (pool, max_workers, isolated)
             and last.handles == list(packed.handles)
-            and last.build_steps.steps[-1].same_bytes(packed.payload)
+            and last.build_steps.steps[-1].load().same_bytes(packed.payload)
             and last.build_steps.is_current(pool.connections.options)
-            and not (last.deployment and last.deployment.status.problem)
+            and not (last.deployment and last.deployment.has_failed)
         ):
             return last
         history = last.history if last and last.pool is pool else DatasetHistory()
@@ -102,6 +103,10 @@ class DatasetVersions:
             (last.deployment or last.predecessor) if last else None,
         )
         return self._version
+
+    def unwell_nodes(self) -> Mapping[str, str]:
+        deployment = self._version and self._version.deployment
+        return deployment.status.unwell if deployment else {}
 
     def close(self) -> None:
         self._version = None

@@ -1,117 +1,156 @@
 """Pinned memory, and copies to the training device that overlap with its work."""
 
 import copy
-import dataclasses
+import inspect
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, MutableMapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from rpcloader.errors import warn_user
 from rpcloader.payload.allocators import Allocator
+from rpcloader.payload.object_graph import data_parts, is_a, optional_attribute, walk
+from rpcloader.trainer.remote_loader import accelerator as accelerators
+from rpcloader.trainer.remote_loader.accelerator import Event, Stream
 
+_ATOMS = (str, bytes, int, float, type(None))
+_MAX_WALKED = 100_000
+# Each copy that has yet to finish holds a batch of pinned memory.
+_MAX_PENDING_COPIES = 2
 
-def pinned_allocator(warn: bool, device_index: int | None) -> Allocator | None:
-    """None where there is no accelerator that can pin."""
-    accelerator = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
-    if not accelerator or accelerator.type == "mps":
-        if warn:
-            warn_user(
-                "'pin_memory' argument is set as true but no accelerator is found that can use "
-                "pinned memory, so batches arrive in ordinary memory."
-            )
-        return None
-    index = torch.accelerator.current_device_index() if device_index is None else device_index
-
-    def allocate(size: int) -> torch.Tensor:
-        # On the I/O thread, whose default device would get a context on GPU 0 from every rank.
-        if torch.accelerator.current_device_index() != index:
-            torch.accelerator.set_device_index(index)
-        # torch's own allocator: only it delays a block's reuse until copies from it have finished.
-        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
-
-    return allocate
-
-
-def _map(batch: Any, leaf: Callable[[Any], Any]) -> Any:
-    """`leaf` applied to the tensors in plain containers, and to other objects that have `to`."""
-    if isinstance(batch, torch.Tensor | torch.nn.utils.rnn.PackedSequence):
-        return leaf(batch)
-    if isinstance(batch, MutableMapping):
-        mapped = copy.copy(batch)
-        for key, value in batch.items():
-            mapped[key] = _map(value, leaf)
-        return mapped
-    if isinstance(batch, Mapping):
-        return {key: _map(value, leaf) for key, value in batch.items()}
-    if isinstance(batch, list | tuple):
-        items = [_map(item, leaf) for item in batch]
-        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
-    if callable(getattr(batch, "to", None)):
-        return leaf(batch)
-    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-        instance = copy.copy(batch)
-        for field in dataclasses.fields(batch):
-            object.__setattr__(instance, field.name, _map(getattr(batch, field.name), leaf))
-        return instance
-    return batch
-
-
-def _is_dense(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.layout is torch.strided
+# By device, the streams that batches have been handed over on.
+_consumer_streams: defaultdict[int, dict[Stream, None]] = defaultdict(dict)
 
 
 class Staged(NamedTuple):
     batch: Any
-    copied: "torch.cuda.Event | None" = None
+    copied: Event | None = None
 
 
 class DeviceTransfer:
-    """Moves batches to the device in two stages, so that a copy can start a batch early."""
+    """Moves batches to the device in two stages, so that a copy can start a batch early.
 
-    def __init__(self, device: torch.device | None, transform: Callable[[Any], Any] | None) -> None:
-        self._transform = transform
-        self._side_stream: torch.cuda.Stream | None = None
+    For CUDA, batches are allocated and filled on the device's copy stream. That first waits for all
+    work so far on the streams that use them, so it never overwrites a freed batch too early. This
+    holds for tensors inside any object, which `record_stream` would have to find one by one.
+    """
+
+    def __init__(
+        self, device: torch.device | None, transform: Callable[[Any], Any] | None, pin: bool
+    ) -> None:
+        self.transform = transform
+        self.allocator: Allocator | None = None
+        self._accelerator = gpu = accelerators.accelerator
+        self._pending: deque[Event] = deque()
+        self._index: int | None = None
         if device is not None and device.type == "cuda":
-            if not torch.cuda.is_available():
+            if not gpu.has_cuda():
                 raise RuntimeError(
                     f"device={str(device)!r} was asked for, but CUDA is not available here. Use "
                     'device="cpu", or check the driver and CUDA_VISIBLE_DEVICES.'
                 )
-            if device.index is None:
-                device = torch.device("cuda", torch.cuda.current_device())
-            self._side_stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+            self._index = gpu.current_index() if device.index is None else device.index
+            device = torch.device("cuda", self._index)
         self._device = device
+        if (pin or self.works_ahead) and gpu.can_pin():
+            index = gpu.current_index() if self._index is None else self._index
+            self.allocator = partial(gpu.allocate_pinned, index=index)
+        elif pin:
+            warn_user(
+                "'pin_memory' argument is set as true but no accelerator is found that can use "
+                "pinned memory, so batches arrive in ordinary memory."
+            )
 
     @property
     def works_ahead(self) -> bool:
-        return self._side_stream is not None
-
-    @property
-    def cuda_index(self) -> int | None:
-        return self._device.index if self._device and self.works_ahead else None
+        return self._index is not None
 
     def stage(self, batch: Any) -> Staged:
-        """Starts the copy, without waiting for the device's other work."""
-        if self._side_stream is None:
-            return Staged(batch)
-        with torch.cuda.stream(self._side_stream):
-            moved = _map(
-                batch, lambda v: v.to(self._device, non_blocking=True) if _is_dense(v) else v
-            )
-        return Staged(moved, self._side_stream.record_event())
+        """Starts the copy, which overlaps with whatever is queued on the device after this."""
+        gpu, index = self._accelerator, self._index
+        if index is None:
+            batch = batch if self.allocator is None else gpu.pin(batch)
+            return Staged(batch if self._device is None else _moved(batch, self._device, False))
+        assert self._device
+        while len(self._pending) >= _MAX_PENDING_COPIES:
+            self._pending.popleft().synchronize()
+        with gpu.on_device(index):
+            batch, copy_stream = gpu.pin(batch), gpu.copy_stream(index)
+            for stream in list(_consumer_streams[index]):
+                copy_stream.wait_stream(stream)
+            with gpu.on_stream(copy_stream):
+                moved = _moved(batch, self._device, non_blocking=True)
+            self._pending.append(copy_stream.record_event())
+        return Staged(moved, self._pending[-1])
 
-    def finish(self, staged: Staged) -> Any:
-        batch = staged.batch
-        if staged.copied is not None:
-            torch.cuda.current_stream(self._device).wait_event(staged.copied)
-        if self._device is not None:
-            batch = _map(batch, self._hand_over)
-        return batch if self._transform is None else self._transform(batch)
+    def hand_over(self, staged: Staged) -> Any:
+        """Makes the batch safe to use on the caller's current stream."""
+        if self._index is not None:
+            stream = self._accelerator.current_stream(self._index)
+            _consumer_streams[self._index][stream] = None
+            stream.wait_event(staged.copied)
+        return staged.batch
 
-    def _hand_over(self, value: Any) -> Any:
-        if self._side_stream is None or not _is_dense(value):
-            return value.to(self._device)
-        # Allocated on the side stream, it could otherwise be reused while this one still reads it.
-        value.record_stream(torch.cuda.current_stream(self._device))
-        return value
+
+def _moved(batch: Any, device: torch.device, non_blocking: bool) -> Any:
+    """A copy of the batch's structure, with its tensors on `device`."""
+    # Keeps cycles finite, and a tensor that occurs twice one tensor.
+    done: dict[int, Any] = {}
+    originals = []  # A mapping may make its values on demand, and their ids would be used again.
+
+    def move(value: Any) -> Any:
+        if type(value) in _ATOMS:
+            return value
+        if id(value) not in done:
+            originals.append(value)
+            done[id(value)] = value
+            done[id(value)] = move_new(value)
+        return done[id(value)]
+
+    def move_new(value: Any) -> Any:
+        if is_a(value, torch.Tensor | torch.nn.utils.rnn.PackedSequence):
+            return value.to(device, non_blocking=non_blocking)
+        if is_a(value, MutableMapping):
+            moved = copy.copy(value)
+            for key, item in list(value.items()):
+                moved[key] = move(item)
+            return moved
+        if is_a(value, Mapping):
+            return {key: move(item) for key, item in list(value.items())}
+        if is_a(value, deque):
+            return deque(map(move, value), value.maxlen)
+        if is_a(value, list | tuple | set | frozenset):
+            items = [move(item) for item in value]
+            return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        if callable(to := optional_attribute(value, "to")) and not is_a(value, type):
+            options = {"non_blocking": True} if non_blocking and _takes_non_blocking(to) else {}
+            result = to(device, **options)
+            return value if result is None else result  # Some move themselves in place.
+        if not _holds_a_tensor(value):
+            return value
+        moved = done[id(value)] = copy.copy(value)
+        for name, part in data_parts(value, 0):
+            object.__setattr__(moved, name.removeprefix("."), move(part))
+        return moved
+
+    try:
+        return move(batch)
+    finally:
+        # The two functions refer to each other, and would keep the batch until a collection.
+        done.clear()
+        originals.clear()
+
+
+def _takes_non_blocking(to: Callable[..., Any]) -> bool:
+    try:
+        parameters = inspect.signature(to).parameters
+    except ValueError:  # It is not written in Python.
+        return False
+    return "non_blocking" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+def _holds_a_tensor(value: object) -> bool:
+    parts = walk(value, "", partial(data_parts, max_items=_MAX_WALKED), 16, _MAX_WALKED)
+    return any(is_a(part, torch.Tensor) for _, part in parts)

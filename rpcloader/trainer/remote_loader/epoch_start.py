@@ -6,10 +6,9 @@ from rpcloader.errors import warn_user
 from rpcloader.torch_compat import torch_internals
 from rpcloader.torch_compat.seeding import derive_seed
 from rpcloader.trainer.epochs import rng_states
-from rpcloader.trainer.epochs.iterable_epoch import StreamPlan, StreamProgress
 from rpcloader.trainer.epochs.map_epoch import MAX_LOOKAHEAD, MapPlan
 from rpcloader.trainer.epochs.sampling import EpochIndices, Samplers
-from rpcloader.trainer.epochs.stream_position import StreamPosition
+from rpcloader.trainer.epochs.stream_position import StreamPlan, StreamPosition, StreamProgress
 from rpcloader.trainer.remote_loader.checkpoint_format import Loader, State, rank_of
 
 _DEFAULT_STREAM_DEPTH = 4
@@ -39,7 +38,7 @@ def start_sampler(loader: Loader, indices: EpochIndices, seeds: EpochSeeds) -> N
 
 
 def map_plan(
-    loader: Loader, samplers: Samplers, seeds: EpochSeeds, lookahead: int | None
+    loader: Loader, samplers: Samplers, seeds: EpochSeeds, lookahead: int | None, skip_errors: int
 ) -> MapPlan:
     assert seeds.base_seed is not None
     return MapPlan(
@@ -51,6 +50,7 @@ def map_plan(
         prefetch_factor=loader.prefetch_factor,
         in_order=loader.in_order,
         timeout_s=loader.timeout,
+        skip_errors=skip_errors,
     )
 
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from rpcloader.errors import RpcLoaderError, warn_user
-from rpcloader.torch_compat import torch_internals
 from rpcloader.trainer.client.result_queue import unpack
 from rpcloader.trainer.remote_loader.device_transfer import DeviceTransfer, Staged
 from rpcloader.trainer.remote_loader.stats import Recorder
@@ -17,26 +16,13 @@ class Epoch(Protocol):
     """MapEpoch or IterableEpoch. A task stays the next one until it is committed."""
 
     def next_ready(self) -> Task | None: ...
-    def next_if_ready(self) -> Task | None: ...
+    def ready_after(self, task: Task) -> Task | None: ...
     def commit(self, task: Task) -> None: ...
+    def take_back(self, task: Task) -> None:
+        """Has the task's batch made again, whether `commit` has begun, finished or not."""
+
+    def explain(self, task: Task, error: Exception) -> None: ...
     def describe(self, task: Task) -> str: ...
-    def close(self) -> None: ...
-
-
-class EmptyEpoch:
-    """What is left of an epoch after its last step."""
-
-    def next_ready(self) -> Task | None:
-        return None
-
-    def next_if_ready(self) -> Task | None:
-        return None
-
-    def commit(self, task: Task) -> None: ...
-
-    def describe(self, task: Task) -> str:
-        return "no batch"
-
     def close(self) -> None: ...
 
 
@@ -51,30 +37,34 @@ class _Named:
 
 
 class LoaderIterator(Iterator[Any]):
-    """Unpickles each batch, moves it to the device, and only then counts it as delivered."""
+    """Unpickles each batch, moves it to the device, and only then counts it as delivered.
+
+    After a KeyboardInterrupt from inside `next()`, that batch is still the next to come.
+    """
 
     def __init__(
         self,
-        epoch: Epoch,
+        epoch: Epoch | None,
         transfer: DeviceTransfer,
-        pin: bool,
         recorder: Recorder,
         length: Callable[[], int],
         on_read: Callable[[bool], None],
         reported_length: int | None = None,
     ) -> None:
-        """`on_read` hears of the first read that gets through, and, with True, of the end.
+        """With no `epoch`, it is what is left of one after its last step.
 
+        `on_read` hears of the first read that gets through, and, with True, of the end.
         `reported_length` is the length that a stream has claimed, if it was asked.
         """
-        self._reported_length, self._yielded = reported_length, 0
-        self._on_read, self._unread = on_read, True
-        self._epoch, self._transfer, self._pin = epoch, transfer, pin
+        self._epoch, self._transfer = epoch, transfer
         self._recorder, self._length = recorder, length
+        self._on_read, self._unread = on_read, True
+        self._reported_length, self._yielded = reported_length, 0
+        # The batch after the last delivered one, if its copy to the device has begun.
         self._staged: tuple[Task, Staged | Exception] | None = None
         self._returned_at: float | None = None
         self._exhausted = False
-        self.close = weakref.finalize(self, epoch.close)
+        self.close = weakref.finalize(self, epoch.close if epoch else lambda: None)
 
     def __len__(self) -> int:
         return self._length()
@@ -85,35 +75,52 @@ class LoaderIterator(Iterator[Any]):
         if not self.close.alive:
             raise RpcLoaderError("this iterator's loader has been closed; start a new epoch")
         asked_at, epoch = time.perf_counter(), self._epoch
-        task = epoch.next_ready()
+        task = epoch.next_ready() if epoch else None
         if self._unread or task is None:
-            self._unread = False
             self._on_read(task is None)
-        if task is None:
+            self._unread = False
+        if task is None or epoch is None:
             self._exhausted = True
             self.close()
             raise StopIteration
-        outcome = task.outcome
-        staged = self._staged[1] if self._staged and self._staged[0] is task else self._stage(task)
-        self._staged = None
+        batch, error = self._prepare(epoch, task)
         # An error takes its batch's place, so iteration can go on. Ctrl-C takes nothing.
         try:
-            if isinstance(staged, Exception):
-                raise staged
-            batch = self._transfer.finish(staged)
-        except Exception as error:
+            if error is None and self._transfer.transform is not None:
+                batch, error = _transformed(batch, self._transfer.transform)
+            if error is None:
+                self._record(task.outcome, asked_at)
             epoch.commit(task)
+            if error is None:
+                return batch
+        except BaseException:
+            epoch.take_back(task)  # The transform may have changed its tensors in place.
+            raise
+        try:
             if isinstance(error, StopIteration):
                 raise RuntimeError("StopIteration was raised while preparing a batch") from error
-            raise
+            raise error
         finally:
-            del staged
+            del error  # Its traceback refers to this frame.
+
+    def _prepare(self, epoch: Epoch, task: Task) -> tuple[Any, Exception | None]:
+        """The batch on its device, or its error. It can be done again after an interrupt."""
+        staged = self._staged[1] if self._staged and self._staged[0] is task else None
+        staged = self._stage(epoch, task) if staged is None else staged
+        self._staged = None
+        if self._transfer.works_ahead and (following := epoch.ready_after(task)):
+            self._staged = following, self._stage(epoch, following)
+        if isinstance(staged, Exception):
+            epoch.explain(task, staged)
+            return None, staged
         self._check_length()
-        self._record(outcome, asked_at)
-        epoch.commit(task)
-        if self._transfer.works_ahead and (following := epoch.next_if_ready()):
-            self._staged = following, self._stage(following)
-        return batch
+        return self._transfer.hand_over(staged), None
+
+    def _stage(self, epoch: Epoch, task: Task) -> Staged | Exception:
+        try:
+            return self._transfer.stage(unpack(task.outcome, _Named(epoch, task)))
+        except Exception as error:
+            return error
 
     def _check_length(self) -> None:
         """torch's warning, which compares batches with samples as this does."""
@@ -126,13 +133,6 @@ class LoaderIterator(Iterator[Any]):
             )
         self._yielded += 1
 
-    def _stage(self, task: Task) -> Staged | Exception:
-        try:
-            batch = unpack(task.outcome, _Named(self._epoch, task))
-            return self._transfer.stage(torch_internals.pin(batch) if self._pin else batch)
-        except Exception as error:
-            return error
-
     def _record(self, received: ReceivedResult, asked_at: float) -> None:
         now = time.perf_counter()
         self._recorder.add(received, now - (self._returned_at or asked_at), now - asked_at)
@@ -140,3 +140,10 @@ class LoaderIterator(Iterator[Any]):
 
     def __reduce__(self) -> Any:
         raise TypeError("a loader's iterator can't be pickled; save loader.state_dict() instead")
+
+
+def _transformed(batch: Any, transform: Callable[[Any], Any]) -> tuple[Any, Exception | None]:
+    try:
+        return transform(batch), None
+    except Exception as error:
+        return None, error

@@ -11,15 +11,15 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 from rpcloader.errors import warn_user
 from rpcloader.net.addresses import parse_workers
 from rpcloader.payload import steps
-from rpcloader.payload.allocators import Allocator
 from rpcloader.plugins import hook_frameworks
 from rpcloader.stored_names import PICKLE_VERSION, check_pickle_version
 from rpcloader.torch_compat import torch_internals
 from rpcloader.trainer.client.pool import WorkerPool, Workers
-from rpcloader.trainer.remote_loader import device_transfer, training_loops
+from rpcloader.trainer.epochs.skipping import SkippedSample
+from rpcloader.trainer.remote_loader import training_loops
 from rpcloader.trainer.remote_loader.dataset_versions import DatasetVersions
 from rpcloader.trainer.remote_loader.device_transfer import DeviceTransfer
-from rpcloader.trainer.remote_loader.iterator import EmptyEpoch, LoaderIterator
+from rpcloader.trainer.remote_loader.iterator import LoaderIterator
 from rpcloader.trainer.remote_loader.progress import LoaderProgress
 from rpcloader.trainer.remote_loader.stats import LoaderStats, Recorder
 
@@ -35,7 +35,10 @@ class RemoteDataLoader(DataLoader[Sample]):
         device: Batches are yielded on it. For CUDA, they are copied one ahead on a side stream.
         device_transform: Applied to each batch once it is on the device.
         lookahead: The most batches that the sampler may be drawn ahead of the delivered ones.
+        skip_errors: How many samples an epoch may fail on every node, and be left out.
     """
+
+    skip_errors = 0  # For loaders that were pickled before it existed.
 
     # Frameworks rebuild a loader from its public attributes, and assign to them afterwards. So
     # every option is one, and is read when an epoch starts.
@@ -63,11 +66,16 @@ class RemoteDataLoader(DataLoader[Sample]):
         device: torch.device | str | int | None = None,
         device_transform: Callable[[Any], Any] | None = None,
         lookahead: int | None = None,
+        skip_errors: int = 0,
     ) -> None:
         if prefetch_factor is not None and prefetch_factor < 1:
             raise ValueError(f"prefetch_factor must be at least 1, or None; got {prefetch_factor}")
         if lookahead is not None and (not isinstance(lookahead, int) or lookahead < 0):
             raise ValueError(f"lookahead must be a number of batches, or None; got {lookahead!r}")
+        if type(skip_errors) is not int or skip_errors < 0:
+            raise ValueError(f"skip_errors must be a number of samples; got {skip_errors!r}")
+        if isinstance(dataset, IterableDataset):
+            _refuse_skipping_in_streams(skip_errors)
         if workers is not None and not isinstance(workers, WorkerPool):
             workers = workers if isinstance(workers, str | int) else list(workers)
             parse_workers(workers)
@@ -96,6 +104,7 @@ class RemoteDataLoader(DataLoader[Sample]):
         self.device = None if device is None else torch.device(device)
         self.device_transform = device_transform
         self.lookahead = lookahead
+        self.skip_errors = skip_errors
         self._progress = LoaderProgress()
         self._start_afresh()
 
@@ -110,23 +119,16 @@ class RemoteDataLoader(DataLoader[Sample]):
         return cast(LoaderIterator, training_loops.iterate(self, self._progress, self._iterate))
 
     def _iterate(self) -> LoaderIterator:
-        transfer = DeviceTransfer(
-            None if self.device is None else torch.device(self.device), self.device_transform
-        )
+        device = None if self.device is None else torch.device(self.device)
+        transfer = DeviceTransfer(device, self.device_transform, self.pin_memory)
         if self._progress.reopens_finished_epoch(self):
             on_read = self._progress.read_listener(self, empty=True)
-            return LoaderIterator(
-                EmptyEpoch(), transfer, False, self._recorder, self.__len__, on_read
-            )
-        allocator = None
-        if self.pin_memory or transfer.works_ahead:
-            allocator = device_transfer.pinned_allocator(self.pin_memory, transfer.cuda_index)
-        return self._start_epoch(transfer, allocator, pin=allocator is not None)
+            return LoaderIterator(None, transfer, self._recorder, self.__len__, on_read)
+        return self._start_epoch(transfer)
 
-    def _start_epoch(
-        self, transfer: DeviceTransfer, allocator: Allocator | None, pin: bool
-    ) -> LoaderIterator:
+    def _start_epoch(self, transfer: DeviceTransfer) -> LoaderIterator:
         if isinstance(self.dataset, IterableDataset):
+            _refuse_skipping_in_streams(self.skip_errors)
             self._recorder.streams = max(1, self.num_workers)
             if not self.num_workers and not self._warned_of_one_stream:
                 self._warned_of_one_stream = True
@@ -145,14 +147,19 @@ class RemoteDataLoader(DataLoader[Sample]):
         context = self.multiprocessing_context
         isolated = context is not None and context.get_start_method() != "fork"
         version = self._versions.current(serve, self.workers, self.num_workers, isolated)
-        epoch = self._progress.start_epoch(self, self.lookahead, version, allocator)
+        epoch = self._progress.start_epoch(
+            self, self.lookahead, self.skip_errors, version, transfer.allocator
+        )
         on_read = self._progress.read_listener(self)
         length = torch_internals.reported_stream_length(self)
-        iterator = LoaderIterator(
-            epoch, transfer, pin, self._recorder, self.__len__, on_read, length
-        )
+        iterator = LoaderIterator(epoch, transfer, self._recorder, self.__len__, on_read, length)
         self._iterators.add(iterator)
         return iterator
+
+    @property
+    def skipped(self) -> list[SkippedSample]:
+        """The samples that `skip_errors` has left out so far, oldest first."""
+        return self._progress.skipped()
 
     def state_dict(self) -> dict[str, Any]:
         """Where the run stands, counting delivered batches. It loads under `weights_only=True`."""
@@ -164,7 +171,7 @@ class RemoteDataLoader(DataLoader[Sample]):
 
     def stats(self, *, reset: bool = False) -> LoaderStats:
         """Figures since the first batch, or since the last call with `reset=True`."""
-        stats = LoaderStats(self._recorder)
+        stats = LoaderStats(self._recorder, self._versions.unwell_nodes())
         if reset:
             vars(self._recorder).update(vars(Recorder(streams=self._recorder.streams)))
         return stats
@@ -195,6 +202,14 @@ class RemoteDataLoader(DataLoader[Sample]):
 
     def check_worker_number_rationality(self) -> None:
         """torch compares num_workers with this machine's CPUs, which are not the ones in use."""
+
+
+def _refuse_skipping_in_streams(skip_errors: int) -> None:
+    if skip_errors:
+        raise ValueError(
+            "skip_errors needs a map-style dataset, since an iterator that has raised can't be "
+            "trusted to go on. Catch the error inside __iter__ instead."
+        )
 
 
 def share_workers(donor: RemoteDataLoader[Any], loader: RemoteDataLoader[Any]) -> None:

@@ -10,9 +10,11 @@ from torch.utils.data import IterableDataset
 from rpcloader.errors import warn_user
 from rpcloader.payload.allocators import Allocator
 from rpcloader.trainer.epochs import rng_states
-from rpcloader.trainer.epochs.iterable_epoch import IdleWorkers, IterableEpoch, StreamProgress
+from rpcloader.trainer.epochs.iterable_epoch import IdleWorkers, IterableEpoch
 from rpcloader.trainer.epochs.map_epoch import MapEpoch
-from rpcloader.trainer.epochs.sampling import EpochIndices, Samplers, plain_snapshot
+from rpcloader.trainer.epochs.sampling import EpochIndices, Samplers, from_plain, plain_snapshot
+from rpcloader.trainer.epochs.skipping import SkippedSample
+from rpcloader.trainer.epochs.stream_position import StreamProgress
 from rpcloader.trainer.remote_loader import checkpoint_format, epoch_start
 from rpcloader.trainer.remote_loader.checkpoint_format import Loader, State, samplers_of
 from rpcloader.trainer.remote_loader.dataset_versions import LazyDeployment
@@ -39,6 +41,7 @@ class LoaderProgress:
         self._epoch: weakref.ref[MapEpoch | IterableEpoch] | None = None
         # The state to report for an epoch that has started but not yet been read from.
         self._at_start: State | None = None
+        self._skipped_earlier: list[SkippedSample] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy goes on with the next epoch, or with a state that was loaded."""
@@ -56,6 +59,13 @@ class LoaderProgress:
         if state["_loaded"]:
             self.resume = PendingResume(state["_loaded"], state["_generators_run_on"])
 
+    def skipped(self) -> list[SkippedSample]:
+        epoch, entries = self._seeds.next_epoch - 1, self._indices.skipped if self._indices else []
+        return self._skipped_earlier + [
+            SkippedSample(epoch, each["position"], from_plain(each["index"]), each["cause"])
+            for each in entries
+        ]
+
     def reopens_finished_epoch(self, loader: Loader) -> bool:
         return bool(self.resume and self.resume.reopens_finished_epoch(loader, self._numbers))
 
@@ -63,11 +73,16 @@ class LoaderProgress:
         self,
         loader: Loader,
         lookahead: int | None,
+        skip_errors: int,
         version: LazyDeployment,
         allocator: Allocator | None,
     ) -> MapEpoch | IterableEpoch:
         samplers, loaded = samplers_of(loader), None
+        self._skipped_earlier = self.skipped()
         if self.resume:
+            # The resumed epoch lists its own again, and later ones are yet to come.
+            epoch_number = self.resume.state["epoch"]
+            self._skipped_earlier = [s for s in self._skipped_earlier if s.epoch < epoch_number]
             self._seeds = EpochSeeds(self.resume.state["epoch"], self.resume.state["base_seed"])
             self._indices = self._streams = None
             self.drop_idle_workers()
@@ -83,7 +98,7 @@ class LoaderProgress:
             self._indices = EpochIndices(samplers)
             if saved is None:
                 epoch_start.start_sampler(loader, self._indices, self._seeds)
-            plan = epoch_start.map_plan(loader, samplers, self._seeds, lookahead)
+            plan = epoch_start.map_plan(loader, samplers, self._seeds, lookahead, skip_errors)
             may_start_spent = bool(loaded and loaded["samplers"])
             epoch = MapEpoch(version.deploy, self._indices, plan, allocator, saved, may_start_spent)
         self._seeds.next_epoch += 1
@@ -133,9 +148,11 @@ class LoaderProgress:
         epoch, indices, streams = self._epoch and self._epoch(), self._indices, self._streams
         if isinstance(epoch, IterableEpoch):
             epoch.look_ahead()
-        if indices and not indices.drawn and not indices.exhausted and self._at_start:
+        is_untouched = indices and not (indices.drawn or indices.exhausted)
+        is_torn_at_start = indices and indices.is_torn and not (indices.delivered or indices.ahead)
+        if (is_untouched or is_torn_at_start) and self._at_start:
             return copy.deepcopy(self._at_start)
-        if before_last_batch:
+        if before_last_batch or (streams and streams.is_committing):
             indices, streams = indices and indices.before_last(), streams and streams.before_last()
         samplers = samplers_of(loader)
         saved, seeds = self._between_epochs(loader, samplers, streams), self._seeds

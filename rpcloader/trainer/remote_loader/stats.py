@@ -2,7 +2,9 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Literal, NamedTuple
 
 from rpcloader.trainer.scheduling.records import ReceivedResult
@@ -110,7 +112,10 @@ class Recorder:
 class LoaderStats(dict[str, float]):
     """A flat dict of numbers, ready for a logger. Printed, it is a table and a verdict."""
 
-    def __init__(self, totals: Recorder) -> None:
+    # The evidence against each node that is resting or left out. Empty in older pickles.
+    resting: Mapping[str, str] = MappingProxyType({})
+
+    def __init__(self, totals: Recorder, resting: Mapping[str, str] | None = None) -> None:
         elapsed_s = totals.elapsed_s or math.inf
         super().__init__(
             batches=totals.batches,
@@ -134,6 +139,9 @@ class LoaderStats(dict[str, float]):
                 "transfer_s": node.transfer_s,
             }
             self.update({f"node/{name}/{key}": value for key, value in figures.items()})
+        self.resting = dict(resting or {})
+        for name in sorted({*self.nodes, *self.resting}):
+            self[f"node/{name}/resting"] = int(name in self.resting)
         self.bottleneck, self.verdict = _judge(totals)
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -148,13 +156,15 @@ class LoaderStats(dict[str, float]):
         width = max(map(len, ["node", *self.nodes]))
         lines.append(f"{'node':<{width}}  workers  samples/s  busy  fetch s  collate s  transfer s")
         for name in self.nodes:
-            workers, rate, busy, fetch, collate, transfer = (
+            workers, rate, busy, fetch, collate, transfer, *_ = (
                 value for key, value in self.items() if key.startswith(f"node/{name}/")
             )
             lines.append(
                 f"{name:<{width}}  {workers:7}  {rate:9,.0f}  {busy:4.0%}  {fetch:7.1f}  "
                 f"{collate:9.1f}  {transfer:10.1f}"
             )
+        for name, reason in sorted(self.resting.items()):
+            lines.append(f"{name} is resting: {ascii(reason)[1:-1]}")
         return "\n".join([*lines, self.verdict])
 
 

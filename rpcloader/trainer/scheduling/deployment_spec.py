@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from rpcloader.net.messages import Description
 from rpcloader.payload.pickling import Payload
+from rpcloader.payload.stored_steps import Step
+from rpcloader.trainer.scheduling.health import NodeRecords
 from rpcloader.trainer.scheduling.records import ReplicaSet, next_number
 
 
@@ -17,32 +19,21 @@ class Problem(NamedTuple):
     make_error: Callable[[], BaseException]
 
 
-@dataclass
-class InitialNodes:
-    """The nodes that connected before a dataset's first use. The I/O thread owns it.
-
-    Trouble on one of them is an error, as the user is there to see it. A node that joins later is
-    only left out.
-    """
-
-    numbers: set[int] = field(default_factory=set)
-    complete: bool = False
-
-
 @dataclass(eq=False)
 class DatasetHistory:
     """What all deployments of one dataset have in common. The caller's thread owns it."""
 
     number: int = field(default_factory=next_number)
     started: bool = False
-    initial_nodes: InitialNodes = field(default_factory=InitialNodes)
+    # The I/O thread's. Other threads only pass it along.
+    nodes: NodeRecords = field(default_factory=NodeRecords)
 
 
 @dataclass(frozen=True, eq=False)
 class DeploymentSpec:
     """One version of a dataset, to be built on every node."""
 
-    steps: tuple[Payload, ...]
+    steps: tuple[Step, ...]
     # What a node is doing while it applies the steps, for messages: "while building the dataset".
     activity: str
     history: DatasetHistory = field(default_factory=DatasetHistory)
@@ -57,6 +48,9 @@ class DeploymentSpec:
     verify: bool = True
     # Workers' seeds follow from it. None: they are random.
     seed: int | None = None
+    # The number of a deployment that can be forked for this one, and the steps to apply then. It is
+    # needed only if that one's steps are not simply the first of these.
+    shortcut: tuple[int, tuple[Step, ...]] | None = None
     # The scheduler's record of this deployment. Other threads only pass it along.
     replica_set: ReplicaSet = field(default_factory=ReplicaSet)
 
@@ -69,7 +63,11 @@ class DeploymentSpec:
 class DeploymentStatus:
     """Where a deployment stood when the I/O thread last published it."""
 
+    # The replicas differ, which no waiting will mend.
     problem: Problem | None = None
+    # Why some node could not build it. That matters only if too few others can.
+    failure: Problem | None = None
+    has_served: bool = False
     # Why its replicas may differ, for a user of it that has no probes to tell.
     order_warning: str = ""
     description: Description | None = None
@@ -80,3 +78,5 @@ class DeploymentStatus:
     probing: int = 0
     # Each node's phase, in words, by the node's name.
     states: Mapping[str, str] = field(default_factory=dict)
+    # Why each node that is resting or left out is so.
+    unwell: Mapping[str, str] = field(default_factory=dict)

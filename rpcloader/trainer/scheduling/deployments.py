@@ -2,6 +2,7 @@
 
 from collections import deque
 
+from rpcloader.payload.stored_steps import Step
 from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec
 from rpcloader.trainer.scheduling.rollout import (
     Command,
@@ -60,6 +61,7 @@ class Deployments:
             if replica.phase is Phase.WAITING and not rollout.closing:
                 parent = _nearest_ancestor(rollout.spec, here[:index])
                 replica.parent = parent.spec if parent else None
+                replica.unsent_steps = _steps_after(rollout.spec, replica.parent)
                 if parent is None or parent.phase not in _NOT_YET_BUILT:
                     rollout.open(replica)
         needed = {
@@ -94,6 +96,17 @@ def _nearest_ancestor(
         if replica.phase is not Phase.LEFT_OUT
         and not (rollout.closing and replica.phase is Phase.WAITING)
         and not (spec.isolated or replica.spec.isolated)
-        and spec.steps[: len(replica.spec.steps)] == replica.spec.steps
+        and _descends_from(spec, replica.spec)
     ]
-    return max(ancestors, key=lambda replica: len(replica.spec.steps), default=None)
+    return min(ancestors, key=lambda replica: len(_steps_after(spec, replica.spec)), default=None)
+
+
+def _descends_from(spec: DeploymentSpec, other: DeploymentSpec) -> bool:
+    is_shortcut = spec.shortcut is not None and spec.shortcut[0] == other.number
+    return is_shortcut or spec.steps[: len(other.steps)] == other.steps
+
+
+def _steps_after(spec: DeploymentSpec, parent: DeploymentSpec | None) -> tuple[Step, ...]:
+    if parent and spec.shortcut and spec.shortcut[0] == parent.number:
+        return spec.shortcut[1]
+    return spec.steps[len(parent.steps) :] if parent else spec.steps

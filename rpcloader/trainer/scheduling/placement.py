@@ -1,6 +1,16 @@
 """How much work each replica may have, and which of them has capacity for more."""
 
-from rpcloader.trainer.scheduling.records import DedicatedWorker, Loss, ReplicaLoad, ReplicaSet
+import math
+from collections.abc import Container
+
+from rpcloader.trainer.scheduling.health import Condition
+from rpcloader.trainer.scheduling.records import (
+    DedicatedWorker,
+    Loss,
+    ReplicaLoad,
+    ReplicaSet,
+    Turnaround,
+)
 
 _BASE_DEPTH = 2
 # Tasks shorter than this are sent in greater numbers, to cover the round trip for the next ones.
@@ -10,7 +20,7 @@ _MAX_DEPTH = 64
 _MAX_TRANSFERS = 4
 _SMOOTHING = 0.1
 _LATE_WITHOUT_HISTORY_S = 5.0
-_MIN_LATE_S = 0.4
+MIN_LATE_S = 0.4
 
 
 def admit(replica: ReplicaLoad) -> None:
@@ -20,11 +30,12 @@ def admit(replica: ReplicaLoad) -> None:
 
 
 def dismiss(replica: ReplicaLoad, loss: Loss) -> None:
-    replica.lost = replica.lost or loss
-    if replica in replica.replica_set.serving:
-        del replica.replica_set.serving[replica]
-        replica.replica_set.workers -= replica.workers
-        replica.replica_set.depth -= replica.depth
+    replica_set, replica.lost = replica.replica_set, replica.lost or loss
+    if replica in replica_set.serving:
+        del replica_set.serving[replica]
+        replica_set.resting.pop(replica, None)
+        replica_set.workers -= replica.workers
+        replica_set.depth -= replica.depth
         update_room(replica)
 
 
@@ -35,31 +46,54 @@ def set_prefetch_factor(replica_set: ReplicaSet, prefetch_factor: int | None) ->
 
 
 def set_depth(replica: ReplicaLoad) -> None:
-    if replica not in replica.replica_set.serving:
+    replica_set = replica.replica_set
+    if replica not in replica_set.serving:
         return
-    per_worker = replica.replica_set.prefetch_factor
+    per_worker = replica_set.prefetch_factor
     if per_worker is None:
-        cover = int(_COVERED_S / max(replica.task_s, 1e-6)) if replica.task_s is not None else 0
+        cover = 0 if replica.task_s is None else int(_COVERED_S / max(replica.task_s, 1e-6))
         per_worker = min(_MAX_DEPTH, _BASE_DEPTH + cover)
     depth = replica.workers * per_worker
-    replica.replica_set.depth += depth - replica.depth
+    replica_set.depth += depth - replica.depth
     replica.depth = depth
     update_room(replica)
 
 
 def update_room(replica: ReplicaLoad) -> None:
-    replica_set = replica.replica_set
-    usable = replica in replica_set.serving and replica.transferring < max(
-        _MAX_TRANSFERS, replica.workers
+    """Call it after any change to the replica's work or health."""
+    replica_set, health = replica.replica_set, replica.health
+    in_hand = replica.computing + replica.transferring
+    usable = (
+        replica in replica_set.serving
+        and replica.transferring < max(_MAX_TRANSFERS, replica.workers)
+        and in_hand < replica.link_depth
+        and not replica.overtaken_transfers
     )
-    for group, limit in (
-        (replica_set.idle, replica.workers),
-        (replica_set.with_capacity, replica.depth),
-    ):
+    if health.condition is not Condition.HEALTHY and replica in replica_set.serving:
+        if health.condition is Condition.RESTING:
+            replica_set.resting[replica] = None
+            replica_set.next_trial_at = min(replica_set.next_trial_at, health.rests_until)
+        usable = usable and health.condition is Condition.ON_TRIAL and not in_hand
+    limits = (replica_set.idle, replica.workers), (replica_set.with_capacity, replica.depth)
+    for group, limit in limits:
         if usable and replica.computing < limit:
             group[replica] = None
         else:
             group.pop(replica, None)
+
+
+def start_trials(replica_set: ReplicaSet, now: float) -> None:
+    """Of the replicas whose rest is over, or of all if no other is left."""
+    has_no_other = len(replica_set.resting) == len(replica_set.serving)
+    if has_no_other or now >= replica_set.next_trial_at:
+        resting, replica_set.resting, replica_set.next_trial_at = replica_set.resting, {}, math.inf
+        for replica in resting:
+            health = replica.health
+            if health.condition is Condition.RESTING and (
+                has_no_other or now >= health.rests_until
+            ):
+                health.condition = Condition.ON_TRIAL
+            update_room(replica)
 
 
 def pick(replica_set: ReplicaSet) -> ReplicaLoad | None:
@@ -72,36 +106,55 @@ def pick(replica_set: ReplicaSet) -> ReplicaLoad | None:
     return replica
 
 
-def least_loaded(replica_set: ReplicaSet) -> ReplicaLoad | None:
-    return min(
-        replica_set.serving, key=lambda replica: replica.computing / replica.workers, default=None
-    )
+def best(replica_set: ReplicaSet, but: Container[str] = ()) -> ReplicaLoad | None:
+    """The healthiest and then least loaded, whether it has capacity or not."""
+    eligible = (replica for replica in replica_set.serving if str(replica.node) not in but)
+    return min(eligible, key=lambda r: (_unwellness(r), r.computing / r.workers), default=None)
+
+
+def _unwellness(replica: ReplicaLoad) -> tuple[bool, int, float]:
+    health = replica.health
+    return replica.overtaken_transfers > 0, health.condition.value, round(health.evidence, 1)
 
 
 def place(worker: DedicatedWorker, replica_set: ReplicaSet) -> None:
     """Leaves it unplaced while no replica serves, and lost if the node that it names doesn't."""
+
+    def rank(replica: ReplicaLoad) -> tuple[bool, bool, float]:
+        is_resting = replica.health.condition is Condition.RESTING
+        load = (replica.dedicated_workers + 1) / replica.workers
+        return str(replica.node) in worker.avoid, is_resting, load
+
     eligible = [r for r in replica_set.serving if worker.node in (None, str(r.node))]
     if eligible:
-        worker.replica = min(eligible, key=lambda r: (r.dedicated_workers + 1) / r.workers)
+        worker.replica = min(eligible, key=rank)
         worker.replica.dedicated_workers += 1
     elif worker.node:
         worker.lost = Loss(worker.node, "it is not serving")
 
 
-def record(replica: ReplicaLoad, task_s: float, turnaround_s: float) -> None:
-    replica_set = replica.replica_set
-    replica.task_s = (
-        task_s if replica.task_s is None else replica.task_s + (task_s - replica.task_s) * 0.25
-    )
-    if replica_set.turnaround_s is None:
-        replica_set.turnaround_s = turnaround_s
-    error_s = turnaround_s - replica_set.turnaround_s
-    replica_set.turnaround_s += error_s * _SMOOTHING
-    replica_set.turnaround_spread_s += (abs(error_s) - replica_set.turnaround_spread_s) * _SMOOTHING
+def record_work(replica: ReplicaLoad, task_s: float) -> None:
+    usual_s = task_s if replica.task_s is None else replica.task_s
+    replica.task_s = usual_s + (task_s - usual_s) * 0.25
     set_depth(replica)
 
 
-def late_after_s(replica_set: ReplicaSet) -> float:
-    if replica_set.turnaround_s is None:
-        return _LATE_WITHOUT_HISTORY_S
-    return max(_MIN_LATE_S, 2.5 * replica_set.turnaround_s + 4 * replica_set.turnaround_spread_s)
+def record_delivery(replica: ReplicaLoad, turnaround_s: float, transfer_s: float) -> None:
+    """Limits its work to what its link delivers in about the time that the other nodes take."""
+    usual = replica.replica_set.turnaround
+    for turnaround in (replica.turnaround, usual):
+        mean_s = turnaround_s if turnaround.mean_s is None else turnaround.mean_s
+        turnaround.mean_s = mean_s + (turnaround_s - mean_s) * _SMOOTHING
+        turnaround.spread_s += (abs(turnaround_s - mean_s) - turnaround.spread_s) * _SMOOTHING
+    replica.transfer_s += (transfer_s - replica.transfer_s) * (0.25 if replica.transfer_s else 1)
+    replica.link_depth = math.inf
+    if replica.transfer_s and usual.mean_s and len(replica.replica_set.serving) > 1:
+        replica.link_depth = max(1, int(2 * usual.mean_s / replica.transfer_s))
+
+
+def late_after_s(*measures: Turnaround) -> float:
+    """By the first of them that has a history."""
+    for turnaround in measures:
+        if turnaround.mean_s is not None:
+            return max(MIN_LATE_S, 2.5 * turnaround.mean_s + 4 * turnaround.spread_s)
+    return _LATE_WITHOUT_HISTORY_S

@@ -6,6 +6,7 @@ which owns them from then on. The caller reads only what it gave them, and `Task
 
 import enum
 import itertools
+import math
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 
 from rpcloader.net.messages import Failure, StreamReport, Timing
 from rpcloader.payload.tensors import Storage
+from rpcloader.trainer.scheduling.health import Health
 
 _numbers = itertools.count(1)
 
@@ -50,6 +52,15 @@ class ReceivedResult:
     duplicates: int = 0
 
 
+@dataclass
+class Turnaround:
+    """From sending an attempt to having its result, apart from waits for our own budget."""
+
+    # A running mean, and its deviation.
+    mean_s: float | None = None
+    spread_s: float = 0.0
+
+
 @dataclass(eq=False)
 class ReplicaSet:
     """The replicas that serve one deployment, and how quick they have been."""
@@ -66,9 +77,14 @@ class ReplicaSet:
     depth: int = 0
     # How far a queue's window has grown, to keep fast nodes busy behind a slow one.
     extra_window: int = 0
-    # From sending an attempt to hearing that it is ready: a running mean, and its deviation.
-    turnaround_s: float | None = None
-    turnaround_spread_s: float = 0.0
+    turnaround: Turnaround = field(default_factory=Turnaround)
+    # Those in `serving` that are resting, and when the first of them may be tried again.
+    resting: dict["ReplicaLoad", None] = field(default_factory=dict)
+    next_trial_at: float = math.inf
+    # How many more replicas are being built or probed.
+    arriving: int = 0
+    # The topic under which the user is warned, once, of nodes that are rested.
+    topic: str = ""
 
 
 @dataclass(eq=False)
@@ -78,11 +94,18 @@ class ReplicaLoad:
     replica_set: ReplicaSet
     node: Hashable
     workers: int
+    health: Health = field(default_factory=Health)
     lost: Loss | None = None
     # The most attempts that it may be computing, those in the node's queue included.
     depth: int = 0
     # A running mean of a worker's time for one attempt.
     task_s: float | None = None
+    # The same of the link's time for one result, and how many attempts that link can keep up with.
+    transfer_s: float = 0.0
+    link_depth: float = math.inf
+    turnaround: Turnaround = field(default_factory=Turnaround)
+    # Transfers that were made again elsewhere, and still block this one's link.
+    overtaken_transfers: int = 0
     computing: int = 0
     transferring: int = 0
     dedicated_workers: int = 0
@@ -95,9 +118,12 @@ class DedicatedWorker:
 
     # The name of the node that it must run on. None: the least loaded.
     node: str | None = None
+    # The names of nodes to use only if there is no other.
+    avoid: frozenset[str] = frozenset()
     number: int = field(default_factory=next_number)
     replica: ReplicaLoad | None = None
     lost: Loss | None = None
+    is_closed: bool = False
 
 
 @dataclass(eq=False)
@@ -110,15 +136,33 @@ class TaskQueue:
     # Whether a task may run again: after a fault, and beside an attempt that is late.
     retry: bool = True
     hedge: bool = False
-    # Where its tensors land. The scheduler doesn't look at it.
+    # Whether an exception from the user's code may be the node's fault, and is tried elsewhere.
+    retry_errors: bool = False
+    # Where its tensors land, if in pinned memory. The scheduler doesn't call it.
     allocator: Any = None
+    # With an allocator: how many results may be here or on their way, and how many are.
+    pull_ahead: int = 3
+    pulled: int = 0
+    widened_for: int = -1
     # Heaps of (position, number, item). Entries that no longer apply are skipped, not removed.
     untaken: list[tuple[int, int, "Task"]] = field(default_factory=list)
     unsent: list[tuple[int, int, "Task"]] = field(default_factory=list)
     unpulled: list[tuple[int, int, "Attempt"]] = field(default_factory=list)
     unsent_dedicated: deque["Task"] = field(default_factory=deque)
+    # Tasks that have failed on every replica so far, and wait for one that is arriving.
+    parked: list["Task"] = field(default_factory=list)
+    parked_among: tuple[int, int] = (0, 0)
     # Tasks sent at least once and not yet taken.
     active: int = 0
+
+
+class FailedAttempt(NamedTuple):
+    """One that raised or crashed, which may be the fault of its task or of its node."""
+
+    replica: ReplicaLoad
+    outcome: ReceivedResult | Loss
+    sent_at: float
+    ended_at: float
 
 
 @dataclass(eq=False, slots=True)
@@ -139,10 +183,11 @@ class Task:
     started: bool = False
     done: bool = False
     taken: bool = False
-    crashes: int = 0
+    failures: tuple[FailedAttempt, ...] = ()
     retries: int = 0
     duplicates: int = 0
     held_bytes: int = 0
+    was_pulled: bool = False
     # Set once by the I/O thread, for the consumer: a ReceivedResult, a Loss or an exception.
     outcome: Any = None
 
@@ -167,6 +212,10 @@ class Attempt:
     may_inline: bool = False
     # Its result is no longer wanted, but its node has yet to answer.
     dropped: bool = False
+    # Another attempt was started because this one was late.
+    is_late: bool = False
+    # When it last changed its stage.
+    moved_at: float = 0.0
     size: int = 0
     held_bytes: int = 0
     # The node's report, kept for the I/O thread until the result is pulled.
@@ -191,7 +240,14 @@ class GiveUp(NamedTuple):
     """Something to tell a task's consumer."""
 
     task: Task
-    loss: Loss
+    outcome: ReceivedResult | Loss
 
 
-Action = Order | GiveUp
+class Rested(NamedTuple):
+    """Something to tell the user."""
+
+    replica: ReplicaLoad
+    reason: str
+
+
+Action = Order | GiveUp | Rested

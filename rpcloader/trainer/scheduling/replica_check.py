@@ -40,6 +40,10 @@ class Sampled(NamedTuple):
     second: Fingerprint
 
     @property
+    def has_loaded_any(self) -> bool:
+        return any(isinstance(fields, list) for fields in self.first.samples.values())
+
+    @property
     def unrepeatable(self) -> Difference | None:
         return _worst(list(_differences(self.first, self.second)))
 
@@ -48,6 +52,17 @@ class Disagreement(NamedTuple):
     # False if rounding or chance may be the cause.
     is_certain: bool
     text: str
+
+
+def unloadable(reference: Sampled, other: Sampled) -> str | None:
+    """The error of `other`, if it has failed on all of the samples that could be compared."""
+    samples = other.first.samples
+    loaded = [key for key, fields in reference.first.samples.items() if isinstance(fields, list)]
+    answers = [samples[key] for key in loaded if key in samples]
+    if not other.has_loaded_any:
+        answers += samples.values()
+    errors = [answer for answer in answers if isinstance(answer, str)]
+    return errors[0] if errors and len(errors) == len(answers) else None
 
 
 def compare(ours: Sampled, theirs: Sampled) -> Disagreement | None:

@@ -2,8 +2,9 @@
 
     WAITING -> OPENING -> BUILT -> PROBING -> SERVING
 
-A replica whose template dies goes back to WAITING. From any phase it may be LEFT_OUT. The first
-two steps depend on other deployments too, so deployments.py decides when to take them.
+A replica whose template dies goes back to WAITING. From any phase it may be LEFT_OUT, and goes back
+to WAITING after a pause that doubles each time. The first two steps depend on other deployments
+too, so deployments.py decides when to take them.
 """
 
 import enum
@@ -13,13 +14,21 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, Protocol
 
-from rpcloader.errors import DatasetMismatchError, WorkerCrashError
+from rpcloader.errors import DatasetMismatchError, RpcLoaderError, WorkerCrashError
 from rpcloader.net.messages import Description
+from rpcloader.payload.stored_steps import Step
 from rpcloader.trainer.scheduling import placement
+from rpcloader.trainer.scheduling.blame import MAX_CRASHES
 from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec, DeploymentStatus, Problem
+from rpcloader.trainer.scheduling.health import FIRST_PAUSE_S, MAX_PAUSE_S
 from rpcloader.trainer.scheduling.records import Loss, ReplicaLoad
-from rpcloader.trainer.scheduling.replica_check import Difference, Sampled, compare, reordered_list
-from rpcloader.trainer.scheduling.scheduler import MAX_CRASHES
+from rpcloader.trainer.scheduling.replica_check import (
+    Difference,
+    Sampled,
+    compare,
+    reordered_list,
+    unloadable,
+)
 
 _SAME_DATA = (
     "Give every node the same files, and build lists in a fixed order: sort what glob, listdir "
@@ -57,6 +66,8 @@ class Replica:
     phase: Phase = Phase.WAITING
     # The deployment whose template this one's is forked from.
     parent: DeploymentSpec | None = None
+    # While it is opening: the steps that its node has yet to be sent.
+    unsent_steps: tuple[Step, ...] = ()
     # Deaths of its template with no result in between.
     crashes: int = 0
     # The rest is known once it is built, and is dropped if its template dies.
@@ -64,7 +75,9 @@ class Replica:
     description: Description | None = None
     is_probing: bool = False
     sampled: Sampled | None = None
+    # Why it was left out. That stays while it is tried again, until it serves.
     problem: Problem | None = None
+    pause_s: float = 0.0
 
 
 class Command(enum.Enum):
@@ -72,6 +85,9 @@ class Command(enum.Enum):
     CLOSE = enum.auto()
     START_PROBES = enum.auto()
     STOP_PROBES = enum.auto()
+    # Call `retry` after the replica's pause, and `stop_waiting_for_first` after a short while.
+    RETRY_LATER = enum.auto()
+    WAIT_FOR_FIRST = enum.auto()
 
 
 class ReplicaOrder(NamedTuple):
@@ -86,6 +102,8 @@ class Warn(NamedTuple):
 
     text: str
     topic: str | None = None
+    # After the first, nodes that have the same trouble are only logged.
+    node: str | None = None
 
 
 ReplicaAction = ReplicaOrder | Warn
@@ -107,7 +125,15 @@ class Rollout:
         self.builds: Counter[str] = Counter()
         self._act = act
         self._problem: Problem | None = None
+        self._failure: Problem | None = None
+        # Those left out before any other served. If none ever does, the user gets an error instead.
+        self._unreported: list[Warn] = []
+        self._left_out: dict[str, str] = {}
+        self._unwell_seen = spec.history.nodes.unwell
+        # Those admitted although none of their probed samples could be loaded.
+        self._unverified: dict[Replica, None] = {}
         self._order_warning = ""
+        spec.replica_set.topic = f"rested {spec.history.number}"
         self._description: Description | None = None
         # What later replicas are compared with, each with the name of its source.
         self._length: tuple[str, int | None] | None = None
@@ -115,7 +141,7 @@ class Rollout:
             self._length = ("the trainer", spec.expected_length)
         self._first_built: tuple[str, Description] | None = None
         self._reference: Sampled | None = None
-        self._ever_served = False
+        self._ever_served = self._has_results = False
         # Replicas that wait for another one, and the answers of `_gates` when they last looked.
         self._held: dict[Replica, None] = {}
         self._gates_seen = (False, False)
@@ -125,10 +151,13 @@ class Rollout:
 
     def status(self) -> DeploymentStatus:
         """The same object until something changes."""
-        if self._status is None:
-            counts = self._counts
+        unwell, counts = self.spec.history.nodes.unwell, self._counts
+        if self._status is None or unwell is not self._unwell_seen:
+            self._unwell_seen = unwell
             self._status = DeploymentStatus(
                 self._problem,
+                self._failure,
+                self._ever_served,
                 self._order_warning,
                 self._description,
                 counts["serving"],
@@ -136,16 +165,17 @@ class Rollout:
                 counts["arriving_initial"],
                 counts["probing"],
                 self._states.copy(),
+                {**unwell, **self._left_out},
             )
         return self._status
 
     # Events
 
     def add(self, node: ConnectedNode) -> None:
-        initial = self.spec.history.initial_nodes
-        if not initial.complete:
-            initial.numbers.add(node.number)
-        replica = self.replicas[node] = Replica(self.spec, node, node.number in initial.numbers)
+        records = self.spec.history.nodes
+        if not records.initial_is_complete:
+            records.initial.add(node.number)
+        replica = self.replicas[node] = Replica(self.spec, node, node.number in records.initial)
         self._count(replica, 1)
 
     def remove(self, node: ConnectedNode, reason: str) -> None:
@@ -153,6 +183,7 @@ class Rollout:
             self._stop_serving(replica, reason)
             self._count(replica, -1)
             del self._states[node.name]
+            self._left_out.pop(node.name, None)
             self._release_held()
 
     def open(self, replica: Replica) -> None:
@@ -161,13 +192,31 @@ class Rollout:
         self._act(ReplicaOrder(Command.OPEN, replica))
 
     def opened(self, replica: Replica, workers: int, description: Description | None) -> None:
-        replica.load = ReplicaLoad(self.spec.replica_set, replica.node, workers)
+        replica.load = self._new_load(replica, workers)
         self._update(replica, phase=Phase.BUILT, description=description)
         self._advance(replica)
         self._release_held()
 
     def failed(self, replica: Replica, problem: Problem) -> None:
         self._leave_out(replica, problem)
+        self._release_held()
+
+    def retry(self, replica: Replica) -> None:
+        """Its pause is over. With no other replica to serve, the user has had its error instead."""
+        if self._ever_served:
+            self._update(replica, phase=Phase.WAITING, crashes=0)
+        else:
+            self._act(ReplicaOrder(Command.RETRY_LATER, replica))
+
+    def stop_waiting_for_first(self) -> None:
+        """The first replica may be stuck in its probes. It is now held to another's samples."""
+        if self._gates()[1] or not any(replica.sampled for replica in self._held):
+            return
+        for replica in self.replicas.values():
+            if replica.phase is Phase.SERVING and replica.is_probing and replica.load:
+                placement.dismiss(replica.load, Loss(replica.node.name, "its probes are slow"))
+                replica.load = self._new_load(replica, replica.load.workers)
+                self._update(replica, phase=Phase.PROBING)
         self._release_held()
 
     def lost(self, replica: Replica, reason: str, while_building: bool) -> None:
@@ -186,22 +235,29 @@ class Rollout:
                 f"{replica.node.name} crashed {replica.crashes} times {self.spec.activity}, last "
                 f"with {reason}. See the launcher's log, and try the dataset on that machine."
             )
-            self._leave_out(replica, Problem(text, partial(WorkerCrashError, text)))
+            problem = Problem(text, partial(WorkerCrashError, text))
+            remaining = [r for r in self.replicas.values() if r.phase is not Phase.LEFT_OUT]
+            if not self._has_results and remaining == [replica]:
+                self._problem = self._problem or problem  # It was the last, and none has worked.
+            self._leave_out(replica, problem)
         elif replica.phase is not Phase.LEFT_OUT:
             self._update(replica, phase=Phase.WAITING)
         self._release_held()
 
     def probed(self, replica: Replica, sampled: Sampled | None) -> None:
-        """Its probes have ended. `sampled` is None if they gave no answer."""
+        """Its probes have ended. `sampled` is None if they took too long to be compared."""
         self._stop_probes(replica)
         replica.sampled = sampled
         if sampled:
             if difference := sampled.unrepeatable:
                 self._warn_once("not repeatable", _not_repeatable(sampled, difference))
-            matches = self._length_matches(replica, sampled.first.length)
+            length = sampled.first.length
+            matches = length is None or self._length_matches(replica, length)
             if matches and replica.phase is Phase.SERVING:
-                self._reference = self._reference or sampled
+                self._note_samples(replica)
         self._advance(replica)
+        if replica in self._held:
+            self._act(ReplicaOrder(Command.WAIT_FOR_FIRST, replica))
         self._release_held()
 
     # Checks
@@ -236,8 +292,6 @@ class Rollout:
             self._gates_seen = self._gates()
             for replica in sorted(self._held, key=lambda replica: not replica.is_initial):
                 self._advance(replica)
-        if self.replicas and not self._counts["arriving"] and not self._ever_served:
-            self._problem = self._problem or next(iter(self.replicas.values())).problem
 
     def _check_built(self, replica: Replica) -> None:
         description = replica.description
@@ -279,6 +333,9 @@ class Rollout:
 
     def _check_probed(self, replica: Replica) -> None:
         reference, sampled = self._reference, replica.sampled
+        if reference and sampled and (error := unloadable(reference, sampled)):
+            self._leave_out_unverified(replica, error, reference)
+            return
         if reference and sampled and (found := compare(reference, sampled)):
             if found.is_certain:
                 finding = f"the same indices give other labels, strings or shapes: {found.text}."
@@ -290,8 +347,27 @@ class Rollout:
                 f"CPUs can round differently; another order would repeat and skip samples. "
                 f"{_SAME_DATA}",
             )
-        self._reference = reference or sampled
         self._admit(replica)
+        self._note_samples(replica)
+
+    def _note_samples(self, replica: Replica) -> None:
+        """Of one that serves. The first that has loaded any sets the standard."""
+        sampled = replica.sampled
+        if sampled is None or self._reference:
+            return
+        if not sampled.has_loaded_any:
+            self._unverified[replica] = None  # If it is the dataset's fault, a batch will say why.
+            return
+        self._reference = sampled
+        for other in list(self._unverified):
+            assert other.sampled
+            self._leave_out_unverified(other, unloadable(sampled, other.sampled) or "", sampled)
+
+    def _leave_out_unverified(self, replica: Replica, error: str, reference: Sampled) -> None:
+        text = f"it can't load samples that {reference.node} can, and failed with {error}"
+        self._act(ReplicaOrder(Command.CLOSE, replica))
+        whole = f"{replica.node.name} is left out, and too few nodes remain: {text}"
+        self._leave_out(replica, Problem(text, partial(RpcLoaderError, whole)))
 
     # Outcomes
 
@@ -299,27 +375,44 @@ class Rollout:
         assert replica.load
         self._ever_served = True
         self._description = self._description or replica.description
-        self._update(replica, phase=Phase.SERVING)
+        self._update(replica, phase=Phase.SERVING, problem=None)
         placement.admit(replica.load)
+        while self._unreported:
+            self._act(self._unreported.pop(0))
+
+    def _new_load(self, replica: Replica, workers: int) -> ReplicaLoad:
+        health = self.spec.history.nodes.health_of(replica.node.name)
+        return ReplicaLoad(self.spec.replica_set, replica.node, workers, health)
 
     def _mismatch(self, replica: Replica, finding: str) -> None:
         text = f"{finding} {_SAME_DATA}"
+        problem = Problem(text, partial(DatasetMismatchError, text))
         self._act(ReplicaOrder(Command.CLOSE, replica))
-        self._leave_out(replica, Problem(text, partial(DatasetMismatchError, text)))
+        if replica.is_initial:  # Nothing tells which of the two is right, so the user must.
+            self._problem = self._problem or problem
+        self._leave_out(replica, problem)
 
     def _leave_out(self, replica: Replica, problem: Problem) -> None:
         self._stop_serving(replica, "it was left out")
-        self._update(replica, phase=Phase.LEFT_OUT, problem=problem)
-        node = replica.node
-        if replica.is_initial:
-            self._problem = self._problem or problem
-        elif self._ever_served or len(self.replicas) > 1:
-            self._act(Warn(f"{node.name} is left out: {problem.summary}", f"out {node.number}"))
+        pause_s = min(MAX_PAUSE_S, max(FIRST_PAUSE_S, 2 * replica.pause_s))
+        self._update(
+            replica, phase=Phase.LEFT_OUT, problem=problem, pause_s=pause_s, is_initial=False
+        )
+        self._failure = problem if self._ever_served else self._failure or problem
+        if self._problem:
+            return
+        self._act(ReplicaOrder(Command.RETRY_LATER, replica))
+        name = replica.node.name
+        text = f"{name} is left out, and will be tried again: {problem.summary}"
+        report = self._act if self._ever_served else self._unreported.append
+        report(Warn(text, f"left out {self.spec.history.number}", name))
 
     def _stop_serving(self, replica: Replica, reason: str) -> None:
         self._stop_probes(replica)
         self._held.pop(replica, None)
+        self._unverified.pop(replica, None)
         if replica.load:
+            self._has_results |= replica.load.has_served
             placement.dismiss(replica.load, Loss(replica.node.name, reason))
         replica.load = replica.sampled = None
 
@@ -341,14 +434,21 @@ class Rollout:
         self._count(replica, 1)
 
     def _count(self, replica: Replica, change: int) -> None:
-        counts, phase, problem = self._counts, replica.phase, replica.problem
+        counts, phase, name = self._counts, replica.phase, replica.node.name
+        # Nobody waits for one that has failed before.
+        is_arriving = phase in _ARRIVING and replica.problem is None
         counts["serving"] += change * (phase is Phase.SERVING)
-        counts["arriving"] += change * (phase in _ARRIVING)
-        counts["arriving_initial"] += change * (phase in _ARRIVING and replica.is_initial)
+        counts["arriving"] += change * is_arriving
+        counts["arriving_initial"] += change * (is_arriving and replica.is_initial)
         counts["probing"] += change * replica.is_probing
         counts["serving_unprobed"] += change * (phase is Phase.SERVING and replica.is_probing)
-        self._states[replica.node.name] = f"left out: {problem.summary}" if problem else phase.value
-        self._status = None
+        self.spec.replica_set.arriving, self._status = counts["arriving"], None
+        if replica.problem:
+            self._left_out[name] = replica.problem.summary
+            self._states[name] = f"left out: {replica.problem.summary}"
+        else:
+            self._left_out.pop(name, None)
+            self._states[name] = phase.value
 
 
 def _not_repeatable(sampled: Sampled, difference: Difference) -> str:

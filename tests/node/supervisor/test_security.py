@@ -39,7 +39,7 @@ class Tripwire:
 
 def opening(tripwire):
     step = messages.InlinePayload(pickle.dumps(Tripwire(tripwire)), [])
-    return messages.OpenReplica(1, 0, [step], 0, False, False)
+    return messages.OpenReplica(1, 0, [step], 0, False, False, 0)
 
 
 def assert_serves(address):
@@ -136,7 +136,7 @@ def test_a_node_opens_no_session_for_another_python(launchers, monkeypatch):
     monkeypatch.setattr(dialer, "PYTHON_VERSION", "3.7")
     with pytest.raises(VersionMismatchError), dialed(launchers[0].address, "trainer"):
         pass
-    assert not [t for t in launchers[0].status().trainers if t.jobs]
+    assert not [t for t in launchers[0].status().trainers if t.replicas]
 
 
 @pytest.mark.filterwarnings("ignore:starting without")
@@ -163,10 +163,17 @@ OUT_OF_TURN = st.one_of(
     st.builds(messages.Put, NUMBERS, NUMBERS, st.lists(NUMBERS | st.just(1 << 60), max_size=2)),
     st.builds(messages.SubmitAttempt, NUMBERS, NUMBERS, NUMBERS, NUMBERS, *[st.booleans()] * 3),
     st.builds(
-        messages.OpenReplica, NUMBERS, NUMBERS, st.lists(NUMBERS), NUMBERS, *[st.booleans()] * 2
+        messages.OpenReplica,
+        NUMBERS,
+        NUMBERS,
+        st.lists(NUMBERS),
+        NUMBERS,
+        *[st.booleans()] * 2,
+        NUMBERS,
     ),
     st.builds(messages.CloseDedicatedWorker, NUMBERS, NUMBERS),
     st.builds(messages.CloseReplica, NUMBERS),
+    st.builds(messages.AddSteps, NUMBERS, st.lists(NUMBERS), st.booleans()),
     st.builds(messages.Configure, st.booleans()),
 )
 
@@ -183,7 +190,7 @@ def test_malformed_and_misplaced_messages_end_only_their_own_session(launchers, 
 
 def test_an_oversized_frame_closes_the_connection(node):
     with dialed(node) as connection:
-        connection.control.send(bytes(messages.MAX_FRAME_BYTES + 1))
+        connection.control.send(bytes(messages.MAX_NODE_FRAME_BYTES + 1))
         assert connection.monitor.poll(30_000)
     assert_serves(node)
 
@@ -230,5 +237,5 @@ def test_one_port_is_enough_with_one_warning(launchers):
     with Relay(launchers[0], data="closed", record=True) as relay:
         with pytest.warns(RpcLoaderWarning, match="data port") as caught:
             marked_batches(relay.address)
-        wait_until(lambda: not [t for t in launchers[0].status().trainers if t.jobs])
+        wait_until(lambda: not [t for t in launchers[0].status().trainers if t.replicas])
     assert len(caught) == 1 and b"TENS" * 9 not in relay.recorded

@@ -70,7 +70,9 @@ def once_at(position, marker, action):
 
 
 def kill_template():
-    os.kill(os.getppid(), signal.SIGKILL)
+    # Once another worker has killed it, the parent is the launcher.
+    if "rpcloader.node.child" in (parent := psutil.Process().parent()).cmdline():
+        parent.kill()
     time.sleep(60)
 
 
@@ -146,7 +148,7 @@ def test_a_link_fails_in_the_middle_of_a_transfer(launchers, undisturbed, fault,
         first = next(iterator)
         relay.on_trip, relay.trip_after = getattr(relay, fault), BULKY * 4 * 3
         assert_same([first, *iterator], undisturbed)
-        assert f"lost {relay.address}" in caplog.text
+        wait_until(lambda: f"lost {relay.address}" in caplog.text)
         wait_until(lambda: fault == "cut" or not launchers[1].status().trainers)
 
 

@@ -220,9 +220,9 @@ def test_nodes_that_disagree_on_the_length_are_an_error(nodes):
         RemoteDataset(nodes, lambda: Numbers(10 + on_b()))
 
 
-def test_an_initial_node_that_cannot_build_the_dataset_is_an_error(nodes):
+def test_an_initial_node_that_cannot_build_the_dataset_is_an_error_if_it_is_needed(pool):
     with pytest.raises(Corrupt):
-        RemoteDataset(nodes, lambda: fail_at_2(2 * on_b()) or Numbers())
+        RemoteDataset(pool, lambda: fail_at_2(2 * on_b()) or Numbers())
 
 
 @pytest.mark.parametrize("label", [int, str, torch.tensor, np.int64, torch.ones])

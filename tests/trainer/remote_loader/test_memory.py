@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from rpcloader import RemoteDataLoader, RpcLoaderWarning, WorkerPool
-from rpcloader.trainer.remote_loader.device_transfer import DeviceTransfer
+from rpcloader.trainer.remote_loader.device_transfer import DeviceTransfer, Staged
 from tests.nodes import wait_until
 from tests.toys import BULKY, Numbers, indices_of
 
@@ -34,7 +34,9 @@ class Ledger:
 
 
 def epoch_in(loader, allocator):
-    return loader._start_epoch(DeviceTransfer(None, None), allocator, pin=False)
+    transfer = DeviceTransfer(None, None, pin=False)
+    transfer.allocator, transfer.stage = allocator, Staged
+    return loader._start_epoch(transfer)
 
 
 def test_tensors_are_delivered_in_the_very_buffers_that_they_were_received_in(pool):

@@ -130,7 +130,9 @@ def test_workers_seeds_follow_the_base_seed_and_are_all_different(pool, tmp_path
 
         def hook(index):
             time.sleep(0.005)
-            return kill and index == 9 and first_time(f"{log} died") and die()
+            return (
+                kill and get_worker_info().num_workers > 1 and first_time(f"{log} died") and die()
+            )
 
         torch.manual_seed(base_seed)
         loader = RemoteDataLoader(Numbers(40, hook=hook), worker_init_fn=init, workers=pool)

@@ -1,17 +1,18 @@
 """Which nodes get to serve a dataset, and when, with no network."""
 
+import cProfile
 from dataclasses import dataclass, field
 
 import pytest
 
 from rpcloader import DatasetMismatchError, WorkerCrashError
 from rpcloader.net.messages import Description, Fingerprint, SampleField
+from rpcloader.trainer.scheduling.blame import MAX_CRASHES
 from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec, Problem
 from rpcloader.trainer.scheduling.deployments import Deployments
 from rpcloader.trainer.scheduling.records import next_number
 from rpcloader.trainer.scheduling.replica_check import Sampled
 from rpcloader.trainer.scheduling.rollout import Command, Phase, Warn
-from rpcloader.trainer.scheduling.scheduler import MAX_CRASHES
 
 BROKEN = Problem("it has no files", FileNotFoundError)
 
@@ -49,11 +50,12 @@ class Pool:
         self.report("opened", name, 2, Description(length), spec=spec)
 
     def probed(self, name, label):
-        fingerprint = Fingerprint(10, {"0": [SampleField("sample", str(label), label, label)]})
+        fields = "OSError" if label is None else [SampleField("sample", str(label), label, label)]
+        fingerprint = Fingerprint(10, {"0": fields})
         self.report("probed", name, Sampled(name, fingerprint, fingerprint))
 
     def start_training(self):
-        self.spec.history.initial_nodes.complete = True
+        self.spec.history.nodes.initial_is_complete = True
 
     @property
     def status(self):
@@ -90,15 +92,73 @@ def test_a_late_node_is_held_to_an_initial_one_and_only_left_out():
     assert pool.status.states["b"] == Phase.BUILT.value
     pool.built("a")
     assert (pool.serving, pool.status.problem) == ("a", None)
-    assert "b is left out: the dataset has length 11 on b but 10 on a" in pool.actions()[-1]
+    assert "tried again: the dataset has length 11 on b but 10 on a" in pool.actions()[-1]
 
 
-def test_it_is_an_error_when_every_late_node_is_left_out():
-    pool = Pool("")
-    pool.start_training()
-    pool.join("a")
-    pool.report("failed", "a", BROKEN)
-    assert pool.status.problem is BROKEN
+def test_a_node_that_cannot_build_is_tried_again_with_growing_pauses_if_another_can():
+    pool = Pool("ab")
+    pool.report("failed", "b", BROKEN)
+    pool.report("retry", "b")
+    assert (pool.status.failure, pool.status.problem, pool.status.arriving) == (BROKEN, None, 1)
+    assert pool.actions().count((Command.OPEN, "b")) == 1
+    pool.built("a")
+    assert pool.actions() == ["b is left out, and will be tried again: it has no files"]
+    replica, pauses = pool.deployments.rollouts[pool.spec.number].replicas[pool.nodes["b"]], []
+    for _ in range(3):
+        pauses.append(replica.pause_s)
+        pool.report("retry", "b")
+        assert (Command.OPEN, "b") in pool.actions() and pool.status.arriving == 0
+        pool.report("failed", "b", BROKEN)
+    assert (pauses, pool.status.unwell) == ([1, 2, 4], {"b": "it has no files"})
+    pool.report("retry", "b")
+    pool.built("b")
+    assert (pool.serving, pool.status.unwell) == ("ab", {})
+
+
+@pytest.mark.parametrize("unable", "ab")
+def test_a_probe_that_raises_is_no_agreement(unable):
+    pool = Pool("ab", probes=("probe",))
+    for name in "ab":
+        pool.built(name)
+    for name in "ab":
+        pool.probed(name, None if name == unable else 1)
+    assert pool.serving == "ab".replace(unable, "") and pool.status.problem is None
+    assert "failed with OSError" in pool.status.unwell[unable]
+
+
+def test_probes_that_raise_everywhere_leave_the_error_to_the_first_batch():
+    pool = Pool("ab", probes=("probe",))
+    for name in "ab":
+        pool.built(name)
+        pool.probed(name, None)
+    assert pool.serving == "ab"
+
+
+def test_a_first_replica_that_hangs_in_its_probes_gives_way():
+    pool = Pool("ab", probes=("probe",))
+    for name in "ab":
+        pool.built(name)
+    pool.probed("b", 1)
+    assert pool.serving == "a" and pool.actions()[-1] == (Command.WAIT_FOR_FIRST, "b")
+    pool.deployments.rollouts[pool.spec.number].stop_waiting_for_first()
+    assert pool.serving == "b"
+    pool.probed("a", 1)
+    assert pool.serving == "ab"
+
+
+def test_the_work_of_deploying_grows_in_step_with_the_nodes():
+    def calls_to_deploy(count):
+        profile = cProfile.Profile()
+        pool = Pool([f"node{n}" for n in range(count)], probes=("probe",))
+        with profile:
+            for step in (pool.built, lambda name: pool.probed(name, 1)):
+                for name in reversed(pool.nodes):
+                    step(name)
+                    assert pool.status.problem is None
+        assert pool.status.serving == count
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls_to_deploy(1000) < 11 * calls_to_deploy(100)
 
 
 @pytest.mark.parametrize("has_served", [False, True])
@@ -111,7 +171,7 @@ def test_a_template_is_built_again_unless_it_keeps_dying_before_a_result(has_ser
         load.computing, load.has_served = 1, has_served
         pool.report("lost", "a", "SIGSEGV", False)
         assert load.lost and not pool.serving
-    problem = pool.status.problem
+    problem = pool.status.failure
     assert problem is None if has_served else isinstance(problem.make_error(), WorkerCrashError)
 
 

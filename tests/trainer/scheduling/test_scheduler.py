@@ -1,31 +1,44 @@
-"""The scheduler under joins, deaths, delays, crashes and slow consumers, with no network."""
+"""The scheduler under joins, deaths, delays, unwell nodes and slow consumers, with no network."""
 
 import heapq
 import itertools
+from dataclasses import dataclass
 
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from rpcloader.net.messages import INLINE_BYTES
+from rpcloader.net.messages import INLINE_BYTES, Failure, Timing
 from rpcloader.trainer.scheduling import placement
+from rpcloader.trainer.scheduling.blame import MAX_CRASHES
+from rpcloader.trainer.scheduling.health import Condition
 from rpcloader.trainer.scheduling.records import (
     DedicatedWorker,
     GiveUp,
     Loss,
+    Order,
+    ReceivedResult,
     ReplicaLoad,
     ReplicaSet,
+    Rested,
     Stage,
     Task,
     TaskQueue,
     Verb,
 )
-from rpcloader.trainer.scheduling.scheduler import MAX_CRASHES, Scheduler
+from rpcloader.trainer.scheduling.scheduler import PATIENCE_S, Scheduler
 
 LOSS = Loss("node", "a test")
 LARGEST = 300_000
 PICK = st.integers(0, 100)
+
+
+def raised(node, is_os_error=False):
+    failure = Failure(f"an error on {node}", "", b"", is_os_error=is_os_error)
+    return ReceivedResult(str(node), "", 1, Timing(), None, failure)
+
+
 KINDS = ["batches", "unordered batches", "stream", "calls"]
 
 
@@ -40,6 +53,7 @@ class Consumer:
             ordered=kind in ("batches", "stream"),
             retry=kind != "calls",
             hedge=kind.endswith("batches"),
+            retry_errors=kind.endswith("batches"),
         )
         self.worker = DedicatedWorker() if kind == "stream" else None
         self.tasks, self.finished, self.taken = [], [], []
@@ -62,7 +76,7 @@ class Faults(RuleBasedStateMachine):
         self.replica_set = ReplicaSet(prefetch_factor=prefetch_factor)
         self.consumers = [Consumer(self.replica_set, each) for each in kinds]
         # Tasks that may have had effects, and each stream's worker's node and last position.
-        self.ran, self.streams = set(), {}
+        self.ran, self.streams, self.tried = set(), {}, {}
         # What the nodes know: attempts that they compute, hold, and are sending.
         self.computing, self.holding, self.sending = [], set(), []
         self.released, self.urgent = set(), set()
@@ -74,10 +88,9 @@ class Faults(RuleBasedStateMachine):
         while actions := self.scheduler.plan(self.now):
             for action in actions:
                 if isinstance(action, GiveUp):
-                    task = action.task
-                    assert task.crashes >= MAX_CRASHES or task.worker or not task.queue.retry
+                    self.check_may_fail(action.task)
                     self.deliver(action.task)
-                elif not action.attempt.replica.lost:
+                elif isinstance(action, Order) and not action.attempt.replica.lost:
                     self.obey(*action)
 
     def obey(self, verb, attempt):
@@ -94,10 +107,21 @@ class Faults(RuleBasedStateMachine):
             self.holding.discard(attempt)
             self.released.add(attempt)
 
+    def check_may_fail(self, task):
+        """Only once every node has failed at it, or has had time to answer."""
+        if task.queue.hedge:
+            assert set(self.replica_set.serving) <= {r for r, _ in self.tried[task]}
+            failed = {failure.replica for failure in task.failures}
+            silent = [at for r, at in self.tried[task] if r not in failed and not r.lost]
+            assert not silent or self.now - min(silent) >= 2
+            crashes = [f for f in task.failures if isinstance(f.outcome, Loss)]
+            assert len(crashes) >= MAX_CRASHES or len(crashes) < len(task.failures)
+
     def check_may_run(self, attempt):
         task = attempt.task
         assert task not in self.ran or (task.queue.retry and not task.worker), "it was repeated"
         self.ran.add(task)
+        self.tried.setdefault(task, []).append((attempt.replica, self.now))
         if task.worker:
             replica, position = self.streams.get(task.worker, (attempt.replica, -1))
             assert (attempt.replica, task.position) == (replica, position + 1)
@@ -145,21 +169,24 @@ class Faults(RuleBasedStateMachine):
         self.plan()
 
     @precondition(lambda self: self.computing)
-    @rule(pick=PICK, crash=st.booleans())
-    def fail(self, pick, crash):
+    @rule(pick=PICK, how=st.sampled_from(["crash", "return", "bug", "OSError"]))
+    def fail(self, pick, how):
         attempt = self.computing.pop(pick % len(self.computing))
-        if crash:
-            self.scheduler.crashed(attempt, LOSS, suspect=True)
-        else:
+        if how == "crash":
+            self.scheduler.crashed(attempt, LOSS, True, self.now)
+        elif how == "return":
             self.ran.discard(attempt.task)
+            self.tried[attempt.task].remove((attempt.replica, attempt.sent_at))
             self.scheduler.returned(attempt, LOSS)
+        else:
+            self.scheduler.raised(attempt, raised(attempt.replica.node, how == "OSError"), self.now)
         self.plan()
 
     @precondition(lambda self: self.sending)
     @rule(pick=PICK)
     def arrive(self, pick):
         attempt = self.sending.pop(pick % len(self.sending))
-        if self.scheduler.arrived(attempt):
+        if self.scheduler.arrived(attempt, self.now - attempt.moved_at, self.now):
             self.deliver(attempt.task)
         self.plan()
 
@@ -186,13 +213,18 @@ class Faults(RuleBasedStateMachine):
     @invariant()
     def memory_is_bounded(self):
         here = sum(t.held_bytes for c in self.consumers for t in c.finished)
-        here += sum(a.size for a in self.sending if not a.dropped)
+        here += sum({a.task: a.size for a in self.sending if not a.dropped}.values())
         assert here <= self.scheduler.held_bytes
         assert here <= self.scheduler.budget_bytes + LARGEST * len(self.consumers)
 
     @invariant()
-    def at_most_two_attempts_are_live(self):
-        assert all(len(task.attempts) <= 2 for c in self.consumers for task in c.tasks)
+    def the_counts_of_each_replica_are_true(self):
+        for replica in self.replica_set.serving:
+            assert replica.computing == sum(a.replica is replica for a in self.computing)
+            overtaken = [a for a in self.sending if a.dropped and a.is_late]
+            assert replica.overtaken_transfers == sum(a.replica is replica for a in overtaken)
+            is_resting = replica.health.condition is Condition.RESTING
+            assert not (is_resting and replica in self.replica_set.with_capacity)
 
     def teardown(self):
         """Progress, with other consumers stalled and nodes that can run only urgent work."""
@@ -223,40 +255,162 @@ TestFaults = Faults.TestCase
 TestFaults.settings = settings(max_examples=100, stateful_step_count=60)
 
 
-def simulate(task_s_by_node, tasks):
-    """One worker a node, and a prompt consumer. Returns the time taken, and the tasks."""
-    scheduler, replica_set, now = Scheduler(1 << 30), ReplicaSet(), 0.0
-    queue, free_at, events, order = (
-        TaskQueue(replica_set, None, hedge=True),
-        {},
-        [],
-        itertools.count(),
-    )
-    for node in range(len(task_s_by_node)):
-        placement.admit(ReplicaLoad(replica_set, node, 1))
-    waiting = [Task(queue, position, None) for position in range(tasks)]
-    submitted = waiting.copy()
-    for task in submitted:
-        scheduler.submit(task)
-    while waiting:
-        for verb, attempt in scheduler.plan(now):
-            if verb is Verb.SEND:
-                node = attempt.replica.node
-                free_at[node] = max(now, free_at.get(node, 0)) + task_s_by_node[node]
-                heapq.heappush(events, (free_at[node], next(order), attempt))
-        if scheduler.deadline is not None and scheduler.deadline < events[0][0]:
-            now = scheduler.deadline
-            continue
-        now, _, attempt = heapq.heappop(events)
-        scheduler.ready(attempt, 10, True, task_s_by_node[attempt.replica.node], now)
-        while waiting and waiting[0].done:
-            scheduler.take(waiting.pop(0))
-    return now, submitted
+@dataclass(eq=False)
+class Node:
+    """Its workers take tasks from one queue, and its link carries one result at a time."""
+
+    task_s: float = 0.04
+    transfer_s: float = 0.0
+    workers: int = 1
+    # Given a position: None, or "raise", "OSError", "crash" or "hang".
+    fault: object = lambda position: None
+
+    def __post_init__(self):
+        self.free_at, self.link_free_at = [0.0] * self.workers, 0.0
+
+
+class Simulation:
+    """A consumer that is never late. `errors` gets what it is given instead of a batch."""
+
+    def __init__(self, nodes, count, prefetch_factor=None):
+        self.scheduler, self.now = Scheduler(1 << 30), 0.0
+        replica_set = ReplicaSet(prefetch_factor=prefetch_factor)
+        queue = TaskQueue(replica_set, None, hedge=True, retry_errors=True)
+        for node in nodes:
+            placement.admit(ReplicaLoad(replica_set, node, node.workers))
+        self.tasks = [Task(queue, position, None) for position in range(count)]
+        self.errors, self.rests, self.sent = {}, [], 0
+        self._events, self._order, self._hanging = [], itertools.count(), set()
+        waiting = self.tasks[::-1]
+        for task in self.tasks:
+            self.scheduler.submit(task)
+        while waiting:
+            while actions := self.scheduler.plan(self.now):
+                for action in actions:
+                    self._obey(action)
+            if waiting[-1].done:
+                self.scheduler.take(waiting.pop())
+            else:
+                self._advance()
+        self.rate = count / self.now
+
+    def _advance(self):
+        deadline = self.scheduler.deadline
+        assert self._events or deadline is not None, "deadlock"
+        if deadline is not None and not (self._events and self._events[0][0] <= deadline):
+            self.now = deadline
+        else:
+            self.now, _, event = heapq.heappop(self._events)
+            event()
+
+    def _at(self, when, event):
+        heapq.heappush(self._events, (when, next(self._order), event))
+
+    def _obey(self, action):
+        if isinstance(action, GiveUp):
+            self.errors[action.task.position] = self.now, action.outcome
+        elif isinstance(action, Rested):
+            self.rests.append((self.now, action.replica.node))
+        elif action.verb is Verb.SEND:
+            self._compute(action.attempt, action.attempt.replica.node)
+        elif action.verb is Verb.PULL:
+            attempt, node = action.attempt, action.attempt.replica.node
+            node.link_free_at = max(self.now, node.link_free_at) + node.transfer_s
+            self._at(
+                node.link_free_at,
+                lambda: self.scheduler.arrived(attempt, node.transfer_s, self.now),
+            )
+        elif action.verb is Verb.RELEASE and action.attempt in self._hanging:
+            self._at(
+                self.now + 2, lambda: self.scheduler.crashed(action.attempt, LOSS, False, self.now)
+            )
+
+    def _compute(self, attempt, node):
+        scheduler, fault = self.scheduler, node.fault(attempt.task.position)
+        self.sent += 1
+        if fault == "hang":
+            self._hanging.add(attempt)
+        elif fault == "crash":
+            self._at(self.now + 0.02, lambda: scheduler.crashed(attempt, LOSS, True, self.now))
+        elif fault:
+            result = raised(node, fault == "OSError")
+            self._at(self.now + 0.001, lambda: scheduler.raised(attempt, result, self.now))
+        else:
+            heapq.heapreplace(node.free_at, done_at := max(self.now, node.free_at[0]) + node.task_s)
+            inline = not node.transfer_s
+            self._at(done_at, lambda: scheduler.ready(attempt, 10, inline, node.task_s, self.now))
 
 
 @pytest.mark.parametrize("slowest", [0.04, 0.16, 4, 1e9])
 def test_an_uneven_pool_runs_near_its_summed_capacity(slowest):
     speeds = [0.04, 0.04, 0.04, slowest]
-    elapsed, tasks = simulate(speeds, 2000)
-    assert 2000 / elapsed > 0.9 * sum(1 / each for each in speeds)
-    assert any(task.duplicates for task in tasks) == (slowest > 1)
+    run = Simulation([Node(each) for each in speeds], 2000)
+    assert run.rate > 0.9 * sum(1 / each for each in speeds)
+    assert any(task.duplicates for task in run.tasks) == (slowest > 1)
+
+
+def good(count):
+    return [Node(0.05, 0.02, workers=2) for _ in range(count)]
+
+
+UNWELL = {
+    "raises": {"fault": lambda position: "OSError"},
+    "lacks some files": {"fault": lambda position: position % 7 == 0 and "OSError"},
+    "is killed for memory": {"fault": lambda position: "crash"},
+    "hangs": {"fault": lambda position: "hang"},
+    "hangs on some files": {"fault": lambda position: position % 7 == 0 and "hang"},
+    "slow link": {"transfer_s": 0.4},
+    "slower link": {"transfer_s": 3},
+    "trickle": {"transfer_s": 1e6},
+}
+
+
+@pytest.mark.parametrize("prefetch_factor", [None, 2])
+@pytest.mark.parametrize(("healthy", "unwell"), [(1, 1), (3, 1), (1, 5)])
+@pytest.mark.parametrize("illness", UNWELL)
+def test_unwell_nodes_cost_little(illness, healthy, unwell, prefetch_factor):
+    bad = [
+        Node(**{"task_s": 0.05, "transfer_s": 0.02, "workers": 2} | UNWELL[illness])
+        for _ in range(unwell)
+    ]
+    run = Simulation(bad + good(healthy), 4000 * healthy, prefetch_factor)
+    assert not run.errors and {node for _, node in run.rests} <= set(bad)
+    assert run.rate > 0.85 * 40 * healthy
+
+
+def test_a_node_is_tried_again_with_growing_pauses_and_used_in_full_once_well():
+    mended = Node(0.05, 0.02, 2, lambda position: position < 1500 and "raise")
+    run = Simulation([mended, *good(1)], 8000)
+    pauses = [later - earlier for (earlier, _), (later, _) in itertools.pairwise(run.rests)]
+    assert [int(pause) for pause in pauses] == [1, 2, 4, 8, 16]
+    assert run.rate > 60
+
+
+@pytest.mark.parametrize(
+    ("nodes", "fault", "attempts"),
+    [
+        (1, "raise", 1),
+        (1, "OSError", 2),
+        (1, "crash", 3),
+        (2, "raise", 2),
+        (2, "crash", 3),
+        (500, "raise", 500),
+    ],
+)
+def test_a_batch_that_fails_everywhere_fails_soon_and_blames_no_node(nodes, fault, attempts):
+    run = Simulation([Node(fault=lambda _: fault) for _ in range(nodes)], 1)
+    assert (run.sent, run.rests) == (attempts, []) and run.errors[0][0] < 0.1
+
+
+def test_a_bug_is_hidden_neither_by_a_broken_mount_nor_by_a_node_that_hangs():
+    buggy = Node(fault=lambda position: position == 200 and "raise")
+    others = [Node(fault=lambda _: "OSError"), Node(fault=lambda _: "hang")]
+    run = Simulation([*others, buggy], 201)
+    [(when, outcome)] = run.errors.values()
+    assert outcome.node == str(buggy) and when < 200 * 0.04 + PATIENCE_S / 2
+
+
+def test_stuck_attempts_never_use_up_a_batchs_chances():
+    hangs = iter(["hang"] * 3)
+    run = Simulation([Node(workers=4, fault=lambda at: at == 20 and next(hangs, None))], 30)
+    assert not run.errors and run.tasks[20].duplicates == 3

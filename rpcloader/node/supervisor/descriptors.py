@@ -1,0 +1,28 @@
+"""How the supervisor shares out its limit on open files, so that no one use can starve the rest."""
+
+import resource
+
+_OWN = 20
+# Three for the process, and room for its regions.
+_PER_PROCESS = 6
+_MAX_UNAUTHENTICATED = 128
+# The fork server, the templates of a handle and a loader, and two probing workers.
+_PROCESSES_BESIDE_WORKERS = 5
+
+
+def _limit() -> int:
+    soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return 1 << 20 if soft == resource.RLIM_INFINITY else soft
+
+
+def max_unauthenticated() -> int:
+    """For each of the two ports, the most connections that have yet to prove the key."""
+    return max(4, min(_MAX_UNAUTHENTICATED, _limit() // 16))
+
+
+def max_processes() -> int:
+    return (_limit() - _OWN - 2 * max_unauthenticated()) // _PER_PROCESS
+
+
+def max_workers() -> int:
+    return max(1, max_processes() - _PROCESSES_BESIDE_WORKERS)

@@ -1,0 +1,60 @@
+"""`skip_errors`: finds the samples that make a batch fail, so that it can be made without them."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from rpcloader.payload import requests
+from rpcloader.payload.pickling import pack_request
+from rpcloader.torch_compat.seeding import derive_seed
+from rpcloader.trainer.client.deployment import Deployment
+from rpcloader.trainer.scheduling.records import Loss, ReceivedResult, Task
+
+
+@dataclass(frozen=True)
+class SkippedSample:
+    """A sample that failed on every node, and was left out of its batch."""
+
+    epoch: int
+    # That batch's position in the epoch.
+    position: int
+    index: Any
+    cause: str
+
+
+def cause_of(outcome: object) -> str | None:
+    """Why a task failed, if its samples may be the reason."""
+    if isinstance(outcome, Loss):
+        return f"its worker ended with {outcome.reason}" if outcome.crashes else None
+    if isinstance(outcome, ReceivedResult) and outcome.failure:
+        return outcome.failure.summary
+    return None
+
+
+def find_bad_samples(
+    deployment: Deployment, batch: requests.Batch, what: str, timeout_s: float
+) -> dict[int, str]:
+    """By their place in the batch, with their causes. Each is tried by itself, on every node."""
+    results = deployment.result_queue(retry_errors=True)
+    trials = (
+        pack_request(requests.TrySample(derive_seed(batch.seed, place), index)).snapshot()
+        for place, index in enumerate(batch.indices)
+    )
+    tasks = [Task(results.queue, place, request) for place, request in enumerate(trials)]
+    causes = {}
+    try:
+        results.submit(tasks)
+        for task in tasks:
+            deployment.wait(
+                results, partial(_has_outcome, task), lambda: f"the samples of {what}", timeout_s
+            )
+            if cause := cause_of(task.outcome):
+                causes[task.position] = cause
+            results.take(task)
+    finally:
+        results.close()
+    return causes
+
+
+def _has_outcome(task: Task) -> bool:
+    return task.outcome is not None

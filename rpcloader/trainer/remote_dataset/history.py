@@ -1,0 +1,53 @@
+"""Keeps a handle's list of changes from filling the trainer's memory over a long run."""
+
+import os
+from dataclasses import replace
+
+from rpcloader.errors import warn_user
+from rpcloader.payload.stored_steps import Step, StepFile
+from rpcloader.trainer.client.building import BuildSteps
+
+_MAX_BYTES_IN_MEMORY = 16 << 20
+
+
+class ChangeHistory:
+    """Drops an assignment that a later one has replaced, and moves what must stay to a file.
+
+    An assignment can be dropped only if nothing has had the chance to read it: no method, `apply`
+    or setter has run on the nodes since. Anything else is replayed for a node that joins later.
+    """
+
+    def __init__(self) -> None:
+        # By attribute, the plain assignments since the dataset's own code last ran.
+        self._unread: dict[str, Step] = {}
+        self._file: StepFile | None = None
+        self._can_write = True
+
+    def without_replaced(self, changed: BuildSteps, assigned: str | None) -> BuildSteps:
+        """`changed` ends in the new change, which is an assignment if that names an attribute."""
+        replaced = self._unread.get(assigned) if assigned else None
+        return replace(changed, steps=tuple(s for s in changed.steps if s is not replaced))
+
+    def note(self, changed: BuildSteps, plainly_assigned: str | None) -> None:
+        """The change has been made. The name is given if it ran none of the dataset's code."""
+        if plainly_assigned is None:
+            self._unread.clear()
+        else:
+            self._unread[plainly_assigned] = changed.steps[-1]
+        may_go = set(self._unread.values())
+        staying = [step for step in changed.steps if step.is_in_memory and step not in may_go]
+        if self._can_write and sum(step.size for step in staying) > _MAX_BYTES_IN_MEMORY:
+            self._move_to_disk(staying)
+
+    def _move_to_disk(self, steps: list[Step]) -> None:
+        try:
+            if self._file is None or self._file.pid != os.getpid():
+                self._file = StepFile()
+            for step in steps:
+                step.move_to(self._file)
+        except OSError as error:
+            self._can_write = False
+            warn_user(
+                f"a RemoteDataset's changes can't be written to a temporary file ({error}), so "
+                "they stay in memory, which grows with each. Point $TMPDIR at a folder with room."
+            )

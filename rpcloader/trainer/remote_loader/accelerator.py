@@ -1,0 +1,69 @@
+"""All that the loader asks of a GPU. Tests put a simulated one in its place."""
+
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import torch
+
+from rpcloader.torch_compat import torch_internals
+
+
+class Event(Protocol):
+    def synchronize(self) -> None: ...
+
+
+class Stream(Protocol):
+    """A queue of work on the device, as in torch.cuda."""
+
+    def record_event(self) -> Any: ...
+    def wait_event(self, event: Any) -> None: ...
+    def wait_stream(self, stream: Any) -> None: ...
+
+
+class Accelerator:
+    """torch's own. Pinning works on any accelerator, and overlapped copies on CUDA."""
+
+    def __init__(self) -> None:
+        self._copy_streams: dict[int, Stream] = {}
+
+    def can_pin(self) -> bool:
+        kind = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
+        return bool(kind and kind.type != "mps")
+
+    def has_cuda(self) -> bool:
+        return torch.cuda.is_available()
+
+    def current_index(self) -> int:
+        return torch.accelerator.current_device_index()
+
+    def allocate_pinned(self, size: int, index: int) -> torch.Tensor:
+        # On the I/O thread, whose default device would get a context on GPU 0 from every rank.
+        if torch.accelerator.current_device_index() != index:
+            torch.accelerator.set_device_index(index)
+        # torch's own allocator: only it delays a block's reuse until copies from it have finished.
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+    def pin(self, batch: Any) -> Any:
+        return torch_internals.pin(batch)
+
+    def on_device(self, index: int) -> AbstractContextManager[object]:
+        return torch.cuda.device(index)
+
+    def on_stream(self, stream: Any) -> AbstractContextManager[object]:
+        """Use it inside `on_device`, or leaving it opens a context on the default device."""
+        return torch.cuda.stream(stream)
+
+    def current_stream(self, index: int) -> Stream:
+        return torch.cuda.current_stream(index)
+
+    def new_stream(self, index: int) -> Stream:
+        return torch.cuda.Stream(index)  # type: ignore[no-untyped-call]
+
+    def copy_stream(self, index: int) -> Stream:
+        """One for each device, ever: torch caches device memory by the stream that asked for it."""
+        if index not in self._copy_streams:
+            self._copy_streams[index] = self.new_stream(index)
+        return self._copy_streams[index]
+
+
+accelerator = Accelerator()

@@ -1,0 +1,197 @@
+"""The path to a GPU, on a simulated one. test_cuda.py has the same on a real one."""
+
+import collections
+import dataclasses
+import time
+import types
+from itertools import islice
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader
+
+from rpcloader import RemoteDataLoader, WorkerPool
+from rpcloader.trainer.remote_loader import accelerator, device_transfer
+from tests.relay import Relay
+from tests.simulated_gpu import SimulatedGpu, Stream
+from tests.toys import BULKY, Augmented, Made, Numbers, Sharded, assert_same, die, first_time
+
+MIB = 1 << 20
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    monkeypatch.setattr(accelerator, "accelerator", SimulatedGpu())
+    monkeypatch.setattr(device_transfer, "_consumer_streams", collections.defaultdict(dict))
+    return accelerator.accelerator
+
+
+def seen_by(gpu, batches):
+    """What kernels that run as late as they may would read. No batch is kept."""
+    seen = list(map(gpu.download, batches))
+    gpu.synchronize()
+    return seen
+
+
+def loader_on(workers, dataset, batch_size=2, **options):
+    torch.manual_seed(0)
+    return RemoteDataLoader(dataset, batch_size, workers=workers, **options)
+
+
+@settings(max_examples=15)
+@given(
+    length=st.integers(1, 40),
+    batch_size=st.integers(1, 3),
+    width=st.sampled_from([1, BULKY]),
+    streams=st.sampled_from([None, 1, 2]),
+    prefetch_factor=st.none() | st.integers(1, 3),
+)
+def test_the_same_batches_as_torch(pool, gpu, length, batch_size, width, streams, prefetch_factor):
+    dataset = Numbers(length, width) if streams is None else Sharded(length)
+    options = {"shuffle": True} if streams is None else {"num_workers": streams}
+    torch.manual_seed(0)
+    theirs = DataLoader(dataset, batch_size, **options)
+    expected = [*theirs, *theirs]
+    ours = loader_on(
+        pool, dataset, batch_size, device="cuda", prefetch_factor=prefetch_factor, **options
+    )
+    assert_same(seen_by(gpu, ours) + seen_by(gpu, ours), expected)
+
+
+def test_the_simulation_shows_device_memory_that_is_reused_too_early(pool, gpu, monkeypatch):
+    monkeypatch.setattr(Stream, "wait_stream", lambda *_: None)
+    with pytest.raises(AssertionError, match="not equal"):
+        seen = seen_by(gpu, loader_on(pool, Numbers(40, BULKY), device="cuda"))
+        assert_same(seen, list(DataLoader(Numbers(40, BULKY), 2)))
+
+
+def test_faults_and_a_resume(launchers, gpu, tmp_path):
+    def dataset(hook=None):
+        return Augmented(120, BULKY, hook)
+
+    expected = list(loader_on(launchers[0].address, dataset(), shuffle=True))
+    dying = dataset(lambda index: index == 50 and first_time(tmp_path / "died") and die())
+    with Relay(launchers[1]) as relay, WorkerPool([launchers[0].address, relay.address]) as pool:
+        relay.trip_after = 9 * BULKY * 4
+        first = loader_on(pool, dying, shuffle=True, device="cuda")
+        head = seen_by(gpu, islice(first, 40))
+        second = loader_on(pool, dying, shuffle=True, device="cuda")
+        second.load_state_dict(first.state_dict())
+        assert_same(head + seen_by(gpu, second), expected)
+    assert relay.trip_after is None and (tmp_path / "died").exists()
+
+
+@pytest.mark.parametrize("as_array", [False, True])
+def test_a_users_own_copy_of_a_slice_is_never_overwritten(node, gpu, as_array):
+    def make(index):
+        values = torch.full((BULKY,), float(index))
+        return values.numpy() if as_array else values
+
+    seen = []
+    for batch in loader_on(node, Made(30, make), None, collate_fn=lambda x: x, pin_memory=True):
+        assert as_array or gpu.is_pinned(batch)
+        source = torch.from_numpy(batch[8:]) if as_array else batch[8:]
+        seen.append(gpu.download(gpu.upload(source, non_blocking=True)))
+    gpu.synchronize()
+    assert [values.unique().tolist() for values in seen] == [[index] for index in range(30)]
+
+
+def test_device_memory_does_not_grow_from_epoch_to_epoch(node, gpu):
+    loader = loader_on(node, Numbers(12, BULKY), device="cuda")
+    for _ in range(12):
+        seen_by(gpu, loader)
+    assert gpu.reserved_bytes <= 3 * (2 * BULKY * 4 + 16)
+
+
+def test_only_the_chosen_device_gets_a_context(node, gpu):
+    assert len(list(loader_on(node, Numbers(4), device="cuda:1"))) == 2
+    assert gpu.contexts == {1}
+
+
+@pytest.mark.parametrize(
+    ("size_of", "budget", "blocks"),
+    [
+        (lambda _: 9 * MIB // 4, 2 << 30, 12),
+        (lambda _: 9 * MIB // 4, 8 * MIB, 2 + 1 + 3),
+        (lambda index: int(0.3 * MIB * 1.04**index), 8 * MIB, 2 * (2 + 1 + 3)),
+    ],
+    ids=["ample budget", "tight budget", "sorted by length"],
+)
+def test_pinned_memory_is_bounded_in_rounded_blocks(node, gpu, size_of, budget, blocks):
+    dataset = Made(60, lambda index: torch.zeros(size_of(index), dtype=torch.uint8))
+    with WorkerPool(node, max_buffer_bytes=budget) as pool:
+        loader = loader_on(pool, dataset, None, device="cuda", prefetch_factor=32)
+        for _ in loader:
+            time.sleep(0.01)  # A step, so that the nodes get far ahead.
+    assert 4 * MIB < gpu.pinned_bytes <= blocks * 4 * MIB
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    x: object
+
+
+class Slotted:
+    __slots__ = ("x",)
+
+    def __init__(self, x):
+        self.x = x
+
+
+class OnlyPins:
+    def __init__(self, x):
+        self.x, self.itself = x, self
+
+    def pin_memory(self):
+        return self
+
+
+class MovesItself:
+    def __init__(self, x):
+        self.x = x
+
+    def to(self, device, non_blocking=False):
+        self.x = self.x.to(device, non_blocking=non_blocking)
+        return self
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        Frozen,
+        Slotted,
+        OnlyPins,
+        MovesItself,
+        lambda x: types.SimpleNamespace(x=x),
+        lambda x: collections.deque([x]),
+    ],
+)
+def test_tensors_are_moved_out_of_any_batch_and_the_copy_overlaps(node, gpu, wrap):
+    dataset = Made(6, lambda index: wrap(torch.full((BULKY,), index)))
+    loader = loader_on(node, dataset, None, collate_fn=lambda x: x, device="cuda")
+    seen = seen_by(gpu, (b[0] if isinstance(b, collections.deque) else b.x for b in loader))
+    assert [values.unique().item() for values in seen] == [*range(6)]
+    assert gpu.overlapped_copies == 6
+
+
+@pytest.mark.parametrize("dataset", [Numbers(40), Sharded(40)], ids=["map-style", "stream"])
+def test_ctrl_c_while_the_next_batch_is_staged_loses_nothing(node, gpu, monkeypatch, dataset):
+    loader = loader_on(node, dataset, num_workers=1, device="cuda")
+    iterator, pin = iter(loader), gpu.pin
+    batches = [gpu.download(next(iterator))]
+
+    def interrupted_for_a_later_batch(batch):
+        if int(batch[0][0]) > 2 * len(batches):
+            monkeypatch.setattr(gpu, "pin", pin)
+            raise KeyboardInterrupt
+        return pin(batch)
+
+    monkeypatch.setattr(gpu, "pin", interrupted_for_a_later_batch)
+    with pytest.raises(KeyboardInterrupt):
+        while True:
+            time.sleep(0.01)  # A step, during which the following batch arrives.
+            batches.append(gpu.download(next(iterator)))
+    batches += seen_by(gpu, iterator)
+    assert torch.cat([batch[0] for batch in batches]).tolist() == [*range(40)]
