@@ -3,7 +3,7 @@ OLDEST_PYTHON ?= python3.10
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-libraries test-oldest test-cluster soak bench
+.PHONY: demo test lint test-libraries test-oldest test-cluster wheels test-gpu soak bench
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -43,6 +43,27 @@ test-oldest: .venv-oldest/.has-test
 
 test-cluster: $(VENV)/.has-test
 	$(BIN)/python -m pytest -m cluster
+
+# All that test-gpu needs besides torch and torchvision, for a machine that has no network.
+GPU_PYTHON_VERSION ?= $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
+DOWNLOAD = $(PYTHON) -m pip download --quiet --dest wheels --only-binary :all: \
+	--python-version $(GPU_PYTHON_VERSION)
+
+wheels:
+	rm -rf wheels
+	$(DOWNLOAD) cloudpickle hypothesis msgspec psutil pytest pytest-timeout pyzmq tblib tqdm wrapt \
+		exceptiongroup tomli
+	$(DOWNLOAD) --no-deps rpcdataloader scikit-image
+
+test-gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/.gpu-packages
+test-gpu:
+	@$(PYTHON) -c 'import sys, torch, torchvision; torch.cuda.is_available() or sys.exit("test-gpu needs a CUDA GPU, and torch finds none.")'
+	@test -d wheels || $(MAKE) wheels
+	rm -rf .gpu-packages
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --target .gpu-packages wheels/*.whl
+	$(PYTHON) -m pytest -m gpu tests/trainer/remote_loader/test_cuda.py tests/compute
+	$(PYTHON) examples/train_imagefolder.py
+	$(PYTHON) -m benchmarks gpu --rounds 3 --seconds 4
 
 soak: $(VENV)/.has-test
 	$(BIN)/python -m pytest -m soak -s

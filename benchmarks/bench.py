@@ -7,7 +7,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -41,6 +41,14 @@ class Bench:
     def wants(self, contender: str) -> bool:
         """Whether `--only` allows it. A variant's name is its contender's, a comma, and more."""
         return not self.options.only or contender.split(",")[0].lower() in self.options.only
+
+    @contextmanager
+    def on(self, cores: Cores) -> Iterator["Bench"]:
+        """The same with other cores, and servers of its own."""
+        with ExitStack() as stack:
+            stack.callback(hold_process_to, self.cores.trainer)
+            hold_process_to(cores.trainer)
+            yield replace(self, cores=cores, servers=Servers(cores.data, stack))
 
     def compare(
         self,

@@ -66,8 +66,8 @@ def open_torch(bench: Bench, workload: Workload, **loader_options: Any) -> Itera
     )
 
 
-def _join_data_side(core: int, slowdowns: Sequence[float], worker_id: int) -> None:
-    hold_process_to(core)
+def _join_data_side(cores: Sequence[int], slowdowns: Sequence[float], worker_id: int) -> None:
+    hold_process_to(cores)
     os.environ[SLOWDOWN_VARIABLE] = str(slowdowns[worker_id])
 
 

@@ -15,21 +15,22 @@ REST_TIMEOUT_S = 5
 
 @dataclass(frozen=True)
 class Cores:
-    trainer: int
-    data: int
+    trainer: tuple[int, ...]
+    data: tuple[int, ...]
+    spare: tuple[int, ...] = ()
 
     @classmethod
     def choose(cls) -> "Cores":
-        allowed = sorted(os.sched_getaffinity(0))
+        allowed = tuple(sorted(os.sched_getaffinity(0)))
         if len(allowed) < 2:
             raise SystemExit("The benchmarks need two cores: one for each side.")
-        return cls(trainer=allowed[0], data=allowed[1])
+        return cls(trainer=allowed[:1], data=allowed[1:2], spare=allowed[2:])
 
 
-def hold_process_to(core: int) -> None:
+def hold_process_to(cores: Iterable[int]) -> None:
     """Affinity belongs to a thread: set it on those that exist, and later ones inherit it."""
     for thread in psutil.Process().threads():
-        os.sched_setaffinity(thread.id, {core})
+        os.sched_setaffinity(thread.id, cores)
 
 
 def cpu_seconds(processes: Iterable[psutil.Process]) -> float:

@@ -38,10 +38,10 @@ class Repeated(Dataset):
 
 
 class Sleepy(Repeated):
-    """Tiny samples that take time but no CPU, so that one core can play many workers."""
+    """Samples that take time but no CPU, so that one core can play many workers."""
 
-    def __init__(self, sleep_s: float, length: int = LONG_EPOCH) -> None:
-        super().__init__(tiny().samples, length)
+    def __init__(self, sleep_s: float, length: int = LONG_EPOCH, floats: int = 128) -> None:
+        super().__init__(_ready_made(_random_floats(256, floats)).samples, length)
         self.sleep_s = sleep_s
 
     def __getitem__(self, index: int) -> Sample:
@@ -86,14 +86,13 @@ def photographs() -> Repeated:
     return _ready_made([normalise(image) for image, _ in uint8_photographs().samples])
 
 
-def jpegs(root: str) -> Repeated:
+def jpegs(root: str, normalised: bool = True) -> Repeated:
     from torchvision import transforms
     from torchvision.datasets import ImageFolder
 
-    steps = [
-        transforms.RandomResizedCrop(IMAGE_SHAPE[1:]),
-        transforms.RandomHorizontalFlip(),
-        transforms.ToTensor(),
-        transforms.Normalize(MEAN, STD),
-    ]
+    steps = [transforms.RandomResizedCrop(IMAGE_SHAPE[1:]), transforms.RandomHorizontalFlip()]
+    if normalised:
+        steps += [transforms.ToTensor(), transforms.Normalize(MEAN, STD)]
+    else:
+        steps += [transforms.PILToTensor()]
     return Repeated(ImageFolder(root, transforms.Compose(steps)))

@@ -21,13 +21,20 @@ TCP_LISTEN = "0A"
 @contextmanager
 def run_module(
     arguments: Sequence[object],
-    core: int,
+    cores: Sequence[int],
     namespace: str | None = None,
     environment: Mapping[str, str] | None = None,
 ) -> Iterator[psutil.Popen]:
     """Run `python -m ARGUMENTS`. Each wrapper execs the next, so the pid is Python's."""
     command = ["ip", "netns", "exec", namespace] if namespace else []
-    command += ["setpriv", "--pdeathsig", "KILL", "taskset", "--cpu-list", str(core)]
+    command += [
+        "setpriv",
+        "--pdeathsig",
+        "KILL",
+        "taskset",
+        "--cpu-list",
+        ",".join(map(str, cores)),
+    ]
     command += [sys.executable, "-m", *map(str, arguments)]
     with psutil.Popen(
         command,

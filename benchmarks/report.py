@@ -19,7 +19,7 @@ def describe_machine() -> str:
 
 def as_markdown(rows: Sequence[Row], notes: Sequence[str], options: Options) -> str:
     parts = [
-        f"{describe_machine()}. One core a side. "
+        f"{describe_machine()}. One core a side, except in `gpu`. "
         f"Median (lowest to highest) of {options.rounds} round(s) of {options.seconds:g} s."
     ]
     for table in dict.fromkeys(row.table for row in rows):

@@ -24,33 +24,35 @@ class Server:
     process: psutil.Popen
 
 
-def _run_on(node: Node, core: int, *arguments: object) -> AbstractContextManager[psutil.Popen]:
+def _run_on(
+    node: Node, cores: Sequence[int], *arguments: object
+) -> AbstractContextManager[psutil.Popen]:
     return run_module(
         [*arguments, "--host", node.host, "--port", 0],
-        core,
+        cores,
         node.namespace,
         {SLOWDOWN_VARIABLE: str(node.slowdown)},
     )
 
 
 @contextmanager
-def run_launcher(node: Node, core: int) -> Iterator[Server]:
+def run_launcher(node: Node, cores: Sequence[int]) -> Iterator[Server]:
     options = ["--workers", node.workers, "--log-level", "WARNING"]
-    with _run_on(node, core, "rpcloader.launch", *options) as process:
+    with _run_on(node, cores, "rpcloader.launch", *options) as process:
         yield Server(read_ready_line(process, r"rpcloader listening on (\S+:\d+)"), process)
 
 
 @contextmanager
-def run_rpcdataloader_worker(node: Node, core: int) -> Iterator[Server]:
-    with _run_on(node, core, "rpcdataloader.launch", "--parallel", node.workers) as process:
+def run_rpcdataloader_worker(node: Node, cores: Sequence[int]) -> Iterator[Server]:
+    with _run_on(node, cores, "rpcdataloader.launch", "--parallel", node.workers) as process:
         yield Server(f"{node.host}:{wait_for_listening_port(process)}", process)
 
 
 class Servers:
     """Starts each server when it is first asked for; `stack` stops them all."""
 
-    def __init__(self, core: int, stack: ExitStack) -> None:
-        self._core = core
+    def __init__(self, cores: Sequence[int], stack: ExitStack) -> None:
+        self._cores = cores
         self._stack = stack
         self._running: dict[tuple, Server] = {}
 
@@ -66,6 +68,6 @@ class Servers:
             # Equal nodes in one list are separate servers.
             key = (run, node, nodes[:position].count(node))
             if key not in self._running:
-                self._running[key] = self._stack.enter_context(run(node, self._core))
+                self._running[key] = self._stack.enter_context(run(node, self._cores))
             servers.append(self._running[key])
         return servers

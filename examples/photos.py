@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator
-from importlib.resources import files
+from importlib.metadata import distribution
 from pathlib import Path
 
 from PIL import Image
@@ -25,7 +25,9 @@ def cut_photos(per_class: int, size: tuple[int, int]) -> Iterator[tuple[str, Ima
     """Yield (class name, picture) for random parts of each photograph, the same on every call."""
     rng = random.Random(0)
     for name, file_name in PHOTOGRAPHS.items():
-        with (files("skimage") / "data" / file_name).open("rb") as file:
+        with open(
+            distribution("scikit-image").locate_file(f"skimage/data/{file_name}"), "rb"
+        ) as file:
             photo = Image.open(file).convert("RGB")
         largest_scale = min(photo.width / size[0], photo.height / size[1])
         for _ in range(per_class):

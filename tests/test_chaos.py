@@ -9,6 +9,7 @@ import signal
 import time
 import zlib
 from collections import Counter
+from functools import partial
 from itertools import chain, islice, repeat
 from pathlib import Path
 
@@ -27,22 +28,23 @@ MIB = 1 << 20
 
 
 def illness():
-    """Of the node that this runs on. Each launcher has a working folder of its own."""
-    return next((path.suffix for path in Path().glob("illness.*")), None)
+    """Of the node that this runs on."""
+    folder = os.environ.get("ILLNESS_FOLDER")
+    return folder and next(iter(os.listdir(folder)), None)
 
 
 def suffer(index):
     match illness():
-        case ".raise":
+        case "raise":
             raise OSError(errno.ESTALE, "Stale file handle")
-        case ".die" if index % 3 == 0:
+        case "die" if index % 3 == 0:
             die()
-        case ".hang" if index % 5 == 0:
+        case "hang" if index % 5 == 0:
             time.sleep(600)
 
 
 def make_dataset():
-    if illness() == ".build":
+    if illness() == "build":
         raise FileNotFoundError("annotations.json")
     return Augmented(500, BULKY, suffer)
 
@@ -50,13 +52,15 @@ def make_dataset():
 class Victim:
     """A node behind a relay, and the things that can happen to it."""
 
-    def __init__(self, start_node):
-        self._start_node = start_node
-        self.launcher = start_node()
+    def __init__(self, start_node, folder):
+        folder.mkdir()
+        self._folder = folder
+        self._start_node = partial(start_node, env={"ILLNESS_FOLDER": str(folder)})
+        self.launcher = self._start_node()
         self.relay = Relay(self.launcher)
 
     def _fall_ill(self, name):
-        path = self.launcher.folder / f"illness.{name}"
+        path = self._folder / name
         path.touch()
         return path.unlink
 
@@ -165,9 +169,9 @@ def batch_files(launcher):
     return descriptors(psutil.Process(launcher.pid))[True]
 
 
-def run_chaos(start_node, steady, faults):
+def run_chaos(start_node, steady, folder, faults):
     """Returns the footprints of the trainer and a node, every tenth of the way."""
-    chance, victims = random.Random(0), [Victim(start_node) for _ in range(2)]
+    chance, victims = random.Random(0), [Victim(start_node, folder / name) for name in "ab"]
     expected = list(islice(checksums(loader_on(steady)), len(faults) * BATCHES_PER_FAULT))
     addresses, footprints = [victim.relay.address for victim in victims], []
     node = psutil.Process(victims[0].launcher.pid)
@@ -201,15 +205,17 @@ def run_chaos(start_node, steady, faults):
     return footprints
 
 
-def test_every_fault_leaves_the_stream_unchanged(start_node, nodes):
-    assert run_chaos(start_node, nodes, [*WEIGHTS, *[Victim.kill_a_process] * 5])
+def test_every_fault_leaves_the_stream_unchanged(start_node, nodes, tmp_path):
+    assert run_chaos(start_node, nodes, tmp_path, [*WEIGHTS, *[Victim.kill_a_process] * 5])
 
 
 @pytest.mark.soak
 @pytest.mark.timeout(3600)
-def test_a_thousand_faults_leave_the_stream_unchanged_and_nothing_grows(start_node, nodes):
+def test_a_thousand_faults_leave_the_stream_unchanged_and_nothing_grows(
+    start_node, nodes, tmp_path
+):
     faults = random.Random(1).choices([*WEIGHTS], [*WEIGHTS.values()], k=1000)
-    footprints = run_chaos(start_node, nodes, faults)
+    footprints = run_chaos(start_node, nodes, tmp_path, faults)
     print(Counter(fault.__name__ for fault in faults))
     print("trainer, then node: resident bytes, descriptors, processes", *footprints, sep="\n")
     # Each restart keeps two descriptors of the test's own, for the launcher's output.

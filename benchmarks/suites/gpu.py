@@ -7,54 +7,66 @@ normalised. So it counts copying and normalising too, wherever they fail to over
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import repeat
 
 import torch
 from torch import nn
+from torch.utils.data import Dataset
 
 from benchmarks import datasets
 from benchmarks.bench import Bench, Skipped
-from benchmarks.consume import FEWEST_BATCHES, WARM_UP_S, Batch, for_at_least, stream
+from benchmarks.consume import FEWEST_BATCHES, Batch, for_at_least, stream
 from benchmarks.contenders import Workload, open_rpcloader, open_torch
-from benchmarks.results import RPCLOADER, TORCH, Row, Table
+from benchmarks.cpu import Cores, wait_until_children_rest
+from benchmarks.results import RPCLOADER, TORCH, Row, Table, Target
+from benchmarks.servers import Node
+from examples.photos import write_image_folder
 
 TORCH_FLOAT32 = f"{TORCH}, normalised on the CPU"
 COLUMNS = (RPCLOADER, TORCH, TORCH_FLOAT32)
 GPU_IDLE = Table("Share of the GPU's time spent waiting for data, %", COLUMNS, ratios=False)
 GPU_RATE = Table("Training on the GPU, samples/s", COLUMNS)
-WARM_UP_STEPS = 8  # More than a loader prefetches for one worker.
+BATCH_SIZE = 128
+WARM_UP_STEPS = 8
 
 Step = Callable[[Batch], None]
 
 
 def gpu(bench: Bench) -> list[Row]:
-    """ResNet-50's idle time with device="cuda" and device_transform. Needs a GPU."""
+    """ResNet-50's idle time, with two cores for the trainer and the rest a node. Needs a GPU."""
     if not torch.cuda.is_available():
         raise Skipped("there is no CUDA GPU")
+    if not bench.cores.spare:
+        raise Skipped("it needs two cores for the trainer and more for the data node")
     from torchvision.models import resnet50  # Slow to import, and needed nowhere else.
 
-    label = f"gpu: ResNet-50 on {torch.cuda.get_device_name()}; batches of 64"
-    model = resnet50(num_classes=datasets.CLASSES)
-    return compare_feeding(bench, label, model, torch.device("cuda"), batch_size=64)
+    cores = Cores(trainer=bench.cores.trainer + bench.cores.data, data=bench.cores.spare)
+    label = (
+        f"gpu: ResNet-50 on {torch.cuda.get_device_name()}; JPEGs in batches of {BATCH_SIZE}; "
+        f"2 cores and a node of {len(cores.data)}"
+    )
+    with bench.on(cores) as wide:
+        model = resnet50(num_classes=datasets.CLASSES)
+        return compare_feeding(wide, label, model, torch.device("cuda"))
 
 
-def compare_feeding(
-    bench: Bench, label: str, model: nn.Module, device: torch.device, batch_size: int
-) -> list[Row]:
-    uint8 = Workload(datasets.uint8_photographs, batch_size)
-    float32 = Workload(datasets.photographs, batch_size)
-    pinned = device.type == "cuda"
+def compare_feeding(bench: Bench, label: str, model: nn.Module, device: torch.device) -> list[Row]:
+    root = str(write_image_folder(bench.folder / "gpu-jpegs", per_class=32))
+    uint8, float32 = partial(datasets.jpegs, root, normalised=False), partial(datasets.jpegs, root)
+    remote = Workload(uint8, BATCH_SIZE, [Node(len(bench.cores.data))])
     contenders = {
-        RPCLOADER: open_rpcloader(
-            bench, uint8, pin_memory=pinned, device=device, device_transform=_normalise
-        ),
+        RPCLOADER: open_rpcloader(bench, remote, device=device, device_transform=_normalise),
         TORCH: _torch_feeding(bench, uint8, device, _normalise),
         TORCH_FLOAT32: _torch_feeding(bench, float32, device, lambda batch: batch),
     }
     step = _training_step(model, device)
     results = bench.compare(contenders, partial(_train, step, device, bench.options.seconds))
-    return [Row(GPU_IDLE, label, results["idle"]), Row(GPU_RATE, label, results["samples_per_s"])]
+    return [
+        Row(GPU_IDLE, label, results["idle"], [Target("under", 2)]),
+        Row(GPU_RATE, label, results["samples_per_s"]),
+    ]
 
 
 def _normalise(batch: Batch) -> Batch:
@@ -64,10 +76,15 @@ def _normalise(batch: Batch) -> Batch:
 
 @contextmanager
 def _torch_feeding(
-    bench: Bench, workload: Workload, device: torch.device, transform: Callable[[Batch], Batch]
+    bench: Bench,
+    dataset: Callable[[], Dataset],
+    device: torch.device,
+    transform: Callable[[Batch], Batch],
 ) -> Iterator[Iterable[Batch]]:
-    """The usual recipe: pinned batches, copied without blocking on the step's own stream."""
-    with open_torch(bench, workload, pin_memory=device.type == "cuda") as loader:
+    """The usual recipe: workers on the trainer's cores, pinning, and copies that don't block."""
+    local = replace(bench, cores=replace(bench.cores, data=bench.cores.trainer))
+    workload = Workload(dataset, BATCH_SIZE, [Node(len(bench.cores.trainer))])
+    with open_torch(local, workload, pin_memory=device.type == "cuda") as loader:
 
         class OnDevice:
             def __iter__(self) -> Iterator[Batch]:
@@ -96,6 +113,7 @@ def _train(step: Step, device: torch.device, seconds: float, loader: Iterable) -
     with stream(loader) as batches:
         resident = [tensor.clone() for tensor in next(batches)]
         fed_s = _seconds_per_step(step, batches, device, seconds)
+    wait_until_children_rest()
     unfed_s = _seconds_per_step(step, repeat(resident), device, seconds)
     return {"idle": 100 * (1 - unfed_s / fed_s), "samples_per_s": len(resident[0]) / fed_s}
 
@@ -105,7 +123,8 @@ def _seconds_per_step(
 ) -> float:
     """Waits for the device only at the window's ends, so that copies may overlap with steps."""
     synchronize = torch.get_device_module(device).synchronize
-    for _ in for_at_least(WARM_UP_S, WARM_UP_STEPS):
+    # As long as the window, so that batches made ahead can't hide a node that is too slow.
+    for _ in for_at_least(seconds, WARM_UP_STEPS):
         step(next(batches))
     synchronize()
     started, steps = time.perf_counter(), 0

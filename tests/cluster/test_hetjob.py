@@ -28,6 +28,14 @@ def test_trains_to_the_end_on_both_nodes_and_leaves_nothing(slurm, training, job
     slurm.assert_nothing_left()
 
 
+def test_its_parts_may_ask_for_memory_in_different_ways(slurm, training):
+    resources = {"--mem=64G": "--mem-per-cpu=1G"}
+    job = slurm.submit("hetjob.sbatch", *training.command, resources=resources)
+    training.wait_for_batches_from("cpu1", "cpu2")
+    training.finish()
+    assert slurm.wait_for_end(job) == ("COMPLETED", 0)
+
+
 def test_usr1_reaches_the_trainer_and_spares_the_launchers(sandbox, slurm, training, job):
     def processes():
         return [sandbox.pids(host, "rpcloader") for host in ("cpu1", "cpu2")]

@@ -301,7 +301,7 @@ def test_memory_on_the_node_is_flat_over_1000_steps(pool):
     assert remote.stats().totals["step"].calls == 1050
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 @pytest.mark.parametrize("home", ["cpu", "cuda"])
 def test_on_a_gpu(pool, home):
     local = mlp()

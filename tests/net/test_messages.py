@@ -78,7 +78,7 @@ def test_much_mail_is_split_into_frames_in_order():
 )
 def test_sizes_that_contradict_each_other_are_refused(manifest):
     with pytest.raises(ProtocolError):
-        sizes_of(manifest)
+        sizes_of(manifest, is_pinned=False)
 
 
 def test_a_chunk_stream_keeps_to_its_window_and_fills_what_was_expected():

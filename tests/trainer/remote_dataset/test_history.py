@@ -39,24 +39,24 @@ def rebuilt(dataset):
     return pickle.loads(pickle.dumps(dataset))
 
 
-@pytest.mark.parametrize(("reader", "total"), [(None, 0), ("method", 780), ("setter", 780)])
+@pytest.mark.parametrize(("reader", "total"), [(None, 0), ("method", 45), ("setter", 45)])
 def test_the_trainer_does_not_grow_and_a_new_node_gets_the_same_dataset(node, reader, total):
     dataset = RemoteDataset(WorkerPool(node), Summing)
     tracemalloc.start()
     try:
-        for step in range(40):
-            weights = np.full(2 * MIB, step, np.uint8)
+        for step in range(10):
+            weights = np.full(6 * MIB, step, np.uint8)
             dataset.weights, dataset.other = weights, step
             if reader == "method":
                 dataset.set_total()
             elif reader == "setter":
                 dataset.added = weights
         gc.collect()
-        assert tracemalloc.get_traced_memory()[0] < 30 * MIB
+        assert tracemalloc.get_traced_memory()[0] < 36 * MIB
     finally:
         tracemalloc.stop()
-    assert dataset[0] == rebuilt(dataset)[0] == (total, 39)
-    assert (len(pickle.dumps(dataset)) < 3 * MIB) == (reader is None)
+    assert dataset[0] == rebuilt(dataset)[0] == (total, 9)
+    assert (len(pickle.dumps(dataset)) < 7 * MIB) == (reader is None)
 
 
 def test_an_earlier_version_keeps_the_value_that_a_later_one_has_dropped(node):

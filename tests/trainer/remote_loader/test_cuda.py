@@ -1,10 +1,12 @@
+import numpy as np
 import pytest
 import torch
 
-from rpcloader import RemoteDataLoader, WorkerPool
+from rpcloader import RemoteDataLoader
+from tests.scripts import output_of
 from tests.toys import Made, Numbers
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+pytestmark = pytest.mark.gpu
 
 MIB = 1 << 20
 FLOATS = 4 * MIB // 4
@@ -48,18 +50,72 @@ def test_device_transform_runs_on_the_device(pool):
     ]
 
 
-def test_pinned_bytes_are_bounded(nodes):
-    def pinned_bytes():
-        return torch.cuda.host_memory_stats().get("allocated_bytes.current", 0)
+def test_a_slice_of_an_array_is_not_overwritten_while_the_users_copy_is_pending(pool):
+    arrays, extremes = Made(200, lambda index: np.full(FLOATS, index, "f4")), []
+    for array in RemoteDataLoader(
+        arrays, None, collate_fn=np.asarray, pin_memory=True, workers=pool
+    ):
+        torch.cuda._sleep(DELAY_CYCLES)
+        extremes.append(torch.stack(torch.from_numpy(array)[8:].cuda(non_blocking=True).aminmax()))
+    assert torch.stack(extremes).tolist() == [[index, index] for index in range(200)]
 
-    torch.cuda.init()
-    before = pinned_bytes()
-    with WorkerPool(nodes, max_buffer_bytes=16 * MIB) as pool:
-        loader = RemoteDataLoader(
-            Numbers(300, FLOATS), device="cuda", prefetch_factor=16, workers=pool
-        )
-        for _ in loader:
-            torch.cuda._sleep(DELAY_CYCLES)
+
+def test_device_memory_does_not_grow_from_epoch_to_epoch(pool):
+    loader, reserved = RemoteDataLoader(Numbers(8, 4 * FLOATS), device="cuda", workers=pool), []
+    for _ in range(12):
+        assert sum(values.is_cuda for _, values in loader) == 8
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] <= reserved[2] + 2 * 16 * MIB
+
+
+def test_a_graph_can_be_captured_while_batches_arrive(pool):
+    iterator = iter(RemoteDataLoader(Numbers(40, FLOATS), device="cuda", workers=pool))
+    graph, given = torch.cuda.CUDAGraph(), next(iterator)[1].clone()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        doubled = 2 * given
+    for index, (_, values) in enumerate(iterator, 1):
+        given.copy_(values)
+        graph.replay()
+        assert (doubled == 2 * index).all()
+
+
+# In a process of its own: what earlier tests left in torch's caches would hide any growth.
+PINNED_BYTES = """
+    import sys, torch
+    from rpcloader import RemoteDataLoader, WorkerPool
+
+    class Sized:
+        def __len__(self):
+            return 200
+
+        def __getitem__(self, index):
+            mebibytes = 0.3 * 1.013**index if sys.argv[2] == "sorted" else 2.25
+            return torch.zeros(int(mebibytes * 2**20), dtype=torch.uint8)
+
+    with WorkerPool(sys.argv[1], max_buffer_bytes=8 * 2**20) as pool:
+        for _ in RemoteDataLoader(Sized(), None, device="cuda", prefetch_factor=32, workers=pool):
+            torch.cuda._sleep(20_000_000)
             torch.cuda.synchronize()
-            # The budget, the due batch, and those being copied; torch rounds blocks up, too.
-            assert pinned_bytes() - before <= 2 * (16 + 3 * 4) * MIB
+    stats = torch.cuda.host_memory_stats()
+    print(max(stats["allocated_bytes.peak"], stats.get("reserved_bytes.peak", 0)))
+"""
+
+
+@pytest.mark.parametrize(("sizes", "blocks"), [("equal", 2 + 1 + 3), ("sorted", 2 * (2 + 1 + 3))])
+def test_pinned_bytes_are_bounded(node, tmp_path, sizes, blocks):
+    assert 4 * MIB < int(output_of(tmp_path, PINNED_BYTES, node, sizes)) <= blocks * 4 * MIB
+
+
+SECOND_DEVICE = """
+    import sys, torch
+    from rpcloader import RemoteDataLoader
+
+    for batch in RemoteDataLoader([torch.ones(1 << 20)] * 4, device="cuda:1", workers=sys.argv[1]):
+        assert batch.device.index == 1
+    print([torch._C._cuda_hasPrimaryContext(index) for index in range(2)])
+"""
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_only_the_chosen_device_gets_a_context(node, tmp_path):
+    assert output_of(tmp_path, SECOND_DEVICE, node).strip() == "[False, True]"
