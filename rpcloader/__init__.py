@@ -20,6 +20,7 @@ from rpcloader.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from rpcloader.compute.on_trainer.module import RemoteModule
+    from rpcloader.integrations.serving import install
     from rpcloader.trainer.client.pool import WorkerPool
     from rpcloader.trainer.remote_dataset.handle import RemoteDataset
     from rpcloader.trainer.remote_loader.loader import RemoteDataLoader
@@ -37,6 +38,7 @@ __all__ = [
     "VersionMismatchError",
     "WorkerCrashError",
     "WorkerPool",
+    "install",
 ]
 
 # Loaded on first use, so that the launcher and the command line start without torch.
@@ -45,6 +47,7 @@ _LAZY = {
     "RemoteDataset": "rpcloader.trainer.remote_dataset.handle",
     "RemoteModule": "rpcloader.compute.on_trainer.module",
     "WorkerPool": "rpcloader.trainer.client.pool",
+    "install": "rpcloader.integrations.serving",
 }
 
 

@@ -1,4 +1,4 @@
-"""The `rpcloader` command: status, check and key. None of them imports torch."""
+"""The `rpcloader` command: run, status, check and key. None of them imports torch."""
 
 import io
 import os

@@ -8,6 +8,7 @@ from rpcloader.cli import check, key, status
 from rpcloader.cli.targets import parse_targets
 from rpcloader.cli.terminal import plain
 from rpcloader.net.keys import load_key
+from rpcloader.run.command import execute
 from rpcloader.version import __version__
 
 _DEFAULT_INTERVAL_S = 2.0
@@ -31,14 +32,45 @@ def _interval(text: str) -> float:
     return seconds
 
 
+def _variable_name(text: str) -> str:
+    if not text or "=" in text:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is no variable's name. Export the variable, and give its name alone"
+        )
+    return text
+
+
 def _build_parser() -> _Parser:
     parser = _Parser(
         prog="rpcloader",
-        description="Look at data nodes, and at the key that they share with trainers.",
+        description="Run a program with its loaders on data nodes, or look at those nodes.",
         epilog="To start a data node, see: python -m rpcloader.launch --help",
     )
     parser.add_argument("--version", action="version", version=f"rpcloader {__version__}")
     commands = parser.add_subparsers(dest="command", title="commands", metavar="COMMAND")
+
+    run_parser = commands.add_parser(
+        "run",
+        help="run a program with its DataLoaders served by the nodes",
+        description="Run COMMAND, unchanged, and serve the torch DataLoaders of every Python "
+        "process that it starts from the nodes.",
+        epilog="Example: rpcloader run --workers 'node[01-08]' -- python train.py",
+    )
+    run_parser.add_argument(
+        "--workers", help="the nodes (default: $RPCLOADER_WORKERS, else one on this machine)"
+    )
+    run_parser.add_argument(
+        "--all-loaders", action="store_true", help="also serve loaders with num_workers=0"
+    )
+    run_parser.add_argument(
+        "--env",
+        action="append",
+        default=[],
+        type=_variable_name,
+        metavar="NAME",
+        help="an environment variable to send as well, or a pattern such as 'AWS_*'; repeatable",
+    )
+    run_parser.add_argument("words", nargs=argparse.REMAINDER, metavar="-- COMMAND")
 
     status_parser = commands.add_parser(
         "status",
@@ -105,6 +137,11 @@ def run_command(argv: list[str] | None) -> int:
     if arguments.command is None:
         parser.print_help()
         return 2
+    if arguments.command == "run":
+        words = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
+        if not words:
+            parser.error("run needs a command, as in: rpcloader run -- python train.py")
+        execute(words, arguments.workers, arguments.all_loaders, arguments.env)
     if arguments.command == "key":
         key.show(arguments.key_file, replace=arguments.new, path_only=arguments.path)
         return 0

@@ -5,7 +5,8 @@ from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader
 
-from rpcloader.trainer.remote_loader.loader import RemoteDataLoader
+from rpcloader.integrations.subclasses import with_class_of
+from rpcloader.trainer.remote_loader.loader import OWN_OPTIONS, RemoteDataLoader
 
 Loader = TypeVar("Loader")
 
@@ -44,15 +45,20 @@ class PreparedLoader(RemoteDataLoader[Any]):
 def make_remote(loader: Loader, **options: Any) -> Loader:
     """Moves a loader that something else has built onto the nodes.
 
-    A DataLoader gives a new RemoteDataLoader with its dataset, samplers and options. An object that
-    holds one, as timm's and Accelerate's loaders do, is changed in place and returned.
+    A DataLoader gives a new RemoteDataLoader with its dataset, samplers and options, which is also
+    of the loader's own class. An object that holds one, as timm's and Accelerate's loaders do, is
+    changed in place and returned.
 
     Args:
         options: RemoteDataLoader's keywords, such as `workers`, but for those that form batches.
     """
-    if fixed := sorted(options.keys() & {"dataset", "shuffle", *_BATCHING}):
-        raise TypeError(f"make_remote keeps the loader's own batches; it can't set {fixed[0]}")
+    refuse_batching(options, "make_remote")
     return replace_within(loader, lambda plain, holder: remote_copy(plain, holder, options))
+
+
+def refuse_batching(options: dict[str, Any], caller: str) -> None:
+    if fixed := sorted(options.keys() & {"dataset", "shuffle", *_BATCHING}):
+        raise TypeError(f"{caller} keeps the loader's own batches; it can't set {fixed[0]}")
 
 
 def replace_within(loader: Loader, replace: Callable[[DataLoader[Any], object], Any]) -> Loader:
@@ -85,28 +91,17 @@ def _locate(loader: Any) -> tuple[object, str, DataLoader[Any]]:
 
 def own_options(loader: RemoteDataLoader[Any]) -> dict[str, Any]:
     """Those that a plain DataLoader lacks, or changes."""
-    names: tuple[str, ...] = (
-        "num_workers",
-        "prefetch_factor",
-        "workers",
-        "device",
-        "device_transform",
-    )
-    names += ("lookahead", "skip_errors")
-    return {name: getattr(loader, name) for name in names}
+    return {name: loader._option(name) for name in ("num_workers", "prefetch_factor", *OWN_OPTIONS)}
 
 
 def remote_copy(
     loader: DataLoader[Any], holder: object, options: dict[str, Any]
 ) -> RemoteDataLoader[Any]:
-    if type(loader).__iter__ not in (DataLoader.__iter__, RemoteDataLoader.__iter__):
-        raise UnexpectedLoaderError(
-            f"a {type(loader).__name__} has an __iter__ of its own, which would be lost"
-        )
     kept = {name: getattr(loader, name) for name in _OPTIONS}
     if isinstance(loader, RemoteDataLoader):
         kept |= own_options(loader)
     stateless = getattr(holder, "use_stateful_dataloader", None) is False
     remote = (PreparedLoader if stateless else RemoteDataLoader)(loader.dataset, **kept | options)
     vars(remote).update({name: getattr(loader, name) for name in _BATCHING})
-    return remote
+    is_plain = type(loader) in (DataLoader, RemoteDataLoader, PreparedLoader)
+    return remote if is_plain else with_class_of(loader, remote)

@@ -66,6 +66,13 @@ class WorkerList:
     local: Local | None
     folders: tuple[Path, ...]
 
+    def entries(self) -> list[str]:
+        """As `workers` takes them, from any working folder."""
+        local = (
+            [f"local:{self.local.workers}" if self.local.workers else "local"] if self.local else []
+        )
+        return [*map(str, self.addresses), *(f"@{folder}" for folder in self.folders), *local]
+
 
 def parse_workers(spec: str | Iterable[str | tuple[str, int]] | None) -> WorkerList | None:
     """Read `workers`, or $RPCLOADER_WORKERS if that is None. None if neither names anything."""

@@ -1,12 +1,15 @@
 """Every use of a private torch name. Its tests notice when torch moves one."""
 
+import functools
 import importlib
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import IterDataPipe, MapDataPipe, graph_settings
+from torch.utils.data import DataLoader, Dataset, IterDataPipe, MapDataPipe, graph_settings
+
+Sample = TypeVar("Sample", covariant=True)
 
 _worker: Any = importlib.import_module("torch.utils.data._utils.worker")
 _collate: Any = importlib.import_module("torch.utils.data._utils.collate")
@@ -99,3 +102,78 @@ def seed_datapipe(dataset: Any, seed: int) -> None:
 def shard_datapipe(dataset: Any, shards: int, shard: int) -> None:
     if isinstance(dataset, IterDataPipe | MapDataPipe):
         graph_settings.apply_sharding(dataset, shards, shard)
+
+
+class LoaderSeam(DataLoader[Sample]):
+    """Starts every epoch through `_get_iterator`, which libraries' loaders call and override."""
+
+    def _new_iterator(self) -> Any:
+        raise NotImplementedError
+
+    def _get_iterator(self) -> Any:
+        return self._new_iterator()
+
+    def __iter__(self) -> Any:
+        return self._get_iterator()
+
+
+class IteratorSeam:
+    """What torch and libraries expect of an iterator that has workers."""
+
+    _workers = ()
+    close: Any
+
+    def _shutdown_workers(self) -> None:
+        self.close()
+
+
+class PersistentIteratorSeam(IteratorSeam):
+    """With persistent_workers, torch keeps one iterator and resets it for each epoch."""
+
+    def restart(self, loader: DataLoader[Any]) -> None:
+        raise NotImplementedError
+
+    def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
+        self.restart(loader)
+
+
+torch_iterator: Callable[[DataLoader[Any]], Iterator[Any]] = DataLoader._get_iterator
+
+
+def replace_iterator_source(source: Callable[[DataLoader[Any]], Iterator[Any]]) -> None:
+    """For all of the process's DataLoaders. Give `torch_iterator` to undo it."""
+    _loader.DataLoader._get_iterator = source
+
+
+def new_iterator(loader: DataLoader[Any]) -> Iterator[Any]:
+    """With whatever the loader's class adds to it."""
+    return loader._get_iterator()
+
+
+def is_torch_iterator(value: object) -> bool:
+    return issubclass(type(value), _loader._BaseDataLoaderIter)
+
+
+def watch_torch_iterators(listener: Callable[[DataLoader[Any]], None]) -> None:
+    """`listener` hears of each epoch that torch's own workers are about to load, by any way."""
+    original = _loader._BaseDataLoaderIter.__init__
+
+    @functools.wraps(original)
+    def start(iterator: object, loader: DataLoader[Any]) -> None:
+        listener(loader)
+        original(iterator, loader)
+
+    _loader._BaseDataLoaderIter.__init__ = start
+
+
+def copy_loader_fields(source: DataLoader[Any], target: DataLoader[Any]) -> None:
+    """As they are: the constructor would derive new samplers, or refuse these together."""
+    fields = {name: getattr(source, name) for name in _LOADER_FIELDS}
+    indices, is_batched = source._index_sampler, source._auto_collation
+    fields |= (
+        {"batch_sampler": indices} if is_batched else {"batch_sampler": None, "sampler": indices}
+    )
+    vars(target).update(fields, _iterator=None)
+
+
+_LOADER_FIELDS = tuple(vars(DataLoader(Dataset(), sampler=[])))

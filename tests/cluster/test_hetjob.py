@@ -1,9 +1,11 @@
 """launch/hetjob.sbatch on a real SLURM."""
 
+import re
+
 import pytest
 
 from tests.cluster.sandbox import wait_for
-from tests.cluster.trainer import BATCHES, CHECKPOINT_AT, HOLD_AT
+from tests.cluster.trainer import BATCHES, CHECKPOINT_AT, HOLD_AT, UNCHANGED
 
 pytestmark = pytest.mark.cluster
 
@@ -34,6 +36,12 @@ def test_its_parts_may_ask_for_memory_in_different_ways(slurm, training):
     training.wait_for_batches_from("cpu1", "cpu2")
     training.finish()
     assert slurm.wait_for_end(job) == ("COMPLETED", 0)
+
+
+def test_it_serves_an_unchanged_program_through_rpcloader_run(slurm):
+    job = slurm.submit("hetjob.sbatch", "rpcloader", "run", "--", "python", "-c", UNCHANGED)
+    assert slurm.wait_for_end(job) == ("COMPLETED", 0)
+    assert re.search(r"made on cpu\d", slurm.output(job)) and "1 samples at" in slurm.output(job)
 
 
 def test_usr1_reaches_the_trainer_and_spares_the_launchers(sandbox, slurm, training, job):

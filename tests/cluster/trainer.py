@@ -47,6 +47,14 @@ def collate_and_sign(samples):
     return *torch.utils.data.default_collate(samples), socket.gethostname()
 
 
+# A whole program that knows nothing of rpcloader.
+UNCHANGED = """
+import socket, torch
+loader = torch.utils.data.DataLoader([0], num_workers=1, collate_fn=lambda _: socket.gethostname())
+print("made on", *loader)
+"""
+
+
 def make_loader(workers, delay_s):
     return RemoteDataLoader(
         Noise(delay_s),

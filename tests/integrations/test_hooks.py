@@ -58,13 +58,7 @@ def test_make_remote_replaces_the_loader_inside_a_wrapper(nodes):
     assert (again.workers, again.lookahead, again.timeout) == (nodes, 1, 5)
 
 
-def test_make_remote_refuses_what_it_could_not_keep():
-    class Repeating(DataLoader):
-        def __iter__(self):
-            return iter(())
-
-    with pytest.raises(TypeError, match="Repeating has an __iter__ of its own"):
-        make_remote(Repeating(range(3)))
+def test_make_remote_refuses_what_is_no_loader_and_other_batches():
     with pytest.raises(TypeError, match="list is no DataLoader"):
         make_remote([1, 2])
     with pytest.raises(TypeError, match="can't set batch_size"):

@@ -46,3 +46,22 @@ def test_the_loader_takes_all_of_torchs_arguments_in_order():
         for kind in (DataLoader, RemoteDataLoader)
     )
     assert ours[: len(theirs)] == theirs
+
+
+def test_a_loader_gets_its_iterator_from_the_seam_and_resets_a_persistent_one():
+    class Ours(torch_internals.PersistentIteratorSeam):
+        restarts = 0
+
+        def restart(self, loader):
+            self.restarts += 1
+
+        def __next__(self):
+            raise StopIteration
+
+    torch_internals.replace_iterator_source(lambda loader: Ours())
+    try:
+        loader = DataLoader(range(2), num_workers=1, persistent_workers=True)
+        assert iter(loader) is iter(loader) and iter(loader).restarts == 2
+    finally:
+        torch_internals.replace_iterator_source(torch_internals.torch_iterator)
+    assert torch_internals.is_torch_iterator(iter(DataLoader(range(2))))

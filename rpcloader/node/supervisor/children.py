@@ -27,6 +27,8 @@ _PROCESS_ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
     # So that asking whether there is a GPU doesn't set up CUDA, which no fork survives.
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+    # A launcher may be started under `rpcloader run`, but loaders inside its datasets are local.
+    "RPCLOADER_RUN": "",
 }
 
 

@@ -22,6 +22,7 @@ from rpcloader.payload.checksums import digest_of
 from rpcloader.payload.exceptions import add_note
 from rpcloader.payload.object_graph import find_unpicklable, is_a
 from rpcloader.payload.pickling import Payload, ReferencedCode, RequestPickler, pack_request
+from rpcloader.payload.requests import unchanged
 from rpcloader.payload.steps import ProcessSettings, Source
 from rpcloader.payload.stored_steps import Step
 from rpcloader.payload.tensors import Reduction
@@ -77,6 +78,10 @@ class Handle(NotAVariable):
         raise NotImplementedError
 
 
+class StaysInTrainer:
+    """Arrives on the nodes as None. A loader goes there if its `collate_fn` is its own method."""
+
+
 @dataclass
 class PackedObject:
     """An object packed for the nodes. Its buffers are still the user's own memory."""
@@ -113,6 +118,8 @@ def _pack_object(obj: object, is_step: bool) -> PackedObject:
     sentinels = Sentinels()
 
     def replace_handle(part: Any) -> Reduction | None:
+        if is_a(part, StaysInTrainer):
+            return unchanged, (None,)
         if not is_a(part, Handle):
             shared_state.refuse_proxy(part)
             return sentinels.reduce(part)

@@ -129,12 +129,18 @@ class WorkerPool(Executor):
         setup = options.setup and cloudpickle.dumps(options.setup)
         return _rebuild, (nodes, replace(options, setup=None), self._explicit, setup)
 
-    def __repr__(self) -> str:
+    def _names(self) -> list[str]:
         nodes = self.connections.workers
-        if nodes is None:
-            return "WorkerPool()"
-        names = [*map(str, nodes.addresses), *(f"@{folder}" for folder in nodes.folders)]
-        return f"WorkerPool({names + ['local'] * bool(nodes.local)})"
+        return nodes.entries() if nodes else []
+
+    def summary(self) -> str:
+        """Its nodes in a few words."""
+        names = self._names()
+        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+        return ", ".join(names[:3]) + more or "a node on this machine, as no workers are named"
+
+    def __repr__(self) -> str:
+        return f"WorkerPool({self._names() or ''})"
 
 
 Workers = WorkerPool | str | Iterable[str] | None

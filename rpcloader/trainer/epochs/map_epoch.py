@@ -43,6 +43,10 @@ class MapPlan:
     in_order: bool
     timeout_s: float
     skip_errors: int
+    # The loader's `len()`. A sampler may go on past it, into epochs that the loop has yet to begin.
+    length: int | None
+    # How far torch's workers would draw ahead.
+    torch_lookahead: int
 
 
 class MapEpoch:
@@ -163,6 +167,8 @@ class MapEpoch:
         indices = self._indices
         count = indices.delivered + len(indices.ahead)
         ahead = min(self._plan.lookahead, _FIRST_LOOKAHEAD + _LOOKAHEAD_GROWTH * count)
+        if length := self._plan.length:
+            ahead = min(ahead, self._room_in_epoch(count, length))
         if not ahead and count + 1 == length_of(indices.samplers.outermost):
             ahead = 1  # To reach the sampler's end, which a checkpoint after this batch must know.
         while indices.is_torn or (not indices.exhausted and indices.drawn <= count + ahead):
@@ -171,6 +177,13 @@ class MapEpoch:
                 self._submit()
         if self._submitted_until < indices.drawn:
             self._submit()
+
+    def _room_in_epoch(self, count: int, length: int) -> int:
+        """An endless sampler that is drawn too far would shuffle before its `set_epoch` call."""
+        indices = self._indices
+        if indices.drawn <= length and hasattr(indices.samplers.outermost, "__len__"):
+            return length - count  # One more draw finds its end, or shows that it has none.
+        return min(length, max(length - 1 - count % length, self._plan.torch_lookahead))
 
     def _request(self, position: int, indices: Any) -> Payload:
         plan = self._plan

@@ -108,8 +108,8 @@ class RemoteDataset(Handle, Dataset[Any]):
             vars(self)["_warned_of_blocking"] = True
             warn_user(
                 "a plain DataLoader is reading a RemoteDataset, and waits for the nodes at each "
-                "batch. To load ahead, use RemoteDataLoader, or pass a loader that a library "
-                "built to rpcloader.integrations.make_remote."
+                "batch. To load ahead, use RemoteDataLoader or rpcloader.install(), or pass a "
+                "loader that a library built to rpcloader.integrations.make_remote."
             )
 
     def fetch(self, index: Any) -> Future[Any]:

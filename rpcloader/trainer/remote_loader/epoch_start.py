@@ -1,9 +1,11 @@
 """Numbers and seeds a loader's epochs, drawing from the trainer's generators just as torch does."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from rpcloader.errors import warn_user
 from rpcloader.torch_compat import torch_internals
+from rpcloader.torch_compat.lengths import length_of
 from rpcloader.torch_compat.seeding import derive_seed
 from rpcloader.trainer.epochs import rng_states
 from rpcloader.trainer.epochs.map_epoch import MAX_LOOKAHEAD, MapPlan
@@ -11,7 +13,17 @@ from rpcloader.trainer.epochs.sampling import EpochIndices, Samplers
 from rpcloader.trainer.epochs.stream_position import StreamPlan, StreamPosition, StreamProgress
 from rpcloader.trainer.remote_loader.checkpoint_format import Loader, State, rank_of
 
+TORCH_PREFETCH_FACTOR = 2
 _DEFAULT_STREAM_DEPTH = 4
+
+
+class MapOptions(NamedTuple):
+    """Those that torch's loader lacks."""
+
+    lookahead: int | None
+    skip_errors: int
+    # The loader whose `len()` the training loop sees.
+    measured: Loader
 
 
 @dataclass
@@ -37,10 +49,19 @@ def start_sampler(loader: Loader, indices: EpochIndices, seeds: EpochSeeds) -> N
         indices.start()
 
 
+def epoch_length(loader: Loader, samplers: Samplers) -> int | None:
+    """torch doesn't ask, so a `__len__` that shuffles must not move the generators."""
+    before = samplers.generators.states()
+    length = length_of(loader)
+    samplers.generators.set_states(before)
+    return length
+
+
 def map_plan(
-    loader: Loader, samplers: Samplers, seeds: EpochSeeds, lookahead: int | None, skip_errors: int
+    loader: Loader, samplers: Samplers, seeds: EpochSeeds, options: MapOptions, length: int | None
 ) -> MapPlan:
     assert seeds.base_seed is not None
+    lookahead = options.lookahead
     return MapPlan(
         seeds.base_seed,
         seeds.next_epoch,
@@ -50,7 +71,9 @@ def map_plan(
         prefetch_factor=loader.prefetch_factor,
         in_order=loader.in_order,
         timeout_s=loader.timeout,
-        skip_errors=skip_errors,
+        skip_errors=options.skip_errors,
+        length=length,
+        torch_lookahead=(loader.prefetch_factor or TORCH_PREFETCH_FACTOR) * loader.num_workers,
     )
 
 

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from rpcloader.errors import RpcLoaderError, warn_user
+from rpcloader.torch_compat.torch_internals import IteratorSeam
+from rpcloader.trainer.client.building import StaysInTrainer
 from rpcloader.trainer.client.result_queue import unpack
 from rpcloader.trainer.remote_loader.device_transfer import DeviceTransfer, Staged
 from rpcloader.trainer.remote_loader.stats import Recorder
@@ -36,7 +38,7 @@ class _Named:
         return self._epoch.describe(self._task)
 
 
-class LoaderIterator(Iterator[Any]):
+class LoaderIterator(IteratorSeam, StaysInTrainer, Iterator[Any]):
     """Unpickles each batch, moves it to the device, and only then counts it as delivered.
 
     After a KeyboardInterrupt from inside `next()`, that batch is still the next to come.

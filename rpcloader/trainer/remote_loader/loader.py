@@ -2,8 +2,9 @@
 
 import copy
 import weakref
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import MappingProxyType
+from typing import Any, TypeVar
 
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
@@ -17,16 +18,20 @@ from rpcloader.torch_compat import torch_internals
 from rpcloader.trainer.client.pool import WorkerPool, Workers
 from rpcloader.trainer.epochs.skipping import SkippedSample
 from rpcloader.trainer.remote_loader import training_loops
-from rpcloader.trainer.remote_loader.dataset_versions import DatasetVersions
+from rpcloader.trainer.remote_loader.dataset_versions import DatasetVersions, LazyDeployment
 from rpcloader.trainer.remote_loader.device_transfer import DeviceTransfer
+from rpcloader.trainer.remote_loader.epoch_start import MapOptions
 from rpcloader.trainer.remote_loader.iterator import LoaderIterator
 from rpcloader.trainer.remote_loader.progress import LoaderProgress
 from rpcloader.trainer.remote_loader.stats import LoaderStats, Recorder
 
 Sample = TypeVar("Sample", covariant=True)
 
+# The options that a plain DataLoader lacks.
+OWN_OPTIONS = ("workers", "device", "device_transform", "lookahead", "skip_errors")
 
-class RemoteDataLoader(DataLoader[Sample]):
+
+class RemoteDataLoader(torch_internals.LoaderSeam[Sample]):
     """Takes all of DataLoader's arguments, and gives the same batches.
 
     Args:
@@ -39,6 +44,8 @@ class RemoteDataLoader(DataLoader[Sample]):
     """
 
     skip_errors = 0  # For loaders that were pickled before it existed.
+    # Our options whose names a library's subclass uses for something else. See `make_remote`.
+    _hidden_options: Mapping[str, Any] = MappingProxyType({})
 
     # Frameworks rebuild a loader from its public attributes, and assign to them afterwards. So
     # every option is one, and is read when an epoch starts.
@@ -115,27 +122,25 @@ class RemoteDataLoader(DataLoader[Sample]):
         self._iterators: weakref.WeakSet[LoaderIterator] = weakref.WeakSet()
         self._warned_of_one_stream = False
 
-    def __iter__(self) -> LoaderIterator:  # type: ignore[override]
-        return cast(LoaderIterator, training_loops.iterate(self, self._progress, self._iterate))
+    def _new_iterator(self) -> Iterator[Any]:
+        return training_loops.iterate(self, self._progress, self._iterate)
 
     def _iterate(self) -> LoaderIterator:
-        device = None if self.device is None else torch.device(self.device)
-        transfer = DeviceTransfer(device, self.device_transform, self.pin_memory)
+        transfer = self._device_transfer()
         if self._progress.reopens_finished_epoch(self):
             on_read = self._progress.read_listener(self, empty=True)
             return LoaderIterator(None, transfer, self._recorder, self.__len__, on_read)
-        return self._start_epoch(transfer)
+        return self._start_epoch(transfer, self._current_version(), self)
 
-    def _start_epoch(self, transfer: DeviceTransfer) -> LoaderIterator:
-        if isinstance(self.dataset, IterableDataset):
-            _refuse_skipping_in_streams(self.skip_errors)
-            self._recorder.streams = max(1, self.num_workers)
-            if not self.num_workers and not self._warned_of_one_stream:
-                self._warned_of_one_stream = True
-                warn_user(
-                    "an iterable dataset with num_workers=0 is one stream, on one worker. For "
-                    "more, set num_workers=N on a dataset that shards itself by get_worker_info()."
-                )
+    def _option(self, name: str) -> Any:
+        return self._hidden_options[name] if name in self._hidden_options else getattr(self, name)
+
+    def _device_transfer(self) -> DeviceTransfer:
+        device = None if self._option("device") is None else torch.device(self._option("device"))
+        return DeviceTransfer(device, self._option("device_transform"), self.pin_memory)
+
+    def _current_version(self) -> LazyDeployment:
+        """Pickles the dataset, and raises if it can't be sent. It draws nothing."""
         serve = steps.Serve(
             self.dataset,
             self.collate_fn,
@@ -146,10 +151,22 @@ class RemoteDataLoader(DataLoader[Sample]):
         )
         context = self.multiprocessing_context
         isolated = context is not None and context.get_start_method() != "fork"
-        version = self._versions.current(serve, self.workers, self.num_workers, isolated)
-        epoch = self._progress.start_epoch(
-            self, self.lookahead, self.skip_errors, version, transfer.allocator
-        )
+        return self._versions.current(serve, self._option("workers"), self.num_workers, isolated)
+
+    def _start_epoch(
+        self, transfer: DeviceTransfer, version: LazyDeployment, measured: DataLoader[Any]
+    ) -> LoaderIterator:
+        options = MapOptions(self._option("lookahead"), self._option("skip_errors"), measured)
+        if isinstance(self.dataset, IterableDataset):
+            _refuse_skipping_in_streams(options.skip_errors)
+            self._recorder.streams = max(1, self.num_workers)
+            if not self.num_workers and not self._warned_of_one_stream:
+                self._warned_of_one_stream = True
+                warn_user(
+                    "an iterable dataset with num_workers=0 is one stream, on one worker. For "
+                    "more, set num_workers=N on a dataset that shards itself by get_worker_info()."
+                )
+        epoch = self._progress.start_epoch(self, options, version, transfer.allocator)
         on_read = self._progress.read_listener(self)
         length = torch_internals.reported_stream_length(self)
         iterator = LoaderIterator(epoch, transfer, self._recorder, self.__len__, on_read, length)

@@ -72,8 +72,7 @@ class LoaderProgress:
     def start_epoch(
         self,
         loader: Loader,
-        lookahead: int | None,
-        skip_errors: int,
+        options: epoch_start.MapOptions,
         version: LazyDeployment,
         allocator: Allocator | None,
     ) -> MapEpoch | IterableEpoch:
@@ -96,9 +95,10 @@ class LoaderProgress:
         else:
             saved = loaded["draws"] if loaded else None
             self._indices = EpochIndices(samplers)
+            length = epoch_start.epoch_length(options.measured, samplers)
             if saved is None:
                 epoch_start.start_sampler(loader, self._indices, self._seeds)
-            plan = epoch_start.map_plan(loader, samplers, self._seeds, lookahead, skip_errors)
+            plan = epoch_start.map_plan(loader, samplers, self._seeds, options, length)
             may_start_spent = bool(loaded and loaded["samplers"])
             epoch = MapEpoch(version.deploy, self._indices, plan, allocator, saved, may_start_spent)
         self._seeds.next_epoch += 1

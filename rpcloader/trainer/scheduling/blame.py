@@ -31,6 +31,16 @@ def deserves_another_try(outcomes: Sequence[ReceivedResult | Loss]) -> bool:
     return len(outcomes) == 1 and is_os_error(outcomes[0])
 
 
+def looks_like_a_nodes_fault(failures: Sequence[FailedAttempt]) -> bool:
+    """Then it is worth waiting for a node that has only just lost its connection."""
+    return all(
+        isinstance(failure.outcome, Loss)
+        or is_os_error(failure.outcome)
+        or failure.replica.health.condition is not Condition.HEALTHY
+        for failure in failures
+    )
+
+
 def is_os_error(outcome: ReceivedResult | Loss) -> bool:
     failure = None if isinstance(outcome, Loss) else outcome.failure
     return bool(failure and failure.is_os_error)

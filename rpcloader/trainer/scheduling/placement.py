@@ -96,6 +96,12 @@ def start_trials(replica_set: ReplicaSet, now: float) -> None:
             update_room(replica)
 
 
+def forget_missing(replica_set: ReplicaSet, now: float, after_s: float) -> None:
+    """Of those that are missing, only the ones that may be back in a moment stay listed."""
+    since = {node: now if at is None else at for node, at in replica_set.missing.items()}
+    replica_set.missing = {node: at for node, at in since.items() if now < at + after_s}
+
+
 def pick(replica_set: ReplicaSet) -> ReplicaLoad | None:
     """A replica with an idle worker, or else one with capacity, in turn."""
     group = replica_set.idle or replica_set.with_capacity

@@ -83,6 +83,8 @@ class ReplicaSet:
     next_trial_at: float = math.inf
     # How many more replicas are being built or probed.
     arriving: int = 0
+    # The nodes whose connection was lost while they served, and since when if that is noted yet.
+    missing: dict[str, float | None] = field(default_factory=dict)
     # The topic under which the user is warned, once, of nodes that are rested.
     topic: str = ""
 
@@ -149,7 +151,7 @@ class TaskQueue:
     unsent: list[tuple[int, int, "Task"]] = field(default_factory=list)
     unpulled: list[tuple[int, int, "Attempt"]] = field(default_factory=list)
     unsent_dedicated: deque["Task"] = field(default_factory=deque)
-    # Tasks that have failed on every replica so far, and wait for one that is arriving.
+    # Tasks that have failed on every replica so far, and wait for one that is arriving or missing.
     parked: list["Task"] = field(default_factory=list)
     parked_among: tuple[int, int] = (0, 0)
     # Tasks sent at least once and not yet taken.

@@ -173,6 +173,7 @@ class Rollout:
 
     def add(self, node: ConnectedNode) -> None:
         records = self.spec.history.nodes
+        self.spec.replica_set.missing.pop(node.name, None)
         if not records.initial_is_complete:
             records.initial.add(node.number)
         replica = self.replicas[node] = Replica(self.spec, node, node.number in records.initial)
@@ -180,6 +181,8 @@ class Rollout:
 
     def remove(self, node: ConnectedNode, reason: str) -> None:
         if replica := self.replicas.pop(node, None):
+            if replica.phase is Phase.SERVING:
+                self.spec.replica_set.missing[node.name] = None
             self._stop_serving(replica, reason)
             self._count(replica, -1)
             del self._states[node.name]

@@ -191,6 +191,8 @@ class Scheduler:
                 self._forget_queue(queue)
                 continue
             due = untaken[0][2]
+            if replica_set.missing:
+                placement.forget_missing(replica_set, now, PATIENCE_S)
             if replica_set.resting:
                 placement.start_trials(replica_set, now)
             if queue.unpulled:
@@ -279,7 +281,7 @@ class Scheduler:
             replica = placement.best(replica_set)
             assert replica
             self._send(task, replica, is_due, now)
-        elif replica_set.arriving and now < task.failures[0].ended_at + PATIENCE_S:
+        elif _expects_another_node(task) and now < task.failures[0].ended_at + PATIENCE_S:
             queue.parked.append(task)
             queue.parked_among = len(replica_set.serving), replica_set.arriving
             self._plan_again_at(task.failures[0].ended_at + PATIENCE_S)
@@ -501,6 +503,12 @@ class Scheduler:
 def _nodes_tried(task: Task) -> set[str]:
     replicas = [each.replica for each in task.attempts] + [each.replica for each in task.failures]
     return {str(replica.node) for replica in replicas}
+
+
+def _expects_another_node(task: Task) -> bool:
+    replica_set = task.queue.replica_set
+    may_return = replica_set.missing and blame.looks_like_a_nodes_fault(task.failures)
+    return bool(replica_set.arriving or may_return)
 
 
 def _window_admits(queue: TaskQueue, due: Task, now: float) -> bool:

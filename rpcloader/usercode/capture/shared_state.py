@@ -30,8 +30,8 @@ def warn_of_shared_memory(root: object, name: str, shared: list[object]) -> None
     wanted = set(map(id, shared))
     found = walk(root, name, _all_parts, _MAX_DEPTH, _MAX_PARTS) if shared else ()
     paths = [path.lstrip(".") for path, part in found if id(part) in wanted]
-    # Hugging Face keeps the epoch's number like that, and it changes only between epochs.
-    paths = [path for path in paths if not path.endswith("epoch")]
+    # Hugging Face and timm keep these like that, and change them only between epochs.
+    paths = [path for path in paths if not path.endswith(("epoch", "._mixup_enabled"))]
     key = type(root.dataset if isinstance(root, Serve) else root), "".join(paths[:1])
     if paths and key not in _warned_of:
         _warned_of.add(key)

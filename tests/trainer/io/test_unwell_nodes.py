@@ -94,6 +94,19 @@ def test_a_node_that_lacks_the_files_from_the_start_is_left_out(nodes, order):
     assert loader.stats().nodes == [nodes[0]] and [*loader.stats().resting] == [nodes[1]]
 
 
+@pytest.mark.filterwarnings("ignore:.* is rested")
+def test_an_error_waits_for_the_healthy_node_to_reconnect(launchers, tmp_path):
+    with (
+        Relay(launchers[0]) as relay,
+        WorkerPool([relay.address, launchers[1].address], min_nodes=2) as pool,
+    ):
+        iterator = iter(loader_on(pool, illness_of_b(no_file, tmp_path / "ill"), lookahead=2))
+        batches = list(islice(iterator, 10))
+        (tmp_path / "ill").touch()
+        relay.cut()
+        assert_same([*batches, *iterator], list(loader_on(launchers[0].address)))
+
+
 def test_samples_read_from_a_handle_are_tried_elsewhere_too(pool):
     dataset = RemoteDataset(pool, Numbers, hook=lambda index: on_b() and no_file(index))
     with pytest.warns(RpcLoaderWarning, match="is rested"):

@@ -1,0 +1,64 @@
+"""Tells the user which of the process's loaders are served, and how that went."""
+
+import os
+import sys
+from collections.abc import Callable
+
+from rpcloader.torch_compat.ranks import rank_and_world_size
+from rpcloader.trainer.remote_loader.stats import LoaderStats, Recorder
+
+
+class Report:
+    """Goes by loaders' names, since many programs build the same loader anew for each epoch."""
+
+    def __init__(self, on_first_loader: Callable[[], None]) -> None:
+        self.served: dict[str, Recorder] = {}
+        # Why each of the others is local.
+        self.local: dict[str, str] = {}
+        self._on_first_loader = on_first_loader
+        # Of the process that has seen loaders. By its exit it may have left its process group.
+        self._pid, self._rank = 0, 0
+
+    def serve(self, name: str, nodes: str) -> Recorder:
+        if name not in self.served:
+            self._note_loader()
+            self.served[name] = Recorder()
+            self._say(f"serving {name} from {nodes}")
+        return self.served[name]
+
+    def leave_local(self, name: str, cause: str) -> bool:
+        """False if that is known already."""
+        if name in self.local:
+            return False
+        self._note_loader()
+        self.local[name] = cause
+        return True
+
+    def _note_loader(self) -> None:
+        if not self._pid:
+            self._on_first_loader()
+        self._pid = os.getpid()
+        self._rank = rank_and_world_size()[0] or int(os.environ.get("SLURM_PROCID", 0))
+
+    def finish(self) -> None:
+        if self._pid != os.getpid():
+            return
+        for name, recorder in self.served.items():
+            stats = LoaderStats(recorder)
+            self._say(
+                f"{name}: {stats['samples']:,} samples at {stats['samples_per_s']:,.0f}/s, waiting "
+                f"{stats['wait_share']:.0%}. {stats.verdict}"
+            )
+        if not self.served:
+            self._say("no loader was served.")
+        for name, cause in self.local.items():
+            self._say(f"{name} stayed on this machine: {cause}")
+        self._pid = 0
+
+    def _say(self, text: str) -> None:
+        if self._rank == 0:
+            print(
+                f"rpcloader: {ascii(text)[1:-1] if not text.isprintable() else text}",
+                file=sys.stderr,
+                flush=True,
+            )

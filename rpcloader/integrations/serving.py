@@ -1,0 +1,170 @@
+"""`install()`: serves torch's own DataLoaders, subclasses included, from the nodes.
+
+A served loader stays the object that it was. It keeps a RemoteDataLoader out of sight, which copies
+its options at the start of each epoch, and makes the iterator that torch would have made.
+"""
+
+import atexit
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
+
+from rpcloader.integrations import rebuild, unserved
+from rpcloader.integrations.find_handle import holds_handle
+from rpcloader.integrations.report import Report
+from rpcloader.torch_compat import torch_internals
+from rpcloader.trainer.client.building import StaysInTrainer
+from rpcloader.trainer.client.pool import Workers, pool_for
+from rpcloader.trainer.remote_loader.epoch_start import TORCH_PREFETCH_FACTOR
+from rpcloader.trainer.remote_loader.loader import RemoteDataLoader, share_workers
+
+_ATTRIBUTE = "_rpcloader"
+_NO_WORKERS = "it has num_workers=0. To serve those too, use --all-loaders or all_loaders=True."
+
+# The innermost `with` is last.
+_installed: list["Installation"] = []
+
+
+def install(
+    workers: Workers = None, *, all_loaders: bool = False, **loader_options: Any
+) -> "Installation":
+    """Serves every DataLoader of this process that has workers from the nodes, from its next epoch.
+
+    It lasts until the process ends, or to the end of a `with` block.
+
+    Args:
+        workers: The nodes, as for RemoteDataLoader.
+        all_loaders: Also serve those with `num_workers=0`.
+        loader_options: RemoteDataLoader's keywords, but for those that form batches.
+    """
+    return Installation(workers, all_loaders, loader_options, lambda: None)
+
+
+class _Attachment(StaysInTrainer):
+    """What a served loader holds. A copy of the loader starts without it."""
+
+    def __init__(self, installation: "Installation", remote: RemoteDataLoader[Any] | None) -> None:
+        self.installation, self.remote = installation, remote
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
+class Installation:
+    """In force from its creation until `close()`, which also prints its report."""
+
+    def __init__(
+        self,
+        workers: Workers,
+        all_loaders: bool,
+        options: dict[str, Any],
+        on_first_loader: Callable[[], None],
+    ) -> None:
+        rebuild.refuse_batching(options, "install")
+        checked: RemoteDataLoader[Any] = RemoteDataLoader(Dataset(), workers=workers, **options)
+        self._pool = pool_for(workers)
+        self._options = {name: getattr(checked, name) for name in options}
+        self._all_loaders, self._report = all_loaders, Report(on_first_loader)
+        # By the dataset's id. A Trainer keeps a new loader for each evaluation, and each would
+        # otherwise leave a set of workers on the nodes.
+        self._latest: weakref.WeakValueDictionary[int, RemoteDataLoader[Any]]
+        self._latest = weakref.WeakValueDictionary()
+
+        _installed.append(self)
+        unserved.watch()
+        unserved.listeners.append(self._notice_torch_iterator)
+        torch_internals.replace_iterator_source(_new_iterator)
+        atexit.register(self._report.finish)
+
+    def close(self) -> None:
+        """Epochs that are under way go on. Later ones are torch's own again."""
+        if self in _installed:
+            _installed.remove(self)
+            unserved.listeners.remove(self._notice_torch_iterator)
+            if not _installed:
+                torch_internals.replace_iterator_source(torch_internals.torch_iterator)
+            atexit.unregister(self._report.finish)
+            self._report.finish()
+
+    def __enter__(self) -> "Installation":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def start_epoch(self, loader: DataLoader[Any]) -> Iterator[Any] | None:
+        """None if it stays with torch."""
+        is_remote_data = holds_handle(loader.dataset)
+        if not (loader.num_workers or self._all_loaders or is_remote_data):
+            self._report.leave_local(unserved.name_of(loader), _NO_WORKERS)
+            return None
+        attachment = vars(loader).get(_ATTRIBUTE)
+        if attachment is None or attachment.installation is not self:
+            new = self._new_remote(loader, None if is_remote_data else self._pool)
+            attachment = vars(loader)[_ATTRIBUTE] = _Attachment(self, new)
+        remote: RemoteDataLoader[Any] | None = attachment.remote
+        if remote is None:
+            return None
+        torch_internals.copy_loader_fields(loader, remote)
+        if remote.prefetch_factor == TORCH_PREFETCH_FACTOR:
+            remote.prefetch_factor = None  # torch's default, which is too shallow for a network.
+        vars(remote).update(self._options)
+        try:
+            version = remote._current_version()
+        except Exception as error:  # Whatever pickling the user's objects may raise.
+            attachment.remote = None
+            self._leave_local(loader, str(error) or repr(error))
+            return None
+        remote._recorder = self._report.serve(unserved.name_of(loader), version.pool.summary())
+        return remote._start_epoch(remote._device_transfer(), version, loader)
+
+    def _new_remote(self, loader: DataLoader[Any], workers: Workers) -> RemoteDataLoader[Any]:
+        remote: RemoteDataLoader[Any] = RemoteDataLoader(Dataset(), workers=workers)
+        if not isinstance(loader.dataset, IterableDataset):
+            if (donor := self._latest.get(id(loader.dataset))) is not None:
+                share_workers(donor, remote)
+            self._latest[id(loader.dataset)] = remote
+        return remote
+
+    def _leave_local(self, loader: DataLoader[Any], cause: str) -> None:
+        if self._report.leave_local(unserved.name_of(loader), cause):
+            unserved.warn(loader, cause)
+
+    def _notice_torch_iterator(self, loader: DataLoader[Any]) -> None:
+        if get_worker_info() is None and (loader.num_workers or self._all_loaders):
+            self._leave_local(loader, unserved.BYPASSES)
+
+
+def _start_epoch(loader: DataLoader[Any]) -> Iterator[Any] | None:
+    # A loader inside a dataset belongs to the worker that runs it.
+    is_served = _installed and get_worker_info() is None
+    return _installed[-1].start_epoch(loader) if is_served else None
+
+
+def _new_iterator(loader: DataLoader[Any]) -> Iterator[Any]:
+    iterator = _start_epoch(loader)
+    if iterator is None:
+        return torch_internals.torch_iterator(loader)
+    return _PersistentIterator(iterator) if loader.persistent_workers else iterator
+
+
+class _PersistentIterator(torch_internals.PersistentIteratorSeam, StaysInTrainer, Iterator[Any]):
+    def __init__(self, epoch: Any) -> None:
+        self._epoch = epoch
+
+    def restart(self, loader: DataLoader[Any]) -> None:
+        self.close()
+        epoch = _start_epoch(loader)
+        self._epoch = torch_internals.torch_iterator(loader) if epoch is None else epoch
+
+    def close(self) -> None:
+        if not torch_internals.is_torch_iterator(self._epoch):
+            self._epoch.close()
+
+    def __next__(self) -> Any:
+        return next(self._epoch)
+
+    def __len__(self) -> int:
+        return len(self._epoch)

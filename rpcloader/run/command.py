@@ -1,0 +1,42 @@
+"""Replaces this process with the user's command, so signals, streams and exit code are its own."""
+
+import json
+import os
+import signal
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from rpcloader.errors import RpcLoaderError
+from rpcloader.net.addresses import WORKERS_VARIABLE, parse_workers
+from rpcloader.run.startup import OPTIONS_VARIABLE, OUTERMOST_VARIABLE, Options
+
+_SITE = Path(__file__).with_name("site")
+
+
+def execute(
+    command: Sequence[str], workers: str | None, all_loaders: bool, env: list[str]
+) -> NoReturn:
+    try:
+        nodes = parse_workers(workers)
+    except ValueError as error:
+        raise RpcLoaderError(str(error)) from error
+    options = Options(all_loaders, env, os.getpid())
+    environment = {
+        **os.environ,
+        OPTIONS_VARIABLE: json.dumps(options._asdict()),
+        OUTERMOST_VARIABLE: "",
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(_SITE), os.environ.get("PYTHONPATH")])),
+    }
+    if nodes:  # With files read and paths absolute, since the command may change its folder.
+        quoted = (f'@"{entry[1:]}"' if entry[0] == "@" else entry for entry in nodes.entries())
+        environment[WORKERS_VARIABLE] = ",".join(quoted)
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and so would its heirs.
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], list(command), environment)
+    except OSError as error:
+        raise RpcLoaderError(
+            f"can't run {command[0]!r}: {error.strerror}. Give the whole command after --, as in: "
+            "rpcloader run -- python train.py"
+        ) from error

@@ -1,0 +1,25 @@
+"""The only thing in these programs that knows of the test: it notes where samples are made."""
+
+import os
+
+
+def note(value=None):
+    with open(os.path.join(os.environ["OUT"], "made on"), "a") as file:
+        file.write(os.environ.get("NODE_NAME", "trainer") + "\n")
+    return value
+
+
+def record(*values):
+    rank = os.environ.get("LOCAL_RANK", "0")
+    with open(os.path.join(os.environ["OUT"], f"rank {rank}"), "a") as file:
+        print(*(value.tolist() for value in values), file=file)
+
+
+class Rows:
+    def __len__(self):
+        return 16
+
+    def __getitem__(self, index):
+        import torch
+
+        return {"x": torch.full((4,), float(note(index))), "labels": index % 2}

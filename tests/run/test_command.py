@@ -1,0 +1,81 @@
+"""`rpcloader run`, as a process."""
+
+import os
+import signal
+import subprocess
+import sys
+import venv
+
+import pytest
+
+from tests.run.helpers import RUN, finished, said
+from tests.scripts import write_files
+
+TRAIN = """
+    import os
+    from torch.utils.data import DataLoader
+
+    class Where:
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            inner = DataLoader(range(1), collate_fn=lambda _: os.getpid())
+            token = os.environ["token".upper()]  # A name that the code doesn't spell out.
+            return os.environ["NODE_NAME"], token, [*inner] == [os.getpid()]
+
+    print({tuple(sample) for sample in DataLoader(Where(), None)})
+"""
+
+
+def test_a_shell_script_that_changes_folder_is_served_with_its_options(node, tmp_path):
+    write_files(tmp_path, {"code/train.py": TRAIN, "my hosts": node})
+    script = f"{sys.executable} -c pass && cd code && {sys.executable} -m train; exit 3"
+    options = ["--workers", "@my hosts", "--all-loaders", "--env", "TOK*"]
+    command = [*RUN, *options, "--", "sh", "-c", script]
+    result = finished(command, tmp_path, env={**os.environ, "TOKEN": "secret"})
+    assert (result.returncode, result.stdout) == (3, "{('a', 'secret', True)}\n"), result.stderr
+    serving, summary = said(result)
+    assert serving.endswith(f"DataLoader(Where of 4) from {node}") and "4 samples" in summary
+
+
+def test_a_process_without_torch_keeps_its_streams_its_path_and_its_sitecustomize(tmp_path):
+    write_files(tmp_path, {"site/sitecustomize.py": "MINE = 1"})
+    code = (
+        "import sys, sitecustomize as s; print(input(), s.MINE, 'torch' in sys.modules, sys.path)"
+    )
+    command, env = [sys.executable, "-c", code], {**os.environ, "PYTHONPATH": "site"}
+    plain = finished(command, tmp_path, env=env, input="hello")
+    result = finished([*RUN, *command], tmp_path, env=env, input="hello")
+    assert result.stdout == plain.stdout and plain.stdout.startswith("hello 1 False")
+    assert result.stderr.startswith("rpcloader: no loader was served")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGPIPE])
+def test_signals_reach_the_command(number):
+    command = [*RUN, "--", "sh", "-c", "echo; read line"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        process.send_signal(number)
+        assert process.wait() == -number
+
+
+def test_an_interpreter_without_rpcloader_says_so_and_runs(tmp_path):
+    venv.create(tmp_path / "other")
+    command = [*RUN, tmp_path / "other/bin/python", "-c", "print(1)"]
+    result = finished(command, tmp_path, env={**os.environ, "PYTHONPATH": ""})
+    assert result.stdout == "1\n" and "other/bin/python can't import rpcloader" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([], "run needs a command"),
+        (["--", "no-such-program"], "can't run 'no-such-program'"),
+        (["--workers", "a:b:c", "true"], "too many colons"),
+        (["--env", "A=1", "true"], "give its name alone"),
+    ],
+)
+def test_mistakes(tmp_path, words, message):
+    result = finished([*RUN, *words], tmp_path)
+    assert result.returncode == 2 and message in result.stderr and "Traceback" not in result.stderr
