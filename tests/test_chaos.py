@@ -191,6 +191,7 @@ def run_chaos(start_node, steady, folder, faults):
             if mend:
                 mend()
             if number % (len(faults) // 10 or 1) == 0:
+                print(f"{number} faults so far")
                 footprints.append((*footprint(psutil.Process()), *footprint(node)))
         # Most faults end the session, and so free what it has leaked. These don't.
         for _ in range(len(faults) // 5):

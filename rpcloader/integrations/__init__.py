@@ -1,7 +1,8 @@
 """Keeps loading remote under frameworks that build a DataLoader of their own.
 
 It all runs on the caller's thread. rpcloader/plugins.py installs the modules named for frameworks
-when those are imported; `make_remote` is for any other library.
+when those are imported. For any other library, `make_remote` moves one loader to the nodes, and
+`install` (serving.py) all of the process's.
 """
 
 from typing import TYPE_CHECKING, Any

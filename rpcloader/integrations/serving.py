@@ -63,9 +63,7 @@ class Installation:
         on_first_loader: Callable[[], None],
     ) -> None:
         rebuild.refuse_batching(options, "install")
-        checked: RemoteDataLoader[Any] = RemoteDataLoader(Dataset(), workers=workers, **options)
-        self._pool = pool_for(workers)
-        self._options = {name: getattr(checked, name) for name in options}
+        self._pool, self._options = pool_for(workers), _checked(options)
         self._all_loaders, self._report = all_loaders, Report(on_first_loader)
         # By the dataset's id. A Trainer keeps a new loader for each evaluation, and each would
         # otherwise leave a set of workers on the nodes.
@@ -110,7 +108,8 @@ class Installation:
         torch_internals.copy_loader_fields(loader, remote)
         if remote.prefetch_factor == TORCH_PREFETCH_FACTOR:
             remote.prefetch_factor = None  # torch's default, which is too shallow for a network.
-        vars(remote).update(self._options)
+        for name, value in self._options.items():
+            object.__setattr__(remote, name, value)
         try:
             version = remote._current_version()
         except Exception as error:  # Whatever pickling the user's objects may raise.
@@ -135,6 +134,14 @@ class Installation:
     def _notice_torch_iterator(self, loader: DataLoader[Any]) -> None:
         if get_worker_info() is None and (loader.num_workers or self._all_loaders):
             self._leave_local(loader, unserved.BYPASSES)
+
+
+def _checked(options: dict[str, Any]) -> dict[str, Any]:
+    # `rpcloader run` has none, and calls this while a framework may be half imported.
+    if not options:
+        return {}
+    loader: RemoteDataLoader[Any] = RemoteDataLoader(Dataset(), **options)
+    return {name: getattr(loader, name) for name in options}
 
 
 def _start_epoch(loader: DataLoader[Any]) -> Iterator[Any] | None:

@@ -7,6 +7,7 @@ import pytest
 from rpcloader.net.keys import load_key
 from tests.cluster.sandbox import wait_for
 from tests.cluster.sshd import NODES, Ssh
+from tests.cluster.trainer import UNCHANGED
 
 pytestmark = pytest.mark.cluster
 
@@ -33,6 +34,8 @@ def test_copy_key_start_train_and_stop(sandbox, ssh, training):
     assert trainer.wait() == 0
     assert not training.events("warning")
     training.assert_undisturbed()
+    command = ["rpcloader", "run", "--workers", workers, "--", "python", "-c", UNCHANGED]
+    assert "made on cpu" in sandbox.run("gpu1", *command)
     ssh.pool_ok("stop", *hosts)
     for host in NODES:
         assert not sandbox.pids(host, "rpcloader")

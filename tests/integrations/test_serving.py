@@ -14,6 +14,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import rpcloader
 from rpcloader import RemoteDataLoader, RemoteDataset, RpcLoaderWarning
 from rpcloader.integrations import make_remote
+from tests.integrations.page import run_snippet
 from tests.toys import Made, Numbers, Sharded, assert_same
 
 pytestmark = pytest.mark.filterwarnings("error::rpcloader.RpcLoaderWarning")
@@ -163,6 +164,13 @@ def test_it_reports_and_ends_with_its_block(nodes, capsys):
     assert serving == f"rpcloader: serving DataLoader(Made of 8) from {nodes[0]}"
     assert "DataLoader(Made of 8): 24 samples at" in summary and "waiting" in summary
     assert "DataLoader(Made of 2) stayed on this machine: it has num_workers=0" in left
+
+
+def test_the_snippet(nodes):
+    batches = []
+    names = {"nodes": nodes, "train_set": placed(), "train_step": batches.append, "torch": torch}
+    run_snippet("With no line changed", **names)
+    assert all_on_nodes(batches)
 
 
 def test_all_loaders_options_and_handles(nodes):

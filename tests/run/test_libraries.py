@@ -47,7 +47,7 @@ def run_in(folder, command):
         ("lightning", [sys.executable], 2),
         ("torchrun", [*TORCHRUN, "--nproc-per-node=2"], 2),
     ],
-    ids=lambda value: value if isinstance(value, str) else "",
+    ids=["monai", "pyg", "torchio", "timm", "transformers", "lightning", "torchrun"],
 )
 def test_the_nodes_make_what_torch_would(nodes, tmp_path, program, starter, ranks):
     command = [*starter, PROGRAMS / f"with_{program}.py"]

@@ -32,7 +32,7 @@ def deserves_another_try(outcomes: Sequence[ReceivedResult | Loss]) -> bool:
 
 
 def looks_like_a_nodes_fault(failures: Sequence[FailedAttempt]) -> bool:
-    """Then it is worth waiting for a node that has only just lost its connection."""
+    """Then it is worth waiting for a node that has only just stopped serving."""
     return all(
         isinstance(failure.outcome, Loss)
         or is_os_error(failure.outcome)

@@ -83,7 +83,7 @@ class ReplicaSet:
     next_trial_at: float = math.inf
     # How many more replicas are being built or probed.
     arriving: int = 0
-    # The nodes whose connection was lost while they served, and since when if that is noted yet.
+    # The nodes that have lately stopped serving, and since when if that is noted yet.
     missing: dict[str, float | None] = field(default_factory=dict)
     # The topic under which the user is warned, once, of nodes that are rested.
     topic: str = ""

@@ -173,7 +173,6 @@ class Rollout:
 
     def add(self, node: ConnectedNode) -> None:
         records = self.spec.history.nodes
-        self.spec.replica_set.missing.pop(node.name, None)
         if not records.initial_is_complete:
             records.initial.add(node.number)
         replica = self.replicas[node] = Replica(self.spec, node, node.number in records.initial)
@@ -181,8 +180,6 @@ class Rollout:
 
     def remove(self, node: ConnectedNode, reason: str) -> None:
         if replica := self.replicas.pop(node, None):
-            if replica.phase is Phase.SERVING:
-                self.spec.replica_set.missing[node.name] = None
             self._stop_serving(replica, reason)
             self._count(replica, -1)
             del self._states[node.name]
@@ -367,7 +364,8 @@ class Rollout:
             self._leave_out_unverified(other, unloadable(sampled, other.sampled) or "", sampled)
 
     def _leave_out_unverified(self, replica: Replica, error: str, reference: Sampled) -> None:
-        text = f"it can't load samples that {reference.node} can, and failed with {error}"
+        who = "it once could" if reference.node == replica.node.name else f"{reference.node} can"
+        text = f"it can't load samples that {who}, and failed with {error}"
         self._act(ReplicaOrder(Command.CLOSE, replica))
         whole = f"{replica.node.name} is left out, and too few nodes remain: {text}"
         self._leave_out(replica, Problem(text, partial(RpcLoaderError, whole)))
@@ -377,6 +375,7 @@ class Rollout:
     def _admit(self, replica: Replica) -> None:
         assert replica.load
         self._ever_served = True
+        self.spec.replica_set.missing.pop(replica.node.name, None)
         self._description = self._description or replica.description
         self._update(replica, phase=Phase.SERVING, problem=None)
         placement.admit(replica.load)
@@ -411,6 +410,8 @@ class Rollout:
         report(Warn(text, f"left out {self.spec.history.number}", name))
 
     def _stop_serving(self, replica: Replica, reason: str) -> None:
+        if replica.phase is Phase.SERVING:
+            self.spec.replica_set.missing[replica.node.name] = None
         self._stop_probes(replica)
         self._held.pop(replica, None)
         self._unverified.pop(replica, None)

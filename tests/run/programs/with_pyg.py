@@ -14,6 +14,9 @@ class Graphs(InMemoryDataset):
 class Seeds(BaseSampler):
     """NeighborSampler would need a compiled package."""
 
+    def sample_from_edges(self, inputs, neg_sampling=None):
+        raise NotImplementedError
+
     def sample_from_nodes(self, inputs):
         edges = torch.arange(len(note(inputs.node)))
         return SamplerOutput(inputs.node, edges, edges, None, metadata=(inputs.input_id, None))
