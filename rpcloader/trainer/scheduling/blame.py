@@ -32,13 +32,21 @@ def deserves_another_try(outcomes: Sequence[ReceivedResult | Loss]) -> bool:
 
 
 def looks_like_a_nodes_fault(failures: Sequence[FailedAttempt]) -> bool:
-    """Then it is worth waiting for a node that has only just stopped serving."""
+    """Rather than like a bug, which the user should see at once."""
     return all(
         isinstance(failure.outcome, Loss)
         or is_os_error(failure.outcome)
         or failure.replica.health.condition is not Condition.HEALTHY
         for failure in failures
     )
+
+
+def deserves_another_round(failures: Sequence[FailedAttempt]) -> bool:
+    """For a task that has failed on several nodes, perhaps on each for a reason of that node's."""
+    is_mixed = len({type(failure.outcome) for failure in failures}) > 1
+    is_any_unwell = any(f.replica.health.condition is not Condition.HEALTHY for f in failures)
+    is_on_several = len({failure.replica.health for failure in failures}) > 1
+    return is_on_several and (is_mixed or is_any_unwell) and looks_like_a_nodes_fault(failures)
 
 
 def is_os_error(outcome: ReceivedResult | Loss) -> bool:

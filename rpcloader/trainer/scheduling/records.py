@@ -186,6 +186,9 @@ class Task:
     done: bool = False
     taken: bool = False
     failures: tuple[FailedAttempt, ...] = ()
+    # It has failed on every node, and gets one more round of them once it is due.
+    is_deferred: bool = False
+    is_in_last_round: bool = False
     retries: int = 0
     duplicates: int = 0
     held_bytes: int = 0

@@ -201,6 +201,8 @@ class Scheduler:
                 self._send_to_dedicated(queue, due, now)
             if queue.parked:
                 self._unpark(queue, now)
+            if due.is_deferred and not due.done:
+                self._start_last_round(due, now)
             if queue.unsent:
                 self._send_to_any(queue, due, now)
             if due.attempts:
@@ -277,7 +279,12 @@ class Scheduler:
             wanted -= 1
         if task.attempts:
             return
-        if blame.deserves_another_try([failure.outcome for failure in task.failures]):
+        if not task.is_in_last_round and blame.deserves_another_round(task.failures):
+            # Nodes fall ill and recover, so what counts is how they are when it is needed.
+            task.failures, task.is_deferred = (), True
+            if is_due:
+                self._start_last_round(task, now)
+        elif blame.deserves_another_try([failure.outcome for failure in task.failures]):
             replica = placement.best(replica_set)
             assert replica
             self._send(task, replica, is_due, now)
@@ -287,6 +294,11 @@ class Scheduler:
             self._plan_again_at(task.failures[0].ended_at + PATIENCE_S)
         else:
             self._give_up(task, blame.verdict_on(task.failures))
+
+    def _start_last_round(self, due: Task, now: float) -> None:
+        if replica := placement.best(due.queue.replica_set):
+            due.is_in_last_round = True
+            self._send(due, replica, True, now)
 
     def _unpark(self, queue: TaskQueue, now: float) -> None:
         failed_at = (task.failures[0].ended_at for task in queue.parked if task.failures)
@@ -388,7 +400,7 @@ class Scheduler:
                 return
             task.started = True
             task.queue.active += 1
-        attempt = Attempt(task, replica, now, urgent)
+        attempt, task.is_deferred = Attempt(task, replica, now, urgent), False
         if urgent or self.held_bytes + INLINE_BYTES <= self.budget_bytes // 2:
             attempt.may_inline = True
             self._hold(attempt, INLINE_BYTES)

@@ -402,6 +402,12 @@ def test_a_batch_that_fails_everywhere_fails_soon_and_blames_no_node(nodes, faul
     assert (run.sent, run.rests) == (attempts, []) and run.errors[0][0] < 0.1
 
 
+def test_a_chance_crash_on_the_one_healthy_node_is_no_verdict():
+    crashes = [100]
+    unlucky = Node(fault=lambda position: position in crashes and crashes.pop() and "crash")
+    assert not Simulation([unlucky, Node(fault=lambda _: "OSError")], 200).errors and not crashes
+
+
 def test_a_bug_is_hidden_neither_by_a_broken_mount_nor_by_a_node_that_hangs():
     buggy = Node(fault=lambda position: position == 200 and "raise")
     others = [Node(fault=lambda _: "OSError"), Node(fault=lambda _: "hang")]
