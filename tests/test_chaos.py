@@ -6,7 +6,6 @@ import gc
 import os
 import random
 import signal
-import time
 import zlib
 from collections import Counter
 from functools import partial
@@ -40,7 +39,7 @@ def suffer(index):
         case "die" if index % 3 == 0:
             die()
         case "hang" if index % 5 == 0:
-            time.sleep(600)
+            wait_until(lambda: illness() != "hang", 600)
 
 
 def make_dataset():

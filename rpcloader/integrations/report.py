@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
+from multiprocessing.util import Finalize
 
 from rpcloader.torch_compat.ranks import rank_and_world_size
 from rpcloader.trainer.remote_loader.stats import LoaderStats, Recorder
@@ -35,8 +36,10 @@ class Report:
         return True
 
     def _note_loader(self) -> None:
-        if not self._pid:
+        if self._pid != os.getpid():
             self._on_first_loader()
+            # Unlike atexit, this also runs at the end of a rank that multiprocessing has forked.
+            Finalize(None, self.finish, exitpriority=0)
         self._pid = os.getpid()
         self._rank = rank_and_world_size()[0] or int(os.environ.get("SLURM_PROCID", 0))
 

@@ -4,7 +4,6 @@ A served loader stays the object that it was. It keeps a RemoteDataLoader out of
 its options at the start of each epoch, and makes the iterator that torch would have made.
 """
 
-import atexit
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -74,7 +73,6 @@ class Installation:
         unserved.watch()
         unserved.listeners.append(self._notice_torch_iterator)
         torch_internals.replace_iterator_source(_new_iterator)
-        atexit.register(self._report.finish)
 
     def close(self) -> None:
         """Epochs that are under way go on. Later ones are torch's own again."""
@@ -83,7 +81,6 @@ class Installation:
             unserved.listeners.remove(self._notice_torch_iterator)
             if not _installed:
                 torch_internals.replace_iterator_source(torch_internals.torch_iterator)
-            atexit.unregister(self._report.finish)
             self._report.finish()
 
     def __enter__(self) -> "Installation":

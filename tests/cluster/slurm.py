@@ -28,9 +28,9 @@ class Slurm:
         self._jobs.append(self("sbatch", "--parsable", *arguments))
         return self._jobs[-1]
 
-    def submit(self, script, *arguments, options=(), resources=None):
+    def submit(self, script, *arguments, options=()):
         lines = (ROOT / "launch" / script).read_text().splitlines(keepends=True)
-        for old, new in ((resources or {}) | _RESOURCES).items():
+        for old, new in _RESOURCES.items():
             lines = [re.sub(old, new, s) if s.startswith("#SBATCH") else s for s in lines]
         (self._sandbox.folder / script).write_text("".join(lines))
         return self.sbatch(*options, script, *arguments)

@@ -30,11 +30,11 @@ def test_trains_to_the_end_on_both_nodes_and_leaves_nothing(slurm, training, job
     slurm.assert_nothing_left()
 
 
-def test_its_parts_may_ask_for_memory_in_different_ways(slurm, training):
-    resources = {"--mem=64G": "--mem-per-cpu=1G"}
-    job = slurm.submit("hetjob.sbatch", *training.command, resources=resources)
-    training.wait_for_batches_from("cpu1", "cpu2")
+def test_it_may_inherit_a_memory_request_of_the_other_kind(slurm, training):
+    # As a job does that is submitted from inside another.
+    options = ["--export=ALL,SLURM_MEM_PER_CPU=100"]
     training.finish()
+    job = slurm.submit("hetjob.sbatch", *training.command, options=options)
     assert slurm.wait_for_end(job) == ("COMPLETED", 0)
 
 

@@ -50,6 +50,9 @@ def test_a_checkpoint_resumes(pool, shapes, name, run, when):
 
 @pytest.mark.parametrize(("name", "sample"), stored_in("objects.pt"))
 def test_a_pickled_object_opens(nodes, key_file, shapes, tmp_path, monkeypatch, name, sample):
+    pytest.importorskip(
+        "numpy._core", reason="this NumPy can't read the arrays that NumPy 2 pickled"
+    )
     (tmp_path / "key").symlink_to(key_file)
     (tmp_path / "nodes").write_text("\n".join(nodes))
     monkeypatch.chdir(tmp_path)

@@ -46,7 +46,8 @@ def deserves_another_round(failures: Sequence[FailedAttempt]) -> bool:
     is_mixed = len({type(failure.outcome) for failure in failures}) > 1
     is_any_unwell = any(f.replica.health.condition is not Condition.HEALTHY for f in failures)
     is_on_several = len({failure.replica.health for failure in failures}) > 1
-    return is_on_several and (is_mixed or is_any_unwell) and looks_like_a_nodes_fault(failures)
+    is_in_doubt = is_mixed or is_any_unwell or not all(failure.was_due for failure in failures)
+    return is_on_several and is_in_doubt and looks_like_a_nodes_fault(failures)
 
 
 def is_os_error(outcome: ReceivedResult | Loss) -> bool:

@@ -165,6 +165,7 @@ class FailedAttempt(NamedTuple):
     outcome: ReceivedResult | Loss
     sent_at: float
     ended_at: float
+    was_due: bool
 
 
 @dataclass(eq=False, slots=True)

@@ -483,7 +483,8 @@ class Scheduler:
         task = attempt.task
         self._end(attempt)
         if not attempt.dropped:
-            task.failures += (FailedAttempt(attempt.replica, outcome, attempt.sent_at, now),)
+            failure = FailedAttempt(attempt.replica, outcome, attempt.sent_at, now, attempt.urgent)
+            task.failures += (failure,)
             task.retries += 1
             heappush(task.queue.unsent, (task.position, task.number, task))
 
