@@ -125,10 +125,11 @@ def test_setup_runs_once_before_a_dataset_is_built_or_unpickled(node, tmp_path):
 
 def test_the_table_knows_each_librarys_own_entries(tmp_path):
     script = """
-        import importlib, importlib.util
+        import importlib, importlib.util, warnings
         from PIL import Image
         from rpcloader.payload.library_settings import LIBRARY_SETTINGS
 
+        warnings.filterwarnings("ignore", "Implicitly cleaning up")  # Of torch 2.6, at exit.
         Image.init()
         for name, setting in LIBRARY_SETTINGS.items():
             if importlib.util.find_spec(setting.module.partition(".")[0]):

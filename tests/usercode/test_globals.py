@@ -229,8 +229,10 @@ def test_torch_distributed_tells_the_rank_but_joins_no_collective(node, request)
     with pytest.warns(RpcLoaderWarning, match="barrier"):
         ds = RemoteDataset(node, make)
     assert ds[0] == 2
-    with pytest.raises(Exception, match="can join no collective"):
+    with pytest.raises(Exception) as caught:
         ds[1]
+    # In the node's traceback, since torch raises another error while it logs this one.
+    assert "can join no collective" in str(caught.value.__cause__)
 
 
 def test_the_trainers_filters_decide_on_a_librarys_warnings(node):

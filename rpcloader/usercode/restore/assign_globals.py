@@ -8,7 +8,7 @@ import functools
 import sys
 import types
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from rpcloader.errors import RpcLoaderWarning
@@ -45,12 +45,17 @@ def receive(variables: list[Variable]) -> None:
         if variable.holds_code:
             unpack = functools.partial(unpack_step, unpack)
         _pending.update(dict.fromkeys(variable.places, (functools.cache(unpack), variable)))
-    assign_pending()
+    _assign_each(_pending)
 
 
 def assign_pending() -> None:
-    """Not to be called in the middle of an import: a value may name any of the user's classes."""
-    for where in sorted(_pending):  # A class before its attributes.
+    """After the import of the user's modules, and not during it: a value may name their classes."""
+    # A library may be importing it, and can't be given its settings until that is done.
+    _assign_each([where for where in _pending if where.kind != "library"])
+
+
+def _assign_each(places: Iterable[VariablePath]) -> None:
+    for where in sorted(places):  # A class before its attributes.
         if where in _pending and (holder := _holder(where)) is not None:
             _assign(where, holder, *_pending.pop(where))
 

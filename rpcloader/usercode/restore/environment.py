@@ -3,6 +3,7 @@
 import os
 import sys
 import warnings
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -67,7 +68,12 @@ def _group_of_one(rank: int, world_size: int) -> "dist.ProcessGroup":
             done.set_result(None)
             return done  # Waited on by older versions of torch, and with async_op=True.
 
-        def __repr__(self) -> str:  # Shown in torch's error for any other collective.
+        def _refuse(self, *_: object, **__: object) -> Any:
+            raise RuntimeError(f"this is the process group {self!r}")
+
+        allreduce = allgather = broadcast = _refuse
+
+        def __repr__(self) -> str:  # Shown in torch's own error for any other collective.
             return "<of a data node, which knows the trainer's rank but can join no collective>"
 
     return Detached(rank, world_size)  # type: ignore[call-arg]

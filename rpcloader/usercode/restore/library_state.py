@@ -21,6 +21,8 @@ def is_installed(name: str) -> bool:
 
 
 def receive(name: str, entries: Entries | None) -> None:
+    if entries:  # First, as that may import a shipped module, after which all entries are applied.
+        importlib.import_module(LIBRARY_SETTINGS[name].module)
     with suspended():
         _wanted[name] = entries or {}
 

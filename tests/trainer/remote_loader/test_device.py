@@ -73,8 +73,11 @@ def test_faults_and_a_resume(launchers, gpu, tmp_path):
 
     expected = list(loader_on(launchers[0].address, dataset(), shuffle=True))
     dying = dataset(lambda index: index == 50 and first_time(tmp_path / "died") and die())
-    with Relay(launchers[1]) as relay, WorkerPool([launchers[0].address, relay.address]) as pool:
-        relay.trip_after = 9 * BULKY * 4
+    with (
+        Relay(launchers[1]) as relay,
+        WorkerPool([launchers[0].address, relay.address], min_nodes=2) as pool,
+    ):
+        relay.trip_after = 3 * BULKY * 4
         first = loader_on(pool, dying, shuffle=True, device="cuda")
         head = seen_by(gpu, islice(first, 40))
         second = loader_on(pool, dying, shuffle=True, device="cuda")

@@ -36,7 +36,7 @@ class Ledger:
 def epoch_in(loader, allocator):
     transfer = DeviceTransfer(None, None, pin=False)
     transfer.allocator, transfer.stage = allocator, Staged
-    return loader._start_epoch(transfer)
+    return loader._start_epoch(transfer, loader._current_version(), loader)
 
 
 def test_tensors_are_delivered_in_the_very_buffers_that_they_were_received_in(pool):
