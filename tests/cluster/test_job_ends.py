@@ -1,4 +1,4 @@
-"""How the two scripts that run a trainer end. A shell stands in for the trainer."""
+"""How the two scripts that run a trainer end. A few lines stand in for the trainer."""
 
 import pytest
 
@@ -8,6 +8,18 @@ pytestmark = [
     pytest.mark.cluster,
     pytest.mark.parametrize("script", ["hetjob.sbatch", "trainer.sbatch"]),
 ]
+
+
+def trainer_that_handles(name, action):
+    """Waits with no child. SLURM may signal a child first, which would end a shell's `wait`."""
+    lines = [
+        "import os, signal, sys, time",
+        f"signal.pthread_sigmask(signal.SIG_BLOCK, [signal.{name}])",
+        "print('ready', flush=True)",
+        f"signal.sigwait([signal.{name}])",
+        action,
+    ]
+    return "python", "-c", "\n".join(lines)
 
 
 def test_a_trainer_that_fails_at_once_gives_the_job_its_exit_code(slurm, script):
@@ -27,20 +39,22 @@ def test_a_folder_that_cannot_be_removed_does_not_fail_the_job(sandbox, slurm, s
 
 
 def test_usr1_to_the_batch_shell_is_passed_on_and_keeps_the_exit_code(slurm, script):
-    job = slurm.submit(script, "sh", "-c", "trap 'exit 3' USR1; echo ready; sleep 100 & wait")
+    job = slurm.submit(script, *trainer_that_handles("SIGUSR1", "sys.exit(3)"))
     wait_for(lambda: "ready" in slurm.output(job))
     slurm("scancel", "--signal=USR1", "--batch", job)
     assert slurm.wait_for_end(job) == ("FAILED", 3)
 
 
 def test_a_cancelled_trainer_has_time_for_a_checkpoint(slurm, script, tmp_path):
-    on_term = "trap '' TERM; sleep 1; touch saved; exit"
-    job = slurm.submit(script, "sh", "-c", f'trap "{on_term}" TERM; echo ready; sleep 100 & wait')
+    # The sandbox has no cgroups to end a step with its script, so look for the script's folder.
+    script_still_runs = "os.path.isdir(os.environ['RPCLOADER_WORKERS'][1:])"
+    save = f"time.sleep(1); open('saved', 'w').write(str({script_still_runs}))"
+    job = slurm.submit(script, *trainer_that_handles("SIGTERM", save))
     wait_for(lambda: "ready" in slurm.output(job))
     slurm("scancel", job)
     assert slurm.wait_for_end(job)[0] == "CANCELLED"
     slurm.assert_nothing_left()
-    assert (tmp_path / "saved").exists()
+    assert (tmp_path / "saved").read_text() == "True"
 
 
 def test_a_missing_command_is_explained(slurm, script):
