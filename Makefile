@@ -3,6 +3,9 @@ OLDEST_PYTHON ?= python3.10
 VENV ?= .venv
 BIN := $(VENV)/bin
 
+# Containers often set it. Then each of the tests' many processes would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint test-libraries test-oldest test-cluster wheels test-gpu soak bench
 
 $(BIN)/python:
@@ -15,7 +18,7 @@ $(VENV)/.has-%: pyproject.toml | $(BIN)/python
 	touch $@
 
 demo: $(VENV)/.has-demo
-	$(BIN)/python examples/train_imagefolder.py
+	$(BIN)/python examples/demo.py
 
 lint: $(VENV)/.has-test
 	$(BIN)/ruff check .
@@ -24,7 +27,7 @@ lint: $(VENV)/.has-test
 	$(BIN)/lint-imports --no-logo
 
 test: lint
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 test-libraries: $(VENV)/.has-libraries
 	$(BIN)/python -m pytest -m libraries --numprocesses 2 --dist loadfile
@@ -41,7 +44,7 @@ test-oldest: .venv-oldest/.has-test
 	.venv-oldest/bin/python -m pytest --numprocesses 2 --dist loadfile \
 		tests/net tests/payload tests/stored tests/torch_compat tests/trainer tests/usercode
 
-test-cluster: $(VENV)/.has-test
+test-cluster: $(VENV)/.has-cluster
 	$(BIN)/python -m pytest -m cluster
 
 # All that test-gpu needs besides torch and torchvision, for a machine that has no network.
@@ -51,8 +54,8 @@ DOWNLOAD = $(PYTHON) -m pip download --quiet --dest wheels --only-binary :all: \
 
 wheels:
 	rm -rf wheels
-	$(DOWNLOAD) cloudpickle hypothesis msgspec psutil pytest pytest-timeout pyzmq tblib tqdm wrapt \
-		exceptiongroup tomli
+	$(DOWNLOAD) cloudpickle cryptography hypothesis msgspec psutil pytest pytest-timeout pyzmq tblib \
+		tqdm wrapt exceptiongroup tomli
 	$(DOWNLOAD) --no-deps rpcdataloader scikit-image
 
 test-gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/.gpu-packages

@@ -19,7 +19,9 @@ from rpcloader.stored_names import serve_old_modules
 from rpcloader.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from rpcloader.cache.function import cached
     from rpcloader.compute.on_trainer.module import RemoteModule
+    from rpcloader.elastic.pools import RayPool, SlurmPool
     from rpcloader.integrations.serving import install
     from rpcloader.trainer.client.pool import WorkerPool
     from rpcloader.trainer.remote_dataset.handle import RemoteDataset
@@ -30,23 +32,29 @@ __all__ = [
     "AuthenticationError",
     "DatasetMismatchError",
     "NodeUnavailableError",
+    "RayPool",
     "RemoteDataLoader",
     "RemoteDataset",
     "RemoteModule",
     "RpcLoaderError",
     "RpcLoaderWarning",
+    "SlurmPool",
     "VersionMismatchError",
     "WorkerCrashError",
     "WorkerPool",
+    "cached",
     "install",
 ]
 
 # Loaded on first use, so that the launcher and the command line start without torch.
 _LAZY = {
+    "RayPool": "rpcloader.elastic.pools",
     "RemoteDataLoader": "rpcloader.trainer.remote_loader.loader",
     "RemoteDataset": "rpcloader.trainer.remote_dataset.handle",
     "RemoteModule": "rpcloader.compute.on_trainer.module",
+    "SlurmPool": "rpcloader.elastic.pools",
     "WorkerPool": "rpcloader.trainer.client.pool",
+    "cached": "rpcloader.cache.function",
     "install": "rpcloader.integrations.serving",
 }
 

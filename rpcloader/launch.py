@@ -89,6 +89,12 @@ def _say_ready(line: str, ready_fd: int | None) -> None:
         logger.warning("can't print the ready line (%s): %s", error.strerror, line)
 
 
+def _cache_bytes(asked: int | None) -> int:
+    if sys.platform != "linux":
+        return 0  # Nothing could be evicted from an anonymous file.
+    return limits.memory_limit() // 2 if asked is None else min(asked, limits.memory_limit())
+
+
 def _serve(arguments: argparse.Namespace) -> None:
     serve_metrics = None if arguments.metrics_port is None else _import_metrics()
     limits.allow_many_descriptors()
@@ -103,6 +109,9 @@ def _serve(arguments: argparse.Namespace) -> None:
         max_message_bytes=arguments.max_message_bytes,
         idle_exit_s=arguments.idle_exit,
         owner_pid=arguments.owner,
+        adapts=arguments.workers is None,
+        cache_bytes=_cache_bytes(arguments.cache_bytes),
+        cache_folder=arguments.cache_dir,
     )
     if arguments.ready_fd is not None:
         os.set_inheritable(arguments.ready_fd, False)

@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import os
+import signal
 import threading
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from rpcloader import WorkerPool
-from tests.nodes import Launcher, is_running, wait_until
+from tests.nodes import ROOT, Launcher, local_nodes, wait_until
 
 settings.register_profile(
     "seeded",
@@ -19,6 +20,21 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# A shell's background job ignores Ctrl-C, and so would every process that the tests start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+_PRELOADED = {"PYTHONPATH": str(ROOT / "tests/preloaded")}
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make objects that stay, and each run of the garbage collector would visit them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -35,7 +51,7 @@ def key_file(tmp_path_factory):
 @pytest.fixture(scope="session")
 def launchers(key_file):
     """Nodes "a" and "b", of two workers each, shared by all tests that do them no harm."""
-    started = [Launcher(name=name) for name in "ab"]
+    started = [Launcher(name=name, env=_PRELOADED) for name in "ab"]
     yield [launcher.warm() for launcher in started]
     for launcher in started:
         launcher.stop()
@@ -49,6 +65,17 @@ def nodes(launchers):
 @pytest.fixture(scope="session")
 def node(nodes):
     return nodes[0]
+
+
+@pytest.fixture(scope="session")
+def heavy_node(key_file):
+    """Has torchvision imported, and with it what torch imports on a first backward pass.
+
+    Each build would else take seconds over those. The other nodes go without, to fork sooner.
+    """
+    launcher = Launcher(name="a", env=_PRELOADED | {"ALSO_PRELOAD": "torchvision"})
+    yield launcher.warm().address
+    launcher.stop()
 
 
 @pytest.fixture(scope="module")
@@ -76,15 +103,6 @@ def _threads(*names):
     return {t for t in threading.enumerate() if t.name.startswith(names)}
 
 
-def _local_nodes():
-    found = set()
-    for child in psutil.Process().children():
-        with contextlib.suppress(psutil.NoSuchProcess):
-            if is_running(child) and f"--owner={os.getpid()}" in child.cmdline():
-                found.add(child)
-    return found
-
-
 def _descriptors():
     """Of the kinds that a pool opens. torch keeps a Unix socket that has a name."""
     named = {c.fd for c in psutil.Process().net_connections("unix") if c.laddr}
@@ -110,7 +128,7 @@ def _no_new(find):
 @pytest.fixture(autouse=True)
 def no_pool_left_behind():
     """Fails a test whose pools, once unreferenced, leave their I/O thread or a local node."""
-    with _no_new(lambda: _threads("rpcloader-io", "rpcloader-dial") | _local_nodes()):
+    with _no_new(lambda: _threads("rpcloader-io", "rpcloader-dial") | local_nodes()):
         yield
 
 

@@ -37,14 +37,24 @@ def is_running(process):
         return False
 
 
+def local_nodes():
+    """The launchers that this process's pools have started."""
+    found = set()
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if is_running(child) and f"--owner={os.getpid()}" in child.cmdline():
+                found.add(child)
+    return found
+
+
 @contextlib.contextmanager
-def dialed(address, role="observer", key_file=None, **options):
+def dialed(address, role="observer", key_file=None, data_port=True, **options):
     """A raw, authenticated connection to a node."""
     context = sockets.new_context()
     try:
         options = PoolOptions(key_path(key_file), **options)
         dialer = Dialer(context, load_key(key_file), options, threading.Event())
-        connection = dialer.dial(parse_address(address), role)
+        connection = dialer.dial(parse_address(address), role, data_port)
         try:
             yield connection
         finally:
@@ -98,7 +108,7 @@ class Launcher:
         return self._log.read()
 
     def status(self):
-        with dialed(self.address, encrypt=True) as connection:
+        with dialed(self.address, data_port=False) as connection:
             send(connection, messages.AskStatus())
             return receive(connection, messages.Status)
 

@@ -1,6 +1,7 @@
 """A stretch of network between a trainer and a node, which a test can watch, slow down or break."""
 
 import contextlib
+import queue
 import socket
 import threading
 import time
@@ -11,13 +12,21 @@ _HOST = "127.0.0.2"
 
 class Relay:
     def __init__(
-        self, launcher, data="relayed", record=False, bytes_per_s=None, forgets_after_s=None
+        self,
+        launcher,
+        data="relayed",
+        record=False,
+        bytes_per_s=None,
+        forgets_after_s=None,
+        round_trip_s=0,
     ):
         self.recorded = bytearray()
         # Once this many more bytes have come from the data port, `on_trip` runs.
         self.trip_after = None
         self.on_trip = self.cut
-        self.bytes_per_s, self._record = bytes_per_s, record
+        self.bytes_per_s, self._record, self._round_trip_s = bytes_per_s, record, round_trip_s
+        # By "to trainer" or "to node": given the next bytes of a data connection, those to pass on.
+        self.rewrite = {}
         # As a NAT does: a connection that has been idle for so long passes nothing any more.
         self.forgotten, self._forgets_after_s, self._used_at = set(), forgets_after_s, {}
         self._flowing = threading.Event()
@@ -55,14 +64,32 @@ class Relay:
             if far.connect_ex(("127.0.0.1", port)) == 0:
                 for end in (near, far):
                     end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                upstream = self._start(self._copy, near, far, False)
-                self._copy(far, near, is_data)
+                upstream = self._start(self._copy, near, far, is_data and "to node")
+                self._copy(far, near, is_data and "to trainer")
                 upstream.join()
         self._connections -= {near, far}
 
-    def _copy(self, source, sink, is_batches):
+    def _delayed(self, source):
+        """What `source` gives, each piece half a round trip later, however many are on the way."""
+        pieces = queue.SimpleQueue()
+
+        def read():
+            with contextlib.suppress(OSError):  # It may be cut.
+                for data in _pieces(source):
+                    pieces.put((time.monotonic() + self._round_trip_s / 2, data))
+            pieces.put(None)
+
+        self._start(read)
+        for due_at, data in iter(pieces.get, None):
+            time.sleep(max(0, due_at - time.monotonic()))
+            yield data
+
+    def _copy(self, source, sink, direction):
+        is_batches = direction == "to trainer"
         with contextlib.suppress(OSError):  # Either end may be cut.
-            while data := source.recv(64 << 10):
+            for data in self._delayed(source) if self._round_trip_s else _pieces(source):
+                if rewrite := self.rewrite.get(direction):
+                    data = rewrite(data)
                 if is_batches and self.trip_after is not None:
                     self.trip_after -= len(data)
                     if self.trip_after < 0:
@@ -112,6 +139,10 @@ class Relay:
                 thread.join(0.1)
         for end in [*self._listeners, *self._connections]:
             end.close()
+
+
+def _pieces(source):
+    return iter(lambda: source.recv(64 << 10), b"")
 
 
 def _hang_up(ends):

@@ -152,7 +152,7 @@ def descriptors(process):
     holds_batch = Counter()
     for link in Path(f"/proc/{process.pid}/fd").iterdir():
         with contextlib.suppress(FileNotFoundError):  # Closed since it was listed.
-            holds_batch[os.readlink(link).startswith("/memfd:")] += 1
+            holds_batch[os.readlink(link).startswith("/memfd:rpcloader")] += 1
     return holds_batch
 
 

@@ -5,8 +5,8 @@ import os
 import signal
 import sys
 
-from rpcloader.cli.terminal import plain
 from rpcloader.errors import RpcLoaderError
+from rpcloader.system.text import plain
 
 _KILLED_BY_SIGNAL = 128
 

@@ -2,13 +2,18 @@
 
 import argparse
 import math
+import os
+import sys
 from typing import NoReturn
 
 from rpcloader.cli import check, key, status
 from rpcloader.cli.targets import parse_targets
-from rpcloader.cli.terminal import plain
+from rpcloader.elastic.sbatch_flags import parse_sbatch_flags
+from rpcloader.net.addresses import MAX_NODES
 from rpcloader.net.keys import load_key
 from rpcloader.run.command import execute
+from rpcloader.run.startup import Options
+from rpcloader.system.text import plain
 from rpcloader.version import __version__
 
 _DEFAULT_INTERVAL_S = 2.0
@@ -40,6 +45,19 @@ def _variable_name(text: str) -> str:
     return text
 
 
+def _sbatch_flags(text: str) -> list[str]:
+    try:
+        return list(parse_sbatch_flags(text))
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _node_count(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= MAX_NODES:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {MAX_NODES}")
+    return int(text)
+
+
 def _build_parser() -> _Parser:
     parser = _Parser(
         prog="rpcloader",
@@ -69,6 +87,21 @@ def _build_parser() -> _Parser:
         type=_variable_name,
         metavar="NAME",
         help="an environment variable to send as well, or a pattern such as 'AWS_*'; repeatable",
+    )
+    run_parser.add_argument(
+        "--seeding",
+        choices=("batch", "sample"),
+        help="'sample' seeds each sample by itself, so workers can share a batch (default: batch)",
+    )
+    run_parser.add_argument(
+        "--slurm",
+        type=_sbatch_flags,
+        metavar="FLAGS",
+        help="get nodes from SLURM as they are needed, each with these sbatch flags, such as "
+        "'-p cpu -c 16 --mem 32G -t 1:00:00'; --workers serve beside them",
+    )
+    run_parser.add_argument(
+        "--max-nodes", type=_node_count, metavar="N", help="the most nodes to get with --slurm"
     )
     run_parser.add_argument("words", nargs=argparse.REMAINDER, metavar="-- COMMAND")
 
@@ -127,10 +160,43 @@ def _build_parser() -> _Parser:
     return parser
 
 
+def _with_slurm_joined(argv: list[str]) -> list[str]:
+    """argparse would take the value in `--slurm --partition=cpu` for a flag of ours."""
+    own = argv[: argv.index("--")] if "--" in argv else []
+    if own[:1] != ["run"] or "--slurm" not in own[:-1]:
+        return argv
+    at = argv.index("--slurm")
+    if argv[at + 1].startswith("--max-nodes"):  # The value has been forgotten.
+        return argv
+    return [*argv[:at], f"--slurm={argv[at + 1]}", *argv[at + 2 :]]
+
+
+def _run(parser: _Parser, arguments: argparse.Namespace) -> NoReturn:
+    words = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
+    if not words:
+        parser.error("run needs a command, as in: rpcloader run -- python train.py")
+    if (arguments.slurm is None) != (arguments.max_nodes is None):
+        parser.error(
+            "--slurm and --max-nodes go together, with sbatch's flags in quotes, as in: "
+            "--slurm '-p cpu -c 16' --max-nodes 8"
+        )
+    options = Options(
+        arguments.all_loaders,
+        arguments.env,
+        arguments.seeding,
+        arguments.slurm,
+        arguments.max_nodes,
+        os.getpid(),
+    )
+    execute(words, arguments.workers, options)
+
+
 def run_command(argv: list[str] | None) -> int:
     parser = _build_parser()
     # argparse takes only one run of positionals, so nodes named after a flag are left over.
-    arguments, left_over = parser.parse_known_args(argv)
+    arguments, left_over = parser.parse_known_args(
+        _with_slurm_joined(sys.argv[1:] if argv is None else argv)
+    )
     takes_workers = arguments.command in ("status", "check")
     if unknown := [word for word in left_over if word.startswith("-") or not takes_workers]:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
@@ -138,10 +204,7 @@ def run_command(argv: list[str] | None) -> int:
         parser.print_help()
         return 2
     if arguments.command == "run":
-        words = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
-        if not words:
-            parser.error("run needs a command, as in: rpcloader run -- python train.py")
-        execute(words, arguments.workers, arguments.all_loaders, arguments.env)
+        _run(parser, arguments)
     if arguments.command == "key":
         key.show(arguments.key_file, replace=arguments.new, path_only=arguments.path)
         return 0

@@ -12,11 +12,12 @@ from typing import NamedTuple
 from rpcloader.cli import version_check
 from rpcloader.cli.observer import Observer, Visit
 from rpcloader.cli.targets import find_addresses
-from rpcloader.cli.terminal import byte_rate, counted, plain
+from rpcloader.cli.terminal import byte_rate, counted
 from rpcloader.errors import AuthenticationError, VersionMismatchError
 from rpcloader.net.addresses import Address, WorkerList
 from rpcloader.net.dialer import Unreachable
 from rpcloader.net.keys import Key
+from rpcloader.system.text import plain
 
 _SLOW_ROUND_TRIP_S = 0.05
 # A little under what gigabit Ethernet carries.
@@ -125,7 +126,7 @@ def _judge_data(visit: Visit) -> Finding:
         Verdict.WARN,
         f"{visit.data_problem}. Batches will take the encrypted control connection, which is "
         "slower. Open that port (--data-port fixes its number), or pass "
-        "WorkerPool(encrypt=True) to choose this.",
+        "WorkerPool(encrypt=True), which does without it and gives no warning.",
     )
 
 

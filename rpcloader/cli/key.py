@@ -3,8 +3,8 @@
 import os
 import sys
 
-from rpcloader.cli.terminal import plain
 from rpcloader.net.keys import key_path, load_key, replace_key
+from rpcloader.system.text import plain
 
 
 def show(key_file: str | None, replace: bool, path_only: bool) -> None:

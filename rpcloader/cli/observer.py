@@ -94,10 +94,9 @@ class Observer:
 
         Their texts call the node "it", so that nodes with one problem can share a line.
         """
-        options = PoolOptions(self.key.path, encrypt=not data_port)
-        dialer = Dialer(self._context, self.key, options, self._stop)
+        dialer = Dialer(self._context, self.key, PoolOptions(self.key.path), self._stop)
         try:
-            connection = dialer.dial(address, "observer")
+            connection = dialer.dial(address, "observer", data_port)
             try:
                 yield Visit(connection, self._stop)
             finally:

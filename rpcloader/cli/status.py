@@ -13,13 +13,15 @@ from msgspec.structs import asdict
 
 from rpcloader.cli.observer import Observer
 from rpcloader.cli.poll_nodes import NodePoller, NodeReport, PoolReport, State
-from rpcloader.cli.terminal import byte_rate, columns, counted, plain, table
+from rpcloader.cli.terminal import byte_rate, columns, counted, table
 from rpcloader.net.addresses import WorkerList
 from rpcloader.net.keys import Key
+from rpcloader.system.text import plain
 
 _VERSION_HEADINGS = ("NODE", "STATE", "RPCLOADER", "PYTHON", "TORCH")
 _FIGURE_HEADINGS = ("BUSY", "LOAD", "MEMORY", "TRAINERS", "SAMPLES/S", "SENT")
 _TRAINER_HEADINGS = ("TRAINER", "NODES", "BUSY", "SAMPLES")
+_CACHE_HEADINGS = ("CACHE OF", "HITS", "MISSES", "HIT RATE", "ENTRIES", "MEMORY", "DISK")
 _CLEAR_SCREEN = "\x1b[H\x1b[J"
 # How long a silent node may hold up a live update.
 _PATIENCE_S = 1.0
@@ -65,7 +67,8 @@ def _fitted(lines: list[str], width: int, height: int) -> list[str]:
 
 
 def _as_lines(report: PoolReport) -> list[str]:
-    blocks = [[_summary(report)], _node_table(report), _trainer_table(report), _notes(report)]
+    tables = _node_table(report), _trainer_table(report), _cache_table(report)
+    blocks = [[_summary(report)], *tables, _notes(report)]
     return [line for block in blocks if block for line in ("", *block)][1:]
 
 
@@ -126,6 +129,30 @@ def _trainer_table(report: PoolReport) -> list[str]:
     return table([_TRAINER_HEADINGS, *rows], right_aligned=(1, 2, 3)) if rows else []
 
 
+def _cache_table(report: PoolReport) -> list[str]:
+    """Only for the nodes whose cache has been used."""
+    caches = [(node.address, node.status.cache) for node in report.nodes if node.status]
+    rows = [
+        [
+            str(address),
+            f"{cache.hits:,}",
+            f"{cache.misses:,}",
+            f"{cache.hits / max(1, cache.hits + cache.misses):.0%}",
+            f"{cache.entries:,}",
+            f"{_size(cache.memory_bytes)} of {_size(cache.max_memory_bytes)}",
+            _size(cache.disk_bytes),
+        ]
+        for address, cache in caches
+        if cache.hits or cache.misses or cache.disk_bytes
+    ]
+    figures = range(1, len(_CACHE_HEADINGS))
+    return table([_CACHE_HEADINGS, *rows], right_aligned=figures) if rows else []
+
+
+def _size(size: int) -> str:
+    return f"{size / _GIB:.1f} GiB" if size >= _GIB else f"{size / (1 << 20):.1f} MiB"
+
+
 def _notes(report: PoolReport) -> list[str]:
     concerned = defaultdict(list)
     for node in report.nodes:
@@ -156,6 +183,7 @@ def _node_as_data(node: NodeReport) -> dict[str, object]:
         versions = {"rpcloader": welcome.version, "python": welcome.python}
         del data["libraries"]
         data["versions"] = versions | status.libraries
+        data["cache"] = asdict(status.cache)
         data["trainers"] = [
             # Scripts know the count of replicas as "jobs".
             {"name": t.name, "jobs": t.replicas, "running": t.running, "samples": t.samples}

@@ -19,6 +19,8 @@ def parse_targets(words: list[str]) -> WorkerList:
         raise RpcLoaderError(
             f"no nodes are named. Give WORKERS, such as node01:6543, or set ${WORKERS_VARIABLE}."
         )
+    if workers.inline:
+        raise RpcLoaderError("'inline' loads in the trainer's own process, with no node to ask.")
     if workers.local is not None:
         if not (workers.addresses or workers.folders):
             raise RpcLoaderError(f"{_ABOUT_LOCAL}. Name a launcher, or see loader.stats().")

@@ -3,15 +3,9 @@
 import unicodedata
 from collections.abc import Collection, Sequence
 
+from rpcloader.system.text import plain
+
 _MAX_CELL_CHARACTERS = 100
-
-
-def plain(value: object) -> str:
-    """With escapes for whatever could move the cursor, change colours or reorder the line."""
-    return "".join(
-        character if character.isprintable() else character.encode("unicode_escape").decode()
-        for character in str(value)
-    )
 
 
 def columns(text: str) -> int:

@@ -5,7 +5,6 @@ let them, so that the sharding is theirs, and then put a RemoteDataLoader in its
 """
 
 import contextlib
-import weakref
 from collections.abc import Callable, Iterator
 from inspect import BoundArguments
 from types import ModuleType
@@ -18,9 +17,7 @@ from rpcloader.integrations.find_handle import holds_handle
 from rpcloader.integrations.patch_function import intercept, warn_unsupported
 from rpcloader.trainer.remote_loader.loader import RemoteDataLoader, copy_progress, share_workers
 
-# By the dataset's id. A Trainer prepares a new loader for each evaluation and Accelerate keeps
-# them all, so each would otherwise leave a set of workers on the nodes.
-_latest: weakref.WeakValueDictionary[int, RemoteDataLoader[Any]] = weakref.WeakValueDictionary()
+_latest = rebuild.LatestLoaders()
 
 
 def install(module: ModuleType) -> None:
@@ -94,18 +91,13 @@ def _legal_for_torch(source: DataLoader[Any]) -> Iterator[None]:
 def _stand_in(
     plain: DataLoader[Any], adapter: object, source: DataLoader[Any]
 ) -> RemoteDataLoader[Any]:
-    donor: RemoteDataLoader[Any] | None
     if isinstance(source, RemoteDataLoader):
-        remote, donor = rebuild.remote_copy(plain, adapter, rebuild.own_options(source)), source
+        remote = rebuild.remote_copy(plain, adapter, rebuild.own_options(source))
+        share_workers(source, remote)
     else:
         options = {"num_workers": source.num_workers, "prefetch_factor": source.prefetch_factor}
-        remote, donor = (
-            rebuild.remote_copy(plain, adapter, options),
-            _latest.get(id(source.dataset)),
-        )
-        _latest[id(source.dataset)] = remote
-    if donor is not None:
-        share_workers(donor, remote)
+        remote = rebuild.remote_copy(plain, adapter, options)
+        _latest.add(source.dataset, remote)
     return remote
 
 

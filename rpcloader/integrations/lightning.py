@@ -9,6 +9,7 @@ import sys
 import traceback
 import weakref
 from collections.abc import Iterator
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -16,6 +17,7 @@ import torch
 from torch.utils.data import DataLoader, RandomSampler
 
 from rpcloader.errors import warn_user
+from rpcloader.integrations import lightning_counter
 from rpcloader.trainer.epochs import rng_states
 from rpcloader.trainer.remote_loader import checkpoint_format, training_loops
 from rpcloader.trainer.remote_loader.checkpoint_format import Loader, State, samplers_of
@@ -119,11 +121,17 @@ def resume(loader: Loader, progress: LoaderProgress, start: StartEpoch) -> Itera
         loaders = list(loop._combined_loader.flattened) if loop._combined_loader is not None else []
         if not any(loader is known for known in loaders):
             return None
+        if not _is_running(loop):
+            loop.on_load_checkpoint = partial(_load_and_set_up_again, loop)
         restarting = loop.restarting
         left_out = None if restarting else _take_state(loop, loader, loaders)
         batches = loop.epoch_loop.batch_progress
+        emptied = False
+        if restarting and progress.resume and method == "setup_data":
+            emptied = lightning_counter.align(loop, loader, progress.resume)
         # After an epoch's last step is completed, it comes back to close that epoch.
-        closing = batches.is_last_batch and batches.total.completed == batches.total.ready
+        last_step = batches.total.processed if emptied else batches.total.ready
+        closing = batches.is_last_batch and batches.total.completed == last_step
         epochs = loop.epoch_progress.total
         renumbered = restarting and epochs.processed == epochs.ready
         checks_sanity = not restarting and loop.trainer.num_sanity_val_steps
@@ -162,6 +170,21 @@ def resume(loader: Loader, progress: LoaderProgress, start: StartEpoch) -> Itera
         return start()
 
     return _LateStart(start_late, _waiting.setdefault(loop, []), restarting)
+
+
+def _is_running(loop: Any) -> bool:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(f.f_code.co_name == "run" and f.f_locals.get("self") is loop for f in frames)
+
+
+def _load_and_set_up_again(loop: Any, checkpoint: dict[str, Any]) -> None:
+    """For loaders that were set up before the loop was restored, by `estimated_stepping_batches`.
+
+    Lightning gives a loader its state only while it sets it up, so the epoch would start over.
+    """
+    type(loop).on_load_checkpoint(loop, checkpoint)
+    if not _is_running(loop):
+        loop._combined_loader = None
 
 
 def _take_state(loop: Any, loader: Loader, loaders: list[Any]) -> State | None:

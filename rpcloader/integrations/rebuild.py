@@ -1,12 +1,13 @@
 """Puts a RemoteDataLoader in the place of a plain DataLoader that a framework has built."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader
 
 from rpcloader.integrations.subclasses import with_class_of
-from rpcloader.trainer.remote_loader.loader import OWN_OPTIONS, RemoteDataLoader
+from rpcloader.trainer.remote_loader.loader import OWN_OPTIONS, RemoteDataLoader, share_workers
 
 Loader = TypeVar("Loader")
 
@@ -40,6 +41,23 @@ class PreparedLoader(RemoteDataLoader[Any]):
             "a prepared loader has a state only with "
             "DataLoaderConfiguration(use_stateful_dataloader=True)"
         )
+
+
+class LatestLoaders:
+    """Has the loaders that are made for one dataset share their workers.
+
+    A Trainer makes a new loader for each evaluation and keeps them all, so each would otherwise
+    leave a set of workers on the nodes.
+    """
+
+    def __init__(self) -> None:
+        self._by_id: weakref.WeakValueDictionary[int, RemoteDataLoader[Any]]
+        self._by_id = weakref.WeakValueDictionary()
+
+    def add(self, dataset: object, loader: RemoteDataLoader[Any]) -> None:
+        if (donor := self._by_id.get(id(dataset))) is not None:
+            share_workers(donor, loader)
+        self._by_id[id(dataset)] = loader
 
 
 def make_remote(loader: Loader, **options: Any) -> Loader:

@@ -5,7 +5,8 @@ import sys
 from collections.abc import Callable
 from multiprocessing.util import Finalize
 
-from rpcloader.torch_compat.ranks import rank_and_world_size
+from rpcloader.system.rank import is_first_rank
+from rpcloader.system.text import plain
 from rpcloader.trainer.remote_loader.stats import LoaderStats, Recorder
 
 
@@ -18,7 +19,7 @@ class Report:
         self.local: dict[str, str] = {}
         self._on_first_loader = on_first_loader
         # Of the process that has seen loaders. By its exit it may have left its process group.
-        self._pid, self._rank = 0, 0
+        self._pid, self._speaks = 0, True
 
     def serve(self, name: str, nodes: str) -> Recorder:
         if name not in self.served:
@@ -41,7 +42,7 @@ class Report:
             # Unlike atexit, this also runs at the end of a rank that multiprocessing has forked.
             Finalize(None, self.finish, exitpriority=0)
         self._pid = os.getpid()
-        self._rank = rank_and_world_size()[0] or int(os.environ.get("SLURM_PROCID", 0))
+        self._speaks = is_first_rank()
 
     def finish(self) -> None:
         if self._pid != os.getpid():
@@ -59,9 +60,5 @@ class Report:
         self._pid = 0
 
     def _say(self, text: str) -> None:
-        if self._rank == 0:
-            print(
-                f"rpcloader: {ascii(text)[1:-1] if not text.isprintable() else text}",
-                file=sys.stderr,
-                flush=True,
-            )
+        if self._speaks:
+            print(f"rpcloader: {plain(text)}", file=sys.stderr, flush=True)

@@ -4,7 +4,6 @@ A served loader stays the object that it was. It keeps a RemoteDataLoader out of
 its options at the start of each epoch, and makes the iterator that torch would have made.
 """
 
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,7 +16,7 @@ from rpcloader.torch_compat import torch_internals
 from rpcloader.trainer.client.building import StaysInTrainer
 from rpcloader.trainer.client.pool import Workers, pool_for
 from rpcloader.trainer.remote_loader.epoch_start import TORCH_PREFETCH_FACTOR
-from rpcloader.trainer.remote_loader.loader import RemoteDataLoader, share_workers
+from rpcloader.trainer.remote_loader.loader import RemoteDataLoader
 
 _ATTRIBUTE = "_rpcloader"
 _NO_WORKERS = "it has num_workers=0. To serve those too, use --all-loaders or all_loaders=True."
@@ -38,14 +37,22 @@ def install(
         all_loaders: Also serve those with `num_workers=0`.
         loader_options: RemoteDataLoader's keywords, but for those that form batches.
     """
-    return Installation(workers, all_loaders, loader_options, lambda: None)
+    rebuild.refuse_batching(loader_options, "install")
+    return Installation(workers, all_loaders, _checked(loader_options), lambda: None)
 
 
 class _Attachment(StaysInTrainer):
-    """What a served loader holds. A copy of the loader starts without it."""
+    """What a loader holds from its first epoch on.
 
-    def __init__(self, installation: "Installation", remote: RemoteDataLoader[Any] | None) -> None:
-        self.installation, self.remote = installation, remote
+    A pickled or deep-copied loader starts without it. One from `copy.copy` has the same one, and so
+    shares the original's workers and its count of epochs.
+    """
+
+    def __init__(self, installation: "Installation", is_remote_data: bool) -> None:
+        self.installation, self.is_remote_data = installation, is_remote_data
+        self.remote: RemoteDataLoader[Any] | None = None
+        # Its dataset can't be sent, so it stays with torch.
+        self.is_refused = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
@@ -61,13 +68,14 @@ class Installation:
         options: dict[str, Any],
         on_first_loader: Callable[[], None],
     ) -> None:
-        rebuild.refuse_batching(options, "install")
-        self._pool, self._options = pool_for(workers), _checked(options)
+        """`options` are taken as checked.
+
+        Checking makes a loader, which hooks the frameworks. `rpcloader run` can't have that, since
+        it gets here while torch is being imported, perhaps by a half-imported framework.
+        """
+        self._pool, self._options = pool_for(workers), options
         self._all_loaders, self._report = all_loaders, Report(on_first_loader)
-        # By the dataset's id. A Trainer keeps a new loader for each evaluation, and each would
-        # otherwise leave a set of workers on the nodes.
-        self._latest: weakref.WeakValueDictionary[int, RemoteDataLoader[Any]]
-        self._latest = weakref.WeakValueDictionary()
+        self._latest = rebuild.LatestLoaders()
 
         _installed.append(self)
         unserved.watch()
@@ -91,17 +99,18 @@ class Installation:
 
     def start_epoch(self, loader: DataLoader[Any]) -> Iterator[Any] | None:
         """None if it stays with torch."""
-        is_remote_data = holds_handle(loader.dataset)
-        if not (loader.num_workers or self._all_loaders or is_remote_data):
-            self._report.leave_local(unserved.name_of(loader), _NO_WORKERS)
-            return None
         attachment = vars(loader).get(_ATTRIBUTE)
         if attachment is None or attachment.installation is not self:
-            new = self._new_remote(loader, None if is_remote_data else self._pool)
-            attachment = vars(loader)[_ATTRIBUTE] = _Attachment(self, new)
-        remote: RemoteDataLoader[Any] | None = attachment.remote
-        if remote is None:
+            attachment = vars(loader)[_ATTRIBUTE] = _Attachment(self, holds_handle(loader.dataset))
+        if not (loader.num_workers or self._all_loaders or attachment.is_remote_data):
+            self._report.leave_local(unserved.name_of(loader), _NO_WORKERS)
             return None
+        if attachment.is_refused:
+            return None
+        if attachment.remote is None:
+            workers = None if attachment.is_remote_data else self._pool
+            attachment.remote = self._new_remote(loader, workers)
+        remote: RemoteDataLoader[Any] = attachment.remote
         torch_internals.copy_loader_fields(loader, remote)
         if remote.prefetch_factor == TORCH_PREFETCH_FACTOR:
             remote.prefetch_factor = None  # torch's default, which is too shallow for a network.
@@ -110,7 +119,7 @@ class Installation:
         try:
             version = remote._current_version()
         except Exception as error:  # Whatever pickling the user's objects may raise.
-            attachment.remote = None
+            attachment.remote, attachment.is_refused = None, True
             self._leave_local(loader, str(error) or repr(error))
             return None
         remote._recorder = self._report.serve(unserved.name_of(loader), version.pool.summary())
@@ -119,9 +128,7 @@ class Installation:
     def _new_remote(self, loader: DataLoader[Any], workers: Workers) -> RemoteDataLoader[Any]:
         remote: RemoteDataLoader[Any] = RemoteDataLoader(Dataset(), workers=workers)
         if not isinstance(loader.dataset, IterableDataset):
-            if (donor := self._latest.get(id(loader.dataset))) is not None:
-                share_workers(donor, remote)
-            self._latest[id(loader.dataset)] = remote
+            self._latest.add(loader.dataset, remote)
         return remote
 
     def _leave_local(self, loader: DataLoader[Any], cause: str) -> None:
@@ -134,7 +141,6 @@ class Installation:
 
 
 def _checked(options: dict[str, Any]) -> dict[str, Any]:
-    # `rpcloader run` has none, and calls this while a framework may be half imported.
     if not options:
         return {}
     loader: RemoteDataLoader[Any] = RemoteDataLoader(Dataset(), **options)

@@ -18,6 +18,7 @@ DEFAULT_PORT = 6543
 MAX_NODES = 4096
 MAX_HOST_FILE_BYTES = 1024 * 1024
 WORKERS_VARIABLE = "RPCLOADER_WORKERS"
+INLINE = "inline"
 
 _FORMS = "host, host:port, [::1]:port, node[01-04,07]:port, local, local:4 or @PATH"
 _QUOTES = "\"'\u2018\u2019\u201c\u201d"
@@ -65,9 +66,13 @@ class WorkerList:
     addresses: tuple[Address, ...]
     local: Local | None
     folders: tuple[Path, ...]
+    # No node at all: the trainer loads in its own process.
+    inline: bool = False
 
     def entries(self) -> list[str]:
         """As `workers` takes them, from any working folder."""
+        if self.inline:
+            return [INLINE]
         local = (
             [f"local:{self.local.workers}" if self.local.workers else "local"] if self.local else []
         )
@@ -142,13 +147,20 @@ class _Collector:
         self._addresses: dict[Address, None] = {}
         self._folders: dict[Path, None] = {}
         self._local: Local | None = None
+        self._inline = False
         self._files_open: set[str] = set()
         self._files_read: set[str] = set()
 
     def finish(self, source: str) -> WorkerList:
-        if not (self._addresses or self._folders) and self._local is None:
+        has_nodes = bool(self._addresses or self._folders) or self._local is not None
+        if self._inline and has_nodes:
+            raise ValueError(
+                f"{source} has 'inline', which loads with no nodes, beside some; give it alone. "
+                f"A host of that name is written inline:{DEFAULT_PORT}."
+            )
+        if not has_nodes and not self._inline:
             raise ValueError(f"{source} is empty; name at least one node, as {_FORMS}")
-        return WorkerList(tuple(self._addresses), self._local, tuple(self._folders))
+        return WorkerList(tuple(self._addresses), self._local, tuple(self._folders), self._inline)
 
     def add_item(self, item: object) -> None:
         if isinstance(item, str):
@@ -198,6 +210,8 @@ class _Collector:
         with _errors_prefixed(f"bad entry {_shown(entry)}"):
             if local := _LOCAL.fullmatch(entry):
                 self._add_local(local[1])
+            elif entry.lower() == INLINE:
+                self._inline = True
             else:
                 for expanded in _expand_ranges(entry):
                     self._add_address(_split_address(expanded))

@@ -26,6 +26,8 @@ class ChunkStream:
         self._send = send
         self._credit = WINDOW_CHUNKS
         self._outgoing: deque[Iterator[bytes]] = deque()
+        # A piece that has been read, and did not fit into the last chunk.
+        self._left_over = b""
         # Room still to fill, each stretch followed by what to call once it is full.
         self._incoming: deque[memoryview | Callable[[], None]] = deque()
 
@@ -33,18 +35,36 @@ class ChunkStream:
         self._outgoing.append(pieces)
         self._pump()
 
+    def ping(self) -> bool:
+        """Sends an empty chunk if no other is in flight, so that the next Ack is its answer."""
+        if self._credit < WINDOW_CHUNKS:
+            return False
+        self._credit -= 1
+        self._send(Chunk(b""))
+        return True
+
     def acknowledged(self) -> None:
         self._credit += 1
         self._pump()
 
     def _pump(self) -> None:
-        while self._credit and self._outgoing:
+        while self._credit and (data := self._next_chunk()):
+            self._credit -= 1
+            self._send(Chunk(data))
+
+    def _next_chunk(self) -> bytes:
+        """Small pieces share a chunk, or a far link would carry only a few each round trip."""
+        pieces, size = [self._left_over], len(self._left_over)
+        self._left_over = b""
+        while self._outgoing and size < CHUNK_BYTES:
             piece = next(self._outgoing[0], None)
             if piece is None:
                 self._outgoing.popleft()
+            elif (size := size + len(piece)) > CHUNK_BYTES:
+                self._left_over = piece
             else:
-                self._credit -= 1
-                self._send(Chunk(piece))
+                pieces.append(piece)
+        return b"".join(filter(None, pieces))
 
     def expect(self, views: Iterable[memoryview], when_full: Callable[[], None]) -> None:
         self._incoming.extend(view for view in views if len(view))
@@ -72,4 +92,5 @@ class ChunkStream:
 
     def close(self) -> None:
         self._outgoing.clear()
+        self._left_over = b""
         self._incoming.clear()

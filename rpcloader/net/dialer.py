@@ -2,6 +2,7 @@
 
 import errno
 import hmac
+import logging
 import math
 import os
 import select
@@ -19,9 +20,12 @@ from zmq.utils.monitor import recv_monitor_message
 from rpcloader.errors import AuthenticationError, NodeUnavailableError, VersionMismatchError
 from rpcloader.net import handshake, messages, sockets
 from rpcloader.net.addresses import Address
+from rpcloader.net.encryption import KEY_BYTES
 from rpcloader.net.handshake import PROTOCOL_VERSION, PYTHON_VERSION, TOKEN_BYTES, Hello, Welcome
 from rpcloader.net.keys import Key
 from rpcloader.net.pool_options import PoolOptions
+
+logger = logging.getLogger(__name__)
 
 _ANSWER_WAIT_S = 5.0
 _DATA_PORT_WAIT_S = 2.0
@@ -48,7 +52,9 @@ class Connection:
     # Reports when `control` closes.
     monitor: sockets.Socket
     data: socket.socket | None = None
-    # Why there is no data connection, unless none was wanted.
+    # What encrypts `data`. Empty: nothing does.
+    data_keys: bytes = b""
+    # Why there is no data connection, if the user is to be warned of that.
     data_problem: str = ""
 
     def close(self, linger_ms: int = 0) -> None:
@@ -68,7 +74,10 @@ class Dialer:
         self._context, self._key, self._options, self._stop = context, key, options, stop
 
     def dial(
-        self, address: Address, role: Literal["trainer", "observer"] = "trainer"
+        self,
+        address: Address,
+        role: Literal["trainer", "observer"] = "trainer",
+        data_port: bool = True,
     ) -> Connection:
         """Raises Unreachable, AuthenticationError or VersionMismatchError."""
         hello = Hello(
@@ -78,6 +87,7 @@ class Dialer:
             _own_name(),
             int(min(self._options.max_message_bytes, sys.maxsize)),
             0 if math.isinf(self._options.node_timeout) else self._options.node_timeout,
+            self._options.encrypt,
         )
         for _ in range(_HANDSHAKES):
             target = self._find_launcher(address)
@@ -87,7 +97,7 @@ class Dialer:
                     continue
                 control, monitor, reply = greeted
                 connection = Connection(_check(reply, address, role), control, monitor)
-                if not self._options.encrypt:
+                if data_port:
                     self._open_data(target, connection, undo)
                 configure = messages.Configure(connection.data is not None)
                 try:
@@ -221,7 +231,9 @@ class Dialer:
         return dealer
 
     def _open_data(self, target: Address, connection: Connection, undo: ExitStack) -> None:
-        welcome = connection.welcome
+        welcome, encrypt = connection.welcome, self._options.encrypt
+        if encrypt and len(welcome.data_keys) != 2 * KEY_BYTES:
+            return  # Never in the clear, whatever the node offers.
         data = undo.enter_context(_tcp_socket(target))
         try:
             self._connect(data, Address(target.host, welcome.data_port), _DATA_PORT_WAIT_S)
@@ -229,12 +241,16 @@ class Dialer:
             if not hmac.compare_digest(self._read(data, TOKEN_BYTES), welcome.node_token):
                 raise ConnectionError(errno.EPROTO, "something else answered")
         except OSError as error:
-            connection.data_problem = f"data port {welcome.data_port}: {error.strerror}"
+            problem = f"data port {welcome.data_port}: {error.strerror}"
+            if encrypt:
+                logger.info("using only the control port of %s; %s", target, problem)
+            else:
+                connection.data_problem = problem
             data.close()
         else:
             data.setblocking(True)
             sockets.tune_data_connection(data)
-            connection.data = data
+            connection.data, connection.data_keys = data, welcome.data_keys if encrypt else b""
 
 
 def _tcp_socket(target: Address) -> socket.socket:

@@ -38,13 +38,15 @@ class _Entry(NamedTuple):
 class Announcement:
     """A launcher's entry in `folder`, from now until `withdraw()`."""
 
-    def __init__(self, folder: Path, address: Address) -> None:
+    def __init__(self, folder: Path, address: Address, by_own_clock: bool = False) -> None:
+        """`by_own_clock`: readers share this machine's time, whatever the file server's is."""
         try:
             host, port = checked_address(*address)
         except ValueError as error:
             raise ValueError(f"can't announce {address}: {error}") from None
         name = f"{quote(host, safe='')}_{port}_{secrets.token_hex(8)}.rpcloader"
         self._path = folder.absolute() / name
+        self._by_own_clock = by_own_clock
         self._withdrawn = False
         self._failing = False
         self._publish()
@@ -95,6 +97,8 @@ class Announcement:
     def _publish(self) -> None:
         self._path.parent.mkdir(parents=True, exist_ok=True)
         self._path.touch()
+        if self._by_own_clock:
+            os.utime(self._path, (time.time(),) * 2)
 
 
 class Announcer:
@@ -172,7 +176,7 @@ def _remove_stale(path: str) -> None:
 
 def _read_late_host_file(path: Path) -> list[Address]:
     listed = read_host_file(path)
-    if listed.local is not None or listed.folders:
+    if listed.local is not None or listed.inline or listed.folders:
         raise ValueError(
             f"the host file {path} appeared after the start, too late to name 'local' or a "
             "folder; write it beforehand, or name those in workers"

@@ -9,7 +9,7 @@ from typing import Literal
 
 import msgspec
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 TOKEN_BYTES = 32
 
@@ -25,6 +25,8 @@ class Hello(Versions):
     max_message_bytes: int = 0
     # The node drops a peer that is silent for this long. 0: never.
     timeout_s: float = 0.0
+    # Whether the data connection is to be encrypted.
+    encrypt: bool = False
 
 
 class Welcome(Versions):
@@ -37,6 +39,8 @@ class Welcome(Versions):
     max_message_bytes: int
     trainer_token: bytes = b""
     node_token: bytes = b""
+    # Fresh keys for the data connection, one for each direction. Empty: it is not encrypted.
+    data_keys: bytes = b""
 
 
 def is_greeting(frame: bytes) -> bool:

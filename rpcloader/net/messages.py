@@ -5,7 +5,7 @@ docs/protocol.md shows how the messages fit together.
 """
 
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -43,7 +43,7 @@ class Part(Record):
     """One tensor of a result that waits on the node: its size on the wire, and its palette."""
 
     size: Size
-    palette: tuple[Size, Size, Size, Size] | None = None
+    palette: tuple[Size, ...] | None = None
     # A NumPy array's bytes, which must never land in pinned memory.
     is_array: bool = False
 
@@ -63,6 +63,40 @@ class Failure(Record, tag=True):
     missing_module: str = ""
     # Such errors come and go with the storage, so they get a second try.
     is_os_error: bool = False
+    # The index of the sample that raised it, as text, if one did.
+    index: str = ""
+
+
+Stage = Literal["reading", "transform", "collating", "coding", "transfer", "other"]
+
+
+class Cost(Record):
+    """The time in one part of a pipeline, without that of the parts inside it."""
+
+    stage: Stage
+    name: str
+    calls: Size = 0
+    running_s: float = 0.0
+    waiting_s: float = 0.0
+
+
+class Span(Record):
+    """One call of such a part."""
+
+    stage: Stage
+    name: str
+    started_at: float
+    ended_at: float
+
+
+class Trace(Record):
+    """A worker's account of a request that was profiled. Its times are by the node's clock."""
+
+    pid: int
+    started_at: float = 0.0
+    ended_at: float = 0.0
+    costs: list[Cost] = []
+    spans: list[Span] = []
 
 
 class Timing(Record):
@@ -76,8 +110,21 @@ class Timing(Record):
     blocked_s: float = 0.0
     # For a Call: the function alone, without unpickling its arguments and pickling its result.
     call_s: float = 0.0
-    # Other trainers that were waiting for the node's workers when this one finished.
-    rivals: Size = 0
+    # Other trainers' time on the node's workers while this one waited, since its last result.
+    rivals_s: float = 0.0
+    # Calls of `cached` functions that the node's cache answered, and those that it could not.
+    cache_hits: Size = 0
+    cache_misses: Size = 0
+    # What that cache held afterwards, if it was asked at all.
+    cache_bytes: Size = 0
+    trace: Trace | None = None
+
+    def add_work(self, helper: "Timing") -> None:
+        """Counts in what another worker did towards the same batch."""
+        self.fetch_s += helper.total_s
+        self.blocked_s += helper.blocked_s
+        self.cache_hits += helper.cache_hits
+        self.cache_misses += helper.cache_misses
 
     @property
     def total_s(self) -> float:
@@ -113,6 +160,9 @@ class Description(Record):
     threads: tuple[str, ...] = ()
     # Its last step was an assignment that ran none of the dataset's code.
     assigned_plainly: bool = False
+    # Whether its samples are loaded one by one, and whether several workers may share a batch.
+    loads_singly: bool = False
+    divides_batches: bool = False
 
 
 class SampleField(Record):
@@ -189,6 +239,12 @@ class OpenReplica(Message):
     seed: int
     # More steps follow, in an AddSteps for each NeedSteps.
     has_more: bool = False
+    # Equal for the ranks of one job that build the same. A node may then fork one's template for
+    # another, and apply `rank_step` in place of all steps. Empty: it is not shared.
+    build_key: str = ""
+    rank_step: InlinePayload | None = None
+    # The trainer's loggers that have a level, if it wants what the user's code prints and logs.
+    log_levels: dict[str, int] | None = None
 
 
 class AddSteps(Message):
@@ -235,6 +291,12 @@ class CloseDedicatedWorker(Message):
     dedicated_worker: int
 
 
+class AskStack(Message):
+    """Asks where the replica's process that has been busy longest is. Gets one Stack."""
+
+    replica: int
+
+
 class AskStatus(Message):
     pass
 
@@ -252,6 +314,13 @@ class Opened(Message):
     replica: int
     workers: Annotated[int, msgspec.Meta(ge=1)]
     description: Description | None
+
+
+class Resized(Message):
+    """The replica now has this many workers."""
+
+    replica: int
+    workers: Annotated[int, msgspec.Meta(ge=1)]
 
 
 class NeedSteps(Message):
@@ -301,6 +370,42 @@ class Warned(Message):
     module: str | None
 
 
+class Printed(Message):
+    """A line from the user's code."""
+
+    is_stderr: bool
+    text: str
+
+
+class Logged(Message):
+    """A log record from the user's code, with its arguments and its exception in `text`."""
+
+    logger: str
+    level: int
+    text: str
+    filename: str
+    line: int
+    function: str
+    # The attributes that `extra=` gave it.
+    extra: dict[str, str | bool | int | float | None] = {}
+
+
+class Dropped(Message):
+    """How many lines and records were cut from a flood."""
+
+    count: Size
+
+
+Output = Printed | Logged | Dropped
+
+
+class Stack(Message):
+    replica: int
+    # Which process it is, and its stack as faulthandler writes it. Empty if it gave none.
+    process: str
+    dump: str
+
+
 class Draining(Message):
     pass
 
@@ -310,6 +415,17 @@ class TrainerStatus(Record):
     replicas: int
     running: int
     samples: int
+
+
+class CacheStatus(Record):
+    """Of the results that `cached` functions have left on a node."""
+
+    hits: int = 0
+    misses: int = 0
+    entries: int = 0
+    memory_bytes: int = 0
+    max_memory_bytes: int = 0
+    disk_bytes: int = 0
 
 
 class Status(Message):
@@ -335,6 +451,7 @@ class Status(Message):
     samples_per_s: float
     bytes_per_s: float
     trainers: list[TrainerStatus]
+    cache: CacheStatus = msgspec.field(default_factory=CacheStatus)
 
 
 ToNode = (
@@ -352,6 +469,7 @@ ToNode = (
     | Pull
     | Release
     | CloseDedicatedWorker
+    | AskStack
     | AskStatus
     | Echo
 )
@@ -360,6 +478,7 @@ ToTrainer = (
     | Ack
     | Goodbye
     | Opened
+    | Resized
     | NeedSteps
     | OpenFailed
     | ReplicaLost
@@ -367,6 +486,8 @@ ToTrainer = (
     | Crashed
     | Returned
     | Warned
+    | Output
+    | Stack
     | Draining
     | Status
 )

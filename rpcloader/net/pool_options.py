@@ -48,6 +48,7 @@ class PoolOptions:
     env: Env = field(default=(), repr=False)
     setup: Callable[[], object] | None = None
     verify: bool = True
+    forward_output: bool = True
 
     def __post_init__(self) -> None:
         if self.compress != "auto" and not isinstance(self.compress, bool):

@@ -22,6 +22,10 @@ def _byte_count(text: str) -> int:
     return int(size)
 
 
+def _byte_count_or_zero(text: str) -> int:
+    return 0 if text.strip() == "0" else _byte_count(text)
+
+
 def _port(text: str) -> int:
     if not text.isdecimal() or int(text) > 65535:
         raise argparse.ArgumentTypeError(f"{text!r} is not a port from 0 to 65535")
@@ -47,11 +51,15 @@ def _seconds(text: str) -> float:
 def _folder(text: str) -> Path:
     if not text:  # An unset shell variable, most likely.
         raise argparse.ArgumentTypeError("the folder's name is empty")
+    return Path(os.path.expanduser(text))
+
+
+def _announce_folder(text: str) -> Path:
     if text.startswith("@"):  # The trainer would wait on one folder, with the node in another.
         raise argparse.ArgumentTypeError(
             f"the @ belongs only in the trainer's workers; give {text[1:]!r} here"
         )
-    return Path(os.path.expanduser(text))
+    return _folder(text)
 
 
 def _advertised_host(text: str) -> str:
@@ -94,7 +102,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     )
     add(
         "--announce",
-        type=_folder,
+        type=_announce_folder,
         metavar="DIR",
         help='publish this node\'s address in DIR, for trainers with workers="@DIR"',
     )
@@ -122,6 +130,20 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
         default=4 << 30,
         metavar="SIZE",
         help="the largest batch or upload (default: 4G)",
+    )
+    add(
+        "--cache-bytes",
+        type=_byte_count_or_zero,
+        metavar="SIZE",
+        help="memory for the results of cached functions; 0 keeps none there (default: half of "
+        "the memory limit, as far as that is free)",
+    )
+    add(
+        "--cache-dir",
+        type=_folder,
+        metavar="DIR",
+        help="also keep those results in DIR, on this node's own disk, where they outlive the "
+        "launcher (default: off)",
     )
     add(
         "--metrics-port",

@@ -8,6 +8,7 @@ from rpcloader.errors import RpcLoaderError
 from rpcloader.net.messages import Failure, InlinePayload
 from rpcloader.payload.object_graph import find_unpicklable
 from rpcloader.payload.pickling import pack_result, unpack_result
+from rpcloader.payload.tracebacks import from_users_code, with_sources
 
 _MAX_TEXT_CHARACTERS = 32_000
 _MAX_PICKLED_BYTES = 1 << 20
@@ -65,9 +66,10 @@ def capture(error: BaseException) -> Failure:
     if trip is None or type(trip[1]) is not type(error) or _summary(trip[1]) != summary:
         trip = _round_trip(_WithoutInit(error))
     missing = error.name if isinstance(error, ModuleNotFoundError) else None
+    lines = traceback.format_exception(type(error), error, from_users_code(error.__traceback__))
     return Failure(
         summary=_clip(summary),
-        traceback=_clip("".join(traceback.format_exception(error))),
+        traceback=_clip("".join(lines)),
         pickled=trip[0] if trip else b"",
         missing_module=missing or "",
         is_os_error=isinstance(error, OSError),
@@ -96,13 +98,16 @@ def restore(failure: Failure, node: str, executable: str, doing: str) -> BaseExc
             error = RpcLoaderError(
                 f"{failure.summary} (raised on {node}; its type can't be rebuilt here: {problem!r})"
             )
+    error = with_origin(error, f"on {node}", doing)
+    error.__cause__ = RemoteTraceback(f"on {node}, {doing}:\n{with_sources(failure.traceback)}")
+    return error
+
+
+def with_origin(error: BaseException, where: str, doing: str) -> BaseException:
     if isinstance(error, StopIteration):
         # Raised from next(), it would end the epoch without a word.
-        error = RpcLoaderError(
-            f"StopIteration was raised on {node} {doing}; raise an error instead"
-        )
-    add_note(error, f"Raised on {node} {doing}.")
-    error.__cause__ = RemoteTraceback(f"on {node}, {doing}:\n{failure.traceback}")
+        error = RpcLoaderError(f"StopIteration was raised {where} {doing}; raise an error instead")
+    add_note(error, f"Raised {where} {doing}.")
     return error
 
 

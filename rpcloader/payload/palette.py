@@ -1,11 +1,16 @@
-"""Lossless coding of floating tensors that hold at most 256 values per channel.
+"""Lossless coding of floating tensors whose channels mostly hold no more than 256 values each.
 
 An image that went through ToTensor and Normalize is such a tensor. Its coded form is a table of
 256 values for each channel, then one uint8 code for each element, in memory order. Values are
 only ever handled as bit patterns, so NaN payloads and -0.0 survive.
 
+Padding or an erased patch adds values that the tables have no room for. Those elements are strays:
+they get the code ESCAPE, and their values follow the codes in full. In a tensor without strays,
+ESCAPE is a code like any other.
+
 The encoder screens a small sample, which rejects noise and finds the channel axis. It then codes
 every element through a perfect hash that also verifies it, and grows the tables from the misses.
+If they overflow, it starts again with the most common values of a larger sample.
 """
 
 import math
@@ -20,12 +25,13 @@ from numpy.typing import NDArray
 Bytes = NDArray[np.uint8]
 """Flat and C-contiguous."""
 
-Layout = tuple[int, int, int, int]
-"""itemsize, outer, channels, inner: the data seen as (outer, channels, inner)."""
+Layout = tuple[int, ...]
+"""itemsize, outer, channels, inner, strays: the data seen as (outer, channels, inner)."""
 
 _Bits = NDArray[np.unsignedinteger[Any]]
 
 TABLE_ENTRIES = 256
+ESCAPE = TABLE_ENTRIES - 1
 MAX_CHANNELS = 16
 MIN_DATA_BYTES = 32 * 1024
 MAX_PAUSE_BATCHES = 64
@@ -33,9 +39,14 @@ MAX_PAUSE_BATCHES = 64
 _ITEMSIZES = (2, 4, 8)
 _MAX_LEADING_CHANNELS = 4  # A longer first axis is the batch.
 _MAX_SOURCES = 8
+# By itemsize. Well short of where coding stops paying, since samples only estimate the share.
+_MAX_STRAY_SHARE = {2: 0.15, 4: 0.3, 8: 0.3}
 
-# Where a channel is sampled. Enough places for even bfloat16 noise to show over 256 values.
+# Where a channel is sampled. Enough places for even bfloat16 noise to show as noise.
 _SAMPLE_FRACTIONS = np.sort(np.random.default_rng(0).random(640))
+# Where its most common values are counted. A small channel uses only every few of these.
+_SURVEY_FRACTIONS = np.sort(np.random.default_rng(2).random(16 * 1024))
+_MAX_SURVEY_STEP = 8
 
 # About one multiplier in seven gives 256 values a slot each.
 _SLOT_BITS = 14
@@ -50,27 +61,29 @@ _MIN_ROW_LOOKUPS = 4096  # NumPy is slow over a short last axis.
 
 
 def coded_size(layout: Layout) -> int:
-    """Return the bytes that the tables and the codes take."""
-    itemsize, outer, channels, inner = layout
-    return channels * (TABLE_ENTRIES * itemsize + outer * inner)
+    """Return the bytes that the tables, the codes and the strays take."""
+    itemsize, outer, channels, inner, strays = layout
+    return channels * (TABLE_ENTRIES * itemsize + outer * inner) + strays * itemsize
 
 
 def decoded_size(layout: Layout) -> int:
     """Return the bytes that the tensor takes."""
-    return math.prod(layout)
+    return math.prod(layout[:4])
 
 
 def check_layout(layout: Layout) -> None:
     """Raise ValueError unless the encoder could have chosen `layout`."""
-    if len(layout) != 4 or any(type(field) is not int or field < 1 for field in layout):
-        raise ValueError(f"palette layout {layout!r} is not four positive integers")
-    itemsize, _, channels, _ = layout
+    if len(layout) != 5 or any(type(field) is not int for field in layout):
+        raise ValueError(f"palette layout {layout!r} is not five integers")
+    itemsize, outer, channels, inner, strays = layout
+    if min(outer, channels, inner) < 1 or strays < 0:
+        raise ValueError(f"palette layout {layout!r} has an empty axis or a negative count")
     if itemsize not in _ITEMSIZES:
         raise ValueError(f"palette layout {layout!r} has an itemsize other than 2, 4 or 8")
     if channels > MAX_CHANNELS:
         raise ValueError(f"palette layout {layout!r} has more than {MAX_CHANNELS} channels")
     if not _pays(layout):
-        raise ValueError(f"palette layout {layout!r} is too small to have been coded")
+        raise ValueError(f"palette layout {layout!r} saves too little to have been coded")
 
 
 class PaletteEncoder:
@@ -88,7 +101,7 @@ class PaletteEncoder:
     ) -> tuple[Layout, Bytes] | None:
         """Code a tensor's bytes, given its shape in memory order, or return None to decline.
 
-        `allocate` is called at most once. The result can still be None after that.
+        `allocate` is called at most twice, and the result can still be None after that.
         """
         if data.size != itemsize * math.prod(shape):
             raise ValueError(f"{data.size} bytes do not hold {shape} items of {itemsize} bytes")
@@ -101,12 +114,13 @@ class PaletteEncoder:
             return None
         layout, sampled = screened
 
-        source = self._source_for(itemsize, sampled)
-        if source.batches_to_skip:
-            source.batches_to_skip -= 1
-            return None
-        coded = allocate(coded_size(layout))
-        return (layout, coded) if source.encode(bits, layout, coded) else None
+        if all(values.size <= TABLE_ENTRIES for values in sampled):
+            source = self._source_for(itemsize, sampled)
+            if source.batches_to_skip:
+                source.batches_to_skip -= 1
+            elif source.encode(bits, layout, coded := allocate(coded_size(layout))):
+                return layout, coded
+        return _encode_with_strays(bits, layout, allocate)
 
     def _source_for(self, itemsize: int, sampled: list[_Bits]) -> "_Source":
         alike = [
@@ -138,8 +152,8 @@ def decode(layout: Layout, coded: Bytes, out: Bytes) -> None:
             f"palette layout {layout!r} decodes {coded_size(layout)} bytes into "
             f"{decoded_size(layout)}, not {coded.size} into {out.size}"
         )
-    _, outer, channels, inner = layout
-    tables, codes = _split(layout, coded)
+    _, outer, channels, inner, _ = layout
+    tables, codes, strays = _split(layout, coded)
     values = out.view(tables.dtype)
 
     # Looking codes up two at a time halves the work, the scratch memory and the calls.
@@ -152,6 +166,9 @@ def decode(layout: Layout, coded: Bytes, out: Bytes) -> None:
         _look_up(pair_tables, codes.view("<u2"), 1, values)
     else:
         _look_up(tables[:, :, np.newaxis], codes, inner, values)
+    if strays.size:
+        places = np.flatnonzero(codes == ESCAPE)[: strays.size]
+        values[places] = strays[: places.size]
 
 
 class _Palette:
@@ -175,22 +192,35 @@ class _Palette:
 
     def encode(self, bits: _Bits, codes: Bytes, scratch: "_Scratch") -> bool:
         """Write the codes of `bits`, learning new values. False if they don't all fit."""
-        hashes, slot_numbers, found = scratch.shaped(bits.shape, self._word)
         while True:
-            np.multiply(bits, self._multiplier, out=hashes, dtype=self._word)
-            np.right_shift(hashes, self._slot_shift, out=found)
-            np.copyto(slot_numbers, found, casting="unsafe")
-            self._slots.take(slot_numbers, out=found, mode="wrap")
-            found ^= hashes
+            found = self._find(bits, scratch)
             if not np.bitwise_or.reduce(found, axis=None) & self._mismatch_mask:
                 break
-            if not self._learn(_distinct(bits[(found & self._mismatch_mask) != 0])):
+            if not self.learn(_distinct(bits[(found & self._mismatch_mask) != 0])):
                 return False
         found >>= self._code_shift
         np.copyto(codes, found, casting="unsafe")
         return True
 
-    def _learn(self, new_values: _Bits) -> bool:
+    def encode_or_escape(self, bits: _Bits, codes: Bytes, scratch: "_Scratch") -> None:
+        """Write the codes of `bits`, and ESCAPE for values that it lacks."""
+        found = self._find(bits, scratch)
+        is_stray = (found & self._mismatch_mask) != 0
+        found >>= self._code_shift
+        np.copyto(codes, found, casting="unsafe")
+        np.copyto(codes, ESCAPE, where=is_stray)
+
+    def _find(self, bits: _Bits, scratch: "_Scratch") -> _Bits:
+        """Return each value's `slot ^ hash`."""
+        hashes, slot_numbers, found = scratch.shaped(bits.shape, self._word)
+        np.multiply(bits, self._multiplier, out=hashes, dtype=self._word)
+        np.right_shift(hashes, self._slot_shift, out=found)
+        np.copyto(slot_numbers, found, casting="unsafe")
+        self._slots.take(slot_numbers, out=found, mode="wrap")
+        found ^= hashes
+        return found
+
+    def learn(self, new_values: _Bits) -> bool:
         if self.values.size + new_values.size > TABLE_ENTRIES:
             return False
         values = np.concatenate([self.values, new_values])
@@ -232,7 +262,10 @@ class _Scratch:
 
 @dataclass(eq=False)
 class _Source:
-    """What is known of one recurring tensor, such as the batches' images."""
+    """What is known of one recurring tensor, such as the batches' images.
+
+    It codes without strays, and after each failure at that it pauses for longer.
+    """
 
     itemsize: int
     palettes: list[_Palette]
@@ -261,19 +294,62 @@ class _Source:
         return fits
 
     def _fill(self, bits: _Bits, layout: Layout, coded: Bytes) -> bool:
-        _, outer, channels, inner = layout
-        tables, codes = _split(layout, coded)
-        bits, codes = bits.reshape(outer, channels, inner), codes.reshape(outer, channels, inner)
+        tables, codes, _ = _split(layout, coded)
         scratch = _Scratch()
-        for rows, columns in _pieces(outer, inner, _ENCODE_PIECE_ELEMENTS):
-            for channel, palette in enumerate(self.palettes):
-                piece = rows, channel, columns
-                if not palette.encode(bits[piece], codes[piece], scratch):
-                    return False
-        tables.fill(0)  # Unused entries must not carry old memory onto the wire.
-        for table, palette in zip(tables, self.palettes, strict=True):
-            table[: palette.values.size] = palette.values
+        for channel, some_bits, their_codes in _channel_pieces(layout, bits, codes):
+            if not self.palettes[channel].encode(some_bits, their_codes, scratch):
+                return False
+        _write_tables(self.palettes, tables)
         return True
+
+
+def _encode_with_strays(
+    bits: _Bits, layout: Layout, allocate: Callable[[int], Bytes]
+) -> tuple[Layout, Bytes] | None:
+    """Its tables serve one batch only, as which values are common changes with the images."""
+    palettes = []
+    for sample in _samples(bits, layout, _survey_fractions(layout)):
+        values, counts = np.unique(sample, return_counts=True)
+        common = np.argsort(counts)[-ESCAPE:]
+        if counts[common].sum() < sample.size * (1 - _MAX_STRAY_SHARE[bits.itemsize]):
+            return None
+        palettes.append(_Palette(bits.itemsize))
+        palettes[-1].learn(values[common])
+    codes, scratch = np.empty(bits.size, np.uint8), _Scratch()
+    for channel, some_bits, their_codes in _channel_pieces(layout, bits, codes):
+        palettes[channel].encode_or_escape(some_bits, their_codes, scratch)
+    strays = bits[codes == ESCAPE]
+    layout = (*layout[:4], strays.size)
+    if not _pays(layout):
+        return None
+    coded = allocate(coded_size(layout))
+    tables, coded_codes, coded_strays = _split(layout, coded)
+    _write_tables(palettes, tables)
+    coded_codes[:], coded_strays[:] = codes, strays
+    return layout, coded
+
+
+def _survey_fractions(layout: Layout) -> NDArray[np.float64]:
+    _, outer, _, inner, _ = layout
+    step = math.ceil(_MAX_SURVEY_STEP * _SURVEY_FRACTIONS.size / (outer * inner))
+    return _SURVEY_FRACTIONS[:: min(step, _MAX_SURVEY_STEP)]
+
+
+def _channel_pieces(
+    layout: Layout, bits: _Bits, codes: Bytes
+) -> Iterator[tuple[int, _Bits, Bytes]]:
+    """Yield a channel's number, a piece of its values and the room for their codes."""
+    _, outer, channels, inner, _ = layout
+    bits, codes = bits.reshape(outer, channels, inner), codes.reshape(outer, channels, inner)
+    for rows, columns in _pieces(outer, inner, _ENCODE_PIECE_ELEMENTS):
+        for channel in range(channels):
+            yield channel, bits[rows, channel, columns], codes[rows, channel, columns]
+
+
+def _write_tables(palettes: list[_Palette], tables: _Bits) -> None:
+    tables.fill(0)  # Unused entries must not carry old memory onto the wire.
+    for table, palette in zip(tables, palettes, strict=True):
+        table[: palette.values.size] = palette.values
 
 
 def _pays(layout: Layout) -> bool:
@@ -289,29 +365,36 @@ def _candidate_layouts(itemsize: int, shape: tuple[int, ...]) -> list[Layout]:
     if itemsize not in _ITEMSIZES:
         return []
     by_axis = [
-        (itemsize, math.prod(shape[:axis]), length, math.prod(shape[axis + 1 :]))
+        (itemsize, math.prod(shape[:axis]), length, math.prod(shape[axis + 1 :]), 0)
         for axis, length in enumerate(shape)
         if 1 < length <= (MAX_CHANNELS if axis else _MAX_LEADING_CHANNELS)
     ]
-    single_table = (itemsize, 1, 1, math.prod(shape))
+    single_table = (itemsize, 1, 1, math.prod(shape), 0)
     return list(filter(_pays, by_axis)) or list(filter(_pays, [single_table]))
 
 
 def _screen(bits: _Bits, layouts: list[Layout]) -> tuple[Layout, list[_Bits]] | None:
     """Return the layout that a sample fits best and each channel's sampled values, if any fits."""
-    best, fewest_values = None, TABLE_ENTRIES + 1
+    most_strays = int(_MAX_STRAY_SHARE[bits.itemsize] * _SAMPLE_FRACTIONS.size)
+    best, fewest_values = None, TABLE_ENTRIES + most_strays + 1
     for layout in layouts:
-        _, outer, channels, inner = layout
-        rows, columns = np.divmod((_SAMPLE_FRACTIONS * (outer * inner)).astype(np.intp), inner)
-        first_channel_positions = rows * (channels * inner) + columns
         sampled = []
-        for channel in range(channels):
-            sampled.append(_distinct(bits[channel * inner :].take(first_channel_positions)))
+        for sample in _samples(bits, layout, _SAMPLE_FRACTIONS):
+            sampled.append(_distinct(sample))
             if sampled[-1].size >= fewest_values:
                 break
         else:
             best, fewest_values = (layout, sampled), max(values.size for values in sampled)
     return best
+
+
+def _samples(bits: _Bits, layout: Layout, fractions: NDArray[np.float64]) -> Iterator[_Bits]:
+    """Yield each channel's values at these fractions of its length."""
+    _, outer, channels, inner, _ = layout
+    rows, columns = np.divmod((fractions * (outer * inner)).astype(np.intp), inner)
+    first_channel_positions = rows * (channels * inner) + columns
+    for channel in range(channels):
+        yield bits[channel * inner :].take(first_channel_positions)
 
 
 def _distinct(values: NDArray[Any]) -> NDArray[Any]:
@@ -320,11 +403,13 @@ def _distinct(values: NDArray[Any]) -> NDArray[Any]:
     return np.concatenate([ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]])
 
 
-def _split(layout: Layout, coded: Bytes) -> tuple[_Bits, Bytes]:
-    itemsize, _, channels, _ = layout
-    table_bytes = channels * TABLE_ENTRIES * itemsize
-    tables = coded[:table_bytes].view(f"u{itemsize}").reshape(channels, TABLE_ENTRIES)
-    return tables, coded[table_bytes:]
+def _split(layout: Layout, coded: Bytes) -> tuple[_Bits, Bytes, _Bits]:
+    """Return the tables, the codes and the strays."""
+    itemsize, outer, channels, inner, _ = layout
+    codes_start = channels * TABLE_ENTRIES * itemsize
+    codes_end = codes_start + outer * channels * inner
+    tables = coded[:codes_start].view(f"u{itemsize}").reshape(channels, TABLE_ENTRIES)
+    return tables, coded[codes_start:codes_end], coded[codes_end:].view(f"u{itemsize}")
 
 
 def _pieces(rows: int, columns: int, limit: int) -> Iterator[tuple[slice, slice]]:

@@ -1,5 +1,6 @@
 """Pickles any object, with the bytes of its tensors and arrays kept out of the pickle."""
 
+import hashlib
 import io
 import math
 import pickle
@@ -7,6 +8,7 @@ import sys
 import types
 import uuid
 import weakref
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -17,17 +19,19 @@ import torch
 
 from rpcloader.net.messages import InlinePayload
 from rpcloader.payload import plain_batch, reducers, variable_paths
+from rpcloader.payload.allocators import Bytes
 from rpcloader.payload.mapped_files import MappedFiles
 from rpcloader.payload.object_graph import is_a, optional_attribute
 from rpcloader.payload.requests import Batch, unchanged
 from rpcloader.payload.tensors import Buffer, Reduction, Storage, reduce_array, reduce_tensor
 from rpcloader.stored_names import pickled_under
+from rpcloader.torch_compat.ranks import job_name
 from rpcloader.torch_compat.seeding import GLOBAL_GENERATORS, global_generator
 
 # Each buffer has an entry in a control message. Beyond this many, they go inside the pickle.
 _MAX_BUFFERS = 100_000
 # Marks the commonest request, whose pickle then needs no class looked up on either side.
-_PLAIN_BATCH = b"B"
+PLAIN_BATCH = b"B"
 _GENERATOR_NAMES = {id(generator): name for name, generator in GLOBAL_GENERATORS.items()}
 _CODE = (types.FunctionType, type, types.ModuleType, reducers.CACHED_FUNCTION)
 
@@ -35,6 +39,9 @@ _CODE = (types.FunctionType, type, types.ModuleType, reducers.CACHED_FUNCTION)
 # make cloudpickle overwrite the methods of the trainer's own class with copies.
 _tokens: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
 _classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
+_classes_named: Counter[str] = Counter()
+# Compared at once, which takes as much memory again.
+_COMPARED_BYTES = 1 << 20
 
 
 @dataclass(eq=False)
@@ -74,9 +81,14 @@ class Payload:
 
     def same_bytes(self, other: "Payload") -> bool:
         return self.head == other.head and all(
-            np.array_equal(mine.data, theirs.data)
+            _equal(mine.data, theirs.data)
             for mine, theirs in zip(self.buffers, other.buffers, strict=True)
         )
+
+
+def _equal(mine: Bytes, theirs: Bytes) -> bool:
+    pieces = (slice(at, at + _COMPARED_BYTES) for at in range(0, len(mine), _COMPARED_BYTES))
+    return len(mine) == len(theirs) and all(np.array_equal(mine[p], theirs[p]) for p in pieces)
 
 
 def _pickle_class(kind: type) -> bytes:
@@ -173,7 +185,7 @@ class _Aside:
         return buffer is not self._placeholder
 
 
-class _ResultPickler(_Pickler):
+class ResultPickler(_Pickler):
     def reduce_other(self, obj: Any) -> Any:
         if is_a(obj, type) and obj in _tokens:
             self._classes.append(obj)
@@ -181,7 +193,7 @@ class _ResultPickler(_Pickler):
         return super().reduce_other(obj)
 
 
-class _DetachingPickler(_ResultPickler):
+class _DetachingPickler(ResultPickler):
     def reducer_override(self, obj: Any) -> Any:
         if issubclass(type(obj), torch.Tensor) and not obj.is_leaf:
             return unchanged, (obj.detach(),)
@@ -196,6 +208,32 @@ def _class_for(token: str) -> type:
 def _register(token: str, kind: type) -> None:
     _tokens[kind] = token
     _classes[token] = kind
+
+
+def _token_for(kind: type) -> str:
+    """The ranks of one job give their classes the same tokens, so that they can share a build."""
+    if kind not in _tokens:
+        name = f"{kind.__module__}.{kind.__qualname__}"
+        _classes_named[name] += 1
+        origin = f"{job_name() or uuid.uuid4()} {name} {_classes_named[name]}"
+        _register(hashlib.blake2b(origin.encode(), digest_size=16).hexdigest(), kind)
+    return _tokens[kind]
+
+
+def class_by_value(make: Callable[..., type], arguments: tuple[Any, ...]) -> type:
+    return _classes.get(arguments[-2]) or make(*arguments)
+
+
+def register_copy(token: str, copy: type) -> None:
+    """A result that holds an instance of the copy will name the original, if that is here."""
+    _tokens[copy] = token
+    _classes.setdefault(token, copy)
+
+
+def _code_from(
+    make: Callable[..., types.CodeType], arguments: tuple[Any, ...], filename: str
+) -> types.CodeType:
+    return make(*arguments).replace(co_filename=filename)
 
 
 def token_of(kind: type) -> str:
@@ -263,22 +301,25 @@ class RequestPickler(_Pickler):
             return replacement
         if kind is types.FunctionType and self._is_step and variable_paths.module_of(obj):
             self.globals_ref.setdefault(id(obj.__globals__), _SharedGlobals(obj.__globals__))
+        if kind is types.CodeType:
+            # cloudpickle drops the file's name, which tracebacks and debuggers need.
+            return _code_from, (*self.dispatch_table[kind](obj), obj.co_filename)
         reduction = super().reduce_other(obj)
         if reduction is NotImplemented:
             if issubclass(kind, _CODE):
                 self.referenced.by_name.append(obj)
         elif kind is types.FunctionType:
             self.referenced.by_value.append(obj)
-        elif obj.__module__ != "builtins":
+        elif len(reduction) > 2:  # With a state, unlike a built-in type that has no public name.
             self.referenced.by_value.append(obj)
             self._classes.append(obj)
+            # The token takes the place of cloudpickle's own id, which differs from rank to rank.
+            make, (*arguments, _, extra), *state = reduction
+            return class_by_value, (make, (*arguments, _token_for(obj), extra)), *state
         return reduction
 
     def pack(self, obj: object) -> Payload:
         self.dump(obj)
-        for kind in self._classes:
-            if kind not in _tokens:
-                _register(uuid.uuid4().hex, kind)
         # Each class with its token, and with None what the script has under its own name.
         known: list[tuple[str | None, Any]] = [(_tokens[kind], kind) for kind in self._classes]
         if self._is_step:
@@ -302,16 +343,16 @@ def pack_request(obj: object) -> Payload:
     return RequestPickler().pack(obj)
 
 
-def pack_batch(seed: int, indices: Any) -> Payload:
+def pack_batch(seed: int, indices: Any, places: Sequence[int] | None = None) -> Payload:
     """A Batch request, which the sampler's later changes to `indices` can't reach."""
     if type(indices) is list and set(map(type, indices)) == {int}:
-        return Payload(_PLAIN_BATCH + pickle.dumps((seed, indices)))
-    return pack_request(Batch(seed, indices)).snapshot()
+        return Payload(PLAIN_BATCH + pickle.dumps((seed, indices, places)))
+    return pack_request(Batch(seed, indices, places)).snapshot()
 
 
 def unpack_request(head: bytes, buffers: Sequence[Storage]) -> Any:
-    if head.startswith(_PLAIN_BATCH):
-        return Batch(*pickle.loads(head[len(_PLAIN_BATCH) :]))
+    if head.startswith(PLAIN_BATCH):
+        return Batch(*pickle.loads(head[len(PLAIN_BATCH) :]))
     file = io.BytesIO(head)
     unpickler = pickle.Unpickler(file, buffers=buffers)
     obj = unpickler.load()
@@ -330,7 +371,7 @@ def pack_result(obj: object, limit_bytes: float = math.inf, *, detach: bool = Fa
     """With `detach`, tensors that autograd computed arrive without requires_grad."""
     if limit_bytes == math.inf and (described := plain_batch.pack(obj)):
         return Payload(*described)
-    pickler = (_DetachingPickler if detach else _ResultPickler)(limit_bytes)
+    pickler = (_DetachingPickler if detach else ResultPickler)(limit_bytes)
     pickler.dump(obj)
     return pickler.payload()
 

@@ -1,6 +1,6 @@
 """What a trainer asks of a worker. These travel as pickles."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from rpcloader.stored_names import pickled_under
@@ -14,6 +14,9 @@ def unchanged(sample: Any) -> Any:
 class Batch(NamedTuple):
     seed: int
     indices: Any
+    # With seeding="sample": each sample's place in the epoch's order over all ranks. `seed` is then
+    # the epoch's, and a sample's own is derive_seed(seed, place).
+    places: Sequence[int] | None = None
 
 
 class TrySample(NamedTuple):
@@ -103,3 +106,9 @@ class StreamPass(NamedTuple):
 
 class Read(NamedTuple):
     begin: StreamPass | None
+
+
+class Profiled(NamedTuple):
+    """Answered as `request` is, with a Trace in its timing."""
+
+    request: Batch | Read

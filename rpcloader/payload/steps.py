@@ -38,6 +38,19 @@ class Environment(NamedTuple):
     variables: list[Variable]
 
 
+class Rank(NamedTuple):
+    """Makes a fork of another rank's template this rank's."""
+
+    variables: dict[str, str | None]
+    group: tuple[int, int] | None
+
+
+class Import(NamedTuple):
+    """Imports what a later step will need, so that each version of that step finds it done."""
+
+    modules: tuple[str, ...]
+
+
 class Setup(NamedTuple):
     """Calls a pool's `setup`, unless one with this digest has been called already."""
 
@@ -78,6 +91,7 @@ class Serve(NamedTuple):
     batched: bool
     batch_size: int | None
     drop_last: bool
+    seeds_samples: bool = False
 
 
 # The datasets that StoreDataset has put aside in this process.

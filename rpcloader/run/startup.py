@@ -4,13 +4,19 @@ import atexit
 import contextlib
 import functools
 import json
+import logging
 import os
 import select
 import socket
 import sys
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import wrapt
+
+from rpcloader.system.rank import is_first_rank
+
+if TYPE_CHECKING:
+    from rpcloader.trainer.client.pool import WorkerPool
 
 OPTIONS_VARIABLE = "RPCLOADER_RUN"
 # The socket at which the outermost Python hears that some process has seen a loader.
@@ -20,6 +26,9 @@ OUTERMOST_VARIABLE = "RPCLOADER_RUN_OUTERMOST"
 class Options(NamedTuple):
     all_loaders: bool
     env: list[str]
+    seeding: str | None
+    sbatch_flags: list[str] | None
+    max_nodes: int | None
     # Of the command itself.
     pid: int
 
@@ -41,10 +50,28 @@ def _address() -> str:
 
 def _install(options: Options, _torch: object) -> None:
     from rpcloader.integrations.serving import Installation
-    from rpcloader.trainer.client.pool import WorkerPool
 
-    workers = WorkerPool(env=options.env) if options.env else None
-    Installation(workers, options.all_loaders, {}, _tell_outermost)
+    loader_options = {"seeding": options.seeding} if options.seeding else {}
+    Installation(_pool(options), options.all_loaders, loader_options, _tell_outermost)
+
+
+def _pool(options: Options) -> "WorkerPool | None":
+    from rpcloader.trainer.client.pool import WorkerPool, set_default_pool
+
+    if options.sbatch_flags is None or options.max_nodes is None:
+        return WorkerPool(env=options.env) if options.env else None
+
+    from rpcloader.elastic.pools import SlurmPool
+
+    pool = SlurmPool(options.sbatch_flags, max_nodes=options.max_nodes, env=options.env)
+    set_default_pool(pool)
+    # The program knows nothing of the pool, so its own logging wouldn't show the decisions.
+    handler, logger = logging.StreamHandler(), logging.getLogger("rpcloader.elastic")
+    handler.setFormatter(logging.Formatter("rpcloader: %(message)s"))
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    return pool
 
 
 def _tell_outermost() -> None:
@@ -59,8 +86,7 @@ def _say_if_none_was_seen(listener: socket.socket, pid: int, options: Options) -
         was_seen = bool(select.select([listener], [], [], 0)[0])
     # A shell script's small Python helpers have nothing to say.
     is_trainer = pid == options.pid or "torch" in sys.modules
-    rank = os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or "0"
-    if is_trainer and not was_seen and pid == os.getpid() and rank == "0":
+    if is_trainer and not was_seen and pid == os.getpid() and is_first_rank():
         print(
             "rpcloader: no loader was served, as the command read from no plain torch DataLoader "
             "on this machine.",

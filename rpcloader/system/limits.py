@@ -8,6 +8,7 @@ from pathlib import Path
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
+_MEMORY_INFO = Path("/proc/meminfo")
 _WANTED_DESCRIPTORS = 65536
 
 
@@ -62,10 +63,29 @@ def memory_used() -> int:
     if folder is not None:
         used = _words(folder / "memory.current") or _words(folder / "memory.usage_in_bytes")
         return int(used[0]) if used else 0
-    info = _words(Path("/proc/meminfo"))
-    if "MemAvailable:" not in info:
-        return 0
-    return limit - 1024 * int(info[info.index("MemAvailable:") + 1])
+    available_kib = _figure(_words(_MEMORY_INFO), "MemAvailable:")
+    return 0 if available_kib is None else limit - 1024 * available_kib
+
+
+def memory_free(root: Path = _CGROUP_ROOT, membership: Path = _OWN_CGROUPS) -> int:
+    """What could still be allocated, counting the files that the kernel would drop to make room."""
+    available_kib = _figure(_words(_MEMORY_INFO), "MemAvailable:")
+    free = _physical_memory() if available_kib is None else 1024 * available_kib
+    for folder in _cgroup_folders("memory", root, membership):
+        limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
+        if limit and limit[0].isdigit() and int(limit[0]) < _physical_memory():
+            used = _words(folder / "memory.current") or _words(folder / "memory.usage_in_bytes")
+            details = _words(folder / "memory.stat")
+            files = sum(
+                _figure(details, f"total_{name}") or _figure(details, name) or 0
+                for name in ("active_file", "inactive_file")
+            )
+            free = min(free, int(limit[0]) - sum(map(int, used)) + files)
+    return max(0, free)
+
+
+def _figure(words: list[str], name: str) -> int | None:
+    return int(words[words.index(name) + 1]) if name in words else None
 
 
 def allow_many_descriptors() -> None:

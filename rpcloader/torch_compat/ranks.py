@@ -1,10 +1,18 @@
 """Which rank of a distributed run this process is."""
 
+import functools
 import os
+import socket
+import uuid
+from pathlib import Path
 
 import torch.distributed as dist
+from torch.utils.data import get_worker_info
 
-_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE")
+from rpcloader.torch_compat import torch_internals
+
+OWN_RANK_VARIABLES = ("RANK", "LOCAL_RANK")
+_VARIABLES = (*OWN_RANK_VARIABLES, "WORLD_SIZE")
 
 
 def process_group() -> tuple[int, int] | None:
@@ -32,3 +40,49 @@ def local_ranks() -> int:
         if os.environ.get(name, "").isdecimal():
             return max(1, int(os.environ[name]))
     return 1
+
+
+def job_name() -> str:
+    """The same on the ranks of one run, and on no other run's. Empty if no such name is known.
+
+    It needs no collective, so a rank may ask alone.
+    """
+    if rank_and_world_size()[1] == 1:
+        return ""
+    if "TORCHELASTIC_RUN_ID" in os.environ and process_group() is None:
+        return _name_from_torchrun()
+    return _name_from_store(dist.group.WORLD) if process_group() else ""
+
+
+@functools.lru_cache(maxsize=1)
+def _name_from_store(group: object) -> str:
+    """The first rank to ask chooses it. torchrun's store outlives a restart of the ranks."""
+    store = torch_internals.default_store()
+    # A forked process shares its parent's connection to the store, and must not write to that.
+    if store is None or group is _inherited_group or get_worker_info():
+        return ""
+    key = f"rpcloader/job/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
+    try:
+        chosen: bytes = store.compare_set(key, "", uuid.uuid4().hex)
+    except dist.DistError:  # The rank that held the store has ended.
+        return ""
+    return chosen.decode()
+
+
+def _note_fork() -> None:
+    global _inherited_group
+    _inherited_group = dist.group.WORLD if dist.is_available() else None
+
+
+_inherited_group: object = None
+os.register_at_fork(after_in_child=_note_fork)
+
+
+def _name_from_torchrun() -> str:
+    """Before the process group is set up, one machine's ranks know each other by their parent."""
+    parent = Path(f"/proc/{os.getppid()}/stat")
+    if not parent.exists() or os.getppid() == 1:
+        return ""
+    started_at = parent.read_text().rpartition(")")[2].split()[19]
+    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT")
+    return f"{socket.gethostname()} {os.getppid()} {started_at} {restarts}"

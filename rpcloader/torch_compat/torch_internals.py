@@ -1,5 +1,6 @@
 """Every use of a private torch name. Its tests notice when torch moves one."""
 
+import contextlib
 import functools
 import importlib
 from collections.abc import Callable, Iterator
@@ -35,6 +36,39 @@ def set_worker_info(worker_id: int, count: int, seed: int, dataset: object) -> N
     _worker._worker_info = _worker.WorkerInfo(
         id=worker_id, num_workers=count, seed=seed, dataset=dataset
     )
+
+
+@contextlib.contextmanager
+def as_a_worker(info: object) -> Iterator[None]:
+    """Lets this process play a worker, which has `info` so far, and then be itself again."""
+    own_info, _worker._worker_info = _worker._worker_info, info
+    collations = _collate.default_collate_fn_map
+    own_collation = collations.get(torch.Tensor)
+    replace_tensor_collation(lambda batch, **_: stock_tensor_collation(batch))
+    try:
+        yield
+    finally:
+        _worker._worker_info = own_info
+        if own_collation:
+            collations[torch.Tensor] = own_collation
+
+
+def default_store() -> Any:
+    """The process group's key-value store, or None if it has none."""
+    groups = dist.distributed_c10d._world.pg_map
+    return groups[dist.group.WORLD][1] if dist.group.WORLD in groups else None
+
+
+def collectives_so_far() -> int:
+    """Of this rank, in the default group. 0 without one, or if its backend doesn't count them."""
+    group: Any = dist.group.WORLD if dist.is_available() else None
+    try:
+        return int(group._get_sequence_number_for_group()) if group else 0
+    except RuntimeError:
+        return 0
+
+
+is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 
 
 def numpy_worker_seed(base_seed: int, worker_id: int) -> list[int]:

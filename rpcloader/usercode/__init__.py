@@ -1,5 +1,6 @@
-"""Gives a node what a forked worker would have inherited: the user's modules and their state.
+"""The user's code: how it gets to a node, and how it is run.
 
-`capture` runs in the trainer and `restore` on the node. What passes between them is one build step,
-payload.steps.Environment.
+`capture` runs in the trainer and `restore` on the node, and together they give it what a forked
+worker would have inherited. What passes between them is one build step, payload.steps.Environment.
+`loading` then builds the dataset and loads from it.
 """

@@ -48,5 +48,7 @@ def running(*words, **options):
 
 
 def row(output, start):
-    (line,) = [line for line in output.splitlines() if line.startswith(f"{start}  ")]
+    """From the tables above the caches', which has a row for the same node once that is used."""
+    lines = output.partition("CACHE OF")[0].splitlines()
+    (line,) = [line for line in lines if line.startswith(f"{start}  ")]
     return line.split()

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rpcloader.cli.terminal import byte_rate, plain, table
+from rpcloader.cli.terminal import byte_rate, table
+from rpcloader.system.text import plain
 from tests.cli.helpers import ESCAPED, HOSTILE
 
 

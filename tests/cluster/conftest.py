@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.cluster.sandbox import Sandbox
+from tests.cluster.sandbox import TIME_SCALE, Sandbox
 from tests.cluster.slurm import Slurm
 from tests.cluster.training import Training
+from tests.nodes import ROOT
 
 _SCRIPT = Path(__file__).with_name("slurm-sandbox")
 _SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
@@ -62,6 +63,7 @@ def sandbox_root(requirements):
 def sandbox(sandbox_root, tmp_path):
     """As for a user who has activated an environment, with an empty home that all hosts share."""
     env = {"HOME": str(tmp_path), "PATH": f"{Path(sys.executable).parent}:{_SYSTEM_PATH}"}
+    env |= {"PYTHONPATH": str(ROOT), "RPCLOADER_POOL_TIME_SCALE": str(TIME_SCALE)}
     sandbox = Sandbox(sandbox_root, tmp_path, env)
     yield sandbox
     sandbox.close()

@@ -8,7 +8,11 @@ import subprocess
 import time
 from pathlib import Path
 
+from tests.nodes import ROOT
+
 HOSTS = ("login", "gpu1", "cpu1", "cpu2")
+# Pools that size themselves go by a tenth of their usual times.
+TIME_SCALE = 0.1
 
 
 def wait_for(condition, timeout_s=60):
@@ -18,6 +22,12 @@ def wait_for(condition, timeout_s=60):
         assert time.monotonic() < deadline, f"still false after {timeout_s} s: {condition}"
         time.sleep(0.2)
     return result
+
+
+def manual_block(word):
+    """The example in docs/pools.md that has this word."""
+    blocks = re.findall(r"```py\n(.*?)```", (ROOT / "docs/pools.md").read_text(), re.DOTALL)
+    return next(block for block in blocks if word in block)
 
 
 class Background:
@@ -37,7 +47,10 @@ class Background:
         return self._log.read_text()
 
     def wait_for_output(self, pattern):
-        return wait_for(lambda: re.search(pattern, self.output()))
+        wait_for(lambda: not self.is_running() or re.search(pattern, self.output()))
+        found = re.search(pattern, self.output())
+        assert found, self.output()
+        return found
 
     def is_running(self):
         return self._process.poll() is None

@@ -1,5 +1,6 @@
 """Submits the scripts in launch/ to the sandbox, and follows their jobs."""
 
+import glob
 import re
 
 from tests.cluster.sandbox import wait_for
@@ -55,12 +56,31 @@ class Slurm:
 
         wait_for(restarted)
 
+    def pool_jobs(self, states="PENDING,RUNNING"):
+        """The name of each job that a SlurmPool has submitted in this test, by its id."""
+        listing = self("squeue", "--noheader", f"--states={states}", "--format=%A %j %Z")
+        rows = (line.split() for line in listing.splitlines())
+        ours = (row for row in rows if row[2] == str(self._sandbox.folder))
+        return {job: name for job, name, _ in ours if name.startswith("rpcloader-")}
+
+    def take_cpu_nodes(self):
+        job = self.sbatch("--partition=urgent", "--nodes=2", "--exclusive", "--wrap=sleep 120")
+        self.wait_for_state(job, "RUNNING")
+        return job
+
     def output(self, job):
         path = self._sandbox.folder / f"slurm-{job}.out"
         return path.read_text() if path.exists() else ""
 
     def announced(self):
-        return sorted(entry.name.split("_")[0] for entry in self.announce_root.glob("*/*"))
+        return sorted(name.split("_")[0] for name in self._names("*/*"))
+
+    def announced_by_pools(self):
+        return self._names("*/nodes/*")
+
+    def _names(self, pattern):
+        """Not with pathlib's glob, which fails if a job removes its folder meanwhile."""
+        return [path.rpartition("/")[2] for path in glob.glob(pattern, root_dir=self.announce_root)]
 
     def assert_nothing_left(self):
         wait_for(lambda: not self("squeue", "--noheader"), 30)
@@ -68,6 +88,7 @@ class Slurm:
         assert not list(self.announce_root.glob("*"))
 
     def close(self):
-        if self._jobs:
-            self("scancel", "--quiet", *self._jobs)
+        self._sandbox.close()  # First, or a pool would replace its jobs.
+        if jobs := [*self._jobs, *self.pool_jobs()]:
+            self("scancel", "--quiet", *jobs)
         wait_for(lambda: not self("squeue", "--noheader"))

@@ -12,12 +12,6 @@ def submit_pool(slurm, trainer, idle_exit_s):
     return [f"{pool}_1", f"{pool}_2"]
 
 
-def take_cpu_nodes(slurm):
-    job = slurm.sbatch("--partition=urgent", "--nodes=2", "--exclusive", "--wrap=sleep 120")
-    slurm.wait_for_state(job, "RUNNING")
-    return job
-
-
 def test_a_cancelled_task_changes_nothing_and_the_other_ends_when_idle(slurm, training):
     trainer = slurm.submit("trainer.sbatch", *training.command)
     training.wait_for(lambda: training.events("start"))
@@ -38,7 +32,7 @@ def test_a_cancelled_task_changes_nothing_and_the_other_ends_when_idle(slurm, tr
 
 
 def test_the_trainer_waits_out_the_queue_and_pre_emption(slurm, training):
-    rival = take_cpu_nodes(slurm)
+    rival = slurm.take_cpu_nodes()
     trainer = slurm.submit("trainer.sbatch", *training.command)
     tasks = submit_pool(slurm, trainer, idle_exit_s=5)
     [start] = training.wait_for(lambda: training.events("start"))
@@ -49,7 +43,7 @@ def test_the_trainer_waits_out_the_queue_and_pre_emption(slurm, training):
     training.wait_for_batches_from("cpu1", "cpu2")
 
     training.hold()
-    rival = take_cpu_nodes(slurm)
+    rival = slurm.take_cpu_nodes()
     training.wait_for(lambda: len(training.logged("lost ")) == 2)
     training.release()
     assert slurm.announced() == []

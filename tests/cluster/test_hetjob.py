@@ -46,7 +46,8 @@ def test_it_serves_an_unchanged_program_through_rpcloader_run(slurm):
 
 def test_usr1_reaches_the_trainer_and_spares_the_launchers(sandbox, slurm, training, job):
     def processes():
-        return [sandbox.pids(host, "rpcloader") for host in ("cpu1", "cpu2")]
+        """The launcher, fork server, template and first worker. A node may add more workers."""
+        return [sorted(sandbox.pids(host, "rpcloader"))[:4] for host in ("cpu1", "cpu2")]
 
     training.hold()
     launchers_and_workers = processes()

@@ -1,7 +1,7 @@
 """The training script of the cluster tests, steered by files in its folder.
 
 It trains whole epochs until `finish` exists, and pauses mid-epoch while `hold` exists. It appends
-what it sees to `events`, and resumes from `checkpoint`.
+what it sees to `events`, and resumes from `checkpoint`. Each step takes the seconds in `step`.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from pathlib import Path
 
 import torch
 
-from rpcloader import RemoteDataLoader, WorkerPool
+from rpcloader import RayPool, RemoteDataLoader, SlurmPool, WorkerPool
 
 BATCHES = 40
 CHECKPOINT_AT = 5
@@ -31,14 +31,18 @@ _BATCH_SIZE = 4
 class Noise(torch.utils.data.Dataset):
     """Random, so that equal streams prove equal seeding, and large enough for the data port."""
 
-    def __init__(self, delay_s):
-        self.delay_s = delay_s
+    def __init__(self, delay_s, spins):
+        self.delay_s, self.spins = delay_s, spins
 
     def __len__(self):
         return BATCHES * _BATCH_SIZE
 
     def __getitem__(self, index):
-        time.sleep(self.delay_s)
+        # On the CPU, but by the clock, so that more nodes help although they share their cores.
+        until = time.monotonic() + self.delay_s
+        while self.spins and time.monotonic() < until:
+            pass
+        time.sleep(max(0.0, until - time.monotonic()))
         return index, torch.rand(3, 64, 64)
 
 
@@ -55,9 +59,9 @@ print("made on", *loader)
 """
 
 
-def make_loader(workers, delay_s):
+def make_loader(workers, delay_s, spins=False):
     return RemoteDataLoader(
-        Noise(delay_s),
+        Noise(delay_s, spins),
         _BATCH_SIZE,
         shuffle=True,
         generator=torch.Generator().manual_seed(0),
@@ -81,6 +85,8 @@ def train(folder, loader, report):
         for batch in loader:
             report("batch", content=describe(batch), host=batch[2])
             position += 1
+            if (folder / "step").exists():
+                time.sleep(float((folder / "step").read_text() or 0))
             if position == CHECKPOINT_AT:
                 torch.save((epoch, position, loader.state_dict()), folder / "checkpoint")
             if position == HOLD_AT and (folder / "hold").exists():
@@ -92,10 +98,24 @@ def train(folder, loader, report):
             return
 
 
+def make_pool(arguments):
+    options = {"max_nodes": arguments.max_nodes, "workers": arguments.beside}
+    if arguments.slurm:
+        return SlurmPool(arguments.slurm, **options)
+    if arguments.ray_cpus:
+        return RayPool(cpus=arguments.ray_cpus, **options)
+    return WorkerPool(node_timeout=arguments.node_timeout) if arguments.node_timeout else None
+
+
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("folder", type=Path)
     parser.add_argument("--node-timeout", type=float)
+    parser.add_argument("--slurm")
+    parser.add_argument("--ray-cpus", type=int)
+    parser.add_argument("--max-nodes", type=int)
+    parser.add_argument("--beside")
+    parser.add_argument("--spin", action="store_true")
     arguments = parser.parse_args()
     events = os.open(arguments.folder / "events", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
@@ -115,11 +135,12 @@ def main():
     report(
         "start",
         host=socket.gethostname(),
+        pid=os.getpid(),
         connect_timeout=os.environ.get("RPCLOADER_CONNECT_TIMEOUT"),
     )
-    pool = WorkerPool(node_timeout=arguments.node_timeout) if arguments.node_timeout else None
+    pool = make_pool(arguments)
     try:
-        with make_loader(pool, delay_s=0.01) as loader:
+        with make_loader(pool, delay_s=0.01, spins=arguments.spin) as loader:
             train(arguments.folder, loader, report)
     except Exception as error:
         report("error", text=repr(error))

@@ -47,6 +47,9 @@ class Training:
     def release(self):
         (self._folder / "hold").unlink()
 
+    def set_step(self, seconds):
+        (self._folder / "step").write_text(str(seconds))
+
     def finish(self):
         """Makes the current epoch the last."""
         (self._folder / "finish").touch()

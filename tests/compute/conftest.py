@@ -15,6 +15,11 @@ def one_thread():
     torch.set_num_threads(before)
 
 
+@pytest.fixture(scope="session")
+def node(heavy_node):
+    return heavy_node
+
+
 @pytest.fixture
 def pool(node):
     pool = WorkerPool(node)

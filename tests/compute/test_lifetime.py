@@ -102,13 +102,9 @@ def test_an_interrupted_call_runs_to_its_end_and_the_weights_survive(pool, tmp_p
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     remote = RemoteModule(pool, Calling(forward))
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with ThreadPoolExecutor(1) as thread, pytest.raises(KeyboardInterrupt):
-            thread.submit(interrupt)
-            remote()
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    with ThreadPoolExecutor(1) as thread, pytest.raises(KeyboardInterrupt):
+        thread.submit(interrupt)
+        remote()
     gate.touch()
     assert remote.run(lambda module: module.finished)
     assert holders(started) == ["a"]

@@ -104,6 +104,8 @@ def test_an_announce_folder_that_cannot_be_made_is_refused(tmp_path):
         (["--idle-exit=nan"], "seconds above 0"),
         (["--max-buffer-bytes=lots"], "512M or 8G"),
         (["--max-message-bytes=" + "9" * 400], "512M or 8G"),
+        (["--cache-bytes=-1"], "512M or 8G"),
+        (["--cache-dir="], "is empty"),
         (["--log-level=loud"], "invalid choice"),
         (["--announce="], "is empty"),
         (["--announce=@pool"], "give 'pool' here"),
@@ -129,7 +131,7 @@ def test_the_docs_list_every_flag(capsys):
     with pytest.raises(SystemExit):
         parse_arguments(["--help"])
     flags = set(re.findall(r"^  (--[a-z-]+)", capsys.readouterr().out, re.MULTILINE))
-    docs = (ROOT / "docs/commands.md").read_text()
+    docs = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("commands", "cache"))
     assert "--idle-exit" in flags and [flag for flag in flags if f"`{flag}" not in docs] == []
 
 

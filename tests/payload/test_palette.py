@@ -7,7 +7,9 @@ import skimage.data
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rpcloader.net.messages import HeldResult, Part, ProtocolError
 from rpcloader.payload.palette import (
+    ESCAPE,
     MAX_PAUSE_BATCHES,
     PaletteEncoder,
     check_layout,
@@ -15,6 +17,7 @@ from rpcloader.payload.palette import (
     decode,
     decoded_size,
 )
+from rpcloader.trainer.io.data_connection import sizes_of
 
 FORMATS = ["float16", "bfloat16", "float32", "float64"]
 CHANNELS_LAST = (0, 2, 3, 1)
@@ -52,12 +55,12 @@ def decoded(layout, coded):
     return out
 
 
-def assert_round_trip(encoder, array):
+def assert_round_trip(encoder, array, has_strays=False):
     allocate = Allocator()
     result = encode(encoder, array, allocate)
     assert result is not None
     layout, coded = result
-    assert allocate.calls == 1
+    assert allocate.calls <= 2 if has_strays else (allocate.calls, layout[4]) == (1, 0)
     assert coded.size == coded_size(layout)
     assert np.array_equal(decoded(layout, coded), as_bytes(array))
     return layout
@@ -174,22 +177,70 @@ def with_a_257th_value(batch):
 
 
 @pytest.mark.parametrize("drift", [0, 0.001], ids=["same values", "changing values"])
-def test_late_failures_are_retried_rarely_and_forgiven(drift):
+def test_tables_that_overflow_late_are_retried_rarely_and_forgiven(drift):
     encoder, allocate = PaletteEncoder(), Allocator()
     good = random_images(0)
     for step in range(200):
-        assert encode(encoder, with_a_257th_value(good + step * drift), allocate) is None
-    assert 1 <= allocate.calls <= 10
-    assert any(encode(encoder, good) for _ in range(MAX_PAUSE_BATCHES + 1))
+        assert encode(encoder, with_a_257th_value(good + step * drift), allocate)
+    assert 1 <= allocate.calls - 200 <= 10
+    assert any(encode(encoder, good)[0][4] == 0 for _ in range(MAX_PAUSE_BATCHES + 1))
     assert_round_trip(encoder, good)
 
 
-def test_a_failing_tensor_does_not_pause_its_neighbour():
+def test_a_tensor_with_strays_does_not_pause_its_neighbour():
     encoder = PaletteEncoder()
-    good, failing = random_images(0), with_a_257th_value(random_images(1) + 10)
+    good, spoiled = random_images(0), with_a_257th_value(random_images(1) + 10)
     for _ in range(10):
         assert_round_trip(encoder, good)
-        assert encode(encoder, failing) is None
+        assert_round_trip(encoder, spoiled, has_strays=True)
+
+
+def erased(batch, fill):
+    """A quarter of the images lose a fifth of their area, a little more than RandomErasing's."""
+    batch = batch.copy()
+    patches = batch[::4, :, 50:150, 70:170]
+    patches[:] = fill(patches.shape)
+    return batch
+
+
+SPOILERS = {
+    "erased to zero": lambda batch: erased(batch, np.zeros),
+    "erased to noise": lambda batch: erased(batch, np.random.default_rng(0).standard_normal),
+    "padded": lambda batch: np.pad(batch, [(0, 0), (0, 0), (0, 97), (0, 64)]),
+}
+
+
+@pytest.mark.parametrize("spoiler", SPOILERS)
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), CHANNELS_LAST])
+def test_erased_and_padded_photographs_take_under_a_third(photographs, spoiler, order):
+    encoder, batch = PaletteEncoder(), SPOILERS[spoiler](photographs).transpose(order)
+    for _ in range(2):
+        layout = assert_round_trip(encoder, batch, has_strays=True)
+        assert layout[4] and 3 * coded_size(layout) < batch.nbytes
+
+
+@settings(max_examples=40)
+@given(st.lists(st.tuples(image_batches(), st.floats(0, 1), st.booleans()), max_size=3))
+def test_any_share_of_strays_round_trips_exactly_or_is_declined(cases):
+    encoder, rng = PaletteEncoder(), np.random.default_rng(0)
+    for batch, share, is_scattered in cases:
+        batch, count = batch.copy(), int(share**2 * batch.size)
+        places = rng.permutation(batch.size)[:count] if is_scattered else slice(count)
+        batch.flat[places] = rng.integers(np.iinfo(batch.dtype).max, size=count, dtype=batch.dtype)
+        result = encode(encoder, batch)
+        assert result or count > 0.05 * batch.size
+        if result:
+            assert np.array_equal(decoded(*result), as_bytes(batch))
+
+
+@pytest.mark.parametrize("escapes", [0, 99, 100, 101, 40_000])
+def test_strays_that_do_not_match_the_codes_decode_safely(escapes):
+    layout = (4, 1, 1, 40_001, 100)
+    codes = np.zeros(40_001, np.uint8)
+    codes[:escapes] = ESCAPE
+    strays = np.arange(1, 101, dtype=np.uint32)
+    values = decoded(layout, np.concatenate([np.zeros(1024, np.uint8), codes, as_bytes(strays)]))
+    assert np.array_equal(np.trim_zeros(values.view(np.uint32), "b"), strays[:escapes])
 
 
 def test_encoder_memory_is_bounded():
@@ -222,7 +273,7 @@ def test_unused_table_entries_carry_no_old_memory():
     ],
 )
 def test_any_coded_bytes_decode_to_their_table_entries(itemsize, grid):
-    layout, channels = (itemsize, *grid), grid[1]
+    layout, channels = (itemsize, *grid, 0), grid[1]
     coded = np.random.default_rng(0).integers(256, size=coded_size(layout), dtype=np.uint8)
     table_bytes, codes = np.split(coded, [channels * 256 * itemsize])
     tables = table_bytes.view(f"u{itemsize}").reshape(channels, 256)
@@ -242,13 +293,15 @@ def test_threads_decode_at_once(photographs):
 @pytest.mark.parametrize(
     "layout",
     [
-        (4, 32, 3),
-        (3, 32, 3, 4096),
-        (4, 0, 3, 4096),
-        (4, -32, 3, -4096),
-        (4, 32.0, 3, 4096),
-        (4, 32, 17, 4096),
-        (4, 1, 3, 4),
+        (4, 32, 3, 4096),
+        (3, 32, 3, 4096, 0),
+        (4, 0, 3, 4096, 0),
+        (4, -32, 3, -4096, 0),
+        (4, 32.0, 3, 4096, 0),
+        (4, 32, 17, 4096, 0),
+        (4, 1, 3, 4, 0),
+        (4, 32, 3, 4096, -1),
+        (4, 32, 3, 4096, 32 * 3 * 2048),
     ],
 )
 def test_foreign_layouts_are_refused(layout):
@@ -265,3 +318,11 @@ def test_buffers_of_the_wrong_size_are_refused():
         decode(layout, coded, np.empty(batch.nbytes + 8, np.uint8))
     with pytest.raises(ValueError, match="do not hold"):
         PaletteEncoder().encode(as_bytes(batch), 2, batch.shape, Allocator())
+
+
+def test_the_strays_that_a_node_announces_must_be_in_the_size_that_it_announces():
+    layout = (4, 32, 3, 4096, 1000)
+    size = coded_size(layout)
+    assert sizes_of(HeldResult(b"", 0, [Part(size, layout)]), False) == (decoded_size(layout), size)
+    with pytest.raises(ProtocolError, match="not of the size announced"):
+        sizes_of(HeldResult(b"", 0, [Part(size - 4, layout)]), False)

@@ -24,17 +24,20 @@ TRAIN = """
             token = os.environ["token".upper()]  # A name that the code doesn't spell out.
             return os.environ["NODE_NAME"], token, [*inner] == [os.getpid()]
 
-    print({tuple(sample) for sample in DataLoader(Where(), None)})
+    loader = DataLoader(Where(), None)
+    print({tuple(sample) for sample in loader}, loader._rpcloader.remote.seeding)
 """
 
 
 def test_a_shell_script_that_changes_folder_is_served_with_its_options(node, tmp_path):
     write_files(tmp_path, {"code/train.py": TRAIN, "my hosts": node})
     script = f"{sys.executable} -c pass && cd code && {sys.executable} -m train; exit 3"
-    options = ["--workers", "@my hosts", "--all-loaders", "--env", "TOK*"]
+    options = ["--workers", "@my hosts", "--all-loaders", "--env", "TOK*", "--seeding", "sample"]
     command = [*RUN, *options, "--", "sh", "-c", script]
     result = finished(command, tmp_path, env={**os.environ, "TOKEN": "secret"})
-    assert (result.returncode, result.stdout) == (3, "{('a', 'secret', True)}\n"), result.stderr
+    assert (result.returncode, result.stdout) == (3, "{('a', 'secret', True)} sample\n"), (
+        result.stderr
+    )
     serving, summary = said(result)
     assert serving.endswith(f"DataLoader(Where of 4) from {node}") and "4 samples" in summary
 
@@ -74,8 +77,12 @@ def test_an_interpreter_without_rpcloader_says_so_and_runs(tmp_path):
         (["--", "no-such-program"], "can't run 'no-such-program'"),
         (["--workers", "a:b:c", "true"], "too many colons"),
         (["--env", "A=1", "true"], "give its name alone"),
+        (["--seeding", "epoch", "true"], "invalid choice"),
+        (["--slurm", "-p cpu", "true"], "--slurm and --max-nodes go together"),
+        (["--slurm", "--array=1-4", "--max-nodes", "2", "--", "true"], "each job is one node"),
+        (["--slurm", "-p cpu", "--max-nodes", "2", "true"], "--slurm needs sbatch"),
     ],
 )
 def test_mistakes(tmp_path, words, message):
-    result = finished([*RUN, *words], tmp_path)
+    result = finished([*RUN, *words], tmp_path, env={**os.environ, "PATH": str(tmp_path)})
     assert result.returncode == 2 and message in result.stderr and "Traceback" not in result.stderr

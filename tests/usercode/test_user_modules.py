@@ -4,11 +4,14 @@ import importlib
 import os
 import shutil
 import sys
+import threading
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from rpcloader import RemoteDataLoader, RemoteDataset, WorkerPool
+from rpcloader.usercode.capture import static_analysis, user_modules
 from tests.scripts import output_of, write_files
 
 PROJECT = {
@@ -54,6 +57,21 @@ def forget_project():
 
 def shelf():
     return importlib.import_module("shop.data.sets").Shelf
+
+
+def test_threads_that_read_a_module_at_once_see_no_reload(project, monkeypatch):
+    together, parse = threading.Barrier(2), static_analysis.parse
+
+    def parse_together(text):
+        if text == PROJECT["plugin.py"]:
+            together.wait(30)
+        return parse(text)
+
+    user_modules.collect([], [])
+    monkeypatch.setattr(static_analysis, "parse", parse_together)
+    with ThreadPoolExecutor(2) as threads:
+        shipped = list(threads.map(lambda _: user_modules.collect([], ["plugin"]), range(2)))
+    assert not any(map(user_modules.was_reloaded, shipped))
 
 
 def test_packages_and_late_imports_travel_and_leave_no_file(launchers, project):

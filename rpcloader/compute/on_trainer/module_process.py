@@ -22,6 +22,11 @@ class ModuleProcess:
     """A dedicated worker. It ends when this is closed or collected. For one thread at a time."""
 
     def __init__(self, pool: WorkerPool, device: torch.device) -> None:
+        if pool.connections.workers and pool.connections.workers.inline:
+            raise ValueError(
+                'a RemoteModule needs a process of its own, so workers="inline" won\'t do. Use '
+                '"local", or debug the module itself without RemoteModule.'
+            )
         self._code = CodeForCalls(pool.connections.options)
         # Steps stay here until the process has confirmed them.
         self._unsent_steps: list[Step] = []

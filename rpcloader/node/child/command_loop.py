@@ -4,6 +4,8 @@ The fork server has torch imported and nothing else. It forks a template for eac
 template forks workers, or further templates for changed versions of its dataset.
 """
 
+import contextlib
+import faulthandler
 import gc
 import os
 import selectors
@@ -13,14 +15,17 @@ import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
 import torch
 
+from rpcloader.cache import node_cache
 from rpcloader.net.messages import Failure, InlinePayload, Message, Warned
-from rpcloader.node.child.dataset_host import DatasetHost, capture_failure
+from rpcloader.node.child.node_host import NodeHost, capture_failure, refuse_breakpoint
+from rpcloader.node.child.output import OutputForwarder
+from rpcloader.node.child.sample_board import SampleBoard
 from rpcloader.node.child.worker import Worker
 from rpcloader.node.shared import commands, posix
 from rpcloader.node.shared.commands import Channel, UploadedPayload
@@ -28,7 +33,7 @@ from rpcloader.payload.allocators import Recycler, bytes_of
 from rpcloader.payload.pickling import unpack_request
 from rpcloader.torch_compat.library_versions import library_versions
 from rpcloader.torch_compat.seeding import seed_all
-from rpcloader.usercode.restore import assign_globals
+from rpcloader.usercode.restore import assign_globals, rank_reads
 
 _SPARE_UPLOAD_BYTES = 64 << 20
 _MAX_DISTINCT_WARNINGS = 1000
@@ -48,7 +53,10 @@ class CommandLoop:
     """
 
     def __init__(self) -> None:
-        self._host = DatasetHost()
+        self._host = NodeHost()
+        self._output = OutputForwarder(self._report)
+        self._stack_file: int | None = None
+        self._is_shared = False
         self._failure: Failure | None = None
         self._worker: Worker | None = None
         self._allocate = Recycler(_SPARE_UPLOAD_BYTES)
@@ -68,6 +76,7 @@ class CommandLoop:
         if self._host.dataset is None:
             self._report(commands.Booted(library_versions()))
         warnings.showwarning = self._forward_warning
+        self._output.follow_fork()
         posix.unshare_read_offsets()
         while True:
             if self._signals:
@@ -87,19 +96,48 @@ class CommandLoop:
         match command:
             case commands.RunAttempt():
                 assert self._worker
-                self._report(*self._worker.run(command, self._unpacker(command.request)))
-                _flush_output()
+                unpack = self._unpacker(command.request)
+                board = SampleBoard(self._channel.take_descriptor()) if command.is_divided else None
+                report = self._worker.run(command, unpack, board)
+                self._output.flush()
+                self._report(*report)
             case commands.DropRegion():
                 assert self._worker
                 self._worker.regions.drop(command.region)
             case commands.Fork():
-                self._fork(command.child)
+                self._fork(command.child, command.session)
+            case commands.Attach():
+                self._attach(command)
             case commands.ApplyStep():
-                self._apply(self._unpacker(command.step))
+                with self._building():
+                    self._apply(self._unpacker(command.step))
             case commands.Describe():
-                self._report(self._describe(command.is_complete))
+                with self._building():
+                    applied = self._describe(command.is_complete)
+                self._report(applied)
             case commands.BecomeWorker():
-                self._worker = Worker(self._host, command, self._failure)
+                self._worker = Worker(self._host, command, self._failure, self._output)
+                self._output.flush()
+
+    def _attach(self, attach: commands.Attach) -> None:
+        inherited, self._stack_file = self._stack_file, self._channel.take_descriptor()
+        # Its handler needs no GIL, so it also answers from inside a call that holds that.
+        faulthandler.register(commands.STACK_SIGNAL, self._stack_file, all_threads=False)
+        if inherited is not None:
+            os.close(inherited)
+        self._output.start(attach.log_levels)
+        self._is_shared = attach.is_shared
+
+    @contextlib.contextmanager
+    def _building(self) -> Iterator[None]:
+        watching = rank_reads.watching(partial(self._report_rank_read, os.getpid()))
+        with watching if self._is_shared else contextlib.nullcontext():
+            yield
+        self._output.flush()
+
+    def _report_rank_read(self, pid: int) -> None:
+        if os.getpid() == pid:  # A process that the user's code has forked has no channel.
+            self._report(commands.ReadRank())
 
     def _apply(self, unpack: Callable[[], Any]) -> None:
         try:
@@ -109,7 +147,6 @@ class CommandLoop:
                 self._host.apply(step)
         except Exception as error:
             self._failure = self._failure or capture_failure(error)
-        _flush_output()
 
     def _describe(self, is_complete: bool) -> commands.StepsApplied:
         if self._failure is None and is_complete:
@@ -140,7 +177,7 @@ class CommandLoop:
             os.close(fd)
         return unpack_request(bytes(head), buffers)
 
-    def _fork(self, child: int) -> None:
+    def _fork(self, child: int, session: int) -> None:
         descriptors = self._channel.take_descriptor(), self._channel.take_descriptor()
         self._signals = self._signals or posix.SignalPipe()
         gc.freeze()  # Or the collector's bookkeeping would copy every page into every child.
@@ -151,7 +188,7 @@ class CommandLoop:
                 warnings.simplefilter("ignore", DeprecationWarning)
                 pid = os.fork()
         except OSError as error:
-            print(f"rpcloader: can't fork a process: {error}", file=sys.stderr, flush=True)
+            print(f"rpcloader: can't fork a process: {error}", file=sys.__stderr__, flush=True)
             self._report(commands.Exited(child, None))
         else:
             if pid == 0:
@@ -160,6 +197,7 @@ class CommandLoop:
                 self._children.clear()
                 self._channel.close()
                 os.close(self._lifeline)
+                node_cache.work_for(session)
                 raise _Forked(*descriptors)
             self._children[pid] = child
         signal.pthread_sigmask(signal.SIG_UNBLOCK, posix.JOB_SIGNALS)
@@ -199,17 +237,16 @@ def _module_at(filename: str) -> str | None:
     return next((n.get("__name__") for n in names if n.get("__file__") == filename), None)
 
 
-def _flush_output() -> None:
-    """These processes end by SIGKILL, which would lose what the user's code printed."""
-    sys.stdout.flush()
-
-
 def main(channel_fd: int, lifeline_fd: int) -> NoReturn:
     torch.set_num_threads(1)
     # Python hides these by default. Whether they are shown is for the trainer's filters to say.
     warnings.simplefilter("default", DeprecationWarning)
     # Processes that user code starts, a multiprocessing.Pool's say, must be able to be stopped.
     os.register_at_fork(after_in_child=posix.obey_termination)
+    if os.environ.get("PYTHONBREAKPOINT") is None:
+        sys.breakpointhook = refuse_breakpoint
+    if not posix.is_readable(channel_fd):  # It can take a second, which no trainer should wait for.
+        posix.collapse_into_huge_pages()
     runner, descriptors = CommandLoop(), (channel_fd, lifeline_fd)
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
@@ -221,7 +258,7 @@ def main(channel_fd: int, lifeline_fd: int) -> NoReturn:
         except SystemExit as stop:
             os._exit(stop.code if isinstance(stop.code, int) else 1)
         except BaseException:
-            traceback.print_exc()
+            traceback.print_exc(file=sys.__stderr__)
             os._exit(1)
         else:
             os._exit(0)

@@ -15,6 +15,7 @@ from rpcloader.node.shared.posix import anonymous_file
 from rpcloader.payload.allocators import Bytes
 from rpcloader.payload.tensors import is_ordinary
 from rpcloader.torch_compat import torch_internals
+from rpcloader.usercode.loading.dataset_host import DatasetHost
 
 ALIGNMENT = 64
 
@@ -81,10 +82,9 @@ def _address(data: Bytes) -> int:
 class WorkerRegions:
     """A worker's regions. It writes only to `current`, which the supervisor has lent it."""
 
-    def __init__(self, max_message_bytes: int) -> None:
+    def __init__(self, host: DatasetHost, max_message_bytes: int) -> None:
         self.current: WritableRegion | None = None
-        # The thread that runs a loader's collate_fn. No other collates in place.
-        self.collating: int | None = None
+        self._host = host
         self._user_keeps_batches = False
         self._limit = max_message_bytes
         self._regions: dict[int, WritableRegion] = {}
@@ -127,7 +127,7 @@ class WorkerRegions:
         if (
             size <= INLINE_BYTES
             or size > self._limit
-            or self.collating != threading.get_ident()
+            or self._host.collating != threading.get_ident()
             or self._user_keeps_batches
             or not all(is_ordinary(t) and t.dtype is first.dtype for t in batch)
         ):

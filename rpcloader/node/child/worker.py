@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import msgspec
 import numpy as np
 
+from rpcloader.cache import node_cache
 from rpcloader.errors import RpcLoaderError
 from rpcloader.net.messages import (
     INLINE_BYTES,
@@ -15,21 +15,20 @@ from rpcloader.net.messages import (
     HeldResult,
     Part,
     Ready,
-    StreamReport,
     Timing,
     too_large,
 )
-from rpcloader.node.child.dataset_host import DatasetHost, capture_failure
-from rpcloader.node.child.probe import fingerprint
+from rpcloader.node.child.node_host import NodeHost, capture_failure
+from rpcloader.node.child.output import OutputForwarder
 from rpcloader.node.child.regions import WorkerRegions
-from rpcloader.node.child.stream_reader import StreamReader
+from rpcloader.node.child.sample_board import SampleBoard
 from rpcloader.node.shared.commands import BecomeWorker, Done, RunAttempt
-from rpcloader.payload import exceptions, requests
+from rpcloader.payload import requests
 from rpcloader.payload.allocators import Bytes
 from rpcloader.payload.palette import PaletteEncoder
-from rpcloader.payload.pickling import Payload, pack_result
-from rpcloader.torch_compat import torch_internals
-from rpcloader.torch_compat.seeding import derive_seed, seed_all
+from rpcloader.payload.pickling import Payload
+from rpcloader.torch_compat.seeding import derive_seed
+from rpcloader.usercode.loading.responder import Responder, load_in_turn
 
 _SCHEDULER_STATISTICS = "/proc/self/schedstat"
 # Below this, asking the kernel why a request took so long would cost a noticeable share of it.
@@ -62,103 +61,66 @@ class _BlockedClock:
 class Worker:
     """Answers one attempt at a time. An exception is an answer too, and the worker goes on."""
 
-    def __init__(self, host: DatasetHost, role: BecomeWorker, failure: Failure | None) -> None:
-        self.regions = WorkerRegions(role.max_message_bytes)
-        self._host = host
-        self._role = role
-        self._stream = StreamReader(host)
+    def __init__(
+        self, host: NodeHost, role: BecomeWorker, failure: Failure | None, output: OutputForwarder
+    ) -> None:
+        self.regions = WorkerRegions(host, role.max_message_bytes)
+        self._host, self._role, self._output = host, role, output
+        self._responder = Responder(host, role.worker, role.workers)
         self._palette = PaletteEncoder()
         self._clock = _BlockedClock()
         # A worker that could not start answers every request with the reason.
         self._failure = failure
-        seed = derive_seed(*role.seed)
-        seed_all(seed)
-        if failure is None and host.loader and role.worker is not None:
+        if failure is None:
             try:
-                host.start_worker(role.worker, role.workers, seed)
+                self._responder.start(derive_seed(*role.seed))
             except Exception as error:
                 self._failure = capture_failure(error)
 
-    def run(self, run: RunAttempt, unpack: Callable[[], Any]) -> tuple[Done, list[int]]:
+    def run(
+        self, run: RunAttempt, unpack: Callable[[], Any], board: SampleBoard | None
+    ) -> tuple[Done, list[int]]:
         """The report, and the descriptors that go with it."""
-        host = self._host
-        host.samples, host.collate_s = 0, 0.0
         self.regions.begin(run.region)
         self._clock.start()
         started = time.perf_counter()
-        ready = Ready(run.attempt, _NO_RESULT, Timing())
-        done = Done(ready)
+        done = Done(Ready(run.attempt, _NO_RESULT, Timing()))
+        ready, timing = done.ready, done.ready.timing
         try:
-            request = unpack()
-            if self._failure:
-                ready.result = self._failure
-            else:
-                self._place(self._answer(request, ready), run, done)
+            self._carry_out(unpack(), run, done, board)
         except Exception as error:
             ready.result = capture_failure(error)
-        request = None
-        timing, elapsed_s = ready.timing, time.perf_counter() - started
-        timing.samples, timing.collate_s = host.samples, host.collate_s
+            ready.result.index, self._host.failed_index = self._host.failed_index, ""
+        elapsed_s, done.loaded = time.perf_counter() - started, timing.samples
+        if board:
+            elapsed_s, done.loaded = elapsed_s - board.waited_s, board.loaded
+            board.close()
         timing.fetch_s = elapsed_s - timing.collate_s - timing.pack_s
         timing.blocked_s = self._clock.blocked_s(elapsed_s)
+        timing.cache_hits, timing.cache_misses, timing.cache_bytes = node_cache.take_counts()
         region = self.regions.finish()
         if region is None:
             return done, []
-        done.region, done.region_bytes, done.region_is_new = (
-            region.number,
-            region.size,
-            region.is_new,
-        )
-        region.is_new = False
+        done.region, done.region_bytes = region.number, region.size
+        done.region_is_new, region.is_new = region.is_new, False
         return done, [os.dup(region.fd)] if done.region_is_new else []
 
-    def _answer(self, request: object, ready: Ready) -> Payload:
-        host, detach = self._host, False
-        match request:
-            case requests.Batch():
-                self._seed(request.seed)
-                result = host.collate(host.fetch(request.indices), self.regions)
-            case requests.TrySample():
-                self._seed(request.seed)
-                host.fetch([request.index])
-                result, host.samples = None, 0
-            case requests.Read():
-                ready.stream_report = StreamReport()
-                return self._stream.read(request.begin, ready.stream_report, self.regions)
-            case requests.Call():
-                started = time.perf_counter()
-                result = request.fn(*request.args, **request.kwargs)
-                ready.timing.call_s = time.perf_counter() - started
-                detach = request.detach_result
-            case requests.GetItem():
-                host.reseed(request.seed)
-                result, host.samples = host.dataset[request.key], 1
-            case requests.GetItems():
-                host.reseed(request.seed)
-                result, host.samples = host.get_items(request.keys), len(request.keys)
-            case requests.Length():
-                result = len(host.dataset)
-            case requests.GetAttribute():
-                result = host.get_attribute(request.name)
-            case requests.CallMethod():
-                seed_all(request.seed)
-                result = host.call_method(request)
-            case requests.Probe():
-                encoded = msgspec.msgpack.encode(fingerprint(host, request))
-                host.samples = 0
-                return Payload(encoded)
-            case _:
-                raise TypeError(f"not a request: {type(request).__name__}")
-        try:
-            return pack_result(result, detach=detach)
-        except Exception as error:
-            exceptions.blame_result(error, result, pack_result)
-            raise
-
-    def _seed(self, seed: int) -> None:
-        self._host.reseed(seed)
-        role = self._role
-        torch_internals.set_worker_info(role.worker or 0, role.workers, seed, self._host.dataset)
+    def _carry_out(
+        self, request: object, run: RunAttempt, done: Done, board: SampleBoard | None
+    ) -> None:
+        responder, ready = self._responder, done.ready
+        if self._failure:
+            ready.result = self._failure
+        elif run.helps:
+            if board and isinstance(request, requests.Batch) and request.places:
+                load = responder.sample_loader(request)
+                board.help(len(request.places), load, self._host.known_to_collate)
+        elif isinstance(request, requests.Probe):
+            with self._output.quiet(), node_cache.bypassed():
+                self._place(responder.answer(request, ready), run, done)
+        else:
+            gather = board.gather if board else load_in_turn
+            self._place(responder.answer(request, ready, gather), run, done)
 
     def _place(self, payload: Payload, run: RunAttempt, done: Done) -> None:
         size, limit = payload.size, self._role.max_message_bytes

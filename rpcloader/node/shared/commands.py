@@ -2,6 +2,7 @@
 
 import array
 import os
+import signal
 import socket
 from collections import deque
 from collections.abc import Sequence
@@ -14,11 +15,14 @@ from rpcloader.net.messages import (
     Failure,
     InlinePayload,
     Message,
+    Output,
     Ready,
     Record,
     Warned,
 )
 
+# Makes a process write its Python stack. Unhandled it does nothing, and no terminal sends it here.
+STACK_SIGNAL = signal.SIGWINCH
 _LENGTH_BYTES = 4
 _READ_BYTES = 96 << 10
 _FD_SPACE = socket.CMSG_SPACE(16 * array.array("i").itemsize)
@@ -38,6 +42,16 @@ class Fork(Message):
     """Comes with the child's channel and lifeline."""
 
     child: int
+    # The number of the trainer's session that it works for.
+    session: int
+
+
+class Attach(Message):
+    """Says what the process's trainer wants of it. Comes with the file for its stack."""
+
+    log_levels: dict[str, int] | None
+    # Whether other ranks would use this build, unless it reads the rank.
+    is_shared: bool
 
 
 class ApplyStep(Message):
@@ -67,6 +81,9 @@ class RunAttempt(Message):
     compress: bool
     # A region of this worker that is free again, or 0.
     region: int
+    # The batch may be divided, and this comes with its SampleBoard. A helper only loads samples.
+    is_divided: bool = False
+    helps: bool = False
 
 
 class DropRegion(Message):
@@ -91,6 +108,10 @@ class Exited(Message):
     status: int | None
 
 
+class ReadRank(Message):
+    """The build that is under way has read the rank."""
+
+
 class StepsApplied(Message):
     outcome: Description | None
     failure: Failure | None
@@ -100,6 +121,8 @@ class Done(Message):
     """A worker has finished an attempt."""
 
     ready: Ready
+    # How many samples this worker loaded itself.
+    loaded: int = 0
     # Where a held result lies. A region that is new comes with its descriptor.
     region: int = 0
     region_is_new: bool = False
@@ -108,8 +131,8 @@ class Done(Message):
     part_offsets: list[int] = msgspec.field(default_factory=list)
 
 
-Command = Fork | ApplyStep | Describe | BecomeWorker | RunAttempt | DropRegion
-Report = Started | Booted | Exited | StepsApplied | Done | Warned
+Command = Fork | Attach | ApplyStep | Describe | BecomeWorker | RunAttempt | DropRegion
+Report = Started | Booted | Exited | ReadRank | StepsApplied | Done | Warned | Output
 COMMANDS: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
 REPORTS: msgspec.msgpack.Decoder[Report] = msgspec.msgpack.Decoder(Report)
 

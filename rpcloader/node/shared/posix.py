@@ -21,20 +21,50 @@ from rpcloader.errors import RpcLoaderWarning
 JOB_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _PR_SET_CHILD_SUBREAPER = 36
 _MFD_CLOEXEC = 1
+_FALLOC_FL_KEEP_SIZE, _FALLOC_FL_PUNCH_HOLE = 1, 2
+_MADV_COLLAPSE = 25
 _DESCRIPTORS = "/proc/self/fd"
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def anonymous_file() -> int:
+def anonymous_file(name: bytes = b"rpcloader") -> int:
     """Memory that can be passed as a descriptor. Not /dev/shm, which is tiny in containers."""
     # Through libc, because conda's Pythons are built without os.memfd_create.
     if memfd_create := getattr(_libc, "memfd_create", None):
-        descriptor: int = memfd_create(b"rpcloader", _MFD_CLOEXEC)
+        descriptor: int = memfd_create(name, _MFD_CLOEXEC)
         if descriptor < 0:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         return descriptor
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
+
+
+def punch_hole(fd: int, offset: int, size: int) -> None:
+    """Gives back the memory of that part of a file, which then reads as zeros. Linux only."""
+    mode = _FALLOC_FL_PUNCH_HOLE | _FALLOC_FL_KEEP_SIZE
+    if _libc.fallocate(fd, mode, ctypes.c_int64(offset), ctypes.c_int64(size)):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def is_readable(fd: int) -> bool:
+    """Whether it has data or has been closed at the other end."""
+    poller = select.poll()
+    poller.register(fd, select.POLLIN)
+    return bool(poller.poll(0))
+
+
+def collapse_into_huge_pages() -> None:
+    """Halves what each fork of this process costs, which is mostly the copying of page tables.
+
+    Only a request. Linux before 6.1 declines it, as does one that has no huge page to spare.
+    """
+    if sys.platform != "linux":
+        return
+    for mapping in Path("/proc/self/maps").read_bytes().splitlines():
+        addresses, permissions, _, _, inode, *_ = mapping.split()
+        if permissions == b"rw-p" and inode == b"0":
+            start, end = (int(address, 16) for address in addresses.split(b"-"))
+            _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), _MADV_COLLAPSE)
 
 
 def unshare_read_offsets() -> None:
@@ -110,9 +140,7 @@ def die_with_lifeline(read_end: int) -> None:
         fcntl.fcntl(read_end, fcntl.F_SETOWN, -os.getpid())
         fcntl.fcntl(read_end, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(read_end, fcntl.F_SETFL, fcntl.fcntl(read_end, fcntl.F_GETFL) | os.O_ASYNC)
-        closed = select.poll()
-        closed.register(read_end)
-        if closed.poll(0):
+        if is_readable(read_end):
             os._exit(0)
     else:
         threading.Thread(target=_watch_lifeline, args=(read_end,), daemon=True).start()

@@ -30,6 +30,12 @@ _PROCESS_ENVIRONMENT = {
     # A launcher may be started under `rpcloader run`, but loaders inside its datasets are local.
     "RPCLOADER_RUN": "",
 }
+# glibc would give a batch's samples back to the system and fault them in again for the next batch.
+# These are the values that it reaches by itself, but only once it has freed a block of 32 MB.
+_MALLOC_DEFAULTS = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
+}
 
 
 class ChildProcess:
@@ -175,8 +181,9 @@ def _duplicates(descriptors: Sequence[int]) -> list[int]:
 class ChildProcesses:
     """All of them, and the fork server, which is replaced if it dies."""
 
-    def __init__(self, event_loop: EventLoop) -> None:
+    def __init__(self, event_loop: EventLoop, cache_descriptors: Sequence[int] = ()) -> None:
         self.event_loop = event_loop
+        self._cache_descriptors = cache_descriptors
         self.numbers = itertools.count(1)
         self.members: dict[int, ChildProcess] = {}
         self.libraries: dict[str, str] = {}
@@ -187,6 +194,7 @@ class ChildProcesses:
     def fork(
         self,
         parent: ChildProcess | None,
+        session: int,
         on_report: Callable[[Report], None],
         on_exit: Callable[[int | None], None],
     ) -> ChildProcess:
@@ -194,7 +202,7 @@ class ChildProcesses:
 
         def start(inheritance: tuple[int, int]) -> None:
             # Copied here, so that a lack of descriptors costs the child and not its parent.
-            forker.send_all([commands.Fork(child.number)], _duplicates(inheritance))
+            forker.send_all([commands.Fork(child.number, session)], _duplicates(inheritance))
 
         if len(self.members) < self._max_members:
             child.connect(start)
@@ -203,17 +211,19 @@ class ChildProcesses:
         return child
 
     def _start_fork_server(self) -> None:
-        def start(inheritance: tuple[int, int]) -> None:
+        def start(ends: tuple[int, int]) -> None:
+            inheritance = (*ends, *self._cache_descriptors)
             for descriptor in inheritance:
                 os.set_inheritable(descriptor, True)
             self._fork_server.pid = os.posix_spawn(
                 sys.executable,
                 [sys.executable, "-m", "rpcloader.node.child", *map(str, inheritance)],
-                {**os.environ, **_PROCESS_ENVIRONMENT},
+                {**_MALLOC_DEFAULTS, **os.environ, **_PROCESS_ENVIRONMENT},
                 file_actions=[(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)],
                 setsigmask=posix.JOB_SIGNALS,
             )
-            os.set_inheritable(inheritance[1], False)
+            for descriptor in inheritance:
+                os.set_inheritable(descriptor, False)
 
         self._fork_server = ChildProcess(self, self._fork_server_reported, self._fork_server_exited)
         self._fork_server.connect(start)

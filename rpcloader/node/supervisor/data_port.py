@@ -1,12 +1,16 @@
-"""The node's end of the data connection: plain TCP that carries tensor bytes and nothing else."""
+"""The node's end of the data connection: TCP that carries tensor bytes and nothing else."""
 
 import logging
+import mmap
 import os
 import socket
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
+from typing import NamedTuple
 
+from rpcloader.net.encryption import AlteredRecord, ciphers
 from rpcloader.net.handshake import TOKEN_BYTES
 from rpcloader.net.sockets import tune_data_connection
 from rpcloader.node.supervisor import descriptors
@@ -81,20 +85,34 @@ class DataPort:
         self._listener.close()
 
 
+class _FileSpan(NamedTuple):
+    fd: int
+    offset: int
+    size: int
+
+
 class DataConnection:
-    """Never blocks. Bytes go in the order in which they were asked for, with no framing."""
+    """Never blocks. Transfers go in the order in which they were asked for, with no framing.
+
+    With `keys` they are encrypted, a piece at a time as the socket takes them.
+    """
 
     def __init__(
         self,
         event_loop: EventLoop,
         connection: socket.socket,
         token: bytes,
+        keys: bytes,
         on_lost: Callable[[], None],
     ) -> None:
         self._event_loop, self._socket, self._on_lost = event_loop, connection, on_lost
-        # Each a file, an offset and a size. With no file, that many zeros.
-        self._outgoing: deque[tuple[int | None, int, int]] = deque()
-        self._incoming: deque[tuple[memoryview, Callable[[], None]]] = deque()
+        self._encryptor, self._decryptor = ciphers(keys, "node")
+        # Each transfer's pieces, and what is left of the piece that is being sent.
+        self._outgoing: deque[Iterator[memoryview | _FileSpan]] = deque()
+        self._unsent: memoryview | _FileSpan | None = None
+        # Each transfer's room and what to call once it is full, and the room that is being filled.
+        self._incoming: deque[tuple[Iterator[memoryview], Callable[[], None]]] = deque()
+        self._unfilled: memoryview | None = None
         # Set while bytes wait whose announcement is still on its way over the control connection.
         self._early = False
         self._open = True
@@ -103,17 +121,29 @@ class DataConnection:
         self._watch()
 
     def send(self, fd: int | None, spans: list[Span]) -> None:
-        """`fd` must stay open and unchanged until the trainer says that it has the bytes."""
-        was_idle = not self._outgoing
-        self._outgoing.extend((fd, offset, size) for offset, size in spans if size)
-        if was_idle:
+        """`fd` must stay open and unchanged until the trainer says that it has the bytes.
+
+        Without one, it sends that many zeros.
+        """
+        spans = [(offset, size) for offset, size in spans if size]
+        if not spans:
+            return
+        if self._encryptor:
+            self._outgoing.append(self._encryptor.encrypt(_views(fd, spans)))
+        elif fd is None:
+            self._outgoing.append(_views(fd, spans))
+        else:
+            self._outgoing.append(_FileSpan(fd, *span) for span in spans)
+        if len(self._outgoing) == 1:
             self._write()
 
     def expect(self, room: memoryview, when_full: Callable[[], None]) -> None:
         if not room:
             when_full()
             return
-        self._incoming.append((room, when_full))
+        records = self._decryptor.decrypt([room]) if self._decryptor else [[room]]
+        self._incoming.append((chain.from_iterable(records), when_full))
+        self._find_room()
         self._early = False
         self._watch()
 
@@ -127,30 +157,35 @@ class DataConnection:
 
     def _write(self) -> None:
         turn = _TURN_BYTES
-        while self._outgoing and turn > 0:
-            fd, offset, size = self._outgoing[0]
-            try:
-                count = min(size, _TURN_BYTES)
-                if fd is None:
-                    sent = self._socket.send(bytes(count))
+        try:
+            while self._outgoing and turn > 0:
+                if piece := self._unsent or next(self._outgoing[0], None):
+                    turn -= max(self._send_some(piece), 1)
                 else:
-                    sent = os.sendfile(self._socket.fileno(), fd, offset, count)
-            except BlockingIOError:
-                break
-            except OSError:
-                self._on_lost()
-                return
-            if sent < size:
-                self._outgoing[0] = (fd, offset + sent, size - sent)
-            else:
-                self._outgoing.popleft()
-            turn -= max(sent, 1)
+                    self._outgoing.popleft()
+        except BlockingIOError:
+            pass  # It goes on when the socket has room.
+        except OSError:
+            self._on_lost()
+            return
         self._watch()
 
+    def _send_some(self, piece: memoryview | _FileSpan) -> int:
+        self._unsent = piece
+        if isinstance(piece, memoryview):
+            sent = self._socket.send(piece[:_TURN_BYTES])
+            self._unsent = piece[sent:] or None
+        else:
+            fd, offset, size = piece
+            sent = os.sendfile(self._socket.fileno(), fd, offset, min(size, _TURN_BYTES))
+            self._unsent = _FileSpan(fd, offset + sent, size - sent) if sent < size else None
+        return sent
+
     def _read(self) -> None:
+        room = self._unfilled
         try:
-            if self._incoming:
-                count = self._socket.recv_into(self._incoming[0][0])
+            if room:
+                count = self._socket.recv_into(room)
             else:
                 count = len(self._socket.recv(1, socket.MSG_PEEK))
         except BlockingIOError:
@@ -159,19 +194,36 @@ class DataConnection:
             count = 0
         if not count:
             self._on_lost()
-        elif not self._incoming:
+        elif not room:
             self._early = True
             self._watch()
         else:
-            room, when_full = self._incoming.popleft()
-            if count < len(room):
-                self._incoming.appendleft((room[count:], when_full))
-            else:
-                when_full()
+            self._unfilled = room[count:] or None
+            try:
+                self._find_room()
+            except AlteredRecord as error:
+                logger.warning("dropping a trainer: %s", error)
+                self._on_lost()
+
+    def _find_room(self) -> None:
+        """Asking a transfer for more room is what decrypts and checks the record before it."""
+        while self._incoming and not self._unfilled:
+            self._unfilled = next(self._incoming[0][0], None)
+            if self._unfilled is None:
+                self._incoming.popleft()[1]()
 
     def close(self) -> None:
         self._open = False
         self._outgoing.clear()
         self._incoming.clear()
+        self._unsent = self._unfilled = None
         self._event_loop.watch(self._socket, None)
         self._socket.close()
+
+
+def _views(fd: int | None, spans: list[Span]) -> Iterator[memoryview]:
+    """The file is mapped only when its turn comes, and until the last view is gone."""
+    end = max(offset + size for offset, size in spans)
+    memory = memoryview(bytes(end) if fd is None else mmap.mmap(fd, end, prot=mmap.PROT_READ))
+    for offset, size in spans:
+        yield memory[offset : offset + size]

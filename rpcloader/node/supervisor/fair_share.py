@@ -23,6 +23,8 @@ class Usage:
     """How much of the node a trainer or a replica has now, and has had lately."""
 
     running: int = 0
+    # For a trainer: the time that others held slots while it waited for one, since last taken.
+    rivals_s: float = 0.0
     _used_s: float = 0.0
     _used_at: float = 0.0
 
@@ -31,6 +33,10 @@ class Usage:
 
     def charge(self, seconds: float, now: float) -> None:
         self._used_s, self._used_at = self.used_s(now) + seconds, now
+
+    def take_rivals_s(self) -> float:
+        seconds, self.rivals_s = self.rivals_s, 0.0
+        return seconds
 
 
 @dataclass(eq=False)
@@ -46,6 +52,8 @@ class ReplicaQueue:
     busy_workers: int = 0
     held_bytes: int = 0
     result_bytes: int | None = None
+    # Since when it has had attempts waiting, and since when none has started or finished.
+    queued_since: float = 0.0
     waiting_since: float = 0.0
 
 
@@ -79,7 +87,7 @@ class FairShare:
         queue = reservation.queue
         if queue not in self._waiting:
             self._waiting[queue] = None
-            queue.waiting_since = now
+            queue.queued_since = queue.waiting_since = now
         reservation.line[reservation] = None
         if reservation.urgent or not reservation.needs_slot:
             reservation.line.move_to_end(reservation, last=False)
@@ -119,6 +127,11 @@ class FairShare:
         (queue,) = self._waiting
         return next(iter(queue.shared), None) if queue.result_bytes == 0 else None
 
+    def has_slot_for_helper(self, queue: ReplicaQueue, before_own: bool) -> bool:
+        """A helper never goes before another replica's attempts, and only if asked its own's."""
+        is_next = not self._waiting or (before_own and list(self._waiting) == [queue])
+        return is_next and self.running < self.slots and queue.busy_workers < queue.workers
+
     def finish(self, reservation: Reservation, result_bytes: int | None, now: float) -> None:
         """Frees the slot. The memory stays held until `release`. None: there was no result."""
         assert reservation.started_at is not None
@@ -126,6 +139,9 @@ class FairShare:
         self._count(reservation, -1)
         queue.usage.charge(now - reservation.started_at, now)
         queue.trainer.charge(now - reservation.started_at, now)
+        if reservation.needs_slot:
+            for trainer, since in self._kept_waiting_by(queue.trainer).items():
+                trainer.rivals_s += now - max(since, reservation.started_at)
         queue.waiting_since = now
         self._hold(reservation, result_bytes or 0)
         if result_bytes is not None and reservation.needs_slot:
@@ -134,23 +150,21 @@ class FairShare:
     def release(self, reservation: Reservation) -> None:
         self._hold(reservation, 0)
 
-    def rivals(self, trainer: Usage) -> int:
-        """How many other trainers have work that waits for nothing but a slot."""
-        return len(
-            {
-                queue.trainer
-                for queue in self._waiting
-                if queue.trainer is not trainer
-                and any(self._has_room(next(iter(q))) for q in (queue.shared, queue.dedicated) if q)
-            }
-        )
-
     def next_deadline(self, now: float) -> float | None:
         """When a replica will next have been shut out for too long."""
         deadlines = (
             queue.waiting_since + SHUT_OUT_S for queue in self._waiting if not queue.usage.running
         )
         return min((deadline for deadline in deadlines if deadline > now), default=None)
+
+    def _kept_waiting_by(self, trainer: Usage) -> dict[Usage, float]:
+        """The other trainers whose work waits for nothing but a slot, and since when."""
+        return {
+            queue.trainer: queue.queued_since
+            for queue in reversed(self._waiting)  # So that a trainer's oldest queue counts.
+            if queue.trainer is not trainer
+            and any(self._has_room(next(iter(q))) for q in (queue.shared, queue.dedicated) if q)
+        }
 
     def _runnable(self, queue: ReplicaQueue, now: float) -> Reservation | None:
         has_slot = self.running < self.slots or (

@@ -9,12 +9,14 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from rpcloader.net import handshake, messages
 from rpcloader.net.handshake import PROTOCOL_VERSION, PYTHON_VERSION
 from rpcloader.net.keys import Key
 from rpcloader.net.messages import ProtocolError
 from rpcloader.node.shared import posix
+from rpcloader.node.supervisor.cache_keeper import CacheKeeper
 from rpcloader.node.supervisor.children import ChildProcesses
 from rpcloader.node.supervisor.control_port import ControlPort, silent_for_s
 from rpcloader.node.supervisor.data_port import DataPort
@@ -45,6 +47,10 @@ class NodeOptions:
     idle_exit_s: float | None = None
     # The trainer that started this node as its local one.
     owner_pid: int | None = None
+    # Whether it may run more workers than that, while they mostly wait.
+    adapts: bool = False
+    cache_bytes: int = 0
+    cache_folder: Path | None = None
 
 
 class Supervisor:
@@ -76,7 +82,9 @@ class Supervisor:
         under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
         posix.survive_job_signals()
         fair_share = FairShare(options.workers, options.max_buffer_bytes)
-        self._node = Resources(self.event_loop, ChildProcesses(self.event_loop), fair_share)
+        self._cache = CacheKeeper(options.cache_bytes, options.cache_folder)
+        children = ChildProcesses(self.event_loop, self._cache.descriptors)
+        self._node = Resources(self.event_loop, children, fair_share, adapts=options.adapts)
         if under_nohup:
             # Only now, so that the fork server and the user's programs don't inherit it.
             signal.signal(signal.SIGHUP, signal.SIG_IGN)
@@ -160,6 +168,7 @@ class Supervisor:
                 session = self._open_session(peer, hello)
                 welcome.trainer_token = session.trainer_token
                 welcome.node_token = session.node_token
+                welcome.data_keys = session.data_keys
         self._control_port.send(peer, handshake.encode_greeting(welcome))
 
     def _open_session(self, peer: bytes, hello: handshake.Hello) -> Session:
@@ -168,6 +177,7 @@ class Supervisor:
         self._descriptors[session] = self._control_port.authenticate_sender()
         if session.is_trainer:
             logger.info("trainer %r connected", session.name)
+            self._cache.connected(session.number)
         if self._stop_at is not None:
             self.event_loop.after(0, session.drain)
         return session
@@ -188,6 +198,7 @@ class Supervisor:
         del self._sessions[peer], self._descriptors[session]
         if session.is_trainer:
             logger.info("trainer %r is gone: %s", session.name, reason)
+            self._cache.disconnected(session.number)
             self._last_trainer_at = time.monotonic()
         self._control_port.send(peer, messages.encode_frames([messages.Goodbye(reason)])[0])
         session.close()
@@ -204,7 +215,7 @@ class Supervisor:
 
     def _tick(self) -> None:
         now, options = time.monotonic(), self._options
-        self._node.counters.note_time(now)
+        self._node.tick(now)
         self._control_port.drop_slow_handshakes(now)
         for session in list(self._peers):
             session.tidy(now)
@@ -269,6 +280,7 @@ class Supervisor:
                 for s in self._peers
                 if s.is_trainer
             ],
+            cache=self._cache.status(),
         )
 
     def _shut_down(self) -> None:

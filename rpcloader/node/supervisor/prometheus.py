@@ -34,6 +34,8 @@ def _families(status: Status) -> Iterator[Metric]:
         ("sent_bytes", "Bytes of results sent to trainers.", status.sent_bytes),
         ("busy_seconds", "Time at work, summed over the workers.", status.busy_s),
         ("worker_crashes", "Workers and templates that died.", status.crashes),
+        ("cache_hits", "Calls of cached functions that the cache answered.", status.cache.hits),
+        ("cache_misses", "Calls of cached functions that were computed.", status.cache.misses),
     ):
         yield CounterMetricFamily(f"rpcloader_{name}", meaning, count)
     for name, meaning, level in (
@@ -45,6 +47,10 @@ def _families(status: Status) -> Iterator[Metric]:
         ("max_buffer_bytes", "The budget for finished batches.", status.max_buffer_bytes),
         ("memory_used_bytes", "Memory used in the cgroup or machine.", status.memory_used_bytes),
         ("memory_limit_bytes", "Memory of the cgroup or machine.", status.memory_limit_bytes),
+        ("cache_entries", "Results that the cache holds in memory.", status.cache.entries),
+        ("cache_memory_bytes", "Memory that the cache holds.", status.cache.memory_bytes),
+        ("cache_max_memory_bytes", "The most that it may hold.", status.cache.max_memory_bytes),
+        ("cache_disk_bytes", "What the cache holds on disk.", status.cache.disk_bytes),
         ("load_average", "The machine's load over one minute.", status.load_average),
         ("draining", "1 once the launcher is stopping.", status.draining),
         ("uptime_seconds", "Time since the launcher started.", status.uptime_s),

@@ -20,6 +20,14 @@ class NodeAttempt(Reservation):
     # A worker will still run an attempt that was taken back from its pipeline. This copy keeps
     # that place, and nobody is told how it ends.
     is_placeholder: bool = False
+    # Whether other workers may load some of its samples.
+    is_divided: bool = False
+    # Such a worker's part is a copy of the attempt, of which nobody is told either.
+    helps: "NodeAttempt | None" = None
+
+    @property
+    def is_awaited(self) -> bool:
+        return not self.is_placeholder and self.helps is None
 
     @property
     def has_arrived(self) -> bool:

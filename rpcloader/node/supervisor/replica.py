@@ -4,31 +4,39 @@ import itertools
 import logging
 import os
 import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
 from rpcloader.net import messages
-from rpcloader.net.messages import HeldResult, InlinePayload, Message
+from rpcloader.net.messages import HeldResult, InlinePayload, Message, Timing
 from rpcloader.node.shared import commands
-from rpcloader.node.shared.posix import describe_exit
+from rpcloader.node.shared.posix import anonymous_file, describe_exit
+from rpcloader.node.supervisor import descriptors
 from rpcloader.node.supervisor.children import ChildProcess, ChildProcesses
 from rpcloader.node.supervisor.counters import Counters
 from rpcloader.node.supervisor.fair_share import FairShare, ReplicaQueue, Usage
 from rpcloader.node.supervisor.records import NodeAttempt, WorkerState
 from rpcloader.node.supervisor.shared_memory import SharedRegion, SpareRegions, Upload
+from rpcloader.node.supervisor.slot_tuner import Memory, SlotTuner
+from rpcloader.node.supervisor.template import Template, for_child
 from rpcloader.node.supervisor.worker_group import (
     Abandon,
+    EndDivision,
     Pipeline,
     Start,
     StartWorker,
     StopWorker,
     WorkerGroup,
 )
+from rpcloader.system import limits
 from rpcloader.system.event_loop import EventLoop, Timer
 
 logger = logging.getLogger(__name__)
 
+# A SampleBoard's offset is the count of its claimed samples.
+_ALL_CLAIMED = 1 << 40
 _NEVER_STARTED = "a failure to fork (a limit on memory, processes or open files?)"
 
 
@@ -43,16 +51,44 @@ class Resources:
     counters: Counters = field(default_factory=Counters)
     # FairShare picks an attempt from a queue, and the queue's replica then starts it.
     replicas: "dict[ReplicaQueue, NodeReplica]" = field(default_factory=dict)
+    # Whether the number of workers was left to the node.
+    adapts: bool = False
+
+    def __post_init__(self) -> None:
+        cpus = self.fair_share.slots
+        self.tuner = SlotTuner(cpus, descriptors.max_workers() // 2 if self.adapts else cpus)
+
+    def tick(self, now: float) -> None:
+        self.counters.note_time(now)
+        if not self.adapts:
+            return
+        tuner, before = self.tuner, self.tuner.slots
+        if self.replicas:
+            limit_bytes = limits.memory_limit()
+            tuner.decide(now, Memory(limit_bytes - limits.memory_free(), limit_bytes))
+        else:
+            tuner.reset(now)
+        if tuner.slots != before:
+            logger.info("running %d workers in place of %d", tuner.slots, before)
+            for replica in list(self.replicas.values()):
+                replica.resize(tuner.slots)
+            sizes = (replica.queue.workers for replica in self.replicas.values())
+            self.fair_share.slots = max([tuner.slots, *sizes])
 
 
 class Client(Protocol):
     """The trainer's session, as a replica sees it."""
 
+    number: int
     usage: Usage
     compress: bool
     max_message_bytes: int
 
     def send(self, message: Message) -> None: ...
+
+    def relay(self, message: Message) -> None: ...
+
+    def stack_file(self) -> int: ...
     def finished(
         self, attempt: NodeAttempt, done: commands.Done, region: SharedRegion | None
     ) -> None: ...
@@ -85,82 +121,73 @@ class NodeReplica:
     ) -> None:
         self.number = request.replica
         self.queue = ReplicaQueue(client.usage, workers)
-        self.template: ChildProcess | None = None
-        self.ready = False
-        self._node, self._client, self._request, self._steps = resources, client, request, steps
+        self.template = Template(self, request, steps)
+        self._node, self._client, self._request = resources, client, request
         self._group = WorkerGroup(resources.fair_share, self.queue, may_pipeline=request.eager)
         self._workers: dict[WorkerState, _WorkerProcess] = {}
         self._timer: tuple[float, Timer] | None = None
         self._serials = itertools.count()
-        # Whether the trainer has more steps to send, and whether it has been asked for them.
-        self._has_more, self.needs_steps = request.has_more, False
-        self._closed = False
+        # The SampleBoard of each divided attempt, and the helpers' work that is yet to be reported.
+        self._boards: dict[NodeAttempt, int] = {}
+        self._help: Timing | None = None
         resources.replicas[self.queue] = self
 
-    # The template
+    @property
+    def ready(self) -> bool:
+        return self.template.built_at is not None
 
-    def build(self, parent: ChildProcess | None) -> None:
-        if not self._request.isolated:
-            self.template = self._node.children.fork(
-                parent, self._template_reported, self._template_exited
-            )
-        self._await_uploads()
+    def busiest_process(self) -> tuple[str, int | None]:
+        """The name and pid of its template while that builds, then of the longest at a request."""
+        if not self.ready:
+            process = self.template.process
+            return "the process that builds the dataset", process.pid if process else None
+        started = {w: w.running.started_at or 0.0 for w in self._workers if w.running}
+        if not started:
+            return "", None
+        worker = min(started, key=started.__getitem__)
+        busy_s, pid = time.monotonic() - started[worker], self._workers[worker].process.pid
+        return f"worker {pid}, {busy_s:.0f} s into its request", pid
 
-    def add_steps(self, steps: list[InlinePayload | Upload], has_more: bool) -> None:
-        self._steps += steps
-        self._has_more, self.needs_steps = has_more, False
-        self._await_uploads()
+    # For the template
 
-    def _ask_for_steps(self) -> None:
-        self.needs_steps = True
-        self._client.send(messages.NeedSteps(self.number))
+    def fork(
+        self,
+        parent: ChildProcess | None,
+        on_report: Callable[[commands.Report], None],
+        on_exit: Callable[[int | None], None],
+    ) -> ChildProcess:
+        """A process that is new to this replica, and so is told of its trainer."""
+        request = self._request
+        process = self._node.children.fork(parent, self._client.number, on_report, on_exit)
+        try:
+            attach = commands.Attach(request.log_levels, bool(request.build_key))
+            process.send(attach, [self._client.stack_file()])
+        except OSError as error:
+            process.give_up(error)
+        return process
 
-    def _await_uploads(self) -> None:
-        if self._closed:
-            return
-        for step in self._steps:
-            if isinstance(step, Upload) and not step.complete:
-                step.when_complete(self._await_uploads)
-                return
-        if self.template:
-            self._send_steps(self.template)
-            self.template.send(commands.Describe(is_complete=not self._has_more))
-        elif self._has_more:
-            self._ask_for_steps()
-        else:
-            self._opened(None)
+    def siblings(self) -> Iterator[Template]:
+        return (replica.template for replica in self._node.replicas.values())
 
-    def _send_steps(self, process: ChildProcess) -> None:
-        for step in self._steps:
-            payload, descriptors = _for_child(step)
-            process.send(commands.ApplyStep(payload), descriptors)
+    def tell_trainer(self, message: Message) -> None:
+        self._client.relay(message)
 
-    def _drop_steps(self) -> None:
-        for step in self._steps:
-            self._client.discard(step)
-        self._steps = []
+    def discard(self, step: InlinePayload | Upload) -> None:
+        self._client.discard(step)
 
-    def _template_reported(self, report: commands.Report) -> None:
-        if isinstance(report, messages.Warned):
-            self._client.send(report)
-        elif isinstance(report, commands.StepsApplied):
-            self._drop_steps()
-            if report.failure:
-                self._client.lost(self, messages.OpenFailed(self.number, report.failure))
-            elif self._has_more:
-                self._ask_for_steps()
-            else:
-                self._opened(report.outcome)
+    def template_failed(self, report: Message) -> None:
+        self._client.lost(self, report)
 
-    def _opened(self, description: messages.Description | None) -> None:
-        self.ready = True
+    def template_built(self, description: messages.Description | None) -> None:
+        self._group.may_divide = bool(description and description.divides_batches)
         self._client.send(messages.Opened(self.number, self.queue.workers, description))
         if self._request.eager:
             self._group.start_all_workers()
             self._act()
 
-    def _template_exited(self, code: int | None) -> None:
-        started = self.template and self.template.pid and not self.template.lacked_descriptors
+    def template_exited(self, code: int | None) -> None:
+        process = self.template.process
+        started = process and process.pid and not process.lacked_descriptors
         reason = describe_exit(code) if started else _NEVER_STARTED
         logger.warning("a dataset's template process ended with %s", reason)
         self._node.counters.crashes += 1
@@ -195,14 +222,19 @@ class NodeReplica:
         self._group.close_dedicated(number, time.monotonic())
         self._act()
 
+    def resize(self, workers: int) -> None:
+        """Unless its trainer has asked for a number."""
+        if not self._request.max_workers:
+            self._group.resize(workers, time.monotonic())
+            self._act()
+            if self.ready:
+                self._client.send(messages.Resized(self.number, workers))
+
     def close(self) -> None:
-        self._closed = True
         self._group.close(time.monotonic())
         self._act()
-        if self.template:
-            self.template.kill()
-        self._drop_steps()
         del self._node.replicas[self.queue]
+        self.template.close()
 
     def _check_time(self) -> None:
         self._timer = None
@@ -222,8 +254,8 @@ class NodeReplica:
                 self._retire(worker, "too many open files (raise `ulimit -n`)", suspect=True)
             else:
                 self._done(worker, worker.running, report)
-        elif isinstance(report, messages.Warned):
-            self._client.send(report)
+        elif isinstance(report, messages.Warned | messages.Output):
+            self._client.relay(report)
 
     def _done(self, worker: WorkerState, attempt: NodeAttempt, done: commands.Done) -> None:
         child, now = self._workers[worker], time.monotonic()
@@ -238,12 +270,28 @@ class NodeReplica:
             if attempt.is_cancelled or not isinstance(done.ready.result, HeldResult):
                 self._node.spare_regions.put(region, now)
                 region = None
-        took_s = done.ready.timing.total_s
-        self._node.counters.busy_s += took_s
-        self._group.finished(worker, took_s, region.size if region else 0, now)
-        if not attempt.is_cancelled:
+        self._account(attempt, done)
+        self._group.finished(worker, done.ready.timing.total_s, region.size if region else 0, now)
+        if attempt.is_awaited and not attempt.is_cancelled:
             self._client.finished(attempt, done, region)
         self._act()
+
+    def _account(self, attempt: NodeAttempt, done: commands.Done) -> None:
+        """A helper may report after the batch has left, so its work counts for the next to go."""
+        timing, queue = done.ready.timing, self.queue
+        self._node.counters.busy_s += timing.total_s
+        if attempt.helps:
+            self._help = self._help or Timing()
+            self._help.add_work(timing)
+            return
+        if self._group.may_divide:
+            self._group.note_samples(timing.samples, done.loaded, timing.fetch_s)
+        if self._help:
+            timing.add_work(self._help)
+            self._help = None
+        if self._node.adapts and not self._request.max_workers:
+            is_crowded = bool(queue.shared or queue.dedicated)
+            self._node.tuner.note(attempt.started_at or 0.0, timing, is_crowded)
 
     def _worker_exited(self, worker: WorkerState, code: int | None) -> None:
         process = self._workers[worker].process
@@ -278,6 +326,10 @@ class NodeReplica:
                 self._start_worker(action.worker)
             elif type(action) is StopWorker:
                 self._stop_worker(*action)
+            elif type(action) is EndDivision and action.attempt in self._boards:
+                board = self._boards.pop(action.attempt)
+                os.lseek(board, _ALL_CLAIMED, os.SEEK_SET)
+                os.close(board)
         deadline = self._group.deadline
         if deadline is not None and (self._timer is None or deadline < self._timer[0]):
             if self._timer:
@@ -289,16 +341,30 @@ class NodeReplica:
         child = self._workers[worker]
         region = child.lent_region = self._node.spare_regions.take(child.process)
         number = region.number if region else 0
-        child.process.send(*_run_command(attempt, self._client.compress, number))
+        run, files = _run_command(attempt, self._client.compress, number)
+        if attempt.is_divided:
+            run.helps, board = attempt.helps is not None, self._board_of(attempt)
+            run.is_divided, files = board is not None, [] if board is None else [board]
+        child.process.send(run, files)
+
+    def _board_of(self, attempt: NodeAttempt) -> int | None:
+        """Without one, the batch's own worker loads all of it."""
+        if attempt.helps is None:
+            try:
+                self._boards[attempt] = anonymous_file()
+            except OSError as error:
+                logger.warning("can't divide a batch: %s", error)
+        return self._boards.get(attempt.helps or attempt)
 
     def _start_worker(self, worker: WorkerState) -> None:
-        process = self._node.children.fork(
-            self.template,
-            partial(self._worker_reported, worker),
-            partial(self._worker_exited, worker),
-        )
+        template = self.template.process
+        listeners = partial(self._worker_reported, worker), partial(self._worker_exited, worker)
+        if template:
+            process = self._node.children.fork(template, self._client.number, *listeners)
+        else:
+            process = self.fork(None, *listeners)
+            self.template.send_steps(process)
         self._workers[worker] = _WorkerProcess(process)
-        self._send_steps(process)
         limit, seed = self._client.max_message_bytes, (self._request.seed, next(self._serials))
         process.send(commands.BecomeWorker(worker.index, self.queue.workers, limit, seed))
 
@@ -311,18 +377,9 @@ class NodeReplica:
             child.lent_region.close()
 
 
-def _for_child(
-    payload: InlinePayload | Upload,
-) -> tuple[InlinePayload | commands.UploadedPayload, list[int]]:
-    """What to put in a command, and the descriptors that go with it."""
-    if isinstance(payload, Upload):
-        return payload.stored, [payload.file.fd]
-    return payload, []
-
-
 def _run_command(
     attempt: NodeAttempt, compress: bool, region: int
 ) -> tuple[commands.RunAttempt, list[int]]:
-    message, (request, descriptors) = attempt.message, _for_child(attempt.request)
+    message, (request, files) = attempt.message, for_child(attempt.request)
     run = commands.RunAttempt(message.attempt, request, message.may_inline, compress, region)
-    return run, descriptors
+    return run, files

@@ -1,5 +1,6 @@
 """One trainer's connection to this node, and everything that the node holds for it."""
 
+import itertools
 import logging
 import secrets
 import socket
@@ -23,11 +24,15 @@ from rpcloader.node.supervisor.shared_memory import (
     Upload,
     UploadFile,
 )
+from rpcloader.node.supervisor.stacks import StackFile
+from rpcloader.system.rate_limit import RateLimit
 
 logger = logging.getLogger(__name__)
 
 _MAX_ECHO_BYTES = 64 << 20
 _MAX_WORKERS = 4096
+_DATA_KEY_BYTES = 2 * 32
+_numbers = itertools.count(1)
 
 
 @dataclass(eq=False)
@@ -62,7 +67,7 @@ class Session:
         needs_flush: Callable[["Session"], None],
         end: Callable[["Session", str], None],
     ) -> None:
-        self.name = hello.name
+        self.name, self.number = hello.name, next(_numbers)
         self.is_trainer = hello.role == "trainer"
         self.max_message_bytes = min(policy.max_message_bytes, hello.max_message_bytes)
         self.usage = Usage()
@@ -72,14 +77,18 @@ class Session:
         self.outbox: list[Message] = []
         self.timeout_s = hello.timeout_s
         self.trainer_token, self.node_token = (secrets.token_bytes(TOKEN_BYTES) for _ in range(2))
+        self.data_keys = secrets.token_bytes(_DATA_KEY_BYTES) if hello.encrypt else b""
         self._node, self._policy, self._needs_flush, self._end = resources, policy, needs_flush, end
         self._chunks = ChunkStream(self.send)
         self._data: DataConnection | None = None
+        self._has_had_data = False
         self._configured = self._draining = self._closed = False
         self._attempts: dict[int, NodeAttempt] = {}
         self._results: dict[int, _Result] = {}
         self._uploads: dict[int, Upload] = {}
         self._spare_file: tuple[UploadFile, float] | None = None
+        self._stacks = StackFile(resources.event_loop)
+        self._output_limit = RateLimit()
 
     @property
     def is_idle(self) -> bool:
@@ -90,11 +99,34 @@ class Session:
             self._needs_flush(self)
         self.outbox.append(message)
 
+    def relay(self, message: Message) -> None:
+        """Sends on what a child process has reported."""
+        if isinstance(message, messages.Dropped):
+            self._output_limit.dropped += message.count
+        elif not isinstance(message, messages.Output) or self._output_limit.admits(
+            time.monotonic()
+        ):
+            self.send(message)
+
+    def _report_dropped_output(self) -> None:
+        if self._output_limit.dropped:
+            self.send(messages.Dropped(self._output_limit.take_dropped()))
+
+    def stack_file(self) -> int:
+        return self._stacks.fileno()
+
+    def _send_stack(self, number: int) -> None:
+        replica = self.replicas.get(number)
+        name, pid = replica.busiest_process() if replica else ("", None)
+        self._stacks.ask(pid, lambda dump: self.send(messages.Stack(number, name, dump)))
+
     def attach_data(self, connection: socket.socket) -> bool:
-        if self._data or self._configured:
+        # Only once, as a second connection would use the same keys and nonces.
+        if self._has_had_data or self._configured:
             return False
+        self._has_had_data = True
         self._data = DataConnection(
-            self._node.event_loop, connection, self.node_token, self._data_lost
+            self._node.event_loop, connection, self.node_token, self.data_keys, self._data_lost
         )
         return True
 
@@ -136,6 +168,8 @@ class Session:
             case messages.CloseDedicatedWorker():
                 if replica := self.replicas.get(message.replica):
                     replica.close_dedicated(message.dedicated_worker)
+            case messages.AskStack():
+                self._send_stack(message.replica)
             case messages.Compress():
                 self.compress = message.on
             case messages.Configure():
@@ -155,7 +189,7 @@ class Session:
     def _open(self, request: messages.OpenReplica) -> None:
         if request.replica in self.replicas or request.max_workers > _MAX_WORKERS:
             raise ProtocolError("a replica was opened twice, or with too many workers")
-        workers = min(request.max_workers or self._policy.workers, self._policy.workers)
+        workers = min(request.max_workers, self._policy.workers) or self._node.tuner.slots
         if self._policy.grows and request.max_workers:
             workers = request.max_workers
             self._node.fair_share.slots = max(self._node.fair_share.slots, workers)
@@ -164,20 +198,20 @@ class Session:
             self._node, self, request, steps, workers
         )
         parent = self.replicas.get(request.parent)
-        if request.parent and not (parent and parent.ready and parent.template):
+        if request.parent and not (parent and parent.ready and parent.template.process):
             self.lost(
                 replica, messages.ReplicaLost(replica.number, "the loss of its parent", False)
             )
         else:
-            replica.build(parent.template if parent else None)
+            replica.template.build(parent.template if parent else None)
 
     def _add_steps(self, message: messages.AddSteps) -> None:
         replica = self.replicas.get(message.replica)
-        if replica and not replica.needs_steps:
+        if replica and not replica.template.needs_steps:
             raise ProtocolError(f"replica {message.replica} has asked for no steps")
         steps = [self._take_upload(step) for step in message.steps]
         if replica:
-            replica.add_steps(steps, message.has_more)
+            replica.template.add_steps(steps, message.has_more)
         else:
             for step in steps:  # They crossed the report that it is lost.
                 self.discard(step)
@@ -212,7 +246,7 @@ class Session:
     ) -> None:
         ready, counters = done.ready, self._node.counters
         self._forget(attempt)
-        ready.timing.rivals = self._node.fair_share.rivals(self.usage)
+        ready.timing.rivals_s = self.usage.take_rivals_s()
         counters.batches += ready.timing.samples > 0
         counters.samples += ready.timing.samples
         self.samples += ready.timing.samples
@@ -224,6 +258,8 @@ class Session:
             self._results[ready.attempt] = _Result(attempt, region, head, parts)
         elif isinstance(result, InlinePayload):
             counters.sent_bytes += len(result.head) + sum(map(len, result.buffers))
+        if not self._attempts:
+            self._report_dropped_output()  # The trainer may be about to end.
         self.send(ready)
 
     def abandoned(self, attempt: NodeAttempt, reply: Message) -> None:
@@ -292,6 +328,7 @@ class Session:
             self._spare_file = None
 
     def tidy(self, now: float) -> None:
+        self._report_dropped_output()
         if self._spare_file and now - self._spare_file[1] > SPARE_LIFETIME_S:
             self._drop_spare_file()
 
@@ -320,6 +357,7 @@ class Session:
         for upload in self._uploads.values():
             upload.file.close()
         self._drop_spare_file()
+        self._stacks.close()
 
 
 def _merged(offsets: list[int], sizes: list[int]) -> list[Span]:

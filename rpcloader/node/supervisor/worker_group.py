@@ -6,10 +6,15 @@ Abandon.
 
 Attempts that take under a millisecond cost less than waking two processes for each. They are
 pipelined: sent to a worker while it is still running an earlier one.
+
+A batch whose samples have seeds of their own is divided: workers that have nothing else to do help
+to load it. For the first round after a pause, as at an epoch's start, helping goes before starting
+later batches, so that the first batch comes after a worker's share of its time.
 """
 
+import math
 from collections import deque
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from rpcloader.net.messages import Crashed, InlinePayload, Returned
@@ -23,6 +28,8 @@ _QUICK_ATTEMPT_S = 0.001
 _MAX_PIPELINED = 24
 # Attempts that are pipelined behind one that has run this long go to other workers.
 PIPELINE_STALLED_S = 0.25
+# A quicker sample costs nearly as much to pass between workers as to load.
+_MIN_DIVIDED_SAMPLE_S = 0.0005
 
 
 class StartWorker(NamedTuple):
@@ -51,7 +58,22 @@ class Abandon(NamedTuple):
     reply: Crashed | Returned
 
 
-WorkerAction = StartWorker | StopWorker | Start | Pipeline | Abandon
+class EndDivision(NamedTuple):
+    """The divided attempt has ended, so its helpers are to claim no more samples."""
+
+    attempt: NodeAttempt
+
+
+WorkerAction = StartWorker | StopWorker | Start | Pipeline | Abandon | EndDivision
+
+
+@dataclass
+class _Division:
+    """A running attempt's helpers. It takes no more once one has found nothing left to do."""
+
+    goes_first: bool
+    wanted: float
+    helpers: list[NodeAttempt] = field(default_factory=list)
 
 
 class WorkerGroup:
@@ -68,6 +90,12 @@ class WorkerGroup:
         self._dedicated: dict[int, WorkerState] = {}
         self._unfinished: dict[NodeAttempt, None] = {}
         self._usual_attempt_s = _QUICK_ATTEMPT_S
+        # Set by the replica, once its template has said so.
+        self.may_divide = False
+        self._divisions: dict[NodeAttempt, _Division] = {}
+        self._first_round_left = 0
+        # Of the latest batch.
+        self._sample_s = self._batch_samples = math.inf
 
     # Events from the trainer
 
@@ -77,6 +105,8 @@ class WorkerGroup:
     def accept(self, attempt: NodeAttempt, now: float) -> None:
         """If its request is still being uploaded, call `enqueue` once that has arrived."""
         self._unfinished[attempt] = None
+        if not self._queue.busy_workers and not self._queue.shared:
+            self._first_round_left = self._queue.workers
         if number := attempt.message.dedicated_worker:
             if number not in self._dedicated:
                 self._dedicated[number] = WorkerState(None)
@@ -133,15 +163,30 @@ class WorkerGroup:
             attempt.worker = self._idle.pop() if self._idle else self._add_shared()
         attempt.worker.running = attempt
         self.actions.append(Start(attempt.worker, attempt))
+        if self.may_divide and attempt.is_awaited and not attempt.dedicated:
+            self._divide(attempt)
+
+    def resize(self, workers: int, now: float) -> None:
+        """Workers beyond that number end once they are idle."""
+        self._queue.workers = workers
+        for worker in list(self._idle):
+            self._retire_if_surplus(worker, now)
+
+    def note_samples(self, batch_samples: int, loaded: int, loading_s: float) -> None:
+        """Of a finished batch: its size, and how many its own worker loaded in what time."""
+        if loaded:
+            self._batch_samples, self._sample_s = batch_samples, loading_s / loaded
 
     def finished(self, worker: WorkerState, took_s: float, held_bytes: int, now: float) -> None:
         """The caller passes the result on, unless the attempt was cancelled."""
         attempt, worker.running = worker.running, None
         assert attempt
-        self._usual_attempt_s += (took_s - self._usual_attempt_s) * 0.2
-        self._fair_share.finish(attempt, None if attempt.is_cancelled else held_bytes, now)
-        del self._unfinished[attempt]
-        if attempt.is_cancelled and not attempt.is_placeholder:
+        if attempt.helps is None:
+            self._usual_attempt_s += (took_s - self._usual_attempt_s) * 0.2
+        has_result = attempt.is_awaited and not attempt.is_cancelled
+        self._fair_share.finish(attempt, held_bytes if has_result else None, now)
+        self._forget(attempt, now)
+        if attempt.is_cancelled and attempt.is_awaited:
             self.actions.append(Abandon(attempt, Returned(attempt.message.attempt)))
         if worker.pipeline:
             following = worker.running = worker.pipeline.popleft()
@@ -151,8 +196,11 @@ class WorkerGroup:
                 self.cancel(following, now)
         elif worker.index is not None:
             self._idle.append(worker)
+            self._retire_if_surplus(worker, now)
         elif worker.backlog:
             self.enqueue(worker.backlog[0], now)
+        if self._divisions:
+            self._find_helpers(now)
 
     def retire(self, worker: WorkerState, reason: str, suspect: bool, now: float) -> None:
         """Its process has died, or must. `suspect`: the running attempt may be the cause."""
@@ -172,7 +220,7 @@ class WorkerGroup:
 
     def fill_pipelines(self, now: float) -> float:
         """Returns for how long every running worker now has work."""
-        if not self._may_pipeline or self._usual_attempt_s >= _QUICK_ATTEMPT_S:
+        if not self._may_pipeline or self._usual_attempt_s >= _QUICK_ATTEMPT_S or self._divisions:
             return 0.0
         busy = [worker for worker in self._shared.values() if worker.running]
         if not busy:
@@ -214,7 +262,46 @@ class WorkerGroup:
                 else:
                     self._check_at(now + PIPELINE_STALLED_S)
 
+    def _divide(self, attempt: NodeAttempt) -> None:
+        assert attempt.started_at is not None
+        is_worth_it = self._sample_s >= _MIN_DIVIDED_SAMPLE_S and self._queue.workers > 1
+        if is_worth_it and isinstance(attempt.request, InlinePayload):
+            attempt.is_divided = True
+            division = _Division(self._first_round_left > 0, self._batch_samples - 1)
+            self._divisions[attempt] = division
+            self._first_round_left -= 1
+            self._find_helpers(attempt.started_at)
+
+    def _find_helpers(self, now: float) -> None:
+        """For the oldest attempts first."""
+        fair_share = self._fair_share
+        for attempt, division in self._divisions.items():
+            while (
+                len(division.helpers) < division.wanted
+                and not attempt.is_cancelled
+                and fair_share.has_slot_for_helper(self._queue, before_own=division.goes_first)
+            ):
+                helper = replace(attempt, helps=attempt, worker=None, held_bytes=0)
+                division.helpers.append(helper)
+                self._unfinished[helper] = None
+                fair_share.start(helper, now)
+                self.start(helper)
+
     # Bookkeeping
+
+    def _forget(self, attempt: NodeAttempt, now: float) -> None:
+        del self._unfinished[attempt]
+        if attempt.helps in self._divisions:
+            self._divisions[attempt.helps].wanted = 0
+        elif division := self._divisions.pop(attempt, None):
+            self.actions.append(EndDivision(attempt))
+            for helper in division.helpers:
+                if helper in self._unfinished:
+                    self.cancel(helper, now)  # So that one which is stuck gets replaced.
+
+    def _retire_if_surplus(self, worker: WorkerState, now: float) -> None:
+        if worker.index is not None and worker.index >= self._queue.workers:
+            self.retire(worker, "being one too many", False, now)
 
     def _check_at(self, when: float) -> None:
         if self.deadline is None or when < self.deadline:
@@ -248,8 +335,8 @@ class WorkerGroup:
             self._fair_share.withdraw(attempt)
         else:
             self._fair_share.finish(attempt, None, now)
-        del self._unfinished[attempt]
-        if not attempt.is_placeholder:
+        self._forget(attempt, now)
+        if attempt.is_awaited:
             self.actions.append(Abandon(attempt, reply))
 
 

@@ -26,7 +26,11 @@ from rpcloader.payload.requests import unchanged
 from rpcloader.payload.steps import ProcessSettings, Source
 from rpcloader.payload.stored_steps import Step
 from rpcloader.payload.tensors import Reduction
+from rpcloader.payload.variable_paths import SCRIPT_NAMES
 from rpcloader.stored_names import with_renamed_fields
+from rpcloader.torch_compat.ranks import OWN_RANK_VARIABLES, job_name
+from rpcloader.trainer.client import build_keys
+from rpcloader.trainer.scheduling.deployment_spec import Sharing
 from rpcloader.usercode.capture import (
     find_globals,
     process_settings,
@@ -36,6 +40,12 @@ from rpcloader.usercode.capture import (
 )
 from rpcloader.usercode.capture.change_tracking import SentGlobals
 from rpcloader.usercode.capture.pickle_by_reference import NotAVariable, Sentinels
+
+_ON_EVERY_NODE = {
+    *("torch", "numpy", "rpcloader", "cloudpickle"),
+    *SCRIPT_NAMES,
+    *sys.stdlib_module_names,
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +61,7 @@ class BuildSteps:
     # The words in the code so far that could name an environment variable.
     words: frozenset[str] = frozenset()
     has_setup: bool = False
+    # Names this version. See build_keys.py.
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -58,8 +69,20 @@ class BuildSteps:
         # Format version 1 held bare payloads.
         vars(self)["steps"] = tuple(Step(s) if type(s) is Payload else s for s in state["steps"])
 
-    def followed_by(self, step: Payload, **changes: Any) -> "BuildSteps":
-        return replace(self, steps=(*self.steps, Step(step)), key=uuid.uuid4().hex, **changes)
+    def followed_by(
+        self, step: Payload, same_on_all_ranks: Payload | None = None, **changes: Any
+    ) -> "BuildSteps":
+        """`same_on_all_ranks` stands for a step that may differ in the rank alone."""
+        key = build_keys.after(self.key if self.steps else "", step, same_on_all_ranks)
+        return replace(self, steps=(*self.steps, Step(step)), key=key, **changes)
+
+    def sharing(self) -> Sharing | None:
+        """What lets a node use one build for all ranks of this job, if there are several."""
+        job, settings = job_name(), self.settings
+        if not job or settings is None:
+            return None
+        variables = {name: settings.environ.get(name) for name in OWN_RANK_VARIABLES}
+        return Sharing(f"{job} {self.key}", pack_request(steps.Rank(variables, settings.group)))
 
     def has_current_settings(self, options: PoolOptions) -> bool:
         return self.settings == process_settings.current(self.words, options.env)
@@ -176,10 +199,13 @@ def _with_code(
     if not modules and not finder.variables and base.has_current_code(options):
         return base
     settings = process_settings.current(words, options.env)
-    step = pack_request(steps.Environment(modules, settings, finder.variables)).snapshot()
+    environment = steps.Environment(dict(sorted(modules.items())), settings, finder.variables)
+    step = pack_request(environment).snapshot()
     step.classes = tuple(kind for kind in finder.by_value if isinstance(kind, type))
     modules = base.modules | found | modules
-    return base.followed_by(step, modules=modules, settings=settings)
+    return base.followed_by(
+        step, build_keys.without_rank(environment), modules=modules, settings=settings
+    )
 
 
 def _with_setup(base: BuildSteps, options: PoolOptions, watch: bool) -> BuildSteps:
@@ -222,6 +248,21 @@ class CodeForCalls:
         return self.build_steps.steps[len(before.steps) :]
 
 
+def imports_for(step: PackedObject, options: PoolOptions) -> BuildSteps | None:
+    """All that comes before `step`, if that is slow to import. Later versions can start there."""
+    code = step.referenced.by_name
+    names = (each.__name__ if is_a(each, types.ModuleType) else each.__module__ for each in code)
+    modules = tuple(dict.fromkeys(name for name in names if _needs_importing(name)))
+    if not modules or step.handles:
+        return None
+    ready = _with_code(_with_setup(BuildSteps(), options, True), step.referenced, options, True)
+    return ready.followed_by(pack_request(steps.Import(modules)))
+
+
+def _needs_importing(module: str | None) -> bool:
+    return module in sys.modules and str(module).partition(".")[0] not in _ON_EVERY_NODE
+
+
 def extend(base: BuildSteps, step: PackedObject, options: PoolOptions) -> BuildSteps:
     """`base`, then the datasets of the handles in `step`, the code that it needs, and `step`."""
     ready = base
@@ -250,6 +291,7 @@ def _joined(first: BuildSteps, second: BuildSteps) -> BuildSteps:
         first.stored | second.stored,
         first.words | second.words,
         first.has_setup or second.has_setup,
+        build_keys.joined(first.key if first.steps else "", second.key),
     )
 
 

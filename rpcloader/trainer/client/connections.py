@@ -8,7 +8,10 @@ from dataclasses import replace
 from rpcloader.errors import RpcLoaderError
 from rpcloader.net.addresses import Local, WorkerList
 from rpcloader.net.pool_options import PoolOptions
+from rpcloader.trainer.client.inline_loop import InlineLoop
 from rpcloader.trainer.io.loop import IOLoop
+
+Loop = IOLoop | InlineLoop
 
 _all: "weakref.WeakSet[PoolConnections]" = weakref.WeakSet()
 
@@ -25,23 +28,28 @@ class PoolConnections:
         self.has_run = False
         # The user's own pool stays connected until it is closed. An implied one counts its users.
         self._explicit = explicit
-        self._io_loop: IOLoop | None = None
+        self._io_loop: Loop | None = None
         self._users = 0
         self._lock = threading.RLock()
         _all.add(self)
 
-    def acquire(self) -> IOLoop:
+    def acquire(self) -> Loop:
         with self._lock:
             if self.closed:
                 raise RpcLoaderError("the pool has been closed; make a new WorkerPool")
             io_loop = self._io_loop
             if io_loop is None or io_loop.pid != os.getpid() or io_loop.stopping.is_set():
-                io_loop = self._io_loop = IOLoop(self._nodes(), self.options)
+                io_loop = self._io_loop = self._new_io_loop()
                 self._users, self.has_run = 0, False
                 # For when the pool and all its users are collected, and for the process's exit.
                 weakref.finalize(self, _close_if_alive, weakref.ref(io_loop))
             self._users += 1
             return io_loop
+
+    def _new_io_loop(self) -> Loop:
+        if self.workers and self.workers.inline:
+            return InlineLoop(self.options)
+        return IOLoop(self._nodes(), self.options)
 
     def _nodes(self) -> WorkerList:
         nodes = self.workers or WorkerList((), Local(None), ())
@@ -51,7 +59,7 @@ class PoolConnections:
             return replace(nodes, addresses=(*nodes.addresses, parent.local.address), local=None)
         return nodes
 
-    def release(self, io_loop: IOLoop) -> None:
+    def release(self, io_loop: Loop) -> None:
         with self._lock:
             if io_loop is not self._io_loop:
                 return
@@ -69,7 +77,7 @@ class PoolConnections:
             io_loop.close()
 
 
-def _close_if_alive(reference: "weakref.ref[IOLoop]") -> None:
+def _close_if_alive(reference: "weakref.ref[Loop]") -> None:
     if io_loop := reference():
         io_loop.close()
 

@@ -10,9 +10,11 @@ from dataclasses import replace
 from typing import Any
 
 from rpcloader.errors import NodeUnavailableError, RpcLoaderError
-from rpcloader.trainer.client.connections import PoolConnections
+from rpcloader.payload.tracebacks import readable_stack
+from rpcloader.system.text import plain
+from rpcloader.trainer.client.connections import Loop, PoolConnections
 from rpcloader.trainer.client.result_queue import ResultQueue
-from rpcloader.trainer.io.loop import IOLoop
+from rpcloader.trainer.io.output_queue import log_levels
 from rpcloader.trainer.io.status import NodeStatus
 from rpcloader.trainer.scheduling.blame import Evidence
 from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec, DeploymentStatus
@@ -32,7 +34,7 @@ _MAX_LISTED_NODES = 20
 _NOT_YET_PUBLISHED = DeploymentStatus()
 
 
-def _close(connections: PoolConnections, io_loop: IOLoop, spec: DeploymentSpec) -> None:
+def _close(connections: PoolConnections, io_loop: Loop, spec: DeploymentSpec) -> None:
     if io_loop.pid == os.getpid():
         io_loop.close_deployment(spec)
         connections.release(io_loop)
@@ -46,9 +48,11 @@ class Deployment:
 
     def __init__(self, connections: PoolConnections, spec: DeploymentSpec) -> None:
         self.connections = connections
-        spec = self.spec = replace(spec, verify=connections.options.verify)
+        options = connections.options
+        levels = log_levels() if options.forward_output else None
+        spec = self.spec = replace(spec, verify=options.verify, log_levels=levels)
         self._io_loop = connections.acquire()
-        self.started = self._waited_for_probes = self._has_answered = False
+        self.started = self._has_answered = False
         self.close = weakref.finalize(self, _close, connections, self._io_loop, spec)
         self._io_loop.open_deployment(spec)
 
@@ -105,8 +109,9 @@ class Deployment:
         self._io_loop.warning_queue.warn(text, f"{topic} {self.spec.history.number}")
 
     def check(self) -> None:
-        """Raises what has gone wrong with the deployment, and warnings that are due."""
+        """Raises what has gone wrong with the deployment, and passes on the nodes' words."""
         self._io_loop.check_alive()
+        self._io_loop.output_queue.emit()
         if not self.close.alive:
             raise RpcLoaderError("this dataset or loader has been closed")
         if problem := self.status.problem:
@@ -125,7 +130,7 @@ class Deployment:
         self.wait(
             results,
             lambda: self.status.serving >= needed,
-            lambda: spec.activity,
+            self._describe_start,
             allowance_s,
             needed,
         )
@@ -134,7 +139,7 @@ class Deployment:
         self.wait(
             results,
             lambda: not self._nodes_are_close_behind() or time.monotonic() > grace_ends,
-            lambda: spec.activity,
+            self._describe_start,
         )
         self._check_refusals()
         if not self.connections.has_run:
@@ -162,13 +167,15 @@ class Deployment:
             self._io_loop.warning_queue.warn(text, topic="absent nodes")
 
     def wait_for_probes(self) -> None:
-        spec, ends = self.spec, time.monotonic() + _MIN_GRACE_S
-        if self.status.probing and not self._waited_for_probes:
-            self._waited_for_probes = True
+        """Once for a dataset. What a later version's probes find is told in its next epoch."""
+        ends = time.monotonic() + _MIN_GRACE_S
+        history = self.spec.history
+        is_first, history.has_ended_an_epoch = not history.has_ended_an_epoch, True
+        if self.status.probing and is_first:
             self.wait(
                 self.result_queue(),
                 lambda: not self.status.probing or time.monotonic() > ends,
-                lambda: spec.activity,
+                self._describe_start,
             )
         self.check()
 
@@ -206,12 +213,13 @@ class Deployment:
                 self.check()
                 if is_done():
                     self._has_answered |= self.started
+                    self._io_loop.output_queue.emit()  # What came just before the result.
                     return
                 if timeout_s and waited_s >= timeout_s:
                     raise RuntimeError(
                         f"DataLoader timed out after {timeout_s} seconds, waiting for {what()}. "
                         f"Raise `timeout` if that is to be expected. {self._lost_threads()}"
-                        f"Nodes:\n{self._node_states()}"
+                        f"Nodes:\n{self._node_states()}{self._stack()}"
                     )
                 before = time.monotonic()
                 results.sleep(min(_SLICE_S, timeout_s - waited_s if timeout_s else math.inf))
@@ -230,12 +238,26 @@ class Deployment:
                     self.warn_once("lost threads", f"no worker has answered yet. {hint.strip()}")
                 if waited_s >= report_at_s:
                     report_at_s *= 2
-                    logger.warning(
-                        "waited %.0f s for %s. Nodes:\n%s", waited_s, what(), self._node_states()
-                    )
+                    details = self._node_states() + self._stack()
+                    logger.warning("waited %.0f s for %s. Nodes:\n%s", waited_s, what(), details)
         finally:
             results.listening = False
             self._io_loop.listeners.discard(results.wake)
+
+    def _describe_start(self) -> str:
+        return f"the nodes {self.spec.activity}"
+
+    def _stack(self) -> str:
+        """Where the process is that has kept us waiting longest, as further lines for a message."""
+        node, stack = self._io_loop.find_stack(self.spec) or ("", None)
+        if stack is None or not stack.process:
+            return ""
+        if not stack.dump:
+            return (
+                f"\nOn {node}, {plain(stack.process)}, gives no stack. It is stopped, or inside a "
+                "call that no signal interrupts, such as a read from a mount that hangs."
+            )
+        return f"\nOn {node}, {plain(stack.process)}, is here:\n{readable_stack(stack.dump)}"
 
     def _lost_threads(self) -> str:
         """A likely cause for workers that hang from the start, or nothing."""
@@ -263,9 +285,8 @@ class Deployment:
             )
         mention_at_s = min(_MENTION_ABSENCE_AFTER_S, limit_s / 2)
         if before_s < mention_at_s <= now_s:
-            logger.warning(
-                "waiting up to %g s for %s. Nodes:\n%s", limit_s, wanted, self._node_states()
-            )
+            how_long = f" up to {limit_s:g} s" if limit_s < math.inf else ""
+            logger.warning("waiting%s for %s. Nodes:\n%s", how_long, wanted, self._node_states())
 
     def _node_states(self) -> str:
         nodes, states = self.nodes, self.status.states

@@ -19,6 +19,7 @@ from rpcloader.net.keys import key_path
 from rpcloader.net.pool_options import CompressOption, Env, PoolOptions, default_connect_timeout
 from rpcloader.trainer.client.connections import PoolConnections
 from rpcloader.trainer.client.executor import FunctionRunner
+from rpcloader.trainer.scheduling.records import ReceivedResult
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -50,6 +51,7 @@ class WorkerPool(Executor):
         env: str | Iterable[str] | Mapping[str, object] | None = None,
         setup: Callable[[], object] | None = None,
         verify: bool = True,
+        forward_output: bool = True,
     ) -> None:
         options = PoolOptions(
             key_path(key_file),
@@ -64,12 +66,13 @@ class WorkerPool(Executor):
             _variables_to_add(env),
             setup,
             verify,
+            forward_output,
         )
         if isinstance(workers, WorkerPool):
             nodes = workers.connections.workers
         else:
             nodes = parse_workers(workers)
-        most = len(nodes.addresses) + bool(nodes.local) if nodes else 1
+        most = len(nodes.addresses) + bool(nodes.local or nodes.inline) if nodes else 1
         if min_nodes > most and not (nodes and nodes.folders):
             raise ValueError(f"min_nodes is {min_nodes}, but `workers` names only {most}")
         self._set_up(nodes, options, explicit=True)
@@ -128,6 +131,12 @@ class WorkerPool(Executor):
         # Like everything else that is meant for the nodes, `setup` may be a lambda.
         setup = options.setup and cloudpickle.dumps(options.setup)
         return _rebuild, (nodes, replace(options, setup=None), self._explicit, setup)
+
+    def note_batch(self, received: ReceivedResult, elapsed_s: float, wait_s: float) -> None:
+        """For a pool that sizes itself: a loader has delivered a batch, on the caller's thread.
+
+        `elapsed_s` have passed since that epoch's last one, and `wait_s` of them inside `next()`.
+        """
 
     def _names(self) -> list[str]:
         nodes = self.connections.workers
@@ -194,3 +203,9 @@ def pool_for(workers: Workers) -> WorkerPool:
         return workers
     options = PoolOptions(key_path(), connect_timeout=default_connect_timeout())
     return _rebuild(parse_workers(workers), options, explicit=False)
+
+
+def set_default_pool(pool: WorkerPool) -> None:
+    """For as long as it lives, datasets and loaders that name no workers get this one."""
+    implied = pool_for(None).connections
+    _implied[implied.workers, implied.options] = pool

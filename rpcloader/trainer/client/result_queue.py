@@ -8,7 +8,8 @@ from rpcloader.errors import NodeUnavailableError, WorkerCrashError
 from rpcloader.payload import exceptions
 from rpcloader.payload.allocators import Allocator
 from rpcloader.payload.pickling import unpack_result
-from rpcloader.trainer.io.loop import IOLoop
+from rpcloader.trainer.client.connections import Loop
+from rpcloader.trainer.client.inline_worker import InlineResult
 from rpcloader.trainer.scheduling.records import Loss, ReceivedResult, ReplicaSet, Task, TaskQueue
 
 
@@ -17,7 +18,7 @@ class ResultQueue:
 
     def __init__(
         self,
-        io_loop: IOLoop,
+        io_loop: Loop,
         replica_set: ReplicaSet,
         *,
         ordered: bool = True,
@@ -73,7 +74,7 @@ class ResultQueue:
             self._wake_signal.put(None)
 
     def sleep(self, limit_s: float) -> None:
-        self._io_loop.wake()
+        self._io_loop.attend_to(self.queue)
         try:
             self._wake_signal.get(timeout=limit_s)
         except Empty:
@@ -98,6 +99,8 @@ def unpack(outcome: ReceivedResult | Loss | Exception, what: object) -> Any:
 
 def error_in(result: ReceivedResult, activity: str) -> BaseException:
     assert result.failure
+    if isinstance(result, InlineResult) and result.error:
+        return exceptions.with_origin(result.error, "inline", activity)
     return exceptions.restore(result.failure, result.node, result.executable, activity)
 
 

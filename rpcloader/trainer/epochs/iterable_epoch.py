@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from rpcloader.payload.allocators import Allocator
 from rpcloader.trainer.client.deployment import Deployment
 from rpcloader.trainer.client.result_queue import ResultQueue
+from rpcloader.trainer.epochs.stream_moves import StreamMoves
 from rpcloader.trainer.epochs.stream_position import StreamProgress
 from rpcloader.trainer.epochs.stream_worker import StreamWorker
 from rpcloader.trainer.scheduling.blame import Evidence
@@ -31,6 +32,8 @@ class IdleWorkers:
     # Each with the number of reads that its last pass was asked for.
     workers: list[tuple[DedicatedWorker, int]] = field(default_factory=list)
     retired: bool = False
+    # The nodes that there were when they were last spread out.
+    nodes: set[str] = field(default_factory=set)
 
     def take(self, deployment: Deployment) -> list[tuple[DedicatedWorker, int]]:
         """None of those that hold an outdated version of the dataset."""
@@ -76,11 +79,20 @@ class IterableEpoch:
         self._results: ResultQueue | None = None
         self._streams: list[StreamWorker] = []
         self._wait: _Wait | None = None
+        self._moves: StreamMoves | None = None
+        self._nodes_at_start: set[str] = set()
+        self._placed_among: set[str] = set()
         self._committed: Task | None = None
         self._busy = False
 
     def next_ready(self) -> Task | None:
         """Waits for the next batch. None at the epoch's end."""
+        if self._moves and not self.progress.finished:
+            self._busy = True
+            try:
+                self._moves.advance()
+            finally:
+                self._busy = False
         stream = self._next(lambda: False)
         if stream and stream.error:
             raise stream.error()
@@ -137,6 +149,9 @@ class IterableEpoch:
                 StreamWorker(deployment, results, plan, index, cursor, idle.get(index))
                 for index, cursor in enumerate(self.progress.cursors)
             ]
+            nodes = self._nodes_at_start = deployment.serving_nodes
+            placed_among = self._placed_among = self._idle.nodes if self._idle and idle else nodes
+            self._moves = StreamMoves(deployment, results, plan, self._streams, placed_among)
             for stream in self._streams:
                 stream.has_batch()  # Starts its reads.
         return deployment, results
@@ -236,6 +251,10 @@ class IterableEpoch:
 
     def close(self) -> None:
         self._end_race()
+        moves, self._moves = self._moves, None
+        is_settled = bool(moves and moves.is_settled)
+        if moves:
+            moves.close()
         deployment, self._deployment = self._deployment, None
         streams, self._streams = self._streams, []
         if self._results:
@@ -250,6 +269,7 @@ class IterableEpoch:
             and not (idle.workers or idle.retired)
         ):
             idle.deployment = deployment
+            idle.nodes = self._nodes_at_start if is_settled else self._placed_among
             idle.workers = [(s.worker, s.cursor.delivered + len(s.reads)) for s in streams]
             return
         for stream in streams:

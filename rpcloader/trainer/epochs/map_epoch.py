@@ -2,7 +2,7 @@
 
 import logging
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,6 @@ from rpcloader.payload import requests
 from rpcloader.payload.allocators import Allocator
 from rpcloader.payload.exceptions import add_note
 from rpcloader.payload.pickling import Payload, pack_batch, unpack_request
-from rpcloader.torch_compat.lengths import length_of
 from rpcloader.torch_compat.seeding import derive_seed
 from rpcloader.trainer.client.deployment import Deployment
 from rpcloader.trainer.client.result_queue import ResultQueue
@@ -117,6 +116,10 @@ class MapEpoch:
     def ready_after(self, task: Task) -> Task | None:
         return self._ready(skip=1)
 
+    @property
+    def delivered(self) -> int:
+        return self._indices.delivered + len(self._indices.ahead)
+
     def commit(self, task: Task) -> None:
         assert self._results
         self._tasks_are_torn, position = True, task.position
@@ -165,11 +168,11 @@ class MapEpoch:
 
     def _fill(self) -> None:
         indices = self._indices
-        count = indices.delivered + len(indices.ahead)
+        count = self.delivered
         ahead = min(self._plan.lookahead, _FIRST_LOOKAHEAD + _LOOKAHEAD_GROWTH * count)
         if length := self._plan.length:
             ahead = min(ahead, self._room_in_epoch(count, length))
-        if not ahead and count + 1 == length_of(indices.samplers.outermost):
+        if not ahead and count + 1 == indices.length():
             ahead = 1  # To reach the sampler's end, which a checkpoint after this batch must know.
         while indices.is_torn or (not indices.exhausted and indices.drawn <= count + ahead):
             indices.draw(self._request, self._requests)
@@ -185,8 +188,10 @@ class MapEpoch:
             return length - count  # One more draw finds its end, or shows that it has none.
         return min(length, max(length - 1 - count % length, self._plan.torch_lookahead))
 
-    def _request(self, position: int, indices: Any) -> Payload:
+    def _request(self, position: int, indices: Any, places: Sequence[int] | None) -> Payload:
         plan = self._plan
+        if places is not None:
+            return pack_batch(derive_seed("samples", plan.base_seed, plan.epoch), indices, places)
         return pack_batch(derive_seed(plan.base_seed, plan.epoch, plan.rank, position), indices)
 
     def _submit(self) -> None:
@@ -227,7 +232,7 @@ class MapEpoch:
         causes = skipping.find_bad_samples(
             self._deployment, batch, f"batch {position}", plan.timeout_s
         )
-        good = [index for place, index in enumerate(batch.indices) if place not in causes]
+        good = skipping.without(batch.indices, causes)
         pending = (self._left_out[p] for p in self._left_out if p in self._requests)
         count = len(self._indices.skipped) + sum(map(len, pending)) + len(causes)
         if count > plan.skip_errors:
@@ -235,14 +240,15 @@ class MapEpoch:
         if count > plan.skip_errors or not causes or not good:
             return task
         left_out = [
-            {"position": position, "index": to_plain(list(batch.indices)[place]), "cause": cause}
-            for place, cause in causes.items()
+            {"position": position, "index": to_plain(list(batch.indices)[row]), "cause": cause}
+            for row, cause in causes.items()
         ]
         for each in left_out:
             logger.warning(
                 "skipping sample %r of epoch %d: %s", each["index"], plan.epoch, each["cause"]
             )
-        self._replace(task, pack_batch(batch.seed, good), left_out)
+        places = None if batch.places is None else skipping.without(batch.places, causes)
+        self._replace(task, pack_batch(batch.seed, good, places), left_out)
         return self._skip_bad_samples(self._wait())
 
     def _replace(self, task: Task, request: Payload, left_out: list[dict[str, Any]]) -> None:

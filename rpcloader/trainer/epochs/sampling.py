@@ -2,6 +2,7 @@
 
 A resumed epoch replays its sampler, which loads no samples: from the generators' states at the
 epoch's start, or from a stateful sampler's latest snapshot. A checksum proves the replay right.
+At another world size or batch size, a Deal takes the sampler's place for the rest of the epoch.
 """
 
 import copy
@@ -9,8 +10,10 @@ import pickle
 import zlib
 from array import array
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -19,8 +22,11 @@ import numpy as np
 from rpcloader.errors import RpcLoaderError, warn_user
 from rpcloader.payload.object_graph import is_stateful, optional_attribute
 from rpcloader.payload.pickling import Payload
+from rpcloader.torch_compat.lengths import length_of
 from rpcloader.torch_compat.seeding import plain_number
 from rpcloader.trainer.epochs import rng_states
+from rpcloader.trainer.epochs.dealing import Deal
+from rpcloader.trainer.epochs.places import Places
 from rpcloader.trainer.epochs.rng_states import Generators, States
 
 # Larger sampler states are snapshotted less often, to cost about this much a batch.
@@ -29,11 +35,11 @@ _ARRAY_TAG = "rpcloader.ndarray"
 _INNER_SAMPLERS = ("batch_sampler", "sampler", "_sampler")
 
 
-# Turns a position and its indices into a request.
-Keep = Callable[[int, Any], Payload]
+# Turns a position, its indices and their places into a request.
+Keep = Callable[[int, Any, Sequence[int] | None], Payload]
 
 
-def _discard(position: int, indices: Any) -> Payload:
+def _discard(position: int, indices: Any, places: Sequence[int] | None) -> Payload:
     return Payload(b"")
 
 
@@ -49,6 +55,11 @@ def _checksum(indices: Any) -> int:
         return zlib.crc32(_encode_indices(indices))
     except (TypeError, OverflowError, UnicodeError):
         return 0  # Such keys can't be checked, but they can be loaded.
+
+
+def checksum_of(batches: Iterable[Any]) -> int:
+    """As a saved state has it."""
+    return zlib.crc32(array("I", map(_checksum, batches)).tobytes())
 
 
 def to_plain(value: Any) -> Any:
@@ -114,6 +125,15 @@ class Samplers:
         for sampler, state in zip(self.stateful, states, strict=True):
             sampler.load_state_dict(from_plain(state))
 
+    def finish_old_pass(self, states: list[Any]) -> None:
+        """For loaded `states`, whose place at one pass's end may lie inside a longer one."""
+        before = self.generators.states()
+        if length := length_of(self.outermost):
+            is_whole = sum(1 for _ in islice(self.outermost, length)) == length
+            if is_whole:
+                self.load(states)
+        self.generators.set_states(before)
+
     def announce_epoch_of(self, draws: dict[str, Any]) -> None:
         if self.epochal is not None and draws["sampler_epoch"] is not None:
             self.epochal.set_epoch(draws["sampler_epoch"])
@@ -126,8 +146,11 @@ def plain_snapshot(snapshot: bytes | None) -> list[Any] | None:
 class EpochIndices:
     """One epoch's indices. It outlives the epoch's iterator, for `state_dict()` after a break."""
 
-    def __init__(self, samplers: Samplers) -> None:
-        self.samplers = samplers
+    def __init__(
+        self, samplers: Samplers, places: Places | None = None, deal: Deal | None = None
+    ) -> None:
+        """With `places`, each sample is seeded by itself. A `deal` replaces the samplers."""
+        self.samplers, self._places, self.deal = samplers, places, deal
         self.drawn = 0
         self.exhausted = False
         # What the sampler raised, to be raised in turn once the batches before it are out.
@@ -140,6 +163,8 @@ class EpochIndices:
         self.delivered = 0
         self.ahead: set[int] = set()
         self.used_generators: set[str] = set()
+        # Whether the sampler has advanced its own `epoch`, so that no loop needs to.
+        self.counts_epochs = False
         self._iterator: Iterator[Any] = iter(())
         self._at_iter: States = {}
         self._at_first_draw: States = {}
@@ -147,13 +172,21 @@ class EpochIndices:
         self._last_delivered: int | None = None
         self._snapshots: deque[tuple[int, bytes]] = deque()
         self._checksums, self._checksums_from = array("I"), 0
+        # How many places the rank had used before each position, from `_checksums_from` on.
+        self._places_before = array("Q", [0])
 
     def start(self) -> None:
         self._at_iter = self.samplers.generators.states()
         self._snapshots = deque()
-        self._take_snapshot()
-        self._iterator = iter(self.samplers.outermost)
+        if self.deal is None:
+            self._take_snapshot()
+        epoch = self.samplers.epoch
+        self._iterator = iter(self.deal or self.samplers.outermost)
+        self.counts_epochs |= self.samplers.epoch != epoch
         self._note_use(self._at_iter)
+
+    def length(self) -> int | None:
+        return self.deal.end if self.deal else length_of(self.samplers.outermost)
 
     def _take_snapshot(self) -> None:
         if snapshot := self.samplers.snapshot():
@@ -183,13 +216,16 @@ class EpochIndices:
             indices = next(self._iterator)
             if isinstance(indices, Iterator):
                 indices = list(indices)
+            places = self._places.of(indices, self._places_before[-1]) if self._places else None
             # At once, because a sampler may hand out one list or array again and again, refilled.
-            into[self.drawn] = keep(self.drawn, indices)
+            into[self.drawn] = keep(self.drawn, indices, places)
         except Exception as error:
             self.stop()
+            self.counts_epochs |= self.samplers.epoch != self._sampler_epoch
             self.exhausted, self.error = True, None if isinstance(error, StopIteration) else error
         else:
             self._checksums.append(_checksum(indices))
+            self._places_before.append(self._places_before[-1] + len(places or ()))
             self.drawn += 1
             if self._snapshots:
                 position, snapshot = self._snapshots[-1]
@@ -240,9 +276,15 @@ class EpochIndices:
         offset = self._checksums_from
         return zlib.crc32(self._checksums[position - offset : end - offset].tobytes())
 
+    def _next_checksum(self) -> int | None:
+        """Of the first batch that is not delivered, if it has been drawn."""
+        is_drawn = self.delivered < self.drawn
+        return self._checksums[self.delivered - self._checksums_from] if is_drawn else None
+
     def to_plain(self) -> dict[str, Any]:
         usable = [entry for entry in self._snapshots if entry[0] <= self.delivered]
-        position, snapshot = usable[-1] if usable else (0, None)
+        first = self.deal.first_position if self.deal else 0
+        position, snapshot = usable[-1] if usable else (first, None)
         is_level = (
             snapshot and self.drawn == self.delivered and not (self.exhausted or self.is_torn)
         )
@@ -254,11 +296,18 @@ class EpochIndices:
             "ahead": sorted(self.ahead),
             "drawn": self.drawn + self.exhausted,
             "replay_from": position,
+            "seeding": "sample" if self._places else "batch",
+            "places_before": self._places_before[position - self._checksums_from]
+            if snapshot
+            else 0,
+            "deal": self.deal and asdict(self.deal),
             "samplers": plain_snapshot(snapshot),
             "sampler_epoch": self._sampler_epoch,
             "at_iter": rng_states.only(self._at_iter, self.used_generators),
             "at_first_draw": rng_states.only(self._at_first_draw, self.used_generators),
             "checksum": self._checksum_from(position),
+            # A snapshot from after the last delivered batch leaves nothing else to check.
+            "next_checksum": self._next_checksum() if position == self.delivered else None,
             "skipped": copy.deepcopy(self.skipped),
         }
 
@@ -269,7 +318,8 @@ class EpochIndices:
         self.delivered, self.ahead = saved["delivered"], set(saved["ahead"])
         self.drawn = self._checksums_from = saved["replay_from"]
         self._checksums, self.exhausted, self.is_torn = array("I"), False, False
-        self.skipped = copy.deepcopy(saved.get("skipped", []))
+        self._places_before = array("Q", [saved["places_before"]])
+        self.skipped = copy.deepcopy(saved["skipped"])
         present = samplers.generators.states()
         undelivered: dict[int, Payload] = {}
         try:
@@ -298,6 +348,12 @@ class EpochIndices:
                 "can't resume: the sampler does not give the indices that the saved run delivered, "
                 "so samples would be repeated or skipped. Build it as that run did, and give one "
                 "that keeps state of its own state_dict() and load_state_dict()."
+            )
+        if saved.get("next_checksum") not in (None, self._next_checksum()):
+            warn_user(
+                "the sampler does not go on as it did in the saved run, so samples may be repeated "
+                "or skipped. Have its state_dict() hold its place in the epoch. If it reacts to "
+                "training, pass lookahead=0."
             )
         return undelivered
 

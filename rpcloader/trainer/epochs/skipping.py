@@ -1,7 +1,9 @@
 """`skip_errors`: finds the samples that make a batch fail, so that it can be made without them."""
 
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from typing import Any
 
 from rpcloader.payload import requests
@@ -34,13 +36,14 @@ def cause_of(outcome: object) -> str | None:
 def find_bad_samples(
     deployment: Deployment, batch: requests.Batch, what: str, timeout_s: float
 ) -> dict[int, str]:
-    """By their place in the batch, with their causes. Each is tried by itself, on every node."""
+    """By their row in the batch, with their causes. Each is tried by itself, on every node."""
     results = deployment.result_queue(retry_errors=True)
+    places = batch.places or count()
     trials = (
         pack_request(requests.TrySample(derive_seed(batch.seed, place), index)).snapshot()
-        for place, index in enumerate(batch.indices)
+        for place, index in zip(places, batch.indices, strict=False)
     )
-    tasks = [Task(results.queue, place, request) for place, request in enumerate(trials)]
+    tasks = [Task(results.queue, row, request) for row, request in enumerate(trials)]
     causes = {}
     try:
         results.submit(tasks)
@@ -54,6 +57,10 @@ def find_bad_samples(
     finally:
         results.close()
     return causes
+
+
+def without(items: Iterable[Any], rows: Container[int]) -> list[Any]:
+    return [item for row, item in enumerate(items) if row not in rows]
 
 
 def _has_outcome(task: Task) -> bool:

@@ -51,6 +51,8 @@ class StreamWorker:
         self.is_torn = True
         # The longest that a read has taken, and all of them together, as a replay would.
         self.longest_read_s = self.replay_s = 0.0
+        # Of its last delivered batch: the node, that node's workers, and how long the read took.
+        self.node, self.node_workers, self.last_read_s = "", 1, 0.0
         # What has happened to the next batch so far.
         self.retries = 0
         self.avoid: set[str] = set()
@@ -176,6 +178,8 @@ class StreamWorker:
             self.cursor.advance(outcome.stream_report)
             self.longest_read_s = max(self.longest_read_s, outcome.timing.total_s)
             self.replay_s += outcome.timing.total_s
+            self.node, self.node_workers = outcome.node, outcome.workers
+            self.last_read_s = outcome.timing.total_s
             self.retries, self.avoid, self._failures = 0, set(), []
             self._drop_oldest_read()
             self._request(_READ_ON)

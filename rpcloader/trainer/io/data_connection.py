@@ -2,7 +2,7 @@
 
 Each direction has a thread that makes one blocking call per batch. It needs the GIL once a batch,
 so a training step that is busy in Python can't starve it, and a node that stops halfway through a
-batch holds up no other.
+batch holds up no other. Encryption adds a call for each record received and each piece sent.
 """
 
 import contextlib
@@ -16,6 +16,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
+from rpcloader.net.encryption import ciphers
 from rpcloader.net.messages import HeldResult, ProtocolError
 from rpcloader.payload import palette
 from rpcloader.payload.allocators import Allocator, Bytes, bytes_of
@@ -60,6 +61,8 @@ class Download:
         self.received = received
         self.head_room: list[memoryview] = []
         self.tensor_room: list[memoryview] = []
+        # When the data connection was free for it and when it had passed, by `time.perf_counter`.
+        self.started_at = self.ended_at = 0.0
         self.cpu_s = 0.0
         self._coded: list[tuple[palette.Layout, Bytes, Bytes]] = []
         if held.head is None:
@@ -121,9 +124,14 @@ class Transfers:
     """One node's downloads and uploads, each kind in the order asked for."""
 
     def __init__(
-        self, data: socket.socket | None, stall_s: float, on_error: Callable[[Exception], None]
+        self,
+        data: socket.socket | None,
+        keys: bytes,
+        stall_s: float,
+        on_error: Callable[[Exception], None],
     ) -> None:
         self._data = data
+        self._encryptor, self._decryptor = ciphers(keys, "trainer")
         self._inbound = _Pump("rpcloader-receive", on_error)
         self._outbound = _Pump("rpcloader-send", on_error)
         if data:
@@ -136,12 +144,10 @@ class Transfers:
         """Receives its tensors, if they come over the data connection, and decodes them."""
 
         def transfer() -> None:
-            if data := self._data:
-                started, cpu_started = time.perf_counter(), time.thread_time()
-                _move(
-                    download.tensor_room, lambda v: data.recvmsg_into(v, 0, socket.MSG_WAITALL)[0]
-                )
-                download.received.transfer_s += time.perf_counter() - started
+            if self._data:
+                download.started_at, cpu_started = time.perf_counter(), time.thread_time()
+                self._receive(download.tensor_room)
+                download.ended_at = time.perf_counter()
                 download.cpu_s = time.thread_time() - cpu_started
             download.decode()
             when_done()
@@ -149,15 +155,24 @@ class Transfers:
         self._inbound.put(transfer)
 
     def receive_byte(self) -> None:
-        data = self._data
-        assert data
-        room = [memoryview(bytearray(1))]
-        self._inbound.put(lambda: _move(room, lambda views: data.recvmsg_into(views)[0]))
+        self._inbound.put(lambda: self._receive([memoryview(bytearray(1))]))
 
     def upload(self, views: list[memoryview]) -> None:
+        self._outbound.put(lambda: self._send(views))
+
+    def _receive(self, views: list[memoryview]) -> None:
         data = self._data
         assert data
-        self._outbound.put(lambda: _move(views, data.sendmsg))
+        for room in self._decryptor.decrypt(views) if self._decryptor else [views]:
+            _move(room, lambda rest: data.recvmsg_into(rest, 0, socket.MSG_WAITALL)[0])
+
+    def _send(self, views: list[memoryview]) -> None:
+        assert self._data
+        if self._encryptor:
+            for piece in self._encryptor.encrypt(views):
+                _move([piece], self._data.sendmsg)
+        else:
+            _move(views, self._data.sendmsg)
 
     def close(self) -> None:
         if self._data:

@@ -6,13 +6,16 @@ import signal
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
 from rpcloader.errors import NodeUnavailableError
 from rpcloader.net.addresses import Address, parse_address
 from rpcloader.net.pool_options import PoolOptions
+from rpcloader.system.python_path import python_path
 
 _EXIT_WAIT_S = 1.0
+# Runs the rest of its command line at the lowest priority, in a process group of its own. Not in a
+# session of its own: Linux may share the CPUs evenly between sessions, whatever their priorities.
+_YIELDING = "import os, sys; os.setpgid(0, 0); os.nice(19); os.execv(sys.argv[1], sys.argv[1:])"
 
 
 class LocalNode:
@@ -24,6 +27,8 @@ class LocalNode:
         self._process: subprocess.Popen[bytes] | None = None
         self._stopped = False
         self.address: Address | None = None
+        # Whether it gets only the CPU time that the trainer leaves. Set it before the start.
+        self.yields = False
 
     def running_at(self) -> Address:
         """Starts the node, or starts it again if it has died."""
@@ -52,15 +57,15 @@ class LocalNode:
         command += [f"--max-message-bytes={int(min(options.max_message_bytes, 1 << 50))}"]
         if self._workers:
             command.append(f"--workers={self._workers}")
-        # It should find whatever this process finds, rpcloader first of all.
-        paths = [*(os.path.abspath(path) for path in sys.path), Path(__file__).parents[3]]
+        if self.yields:
+            command = [sys.executable, "-S", "-c", _YIELDING, *command]
         return subprocess.Popen(
             command,
             stdin=subprocess.DEVNULL,
             pass_fds=[ready_fd],
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, paths))},
+            env={**os.environ, "PYTHONPATH": python_path()},
             # Ctrl-C is for the trainer, which may catch it and go on.
-            start_new_session=True,
+            start_new_session=not self.yields,
         )
 
     def stop(self) -> None:

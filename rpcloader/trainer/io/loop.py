@@ -15,7 +15,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import zmq
 
@@ -31,6 +31,7 @@ from rpcloader.system.event_loop import EventLoop
 from rpcloader.trainer.io.local_node import LocalNode
 from rpcloader.trainer.io.membership import Membership, Node
 from rpcloader.trainer.io.node_link import NodeLink
+from rpcloader.trainer.io.output_queue import OutputQueue
 from rpcloader.trainer.io.replica_io import ReplicaIO
 from rpcloader.trainer.io.status import PoolStatus
 from rpcloader.trainer.io.task_io import TaskIO
@@ -39,7 +40,7 @@ from rpcloader.trainer.scheduling import placement
 from rpcloader.trainer.scheduling.blame import Evidence
 from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec
 from rpcloader.trainer.scheduling.deployments import Deployments
-from rpcloader.trainer.scheduling.records import DedicatedWorker, Loss, Task, TaskQueue
+from rpcloader.trainer.scheduling.records import DedicatedWorker, Loss, Stage, Task, TaskQueue
 from rpcloader.trainer.scheduling.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
@@ -61,6 +62,7 @@ class IOLoop:
         # Any thread may use these.
         self.pid = os.getpid()
         self.warning_queue = WarningQueue()
+        self.output_queue = OutputQueue()
         self.stopping = threading.Event()
         self.local = LocalNode(workers.local.workers, options) if workers.local else None
         # Called with each new status, to wake whoever waits.
@@ -77,6 +79,8 @@ class IOLoop:
         self._wake_sender.setblocking(False)
         self._links: set[NodeLink] = set()
         self._to_flush: list[NodeLink] = []
+        # By the deployment's number, whoever waits for a node's Stack.
+        self._stack_askers: dict[int, Callable[[tuple[str, messages.Stack] | None], None]] = {}
         self._scheduler = Scheduler(options.max_buffer_bytes)
         self._deployments = Deployments()
         self._task_io = TaskIO(self._scheduler, self.warning_queue)
@@ -137,6 +141,15 @@ class IOLoop:
         except queue.Empty:
             return []  # The pool is closing.
 
+    def find_stack(self, spec: DeploymentSpec) -> tuple[str, messages.Stack] | None:
+        """The node that has kept the deployment waiting longest, and its answer. Waits for that."""
+        answer: queue.SimpleQueue[tuple[str, messages.Stack] | None] = queue.SimpleQueue()
+        self._post(self._ask_for_stack, spec, answer.put)
+        try:
+            return answer.get(timeout=_CLOSE_WAIT_S)
+        except queue.Empty:
+            return None  # The node is frozen, or the pool is closing.
+
     def check_alive(self) -> None:
         if self.pid != os.getpid():
             raise RpcLoaderError(
@@ -148,6 +161,10 @@ class IOLoop:
             ) from self._failure
         if self.stopping.is_set():
             raise RpcLoaderError("the pool has been closed")
+
+    def attend_to(self, task_queue: TaskQueue) -> None:
+        """Its consumer is about to wait, so nothing that it has asked for may be put off."""
+        self.wake()
 
     def wake(self) -> None:
         if self._asleep and self._commands and self.pid == os.getpid():
@@ -164,6 +181,7 @@ class IOLoop:
         # The collector may run a finalizer on one of our own threads.
         if not threading.current_thread().name.startswith("rpcloader-"):
             self._thread.join(_CLOSE_WAIT_S)
+            self.output_queue.emit(is_last=True)
 
     def _post(self, function: Callable[..., object], *args: Any) -> None:
         """Runs `function` on the I/O thread."""
@@ -254,7 +272,7 @@ class IOLoop:
             self.warning_queue.warn(
                 f"can't reach {node.name} on its {connection.data_problem}. Batches take the "
                 "encrypted control connection, which is slower. Open that port (--data-port fixes "
-                "its number), or pass WorkerPool(encrypt=True) to choose this.",
+                "its number), or pass WorkerPool(encrypt=True), which needs no such port.",
                 topic="data port",
             )
         link = NodeLink(
@@ -293,6 +311,7 @@ class IOLoop:
                 self._task_io.handle(link, message)
             case (
                 messages.Opened()
+                | messages.Resized()
                 | messages.NeedSteps()
                 | messages.OpenFailed()
                 | messages.ReplicaLost()
@@ -300,6 +319,11 @@ class IOLoop:
                 self._replica_io.handle(link, message)
             case messages.Warned():
                 self.warning_queue.relay(message)
+            case messages.Printed() | messages.Logged() | messages.Dropped():
+                self.output_queue.add(link.name, message)
+            case messages.Stack():
+                if asker := self._stack_askers.pop(message.replica, None):
+                    asker((link.name, message))
             case messages.Draining():
                 link.draining = True
                 self._membership.update(link.node, state=_DRAINING)
@@ -307,6 +331,27 @@ class IOLoop:
                 self._replica_io.act()
             case messages.Goodbye():
                 self._lose(link, f"it ended the session ({message.reason})")
+
+    def _ask_for_stack(
+        self, spec: DeploymentSpec, answer: Callable[[tuple[str, messages.Stack] | None], None]
+    ) -> None:
+        waiting_since = {
+            link: attempt.sent_at
+            for link in self._links
+            for attempt in reversed(self._scheduler.attempts.get(link, {}).values())
+            if attempt.replica.replica_set is spec.replica_set
+            and attempt.stage is Stage.COMPUTING
+            and not attempt.dropped
+        }
+        if waiting_since:
+            link, number = min(waiting_since, key=waiting_since.__getitem__), spec.number
+        elif opening := self._deployments.awaited_build(spec):
+            link, number = cast(NodeLink, opening.node), opening.spec.number
+        else:
+            answer(None)
+            return
+        self._stack_askers[number] = answer
+        link.send(messages.AskStack(number))
 
     def _lose(self, link: NodeLink, reason: str) -> None:
         if not link.open or self.stopping.is_set():

@@ -22,6 +22,7 @@ from rpcloader.trainer.scheduling.records import ReceivedResult, next_number
 _GOODBYE_LINGER_MS = 200
 # Cloud NATs forget a connection after four idle minutes.
 _MAX_IDLE_S = 30.0
+_FIRST_PING_PAUSE_S, _MAX_PING_PAUSE_S = 0.01, 10.0
 
 
 class NodeLink:
@@ -47,6 +48,10 @@ class NodeLink:
         )
         self.open = True
         self.draining = False
+        # The shortest seen, since longer ones include queues that our own traffic has filled.
+        self.round_trip_s = 0.0
+        self._pinged_at: float | None = None
+        self._next_ping_at, self._ping_pause_s = 0.0, _FIRST_PING_PAUSE_S
         self._post, self._needs_flush = post, needs_flush
         self._outbox: list[Message] = []
         # A transfer's time limit must not start before the node has been told of it.
@@ -56,11 +61,15 @@ class NodeLink:
         self._max_idle_s = min(_MAX_IDLE_S, options.node_timeout / 3)
         self._data_used_at = time.monotonic()
         self._transfers = Transfers(
-            connection.data, options.node_timeout, lambda error: post(lose, self, str(error))
+            connection.data,
+            connection.data_keys,
+            options.node_timeout,
+            lambda error: post(lose, self, str(error)),
         )
         self._compression = CompressionPolicy() if options.compress == "auto" else None
         if options.compress is True:
             self.send(messages.Compress(True))
+        self._ping()
 
     def __str__(self) -> str:
         return self.name
@@ -72,6 +81,8 @@ class NodeLink:
 
     def flush(self) -> None:
         """Raises zmq.Again if the connection has closed."""
+        if self.open and time.perf_counter() >= self._next_ping_at:
+            self._ping()
         outgoing, self._outbox = self._outbox, []
         for frame in messages.encode_frames(outgoing, messages.MAX_NODE_FRAME_BYTES):
             self.connection.control.send(frame, sockets.NOBLOCK)
@@ -86,9 +97,30 @@ class NodeLink:
                 if isinstance(message, messages.Chunk):
                     self._chunks.received(message)
                 elif isinstance(message, messages.Ack):
-                    self._chunks.acknowledged()
+                    self._acknowledged()
                 elif self.open:
                     yield message
+
+    def _ping(self) -> None:
+        """The kernel's own measure would end at the first tunnel or proxy."""
+        now = time.perf_counter()
+        if self._chunks.ping():
+            self._pinged_at, self._next_ping_at = now, now + self._ping_pause_s
+            self._ping_pause_s = min(_MAX_PING_PAUSE_S, 2 * self._ping_pause_s)
+
+    def _acknowledged(self) -> None:
+        if self._pinged_at is not None:
+            self._note_round_trip(time.perf_counter() - self._pinged_at)
+            self._pinged_at = None
+        self._chunks.acknowledged()
+
+    def _note_round_trip(self, at_most_s: float) -> None:
+        self.round_trip_s = min(self.round_trip_s or at_most_s, at_most_s)
+
+    def _busy_s(self, asked_at: float, free_at: float, ended_at: float) -> float:
+        """A transfer's first byte can't come before a round trip has passed and the way is free."""
+        self._note_round_trip(ended_at - asked_at)
+        return max(0.0, ended_at - max(free_at, asked_at + self.round_trip_s))
 
     def inline_or_upload(self, payload: Payload) -> InlinePayload | int:
         """What to put in a message for `packed`. A large one is uploaded beside the message."""
@@ -115,18 +147,22 @@ class NodeLink:
         self.send(messages.Pull(attempt))
         self._data_used_at = time.monotonic()
         asked_at, routes_left = time.perf_counter(), 2
+        uses_data_connection = bool(self.connection.data and download.tensor_room)
 
         def route_done() -> None:
             nonlocal routes_left
             routes_left -= 1
             if not routes_left and self.open:
+                if uses_data_connection:
+                    busy_s = self._busy_s(asked_at, download.started_at, download.ended_at)
+                    download.received.transfer_s += busy_s
                 self._update_compression(download)
                 when_done(download.received)
 
         def chunks_done() -> None:
             if room:
                 now = time.perf_counter()
-                download.received.transfer_s += now - max(asked_at, self._chunks_free_at)
+                download.received.transfer_s += self._busy_s(asked_at, self._chunks_free_at, now)
                 self._chunks_free_at = now
             if not self.connection.data:
                 self._transfers.finish(download, partial(self._post, route_done))

@@ -37,7 +37,13 @@ _MAX_STEPS_AT_ONCE = 12
 _MAX_STEP_BYTES_AT_ONCE = 32 << 20
 _OWN_LIBRARIES = library_versions()
 
-ReplicaReport = messages.Opened | messages.NeedSteps | messages.OpenFailed | messages.ReplicaLost
+ReplicaReport = (
+    messages.Opened
+    | messages.Resized
+    | messages.NeedSteps
+    | messages.OpenFailed
+    | messages.ReplicaLost
+)
 
 
 class _Probes(NamedTuple):
@@ -88,6 +94,8 @@ class ReplicaIO:
             return  # It crossed our CloseReplica.
         if isinstance(report, messages.ReplicaLost):
             rollout.lost(replica, report.reason, report.while_building)
+        elif isinstance(report, messages.Resized):
+            rollout.resized(replica, report.workers)
         elif replica.phase is not Phase.OPENING:
             raise messages.ProtocolError(f"replica {report.replica} was not being opened")
         elif isinstance(report, messages.NeedSteps):
@@ -131,16 +139,20 @@ class ReplicaIO:
         seed = secrets.randbits(63)
         if spec.seed is not None:
             seed = derive_seed(spec.seed, link.name, rollout.builds[link.name])
+        sharing = None if spec.isolated else spec.sharing
         link.send(
             messages.OpenReplica(
                 spec.number,
                 parent.number if parent else 0,
-                _take_steps(replica),
+                [] if sharing else _take_steps(replica),  # It may not need them.
                 spec.max_workers,
                 spec.eager,
                 spec.isolated,
                 seed,
                 has_more=bool(replica.unsent_steps),
+                build_key=sharing.build_key if sharing else "",
+                rank_step=sharing.rank_step.inline() if sharing else None,
+                log_levels=spec.log_levels,
             )
         )
 

@@ -135,6 +135,7 @@ class TaskIO:
 
     def _ready(self, link: NodeLink, attempt: Attempt, report: messages.Ready) -> None:
         result, task_s = report.result, report.timing.total_s
+        attempt.replica.round_trip_s = link.round_trip_s
         if isinstance(result, HeldResult):
             size, extra = sizes_of(result, is_pinned=attempt.task.queue.allocator is not None)
             attempt.report = report
@@ -170,5 +171,10 @@ class TaskIO:
 
 def _received(link: NodeLink, attempt: Attempt, report: messages.Ready) -> ReceivedResult:
     return ReceivedResult(
-        link.name, link.executable, attempt.replica.workers, report.timing, report.stream_report
+        link.name,
+        link.executable,
+        attempt.replica.workers,
+        report.timing,
+        report.stream_report,
+        round_trip_s=link.round_trip_s,
     )

@@ -90,7 +90,10 @@ class DatasetBackend:
             if self._deployment:
                 self.history = DatasetHistory()  # After a fork, these are new connections.
             payloads, length = self.build_steps.steps, self.description.length
-            spec = DeploymentSpec(payloads, _BUILDING, self.history, expected_length=length)
+            sharing = self.build_steps.sharing()
+            spec = DeploymentSpec(
+                payloads, _BUILDING, self.history, expected_length=length, sharing=sharing
+            )
             self._use(Deployment(self.pool.connections, spec))
         assert self._deployment
         return self._deployment
@@ -115,7 +118,9 @@ class DatasetBackend:
         assigned = step.name if isinstance(step, steps.Assign) and not packed.handles else None
         changed = self._change_history.without_replaced(extended, assigned)
         shortcut = (current.spec.number, extended.steps[len(before.steps) :]) if current else None
-        spec = DeploymentSpec(changed.steps, activity, self.history, shortcut=shortcut)
+        spec = DeploymentSpec(
+            changed.steps, activity, self.history, shortcut=shortcut, sharing=changed.sharing()
+        )
         deployment = Deployment(connections, spec)
         try:
             deployment.wait_until_started()

@@ -1,6 +1,6 @@
 """The format of a loader's saved state, and whether one fits the loader that it is given to.
 
-Version 1 is a dict of plain values and tensors:
+Version 2 is a dict of plain values and tensors:
 
     version, rank, world_size
     shape       what decides the batches: kind, dataset length, batch size, sampler and so on
@@ -9,28 +9,35 @@ Version 1 is a dict of plain values and tensors:
     seeds       the initial seeds of the torch generators, to tell whether another rank shares them
     generators  the generators' states when it was saved
     samplers    between epochs: the states of stateful samplers
-    draws       during an epoch of a map-style dataset: see EpochIndices.to_plain
+    draws       during an epoch of a map-style dataset: see EpochIndices.to_plain, and for its
+                `dealer`, redeal.describe
     streams     for an iterable dataset: a cursor for each stream, and whose turn it is
 
 These may be absent:
 
     last_step   saved after an epoch's last batch, before the loop saw its end: see EpochNumbers
     abandoned   between epochs: the `draws` of the one before, if it cut a stateful sampler short
+    dealer      between epochs: as in `draws`, to tell whether the rank's share has changed
+    own_epoch   between epochs: the `epoch` of a sampler that advances it by itself
     persistent_validation   whether Lightning had a validation loader with persistent workers
+
+Version 1 lacks those keys of `draws` that `_upgraded` adds.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
+from rpcloader.errors import warn_user
 from rpcloader.payload.object_graph import optional_attribute
 from rpcloader.torch_compat.lengths import map_style_length
 from rpcloader.torch_compat.ranks import rank_and_world_size
 from rpcloader.trainer.epochs import rng_states
 from rpcloader.trainer.epochs.sampling import Samplers, whole_number
+from rpcloader.trainer.remote_loader import redeal
 
-VERSION = 1
+VERSION = 2
 State = dict[str, Any]
 Loader = DataLoader[Any]
 
@@ -46,8 +53,8 @@ _KEYS = [
     "draws",
     "streams",
 ]
-# Between epochs, the rest may change: the batch size, say.
-_ALWAYS_COMPARED = ("kind", "stateful_samplers", "generators")
+# The parts of `shape` that must stay through an epoch.
+_DATASET = ("kind", "dataset_length", "num_workers")
 
 
 def samplers_of(loader: Loader) -> Samplers:
@@ -100,44 +107,107 @@ def end_epoch(state: State) -> State:
 def fit(given: Mapping[str, Any], loader: Loader, samplers: Samplers) -> State:
     """The state as it applies to this loader on this rank. Raises ValueError if it can't."""
     state, (rank, world_size) = checked(given), rank_of(samplers)
-    mid_epoch = is_mid_epoch(state)
-    for name, ours in shape_of(loader, samplers).items():
-        theirs = state["shape"].get(name)
-        if theirs != ours and (mid_epoch or name in _ALWAYS_COMPARED):
+    shape = shape_of(loader, samplers)
+    _compare(state, shape, _DATASET if is_mid_epoch(state) else ["kind"])
+    changes = _changes(state, loader, shape, rank, world_size)
+    try:
+        draws = redeal.rest_of(state, loader, samplers, rank, world_size) if changes else None
+    except redeal.CannotDealError as error:
+        raise ValueError(
+            f"can't load this state: it is from the middle of an epoch, and "
+            f"{' and '.join(changes)} changed. The rest can't be dealt out again: {error}. "
+            "Resume as the saved run was set up (start torch.distributed first), or from a "
+            "state saved between epochs."
+        ) from None
+    _compare_samplers(state, shape, world_size)
+    is_own_state = (state["rank"], state["world_size"]) == (rank, world_size)
+    if draws:
+        state |= {"draws": draws, "shape": shape}
+    elif state["draws"]:
+        try:
+            redeal.check_same_order(state["draws"], loader, samplers, is_own_state)
+        except redeal.CannotDealError as error:
+            raise ValueError(
+                f"can't load this state: it is from the middle of an epoch, and {error}, so "
+                "samples would be repeated or skipped. Build the sampler as the saved run did."
+            ) from None
+    if is_own_state:
+        return state
+    return _for_other_rank(state, rank, loader, samplers) | {"rank": rank, "world_size": world_size}
+
+
+def _compare(state: State, shape: dict[str, Any], names: Iterable[str]) -> None:
+    for name in names:
+        if (theirs := state["shape"].get(name)) != shape[name]:
             raise ValueError(
                 f"can't load this state: it was saved with {name}={theirs!r}, and this loader has "
-                f"{ours!r}. Build the loader as the saved run did, or start without the state."
+                f"{shape[name]!r}. Build the loader as the saved run did, or start without the "
+                "state."
             )
-    if mid_epoch and state["world_size"] != world_size:
-        raise ValueError(
-            f"can't load this state: it is from the middle of an epoch at world size "
-            f"{state['world_size']}, and the world size here is {world_size}. Resume at the same "
-            "world size (set up torch.distributed first), or from a state saved between epochs."
-        )
-    if (state["rank"], state["world_size"]) == (rank, world_size):
-        return state
-    return _for_other_rank(state, rank, samplers) | {"rank": rank, "world_size": world_size}
+
+
+def _compare_samplers(state: State, shape: dict[str, Any], world_size: int) -> None:
+    worlds = state["world_size"], world_size
+    if min(worlds) == 1 < max(worlds):
+        return  # A single rank needs no DistributedSampler.
+    names = ["stateful_samplers", "generators"]
+    _compare(state, shape, ["sampler", *names] if is_mid_epoch(state) else names)
+
+
+def _changes(
+    state: State, loader: Loader, shape: dict[str, Any], rank: int, world_size: int
+) -> list[str]:
+    """Those for which the rest of an epoch has to be dealt out again."""
+    if not is_mid_epoch(state):
+        return []
+    values = {name: (state["shape"].get(name), shape[name]) for name in ("batch_size", "drop_last")}
+    values["the world size"] = state["world_size"], world_size
+    if (draws := state["draws"]) and state["world_size"] == world_size:
+        # Ranks that share a model may be grouped in another way.
+        ours = redeal.describe(loader)
+        replicas = draws["dealer"].get("replicas"), ours.get("replicas")
+        if None not in replicas:
+            values["the sampler's num_replicas"] = replicas
+        if draws["deal"]:
+            values["the rank"] = state["rank"], rank
+            drops = draws["deal"]["drops_samples"]
+            values["the sampler's drop_last"] = drops, ours.get("drops_samples", drops)
+    return [f"{name} (from {old} to {new})" for name, (old, new) in values.items() if old != new]
 
 
 def checked(given: Mapping[str, Any]) -> State:
+    """The state in the present version."""
     version = given.get("version") if isinstance(given, Mapping) else None
     if isinstance(version, int) and version > VERSION:
         raise ValueError(
             f"can't load this state: it has format version {version}, and this release of "
             f"rpcloader reads up to {VERSION}. Upgrade rpcloader."
         )
-    if version != VERSION or any(key not in given for key in _KEYS):
+    if version not in (1, VERSION) or any(key not in given for key in _KEYS):
         raise ValueError(
             "can't load this state: it is not one that RemoteDataLoader.state_dict() returned, or "
             "parts of it are missing."
         )
-    return dict(given)
+    return _upgraded(dict(given)) if version == 1 else dict(given)
 
 
-def _for_other_rank(state: State, rank: int, samplers: Samplers) -> State:
+def _upgraded(state: State) -> State:
+    added: dict[str, Any] = {
+        "seeding": "batch",
+        "places_before": 0,
+        "skipped": [],
+        "deal": None,
+        "dealer": {},
+    }
+    draws = {key: added | state[key] for key in ("draws", "abandoned") if state.get(key)}
+    return state | draws | {"version": VERSION}
+
+
+def _for_other_rank(state: State, rank: int, loader: Loader, samplers: Samplers) -> State:
     ours = samplers.generators.initial_seeds()
     shared = {name for name, seed in state["seeds"].items() if ours.get(name) == seed}
     draws = state["draws"]
+    unshared = [s for s in samplers.stateful if not isinstance(s, DistributedSampler)]
     reason = None
     if is_mid_epoch(state) and draws is None:
         reason = "the positions of that rank's streams"
@@ -145,18 +215,34 @@ def _for_other_rank(state: State, rank: int, samplers: Samplers) -> State:
         reason = "batches that were delivered out of order"
     elif draws and not set(draws["at_iter"]) <= shared:
         reason = "a shuffle that differs by rank"
-    elif draws and any(not isinstance(s, DistributedSampler) for s in samplers.stateful):
+    elif draws and unshared:
         reason = "the state of that rank's sampler"
     if reason:
         raise ValueError(
             f"can't load rank {state['rank']}'s state on rank {rank}: it holds {reason}. "
             "Save a state on each rank, and give each rank its own."
         )
-    if draws:
-        draws = draws | {"replay_from": 0, "samplers": None, "checksum": None}
+    if unshared and state["samplers"]:
+        warn_user(
+            f"rank {rank} starts its {type(unshared[0]).__name__} afresh, as the sampler's state "
+            f"was saved by rank {state['rank']} of {state['world_size']}. If its order depends on "
+            "that state, save one on each rank, and resume at the same world size."
+        )
+    if draws and rank != state["rank"]:
+        draws = draws | {"skipped": []}
+    if draws and not draws["deal"]:
+        if not draws["dealer"].get("in_order", loader.in_order):
+            warn_user(
+                f"rank {rank} resumes from rank {state['rank']}'s state, and with in_order=False "
+                "it may have delivered other batches than that rank, so a few may be repeated or "
+                "skipped. Save a state on each rank, and give each rank its own."
+            )
+        draws = draws | {"replay_from": 0, "places_before": 0}
+        draws |= dict.fromkeys(("samplers", "checksum", "next_checksum"))
     return state | {
         "generators": rng_states.only(state["generators"], shared),
-        "base_seed": state["base_seed"] if draws else None,
+        # Persistent streams that start afresh from it would repeat their first epoch's draws.
+        "base_seed": None if state["shape"]["kind"] == "iterable" else state["base_seed"],
         "samplers": None,
         "abandoned": None,
         "draws": draws,

@@ -1,9 +1,12 @@
 """Keeps a loader's dataset and collate_fn on the nodes, and sends them again when they change."""
 
+import time
 import weakref
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from rpcloader.errors import warn_user
+from rpcloader.net.pool_options import PoolOptions
 from rpcloader.payload import requests, steps
 from rpcloader.payload.pickling import pack_request
 from rpcloader.system import limits
@@ -15,6 +18,23 @@ from rpcloader.trainer.client.deployment import Deployment
 from rpcloader.trainer.client.pool import WorkerPool, Workers, pool_for
 from rpcloader.trainer.remote_dataset.handle import backend_of
 from rpcloader.trainer.scheduling.deployment_spec import DatasetHistory, DeploymentSpec
+
+_ACTIVITY = "while setting up the loader's dataset"
+_SLOW_CHECK_S = 1.0
+
+
+@dataclass(eq=False)
+class _Imports:
+    """The steps before a plain dataset's own. Each version is forked from their template."""
+
+    build_steps: BuildSteps
+    deployment: Deployment | None = None
+
+    def is_current(self, options: PoolOptions) -> bool:
+        steps_so_far = self.build_steps
+        # `setup` has run with the globals as they were, so it must run again if they change.
+        check = steps_so_far.is_current if options.setup else steps_so_far.has_current_code
+        return check(options)
 
 
 @dataclass(eq=False)
@@ -31,6 +51,7 @@ class LazyDeployment:
     opened: "weakref.WeakSet[Deployment]"
     # Kept until this one is connected, so that an implied pool's local node stays up in between.
     predecessor: Deployment | None = None
+    imports: _Imports | None = None
     deployment: Deployment | None = field(default=None, init=False)
 
     def deploy(self, probe: requests.Probe | None = None, seed: int | None = None) -> Deployment:
@@ -38,9 +59,10 @@ class LazyDeployment:
             probes = []
             if probe and probe.keys and self.pool.connections.options.verify:
                 probes = [probe, probe._replace(warm_up=True)]
+            self._deploy_imports()
             spec = DeploymentSpec(
                 self.build_steps.steps,
-                "while setting up the loader's dataset",
+                _ACTIVITY,
                 self.history,
                 self.max_workers,
                 eager=probe is not None,
@@ -48,10 +70,19 @@ class LazyDeployment:
                 probes=tuple(pack_request(request).snapshot() for request in probes),
                 expected_length=self.length,
                 seed=seed,
+                sharing=self.build_steps.sharing(),
             )
             self.deployment, self.predecessor = Deployment(self.pool.connections, spec), None
             self.opened.add(self.deployment)
         return self.deployment
+
+    def _deploy_imports(self) -> None:
+        imports = self.imports
+        if imports and not (imports.deployment and imports.deployment.usable):
+            before = imports.build_steps
+            spec = DeploymentSpec(before.steps, _ACTIVITY, self.history, sharing=before.sharing())
+            imports.deployment = Deployment(self.pool.connections, spec)
+            self.opened.add(imports.deployment)
 
 
 class DatasetVersions:
@@ -61,11 +92,12 @@ class DatasetVersions:
         self._version: LazyDeployment | None = None
         self._opened: weakref.WeakSet[Deployment] = weakref.WeakSet()
         self._workers: Workers = None
+        self._has_advised = False
 
     def current(
         self, serve: steps.Serve, workers: Workers, num_workers: int, isolated: bool
     ) -> LazyDeployment:
-        last = self._version
+        last, began = self._version, time.perf_counter()
         if last and last.deployment and not last.deployment.usable:
             last = None
         # A host file is read once: it may be gone, or half rewritten, by a later epoch.
@@ -85,15 +117,21 @@ class DatasetVersions:
             and last.build_steps.is_current(pool.connections.options)
             and not (last.deployment and last.deployment.has_failed)
         ):
+            self._advise_if_slow(time.perf_counter() - began)
             return last
         history = last.history if last and last.pool is pool else DatasetHistory()
         if backends and backends[0].pool is pool:
             backends[0].deployment()  # After a fork or unpickling, it has yet to be built here.
             history = backends[0].history
-        self._workers = workers
+        self._workers, options = workers, pool.connections.options
+        if isolated:  # It has no template to fork.
+            build_steps, imports = building.extend(BuildSteps(), packed, options), None
+        else:
+            earlier = last if last and last.pool is pool else None
+            build_steps, imports = _steps_for(packed, earlier, options)
         self._version = LazyDeployment(
             pool,
-            building.extend(BuildSteps(), packed, pool.connections.options),
+            build_steps,
             list(packed.handles),
             history,
             max_workers,
@@ -101,8 +139,18 @@ class DatasetVersions:
             map_style_length(serve.dataset),
             self._opened,
             (last.deployment or last.predecessor) if last else None,
+            imports,
         )
         return self._version
+
+    def _advise_if_slow(self, took_s: float) -> None:
+        if took_s > _SLOW_CHECK_S and not self._has_advised:
+            self._has_advised = True
+            warn_user(
+                f"checking the dataset for changes took {took_s:.1f} s, as it will at each "
+                "epoch. To avoid that, build it on the nodes with RemoteDataset, or keep its "
+                "large arrays in files that it maps with np.load(..., mmap_mode='r')."
+            )
 
     def unwell_nodes(self) -> Mapping[str, str]:
         deployment = self._version and self._version.deployment
@@ -112,3 +160,18 @@ class DatasetVersions:
         self._version = None
         for deployment in list(self._opened):
             deployment.close()
+
+
+def _steps_for(
+    packed: building.PackedObject, last: LazyDeployment | None, options: PoolOptions
+) -> tuple[BuildSteps, _Imports | None]:
+    """`last` is the version before, if its imports could serve this one too."""
+    has_failed = last and last.deployment and last.deployment.has_failed
+    imports = last.imports if last and not has_failed and not packed.handles else None
+    if imports and imports.is_current(options):
+        return building.extend(imports.build_steps, packed, options), imports
+    if before := building.imports_for(packed, options):
+        # A dataset that has changed gets all globals as they are by then, the large ones too.
+        for_later = replace(before, sent=before.sent.doubting_large_values())
+        return before.followed_by(packed.snapshot(options)), _Imports(for_later)
+    return building.extend(BuildSteps(), packed, options), None

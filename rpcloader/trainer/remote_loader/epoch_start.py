@@ -1,15 +1,17 @@
 """Numbers and seeds a loader's epochs, drawing from the trainer's generators just as torch does."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from rpcloader.errors import warn_user
 from rpcloader.torch_compat import torch_internals
 from rpcloader.torch_compat.lengths import length_of
 from rpcloader.torch_compat.seeding import derive_seed
 from rpcloader.trainer.epochs import rng_states
+from rpcloader.trainer.epochs.dealing import Deal
 from rpcloader.trainer.epochs.map_epoch import MAX_LOOKAHEAD, MapPlan
-from rpcloader.trainer.epochs.sampling import EpochIndices, Samplers
+from rpcloader.trainer.epochs.places import Places
+from rpcloader.trainer.epochs.sampling import EpochIndices, Samplers, whole_number
 from rpcloader.trainer.epochs.stream_position import StreamPlan, StreamPosition, StreamProgress
 from rpcloader.trainer.remote_loader.checkpoint_format import Loader, State, rank_of
 
@@ -17,18 +19,22 @@ TORCH_PREFETCH_FACTOR = 2
 _DEFAULT_STREAM_DEPTH = 4
 
 
+Seeding = Literal["batch", "sample"]
+
+
 class MapOptions(NamedTuple):
     """Those that torch's loader lacks."""
 
     lookahead: int | None
     skip_errors: int
+    seeding: Seeding
     # The loader whose `len()` the training loop sees.
     measured: Loader
 
 
 @dataclass
 class EpochSeeds:
-    """With the rank and a batch's position, these decide every random draw on the nodes."""
+    """With a batch's rank and position, or a sample's place, these decide the nodes' draws."""
 
     next_epoch: int = 0
     # Drawn for each epoch, or just once if the workers are persistent.
@@ -40,6 +46,28 @@ class EpochSeeds:
             return False
         self.base_seed = rng_states.draw_seed(loader.generator)
         return True
+
+
+def new_indices(
+    loader: Loader, samplers: Samplers, seeding: Seeding, saved: dict[str, Any] | None
+) -> EpochIndices:
+    """A resumed epoch keeps the seeding that it began with, so that its rest is exact."""
+    deal = Deal(**saved["deal"]) if saved and saved["deal"] else None
+    if (saved["seeding"] if saved else seeding) == "batch":
+        return EpochIndices(samplers, None, deal)
+    batched = loader.batch_sampler is not None
+    run = _run_of_places(samplers) if batched else 1
+    places = Places(*rank_of(samplers), run, batched, deal.first_place if deal else 0)
+    return EpochIndices(samplers, places, deal)
+
+
+def _run_of_places(samplers: Samplers) -> int:
+    """Accelerate's BatchSamplerShard gives each rank a whole batch in turn, or a slice of one."""
+    for sampler in samplers.all:
+        ranks, size = whole_number(sampler, "num_processes"), whole_number(sampler, "batch_size")
+        if ranks and size:
+            return size // ranks if whole_number(sampler, "split_batches") else size
+    return 1
 
 
 def start_sampler(loader: Loader, indices: EpochIndices, seeds: EpochSeeds) -> None:

@@ -5,13 +5,22 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
+import torch
+
 from rpcloader.errors import RpcLoaderError, warn_user
+from rpcloader.payload.exceptions import add_note
+from rpcloader.torch_compat import torch_internals
 from rpcloader.torch_compat.torch_internals import IteratorSeam
 from rpcloader.trainer.client.building import StaysInTrainer
 from rpcloader.trainer.client.result_queue import unpack
+from rpcloader.trainer.epochs.skipping import cause_of
 from rpcloader.trainer.remote_loader.device_transfer import DeviceTransfer, Staged
+from rpcloader.trainer.remote_loader.replay import BatchHistory
 from rpcloader.trainer.remote_loader.stats import Recorder
-from rpcloader.trainer.scheduling.records import ReceivedResult, Task
+from rpcloader.trainer.scheduling.records import Loss, ReceivedResult, Task
+
+# torch's profiler, and the tools that read its traces, know a loader's waits by this form.
+_PROFILER_LABEL = "enumerate(DataLoader)#RemoteDataLoaderIter.__next__"
 
 
 class Epoch(Protocol):
@@ -35,6 +44,9 @@ class _Named:
         self._epoch, self._task = epoch, task
 
     def __str__(self) -> str:
+        outcome = self._task.outcome
+        if isinstance(outcome, ReceivedResult) and outcome.failure and outcome.failure.index:
+            return f"batch {self._task.position}, at index {outcome.failure.index}"
         return self._epoch.describe(self._task)
 
 
@@ -52,15 +64,18 @@ class LoaderIterator(IteratorSeam, StaysInTrainer, Iterator[Any]):
         length: Callable[[], int],
         on_read: Callable[[bool], None],
         reported_length: int | None = None,
+        on_batch: Callable[[ReceivedResult, float, float], None] | None = None,
+        history: BatchHistory | None = None,
     ) -> None:
         """With no `epoch`, it is what is left of one after its last step.
 
         `on_read` hears of the first read that gets through, and, with True, of the end.
         `reported_length` is the length that a stream has claimed, if it was asked.
+        `on_batch` hears of each batch as the recorder does.
         """
         self._epoch, self._transfer = epoch, transfer
-        self._recorder, self._length = recorder, length
-        self._on_read, self._unread = on_read, True
+        self._recorder, self._length, self._history = recorder, length, history
+        self._on_read, self._on_batch, self._unread = on_read, on_batch, True
         self._reported_length, self._yielded = reported_length, 0
         # The batch after the last delivered one, if its copy to the device has begun.
         self._staged: tuple[Task, Staged | Exception] | None = None
@@ -72,6 +87,12 @@ class LoaderIterator(IteratorSeam, StaysInTrainer, Iterator[Any]):
         return self._length()
 
     def __next__(self) -> Any:
+        if not torch_internals.is_profiling():
+            return self._next()
+        with torch.profiler.record_function(_PROFILER_LABEL):
+            return self._next()
+
+    def _next(self) -> Any:
         if self._exhausted:
             raise StopIteration
         if not self.close.alive:
@@ -83,9 +104,11 @@ class LoaderIterator(IteratorSeam, StaysInTrainer, Iterator[Any]):
             self._unread = False
         if task is None or epoch is None:
             self._exhausted = True
+            self._recorder.end_epoch()
             self.close()
             raise StopIteration
         batch, error = self._prepare(epoch, task)
+        can_be_replayed = error is not None and cause_of(task.outcome) is not None
         # An error takes its batch's place, so iteration can go on. Ctrl-C takes nothing.
         try:
             if error is None and self._transfer.transform is not None:
@@ -93,6 +116,8 @@ class LoaderIterator(IteratorSeam, StaysInTrainer, Iterator[Any]):
             if error is None:
                 self._record(task.outcome, asked_at)
             epoch.commit(task)
+            if self._history:
+                self._history.note(epoch, task)
             if error is None:
                 return batch
         except BaseException:
@@ -101,6 +126,8 @@ class LoaderIterator(IteratorSeam, StaysInTrainer, Iterator[Any]):
         try:
             if isinstance(error, StopIteration):
                 raise RuntimeError("StopIteration was raised while preparing a batch") from error
+            if can_be_replayed and self._history:
+                add_note(error, self._history.advice(isinstance(task.outcome, Loss)))
             raise error
         finally:
             del error  # Its traceback refers to this frame.
@@ -137,7 +164,10 @@ class LoaderIterator(IteratorSeam, StaysInTrainer, Iterator[Any]):
 
     def _record(self, received: ReceivedResult, asked_at: float) -> None:
         now = time.perf_counter()
-        self._recorder.add(received, now - (self._returned_at or asked_at), now - asked_at)
+        elapsed_s, wait_s = now - (self._returned_at or asked_at), now - asked_at
+        self._recorder.add(received, elapsed_s, wait_s)
+        if self._on_batch:
+            self._on_batch(received, elapsed_s, wait_s)
         self._returned_at = now
 
     def __reduce__(self) -> Any:

@@ -1,10 +1,11 @@
 """RemoteDataLoader: torch's DataLoader, with its workers on other machines."""
 
 import copy
+import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import MappingProxyType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
@@ -17,18 +18,23 @@ from rpcloader.stored_names import PICKLE_VERSION, check_pickle_version
 from rpcloader.torch_compat import torch_internals
 from rpcloader.trainer.client.pool import WorkerPool, Workers
 from rpcloader.trainer.epochs.skipping import SkippedSample
-from rpcloader.trainer.remote_loader import training_loops
+from rpcloader.trainer.remote_loader import profiling, training_loops
 from rpcloader.trainer.remote_loader.dataset_versions import DatasetVersions, LazyDeployment
 from rpcloader.trainer.remote_loader.device_transfer import DeviceTransfer
-from rpcloader.trainer.remote_loader.epoch_start import MapOptions
+from rpcloader.trainer.remote_loader.epoch_start import MapOptions, Seeding
 from rpcloader.trainer.remote_loader.iterator import LoaderIterator
+from rpcloader.trainer.remote_loader.profile_report import LoaderProfile
 from rpcloader.trainer.remote_loader.progress import LoaderProgress
-from rpcloader.trainer.remote_loader.stats import LoaderStats, Recorder
+from rpcloader.trainer.remote_loader.replay import BatchHistory
+from rpcloader.trainer.remote_loader.stats import Limits, LoaderStats, Recorder
 
 Sample = TypeVar("Sample", covariant=True)
 
+_REPLAY_ADVICE = "To make this batch again in this process: loader.replay({position})"
+# For a plain DataLoader that is served, and has no such method.
+_INLINE_ADVICE = 'To load in this process: --workers inline, or install(workers="inline")'
 # The options that a plain DataLoader lacks.
-OWN_OPTIONS = ("workers", "device", "device_transform", "lookahead", "skip_errors")
+OWN_OPTIONS = ("workers", "device", "device_transform", "lookahead", "skip_errors", "seeding")
 
 
 class RemoteDataLoader(torch_internals.LoaderSeam[Sample]):
@@ -41,9 +47,12 @@ class RemoteDataLoader(torch_internals.LoaderSeam[Sample]):
         device_transform: Applied to each batch once it is on the device.
         lookahead: The most batches that the sampler may be drawn ahead of the delivered ones.
         skip_errors: How many samples an epoch may fail on every node, and be left out.
+        seeding: "sample" seeds each sample by itself, which lets several workers share a batch.
     """
 
-    skip_errors = 0  # For loaders that were pickled before it existed.
+    # For loaders that were pickled before these existed.
+    skip_errors = 0
+    seeding: Seeding = "batch"
     # Our options whose names a library's subclass uses for something else. See `make_remote`.
     _hidden_options: Mapping[str, Any] = MappingProxyType({})
 
@@ -74,6 +83,7 @@ class RemoteDataLoader(torch_internals.LoaderSeam[Sample]):
         device_transform: Callable[[Any], Any] | None = None,
         lookahead: int | None = None,
         skip_errors: int = 0,
+        seeding: Seeding = "batch",
     ) -> None:
         if prefetch_factor is not None and prefetch_factor < 1:
             raise ValueError(f"prefetch_factor must be at least 1, or None; got {prefetch_factor}")
@@ -81,6 +91,7 @@ class RemoteDataLoader(torch_internals.LoaderSeam[Sample]):
             raise ValueError(f"lookahead must be a number of batches, or None; got {lookahead!r}")
         if type(skip_errors) is not int or skip_errors < 0:
             raise ValueError(f"skip_errors must be a number of samples; got {skip_errors!r}")
+        _check_seeding(seeding)
         if isinstance(dataset, IterableDataset):
             _refuse_skipping_in_streams(skip_errors)
         if workers is not None and not isinstance(workers, WorkerPool):
@@ -112,6 +123,7 @@ class RemoteDataLoader(torch_internals.LoaderSeam[Sample]):
         self.device_transform = device_transform
         self.lookahead = lookahead
         self.skip_errors = skip_errors
+        self.seeding = seeding
         self._progress = LoaderProgress()
         self._start_afresh()
 
@@ -120,6 +132,7 @@ class RemoteDataLoader(torch_internals.LoaderSeam[Sample]):
         self._versions = DatasetVersions()
         self._recorder = Recorder()
         self._iterators: weakref.WeakSet[LoaderIterator] = weakref.WeakSet()
+        self._history: BatchHistory | None = None
         self._warned_of_one_stream = False
 
     def _new_iterator(self) -> Iterator[Any]:
@@ -148,6 +161,7 @@ class RemoteDataLoader(torch_internals.LoaderSeam[Sample]):
             batched=self.batch_sampler is not None,
             batch_size=self.batch_size,
             drop_last=self.drop_last,
+            seeds_samples=self._option("seeding") == "sample",
         )
         context = self.multiprocessing_context
         isolated = context is not None and context.get_start_method() != "fork"
@@ -156,7 +170,9 @@ class RemoteDataLoader(torch_internals.LoaderSeam[Sample]):
     def _start_epoch(
         self, transfer: DeviceTransfer, version: LazyDeployment, measured: DataLoader[Any]
     ) -> LoaderIterator:
-        options = MapOptions(self._option("lookahead"), self._option("skip_errors"), measured)
+        lookahead, skip_errors, seeding = map(self._option, ("lookahead", "skip_errors", "seeding"))
+        _check_seeding(seeding)
+        options = MapOptions(lookahead, skip_errors, seeding, measured)
         if isinstance(self.dataset, IterableDataset):
             _refuse_skipping_in_streams(options.skip_errors)
             self._recorder.streams = max(1, self.num_workers)
@@ -169,7 +185,20 @@ class RemoteDataLoader(torch_internals.LoaderSeam[Sample]):
         epoch = self._progress.start_epoch(self, options, version, transfer.allocator)
         on_read = self._progress.read_listener(self)
         length = torch_internals.reported_stream_length(self)
-        iterator = LoaderIterator(epoch, transfer, self._recorder, self.__len__, on_read, length)
+        self._history = BatchHistory(
+            version, _REPLAY_ADVICE if measured is self else _INLINE_ADVICE
+        )
+        self._recorder.start_epoch(Limits(self.prefetch_factor, lookahead, seeding == "sample"))
+        iterator = LoaderIterator(
+            epoch,
+            transfer,
+            self._recorder,
+            self.__len__,
+            on_read,
+            length,
+            version.pool.note_batch,
+            self._history,
+        )
         self._iterators.add(iterator)
         return iterator
 
@@ -190,8 +219,21 @@ class RemoteDataLoader(torch_internals.LoaderSeam[Sample]):
         """Figures since the first batch, or since the last call with `reset=True`."""
         stats = LoaderStats(self._recorder, self._versions.unwell_nodes())
         if reset:
-            vars(self._recorder).update(vars(Recorder(streams=self._recorder.streams)))
+            self._recorder.reset()
         return stats
+
+    def replay(self, position: int) -> Any:
+        """Makes a batch of the current or last epoch again, in this process, with the same draws.
+
+        It is returned as `collate_fn` made it. Position -1 is the latest batch.
+        """
+        if self._history is None:
+            raise IndexError("there is no batch to replay, as this loader has begun no epoch")
+        return self._history.replay(operator.index(position))
+
+    def profile(self, batches: int = 8) -> LoaderProfile:
+        """Where the workers' time goes. It makes batches of its own, and disturbs no epoch."""
+        return profiling.profile(self, self._current_version(), batches, bool(self.skip_errors))
 
     def close(self) -> None:
         """Frees this loader's workers and buffers. A later epoch would start them again."""
@@ -199,6 +241,7 @@ class RemoteDataLoader(torch_internals.LoaderSeam[Sample]):
             iterator.close()
         self._progress.drop_idle_workers()
         self._versions.close()
+        self._history = None
 
     def __enter__(self) -> "RemoteDataLoader[Sample]":
         return self
@@ -207,7 +250,7 @@ class RemoteDataLoader(torch_internals.LoaderSeam[Sample]):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        live = ("_versions", "_recorder", "_iterators")
+        live = ("_versions", "_recorder", "_iterators", "_history")
         state = {name: value for name, value in vars(self).items() if name not in live}
         return state | {"_progress": copy.copy(self._progress), "_pickle_version": PICKLE_VERSION}
 
@@ -219,6 +262,11 @@ class RemoteDataLoader(torch_internals.LoaderSeam[Sample]):
 
     def check_worker_number_rationality(self) -> None:
         """torch compares num_workers with this machine's CPUs, which are not the ones in use."""
+
+
+def _check_seeding(seeding: object) -> None:
+    if seeding not in get_args(Seeding):
+        raise ValueError(f'seeding must be "batch" or "sample"; got {seeding!r}')
 
 
 def _refuse_skipping_in_streams(skip_errors: int) -> None:

@@ -15,7 +15,7 @@ from rpcloader.trainer.epochs.map_epoch import MapEpoch
 from rpcloader.trainer.epochs.sampling import EpochIndices, Samplers, from_plain, plain_snapshot
 from rpcloader.trainer.epochs.skipping import SkippedSample
 from rpcloader.trainer.epochs.stream_position import StreamProgress
-from rpcloader.trainer.remote_loader import checkpoint_format, epoch_start
+from rpcloader.trainer.remote_loader import checkpoint_format, epoch_start, redeal
 from rpcloader.trainer.remote_loader.checkpoint_format import Loader, State, samplers_of
 from rpcloader.trainer.remote_loader.dataset_versions import LazyDeployment
 from rpcloader.trainer.remote_loader.epoch_numbers import EpochNumbers
@@ -57,7 +57,8 @@ class LoaderProgress:
         self._seeds = EpochSeeds(state["_next_epoch"], state["_base_seed"])
         self._streams = state["_streams"]
         if state["_loaded"]:
-            self.resume = PendingResume(state["_loaded"], state["_generators_run_on"])
+            loaded = checkpoint_format.checked(state["_loaded"])
+            self.resume = PendingResume(loaded, state["_generators_run_on"])
 
     def skipped(self) -> list[SkippedSample]:
         epoch, entries = self._seeds.next_epoch - 1, self._indices.skipped if self._indices else []
@@ -94,8 +95,9 @@ class LoaderProgress:
             epoch = IterableEpoch(version.deploy, self._streams, allocator, self.idle_workers)
         else:
             saved = loaded["draws"] if loaded else None
-            self._indices = EpochIndices(samplers)
-            length = epoch_start.epoch_length(options.measured, samplers)
+            self._indices = epoch_start.new_indices(loader, samplers, options.seeding, saved)
+            deal = self._indices.deal
+            length = deal.end if deal else epoch_start.epoch_length(options.measured, samplers)
             if saved is None:
                 epoch_start.start_sampler(loader, self._indices, self._seeds)
             plan = epoch_start.map_plan(loader, samplers, self._seeds, options, length)
@@ -138,7 +140,7 @@ class LoaderProgress:
         self._numbers.unwatch(samplers, loader.dataset)
         if given:
             fitted = checkpoint_format.fit(given, loader, samplers)
-            self.resume = PendingResume(copy.deepcopy(fitted))
+            self.resume = PendingResume(copy.deepcopy(fitted), sampler_epoch=samplers.epoch)
             samplers.generators.set_states(fitted["generators"])
             self._numbers.watch(fitted.get("last_step") or {}, samplers, loader.dataset)
 
@@ -150,8 +152,9 @@ class LoaderProgress:
             epoch.look_ahead()
         is_untouched = indices and not (indices.drawn or indices.exhausted)
         is_torn_at_start = indices and indices.is_torn and not (indices.delivered or indices.ahead)
+        dealer = {"dealer": redeal.describe(loader)}
         if (is_untouched or is_torn_at_start) and self._at_start:
-            return copy.deepcopy(self._at_start)
+            return dealer | copy.deepcopy(self._at_start)
         if before_last_batch or (streams and streams.is_committing):
             indices, streams = indices and indices.before_last(), streams and streams.before_last()
         samplers = samplers_of(loader)
@@ -161,13 +164,14 @@ class LoaderProgress:
                 f"the sampler's state can't be saved ({samplers.snapshot_error}), so a resumed run "
                 "starts it afresh and may repeat its earlier epochs' order. Mend its state_dict()."
             )
-        under_way = {"epoch": seeds.next_epoch - 1, "base_seed": seeds.base_seed, "samplers": None}
+        under_way = {"epoch": seeds.next_epoch - 1, "base_seed": seeds.base_seed}
+        under_way |= {"samplers": None, "own_epoch": None}
         if streams and not streams.finished:
             saved["streams"]["under_way"] = True
             return saved | under_way
         if indices and not indices.finished:
-            return saved | under_way | {"draws": indices.to_plain()}
-        return saved | {"last_step": copy.copy(self._announced)}
+            return saved | under_way | {"draws": indices.to_plain() | dealer}
+        return saved | dealer | {"last_step": copy.copy(self._announced)}
 
     def _between_epochs(
         self, loader: Loader, samplers: Samplers, progress: StreamProgress | None
@@ -191,6 +195,7 @@ class LoaderProgress:
             "seeds": samplers.generators.initial_seeds(),
             "generators": rng_states.only(samplers.generators.states(), names),
             "samplers": plain_snapshot(samplers.snapshot()),
+            "own_epoch": samplers.epoch if self._indices and self._indices.counts_epochs else None,
             "draws": None,
             "streams": streams,
         }

@@ -3,11 +3,13 @@
 from rpcloader.errors import warn_user
 from rpcloader.trainer.epochs import rng_states
 from rpcloader.trainer.epochs.sampling import EpochIndices, Samplers
+from rpcloader.trainer.remote_loader import redeal
 from rpcloader.trainer.remote_loader.checkpoint_format import (
     Loader,
     State,
     is_mid_epoch,
     samplers_of,
+    shape_of,
 )
 from rpcloader.trainer.remote_loader.epoch_numbers import EpochNumbers
 
@@ -22,8 +24,11 @@ class PendingResume:
     # Of the loaders in one checkpoint only the first may set it, or it would be wound back.
     _global_restores = 0
 
-    def __init__(self, state: State, generators_run_on: bool = False) -> None:
-        self.state = state
+    def __init__(
+        self, state: State, generators_run_on: bool = False, sampler_epoch: int | None = 0
+    ) -> None:
+        """`sampler_epoch` is the sampler's own number as the state is loaded."""
+        self.state, self._sampler_epoch = state, sampler_epoch
         # Whether the generators have been set from the state already, and have been used since.
         self.generators_run_on = generators_run_on
         self._restores_seen = PendingResume._global_restores
@@ -71,11 +76,20 @@ class PendingResume:
         self._set_generators(state, samplers, reseeded)
         if state.get("abandoned"):
             EpochIndices(samplers).replay_abandoned(state["abandoned"])
+        # A number other than 0 is the loop's, unless the sampler counts by itself from there.
+        wanted = samplers.epoch
+        if state.get("own_epoch") is not None and wanted in (0, self._sampler_epoch):
+            wanted = state["own_epoch"]
         if state["samplers"]:
-            wanted = samplers.epoch
             samplers.load(state["samplers"])
-            if wanted and wanted != samplers.epoch:
-                samplers.epochal.set_epoch(wanted)  # The loop has already announced the new epoch.
+            dealer = redeal.describe(loader)
+            if (state["shape"], state.get("dealer", dealer)) != (
+                shape_of(loader, samplers),
+                dealer,
+            ):
+                samplers.finish_old_pass(state["samplers"])
+        if (wanted or state.get("own_epoch") == 0) and samplers.epoch not in (None, wanted):
+            samplers.epochal.set_epoch(wanted)
         return state
 
     @staticmethod

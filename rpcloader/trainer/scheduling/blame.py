@@ -1,13 +1,29 @@
 """Decides whether a task that raised or crashed is at fault itself, or its nodes are."""
 
+import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from rpcloader.trainer.scheduling.health import HINT, PROOF, Condition
-from rpcloader.trainer.scheduling.records import FailedAttempt, Loss, ReceivedResult
+from rpcloader.trainer.scheduling.records import FailedAttempt, Loss, ReceivedResult, Task
 
 # A crash, unlike an exception, is often chance: the kernel picks a process to kill for memory.
 MAX_CRASHES = 3
+# How long an error waits for the word of a node that is stuck or still building, at least.
+PATIENCE_S = 30.0
+
+
+class Sequel(enum.Enum):
+    """What follows when a task has failed on every node that serves."""
+
+    # It is tried on each node once more, when it is due.
+    LAST_ROUND = enum.auto()
+    # It is tried once more now, on the best node.
+    ANOTHER_TRY = enum.auto()
+    # It waits for a node that is being built, or that may be back in a moment.
+    ANOTHER_NODE = enum.auto()
+    # The failure is its own, and the consumer is told.
+    ERROR = enum.auto()
 
 
 class Evidence(NamedTuple):
@@ -24,8 +40,24 @@ def evidence_of(outcome: ReceivedResult | Loss) -> Evidence:
     return Evidence(PROOF, f"it raised {outcome.failure.summary.splitlines()[0]!r} on a batch")
 
 
+def sequel_for(task: Task, now: float) -> Sequel:
+    """A failure is the task's own only once no node's trouble, nor chance, can explain it."""
+    failures, replica_set = task.failures, task.queue.replica_set
+    nodes_are_suspect = looks_like_a_nodes_fault(failures)
+    if nodes_are_suspect and not task.is_in_last_round and _may_be_a_coincidence(failures):
+        return Sequel.LAST_ROUND
+    if deserves_another_try([failure.outcome for failure in failures]):
+        return Sequel.ANOTHER_TRY
+    expects_node = replica_set.arriving or (replica_set.missing and nodes_are_suspect)
+    if expects_node and now < failures[0].ended_at + PATIENCE_S:
+        return Sequel.ANOTHER_NODE
+    if nodes_are_suspect and task.was_parked and not task.is_in_last_round:
+        return Sequel.LAST_ROUND  # They may have recovered during the wait.
+    return Sequel.ERROR
+
+
 def deserves_another_try(outcomes: Sequence[ReceivedResult | Loss]) -> bool:
-    """For a task that has failed on every node, whether one of them should try again."""
+    """Whether chance could explain these failures, so that the same node should try again."""
     if all(isinstance(outcome, Loss) for outcome in outcomes):
         return len(outcomes) < MAX_CRASHES
     return len(outcomes) == 1 and is_os_error(outcomes[0])
@@ -41,13 +73,13 @@ def looks_like_a_nodes_fault(failures: Sequence[FailedAttempt]) -> bool:
     )
 
 
-def deserves_another_round(failures: Sequence[FailedAttempt]) -> bool:
-    """For a task that has failed on several nodes, perhaps on each for a reason of that node's."""
+def _may_be_a_coincidence(failures: Sequence[FailedAttempt]) -> bool:
+    """Whether several nodes may each have failed for a reason of its own, which can pass."""
     is_mixed = len({type(failure.outcome) for failure in failures}) > 1
     is_any_unwell = any(f.replica.health.condition is not Condition.HEALTHY for f in failures)
     is_on_several = len({failure.replica.health for failure in failures}) > 1
     is_in_doubt = is_mixed or is_any_unwell or not all(failure.was_due for failure in failures)
-    return is_on_several and is_in_doubt and looks_like_a_nodes_fault(failures)
+    return is_on_several and is_in_doubt
 
 
 def is_os_error(outcome: ReceivedResult | Loss) -> bool:

@@ -19,12 +19,20 @@ class Problem(NamedTuple):
     make_error: Callable[[], BaseException]
 
 
+class Sharing(NamedTuple):
+    """Explained in messages.OpenReplica."""
+
+    build_key: str
+    rank_step: Payload
+
+
 @dataclass(eq=False)
 class DatasetHistory:
     """What all deployments of one dataset have in common. The caller's thread owns it."""
 
     number: int = field(default_factory=next_number)
     started: bool = False
+    has_ended_an_epoch: bool = False
     # The I/O thread's. Other threads only pass it along.
     nodes: NodeRecords = field(default_factory=NodeRecords)
 
@@ -51,6 +59,9 @@ class DeploymentSpec:
     # The number of a deployment that can be forked for this one, and the steps to apply then. It is
     # needed only if that one's steps are not simply the first of these.
     shortcut: tuple[int, tuple[Step, ...]] | None = None
+    sharing: Sharing | None = None
+    # The levels of the trainer's loggers. None: the nodes keep what the user's code prints.
+    log_levels: dict[str, int] | None = None
     # The scheduler's record of this deployment. Other threads only pass it along.
     replica_set: ReplicaSet = field(default_factory=ReplicaSet)
 

@@ -75,6 +75,16 @@ class Deployments:
                 self.actions.append(ReplicaOrder(Command.CLOSE, replica))
         self._forget_closed()
 
+    def awaited_build(self, spec: DeploymentSpec) -> Replica | None:
+        """A replica that is being built: one of this deployment's, or one that it waits for."""
+        rollout = self.rollouts.get(spec.number)
+        for replica in rollout.replicas.values() if rollout else ():
+            if replica.phase is Phase.OPENING:
+                return replica
+            if replica.phase is Phase.WAITING and replica.parent:
+                return self.awaited_build(replica.parent)
+        return None
+
     def _advance_all(self) -> None:
         for node in self._nodes:
             self.advance(node)

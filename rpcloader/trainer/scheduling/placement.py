@@ -1,4 +1,9 @@
-"""How much work each replica may have, and which of them has capacity for more."""
+"""How much work each replica may have, and which of them has capacity for more.
+
+A result that is pulled takes two round trips besides its work: one from sending the attempt to its
+report, and one from the pull to its bytes. So the limits on a far replica are raised by what it
+can deliver in those round trips.
+"""
 
 import math
 from collections.abc import Container
@@ -13,9 +18,10 @@ from rpcloader.trainer.scheduling.records import (
 )
 
 _BASE_DEPTH = 2
-# Tasks shorter than this are sent in greater numbers, to cover the round trip for the next ones.
+# Tasks shorter than this are sent in greater numbers, to cover the time that it takes to wake up.
 _COVERED_S = 0.016
 _MAX_DEPTH = 64
+_MAX_PER_ROUND_TRIP_AND_WORKER = 256
 # A node whose link is the slow part gets no more work while this many results queue up on it.
 _MAX_TRANSFERS = 4
 _SMOOTHING = 0.1
@@ -36,7 +42,16 @@ def dismiss(replica: ReplicaLoad, loss: Loss) -> None:
         replica_set.resting.pop(replica, None)
         replica_set.workers -= replica.workers
         replica_set.depth -= replica.depth
+        replica_set.per_round_trip -= replica.per_round_trip
         update_room(replica)
+
+
+def resize(replica: ReplicaLoad, workers: int) -> None:
+    """Its node has changed the number of workers."""
+    if replica in replica.replica_set.serving:
+        replica.replica_set.workers += workers - replica.workers
+    replica.workers = workers
+    set_depth(replica)
 
 
 def set_prefetch_factor(replica_set: ReplicaSet, prefetch_factor: int | None) -> None:
@@ -49,13 +64,22 @@ def set_depth(replica: ReplicaLoad) -> None:
     replica_set = replica.replica_set
     if replica not in replica_set.serving:
         return
-    per_worker = replica_set.prefetch_factor
-    if per_worker is None:
-        cover = 0 if replica.task_s is None else int(_COVERED_S / max(replica.task_s, 1e-6))
-        per_worker = min(_MAX_DEPTH, _BASE_DEPTH + cover)
-    depth = replica.workers * per_worker
+    workers, cover, per_round_trip = replica.workers, 0, 0
+    if replica.task_s is not None:
+        task_s = max(replica.task_s, 1e-6)
+        cover = int(_COVERED_S / task_s)
+        is_far = 2 * replica.round_trip_s * workers > task_s
+        # Not before a first delivery, which shows whether the link is narrow as well.
+        if is_far and replica.turnaround.mean_s is not None:
+            count = round(replica.round_trip_s / max(task_s / workers, replica.transfer_s))
+            per_round_trip = min(count, _MAX_PER_ROUND_TRIP_AND_WORKER * workers)
+    if replica_set.prefetch_factor is None:
+        depth = workers * min(_MAX_DEPTH, _BASE_DEPTH + cover) + per_round_trip
+    else:
+        depth = workers * replica_set.prefetch_factor
     replica_set.depth += depth - replica.depth
-    replica.depth = depth
+    replica_set.per_round_trip += per_round_trip - replica.per_round_trip
+    replica.depth, replica.per_round_trip = depth, per_round_trip
     update_room(replica)
 
 
@@ -65,7 +89,7 @@ def update_room(replica: ReplicaLoad) -> None:
     in_hand = replica.computing + replica.transferring
     usable = (
         replica in replica_set.serving
-        and replica.transferring < max(_MAX_TRANSFERS, replica.workers)
+        and replica.transferring < max(_MAX_TRANSFERS, replica.workers) + 2 * replica.per_round_trip
         and in_hand < replica.link_depth
         and not replica.overtaken_transfers
     )
@@ -147,7 +171,7 @@ def record_work(replica: ReplicaLoad, task_s: float) -> None:
 
 def record_delivery(replica: ReplicaLoad, turnaround_s: float, transfer_s: float) -> None:
     """Limits its work to what its link delivers in about the time that the other nodes take."""
-    usual = replica.replica_set.turnaround
+    usual, is_first = replica.replica_set.turnaround, replica.turnaround.mean_s is None
     for turnaround in (replica.turnaround, usual):
         mean_s = turnaround_s if turnaround.mean_s is None else turnaround.mean_s
         turnaround.mean_s = mean_s + (turnaround_s - mean_s) * _SMOOTHING
@@ -155,7 +179,10 @@ def record_delivery(replica: ReplicaLoad, turnaround_s: float, transfer_s: float
     replica.transfer_s += (transfer_s - replica.transfer_s) * (0.25 if replica.transfer_s else 1)
     replica.link_depth = math.inf
     if replica.transfer_s and usual.mean_s and len(replica.replica_set.serving) > 1:
-        replica.link_depth = max(1, int(2 * usual.mean_s / replica.transfer_s))
+        allowed_s = 2 * (usual.mean_s + replica.round_trip_s)
+        replica.link_depth = max(1, int(allowed_s / replica.transfer_s))
+    if is_first:
+        set_depth(replica)
 
 
 def late_after_s(*measures: Turnaround) -> float:

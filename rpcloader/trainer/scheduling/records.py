@@ -46,7 +46,9 @@ class ReceivedResult:
     buffers: list[Storage] = field(default_factory=list)
     wire_bytes: int = 0
     decoded_bytes: int = 0
+    # For how long its bytes kept the link busy, and that link's round trip, which is no part of it.
     transfer_s: float = 0.0
+    round_trip_s: float = 0.0
     # How often its task was sent again: after a fault, and beside an attempt that was late.
     retries: int = 0
     duplicates: int = 0
@@ -75,6 +77,7 @@ class ReplicaSet:
     # Sums over `serving`.
     workers: int = 0
     depth: int = 0
+    per_round_trip: int = 0
     # How far a queue's window has grown, to keep fast nodes busy behind a slow one.
     extra_window: int = 0
     turnaround: Turnaround = field(default_factory=Turnaround)
@@ -105,6 +108,9 @@ class ReplicaLoad:
     # The same of the link's time for one result, and how many attempts that link can keep up with.
     transfer_s: float = 0.0
     link_depth: float = math.inf
+    # Its link's round trip, and how many results it can deliver in that time.
+    round_trip_s: float = 0.0
+    per_round_trip: int = 0
     turnaround: Turnaround = field(default_factory=Turnaround)
     # Transfers that were made again elsewhere, and still block this one's link.
     overtaken_transfers: int = 0
@@ -190,6 +196,8 @@ class Task:
     # It has failed on every node, and gets one more round of them once it is due.
     is_deferred: bool = False
     is_in_last_round: bool = False
+    # It has waited for a node that was arriving or missing.
+    was_parked: bool = False
     retries: int = 0
     duplicates: int = 0
     held_bytes: int = 0

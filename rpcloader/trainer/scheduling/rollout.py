@@ -197,6 +197,10 @@ class Rollout:
         self._advance(replica)
         self._release_held()
 
+    def resized(self, replica: Replica, workers: int) -> None:
+        if replica.load:
+            placement.resize(replica.load, workers)
+
     def failed(self, replica: Replica, problem: Problem) -> None:
         self._leave_out(replica, problem)
         self._release_held()

@@ -19,6 +19,7 @@ from heapq import heappop, heappush
 
 from rpcloader.net.messages import INLINE_BYTES
 from rpcloader.trainer.scheduling import blame, placement
+from rpcloader.trainer.scheduling.blame import PATIENCE_S, Sequel
 from rpcloader.trainer.scheduling.health import HINT, PROOF, Condition
 from rpcloader.trainer.scheduling.records import (
     Action,
@@ -38,8 +39,7 @@ from rpcloader.trainer.scheduling.records import (
 
 # How far the window may grow, per worker, to keep fast nodes busy behind a slow one.
 _MAX_EXTRA_WINDOW = 16
-# How long an error waits for the word of a node that is stuck or still building, at least.
-PATIENCE_S = 30.0
+# Only for a failure that looks like a bug, which the user should see soon.
 _PATIENCE_WITH_UNWELL_S = 2.0
 # An overtaken attempt that is still going this much later is stuck. Its node replaces the worker
 # after 2 s.
@@ -267,8 +267,8 @@ class Scheduler:
             heappop(queue.unsent)
 
     def _send_elsewhere(self, task: Task, is_due: bool, now: float) -> None:
-        """To a node that hasn't had it. If none is left, its failures are its own."""
-        queue, replica_set = task.queue, task.queue.replica_set
+        """To a node that hasn't had it, if one is left."""
+        replica_set = task.queue.replica_set
         # The due task goes to twice as many nodes each time, so that a bug shows soon on any pool.
         wanted = max(1, len(task.failures) - len(task.attempts)) if is_due else 1
         tried = _nodes_tried(task)
@@ -277,23 +277,28 @@ class Scheduler:
             self._send(task, replica, is_due, now)
             tried.add(str(replica.node))
             wanted -= 1
-        if task.attempts:
-            return
-        if not task.is_in_last_round and blame.deserves_another_round(task.failures):
-            # Nodes fall ill and recover, so what counts is how they are when it is needed.
-            task.failures, task.is_deferred = (), True
-            if is_due:
-                self._start_last_round(task, now)
-        elif blame.deserves_another_try([failure.outcome for failure in task.failures]):
-            replica = placement.best(replica_set)
-            assert replica
-            self._send(task, replica, is_due, now)
-        elif _expects_another_node(task) and now < task.failures[0].ended_at + PATIENCE_S:
-            queue.parked.append(task)
-            queue.parked_among = len(replica_set.serving), replica_set.arriving
-            self._plan_again_at(task.failures[0].ended_at + PATIENCE_S)
-        else:
-            self._give_up(task, blame.verdict_on(task.failures))
+        if not task.attempts:
+            self._failed_everywhere(task, is_due, now)
+
+    def _failed_everywhere(self, task: Task, is_due: bool, now: float) -> None:
+        queue, replica_set = task.queue, task.queue.replica_set
+        match blame.sequel_for(task, now):
+            case Sequel.LAST_ROUND:
+                # Nodes fall ill and recover, so what counts is how they are when it is needed.
+                task.failures, task.is_deferred = (), True
+                if is_due:
+                    self._start_last_round(task, now)
+            case Sequel.ANOTHER_TRY:
+                replica = placement.best(replica_set)
+                assert replica
+                self._send(task, replica, is_due, now)
+            case Sequel.ANOTHER_NODE:
+                queue.parked.append(task)
+                task.was_parked = True
+                queue.parked_among = len(replica_set.serving), replica_set.arriving
+                self._plan_again_at(task.failures[0].ended_at + PATIENCE_S)
+            case Sequel.ERROR:
+                self._give_up(task, blame.verdict_on(task.failures))
 
     def _start_last_round(self, due: Task, now: float) -> None:
         if replica := placement.best(due.queue.replica_set):
@@ -355,26 +360,32 @@ class Scheduler:
         late_s = placement.late_after_s(replica_set.turnaround)
         # By node, the first attempt that it has yet to answer.
         waiting = {attempt.replica: attempt for attempt in reversed(due.attempts)}
-        ends_at = -math.inf
+        ends_at, nodes_are_suspect = -math.inf, blame.looks_like_a_nodes_fault(due.failures)
         for replica, attempt in waiting.items():
-            patience_s = max(PATIENCE_S, 10 * late_s)
-            if replica.health.condition is not Condition.HEALTHY:
-                patience_s = max(_PATIENCE_WITH_UNWELL_S, 4 * late_s)
-            elif replica_set.turnaround.mean_s is None:
+            is_healthy = replica.health.condition is Condition.HEALTHY
+            if is_healthy and replica_set.turnaround.mean_s is None:
                 return  # Nothing says how long the one healthy node may need.
+            if is_healthy or nodes_are_suspect:
+                patience_s = max(PATIENCE_S, 10 * late_s)
+            else:
+                patience_s = max(_PATIENCE_WITH_UNWELL_S, 4 * late_s)
             ends_at = max(ends_at, attempt.sent_at + patience_s)
-        outcomes = [failure.outcome for failure in due.failures]
         if now < ends_at:
             self._plan_again_at(ends_at)
             return
-        again = placement.best(replica_set, but=_nodes_tried(due))
-        if again is None and blame.deserves_another_try(outcomes):
-            again = placement.best(replica_set, but={str(replica.node) for replica in waiting})
+        untried = placement.best(replica_set, but=_nodes_tried(due))
+        answered = placement.best(replica_set, but={str(replica.node) for replica in waiting})
+        if untried or blame.deserves_another_try([failure.outcome for failure in due.failures]):
+            again = untried or answered
+        elif answered and nodes_are_suspect and not due.is_in_last_round:
+            # They may have recovered during the wait.
+            again, due.failures, due.is_in_last_round = answered, (), True
+        else:
+            self._give_up(due, blame.verdict_on(due.failures))
+            return
         if again:
             self._send(due, again, True, now)
             self._plan_again_at(now + placement.MIN_LATE_S)
-        elif not blame.deserves_another_try(outcomes):
-            self._give_up(due, blame.verdict_on(due.failures))
 
     def _blame_stuck(self, now: float) -> None:
         for attempt, stuck_at in list(self._overtaken.items()):
@@ -518,19 +529,14 @@ def _nodes_tried(task: Task) -> set[str]:
     return {str(replica.node) for replica in replicas}
 
 
-def _expects_another_node(task: Task) -> bool:
-    replica_set = task.queue.replica_set
-    may_return = replica_set.missing and blame.looks_like_a_nodes_fault(task.failures)
-    return bool(replica_set.arriving or may_return)
-
-
 def _window_admits(queue: TaskQueue, due: Task, now: float) -> bool:
     replica_set = queue.replica_set
     if not queue.hedge:
         return True  # Calls: whoever made them has already decided how many.
     if replica_set.prefetch_factor is not None:
         return queue.active < replica_set.depth
-    if queue.active < replica_set.depth + replica_set.workers + 2 + replica_set.extra_window:
+    on_their_way = replica_set.workers + 2 + replica_set.per_round_trip
+    if queue.active < replica_set.depth + on_their_way + replica_set.extra_window:
         return True
     may_grow = replica_set.extra_window < _MAX_EXTRA_WINDOW * replica_set.workers
     if not (may_grow and replica_set.idle and due.attempts):

@@ -117,6 +117,15 @@ class SentGlobals:
         }
         return replace(self, fingerprints=kept)
 
+    def doubting_large_values(self) -> "SentGlobals":
+        """With those counted as changed whose contents are not compared."""
+        doubted = {
+            where: replace(fingerprint, number=-1)
+            for where, fingerprint in self.fingerprints.items()
+            if fingerprint.known_by == "length"
+        }
+        return replace(self, fingerprints=self.fingerprints | doubted)
+
     def unsent(self) -> list[VariablePath]:
         named = (
             holder.inside(name)

@@ -24,7 +24,8 @@ MACHINE_VARIABLES = (
     *("HOME", "HOSTNAME", "TMPDIR", "PATH", "PYTHONPATH", "LD_*", "SLURM_*", "RPCLOADER_*"),
 )
 
-_at_import = dict(os.environ)
+# Not from os.environ, where on a node a copy would count as reading the rank.
+_at_import = {os.fsdecode(name): os.fsdecode(value) for name, value in os.environb.items()}
 
 
 def current(named: frozenset[str], env: Env) -> ProcessSettings:

@@ -46,6 +46,8 @@ class _Read(NamedTuple):
 
 # Read once, so that editing a file during a run doesn't change what later nodes get.
 _cache: dict[str, _Read] = {}
+# By name and folders. Each search goes to the file system, which may be a slow one.
+_submodule_specs: dict[tuple[str, tuple[str, ...]], ModuleSpec] = {}
 
 
 @functools.cache
@@ -68,25 +70,34 @@ def _is_users(spec: ModuleSpec) -> bool:
 
 def _loaded_spec(name: str) -> ModuleSpec | None:
     module = sys.modules.get(name)
-    if not isinstance(module, types.ModuleType):
+    if not is_a(module, types.ModuleType):  # cffi lists objects that only claim to be one.
         return None
     # Not getattr, which would wake a lazy module.
     spec = object.__getattribute__(module, "__dict__").get("__spec__")
     return spec if isinstance(spec, ModuleSpec) and spec.name == name else None
 
 
-def _find_spec(name: str) -> ModuleSpec | None:
-    """Imports nothing."""
-    if spec := _loaded_spec(name):
-        return spec
+class _Specs(dict[str, ModuleSpec | None]):
+    """Finds each name once, and imports nothing. Not to be kept, as files and `sys.path` change."""
+
+    def __missing__(self, name: str) -> ModuleSpec | None:
+        self[name] = _loaded_spec(name) or _search_for(name, self)
+        return self[name]
+
+
+def _search_for(name: str, specs: _Specs) -> ModuleSpec | None:
     parent_name = name.rpartition(".")[0]
     if not parent_name:
         return None if name in sys.modules else importlib.util.find_spec(name)
-    parent = _find_spec(parent_name)
+    parent = specs[parent_name]
     if parent is None or not parent.submodule_search_locations:
         return None
+    place = name.rpartition(".")[2], tuple(parent.submodule_search_locations)
     # Under its last name alone, as a namespace package would look for its parent in sys.modules.
-    return PathFinder.find_spec(name.rpartition(".")[2], list(parent.submodule_search_locations))
+    spec = _submodule_specs.get(place) or PathFinder.find_spec(place[0], list(place[1]))
+    if spec and spec.origin:
+        _submodule_specs[place] = spec
+    return spec
 
 
 def _submodules(name: str, folders: list[str]) -> Iterator[str]:
@@ -112,16 +123,15 @@ def _read(name: str, spec: ModuleSpec) -> _Read | None:
                 text = file.read()
         except (OSError, SyntaxError, UnicodeDecodeError):
             return None  # If the node needs it and lacks it, that error names it.
-    tree = static_analysis.parse(text)
-    imports = set(
-        static_analysis.imports_in(tree, name.rpartition(".")[0] if folders is None else name)
-    )
+    tree, source = static_analysis.parse(text), Source(path, text, folders)
+    package = name.rpartition(".")[0] if folders is None else name
+    imports = set(static_analysis.imports_in(tree, package))
     if folders and path and "." not in name:
         parts = list(islice(_submodules(name, folders), _WHOLE_PACKAGE_MODULES + 1))
         imports.update(parts if len(parts) <= _WHOLE_PACKAGE_MODULES else ())
     constants = (node.value for node in ast.walk(tree) if isinstance(node, ast.Constant))
-    read = _cache[name] = _Read(
-        Source(path, text, folders),
+    read = _Read(
+        source,
         frozenset(imports),
         static_analysis.derived_from_machine(tree.body),
         static_analysis.words_among(constants),
@@ -130,7 +140,10 @@ def _read(name: str, spec: ModuleSpec) -> _Read | None:
         modified_ns,
         _live_code(name),
     )
-    return read
+    # If another thread has read it meanwhile, a second copy would look to that one like a reload.
+    if _cache.get(name) is cached:
+        _cache[name] = read
+    return _cache[name]
 
 
 def _modified_ns(path: str) -> int:
@@ -162,16 +175,21 @@ def has_source(module: str) -> bool:
 
 def loaded_modules() -> list[str]:
     """The user's own, apart from the script."""
-    return _users_among(tuple(sys.modules))
+    return _survey(tuple(sys.modules))[0]
 
 
 @functools.lru_cache(maxsize=1)
-def _users_among(loaded: tuple[str, ...]) -> list[str]:
-    return [
-        name
-        for name in loaded
-        if name.partition(".")[0] not in _NEVER and (spec := _loaded_spec(name)) and _is_users(spec)
-    ]
+def _survey(loaded: tuple[str, ...]) -> tuple[list[str], set[str]]:
+    """The user's modules, and the packages with compiled parts, which source alone can't give."""
+    users, compiled = [], set()
+    for name in loaded:
+        package = name.partition(".")[0]
+        if package not in _NEVER and (spec := _loaded_spec(name)):
+            if isinstance(spec.loader, ExtensionFileLoader):
+                compiled.add(package)
+            elif _is_users(spec):
+                users.append(name)
+    return users, compiled
 
 
 def imported_names(module: str) -> Iterator[tuple[str, str]]:
@@ -248,30 +266,50 @@ def reload_check(shipped: dict[str, Source]) -> Callable[[], bool]:
     return check
 
 
-def _named_modules(names: Iterable[str]) -> Iterator[str]:
+def _named_modules(names: Iterable[str], specs: _Specs) -> Iterator[str]:
     for name in names:
-        spec = _find_spec(name)
+        spec = specs[name]
         if spec is None or not (spec.origin or ".py").endswith(".py"):
             raise ValueError(f"ship names {name!r}, but no such Python source can be imported here")
         yield name
         yield from _submodules(name, list(spec.submodule_search_locations or ()))
 
 
+def imported_with(names: Iterable[str], shipped: dict[str, Source]) -> set[str]:
+    """Those of the shipped modules that importing `names` brings in, going by their source."""
+    found: set[str] = set()
+    wanted = list(names)
+    while wanted:
+        name = wanted.pop()
+        if name not in found:
+            found.add(name)
+            wanted.append(name.rpartition(".")[0])
+            wanted += _imports_in(name, shipped[name]) if name in shipped else ()
+    return found & shipped.keys()
+
+
+def _imports_in(name: str, source: Source) -> frozenset[str]:
+    return _parse_imports(
+        source.text, name.rpartition(".")[0] if source.search_path is None else name
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _parse_imports(text: str, package: str) -> frozenset[str]:
+    return frozenset(static_analysis.imports_in(static_analysis.parse(text), package))
+
+
 def collect(functions: Iterable[types.FunctionType], named: Iterable[str]) -> dict[str, Source]:
     """The user's modules that are loaded, or that they or `functions` could import later."""
-    forced = set(_named_modules(named))
-    wanted, compiled = list(forced), set()
-    for name in list(sys.modules):
-        if spec := _loaded_spec(name):
-            if isinstance(spec.loader, ExtensionFileLoader):
-                compiled.add(name.partition(".")[0])  # Source alone won't do: it must be installed.
-            elif _is_users(spec):
-                wanted.append(name)
+    specs = _Specs()
+    forced = set(_named_modules(named, specs))
+    users, compiled = _survey(tuple(sys.modules))
+    wanted = [*forced, *users]
     for function in functions:
         wanted += static_analysis.imports_of(function)
     left_out = _NEVER | compiled | sys.stdlib_module_names
     found: dict[str, Source] = {}
-    seen = set()
+    seen: set[str] = set()
     while wanted:
         name = wanted.pop()
         if name in seen or not all(name.split(".")):
@@ -284,8 +322,8 @@ def collect(functions: Iterable[types.FunctionType], named: Iterable[str]) -> di
         elif name.partition(".")[0] in left_out:
             continue
         wanted.append(parent)
-        spec = _find_spec(name)
+        spec = specs[name]
         if spec and (name in forced or _is_users(spec)) and (read := _read(name, spec)):
             found[name] = read.source
-            wanted += read.imports
+            wanted += read.imports - seen
     return found

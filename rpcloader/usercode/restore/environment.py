@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 from rpcloader.errors import RpcLoaderWarning
-from rpcloader.payload.steps import Environment, ProcessSettings
-from rpcloader.usercode.restore import assign_globals, importer
+from rpcloader.payload.steps import Environment, ProcessSettings, Rank
+from rpcloader.usercode.restore import assign_globals, importer, rank_reads
 
 _entered: ProcessSettings | None = None
 _own_environ = dict(os.environ)
@@ -34,8 +34,21 @@ def _adopt(settings: ProcessSettings) -> None:
         os.chdir(folder)
     sys.argv[:] = settings.argv
     torch.set_default_dtype(settings.default_dtype)
+    _join(settings.group)
+
+
+def become(rank: Rank) -> None:
+    """Leaves all else as the build has left it."""
+    global _entered
+    assert _entered
+    _entered = _entered._replace(environ=_entered.environ | rank.variables, group=rank.group)
+    _adopt_environ(_entered)
+    _join(rank.group)
+
+
+def _join(group: tuple[int, int] | None) -> None:
     if dist.is_available():
-        dist.group.WORLD = _group_of_one(*settings.group) if settings.group else None
+        dist.group.WORLD = _group_of_one(*group) if group else None
 
 
 def _adopt_environ(settings: ProcessSettings) -> None:
@@ -45,10 +58,9 @@ def _adopt_environ(settings: ProcessSettings) -> None:
     changes = {name: _own_environ.get(name) for name in _given if name not in wanted}
     changes |= {name: value for name, value in wanted.items() if _given.get(name, 0) != value}
     for name, value in changes.items():
+        os.environ[name] = value or ""
         if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
+            del os.environ[name]  # Not pop, which would count as reading the rank.
     _given.clear()
     _given.update(wanted)
 
@@ -67,6 +79,10 @@ def _group_of_one(rank: int, world_size: int) -> "dist.ProcessGroup":
             done: torch.futures.Future[None] = torch.futures.Future()
             done.set_result(None)
             return done  # Waited on by older versions of torch, and with async_op=True.
+
+        def rank(self) -> int:
+            rank_reads.notice()
+            return rank
 
         def _refuse(self, *_: object, **__: object) -> Any:
             raise RuntimeError(f"this is the process group {self!r}")

@@ -40,6 +40,18 @@ def test_one_slot_is_shared_by_time_not_by_tasks():
     assert all(9 < seconds < 11 for seconds in used.values())
 
 
+def test_a_trainer_learns_how_long_others_kept_it_waiting():
+    slots = FairShare(1, 100)
+    first = queue_of(slots, 3)
+    (running,) = start_all(slots)
+    late = queue_of(slots, 1, now=2)
+    for now in (5, 6, 10):
+        slots.finish(running, 0, now)
+        (running,) = start_all(slots, now)
+    assert [late.trainer.take_rivals_s() for _ in range(2)] == [3, 0]
+    assert first.trainer.take_rivals_s() == 1
+
+
 def test_a_job_that_is_stuck_in_every_slot_delays_others_only_briefly():
     slots = FairShare(2, 100)
     queue_of(slots, 5)

@@ -58,7 +58,8 @@ def test_counters_follow_the_work(metered):
 
 
 def test_the_docs_list_every_metric(metered):
-    documented = re.findall(r"`(rpcloader_\w+)`", (ROOT / "docs/commands.md").read_text())
+    docs = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("commands", "cache"))
+    documented = re.findall(r"`(rpcloader_\w+)`", docs)
     assert set(documented) == set(scrape(metered))
 
 

@@ -11,6 +11,7 @@ import torch
 import zmq
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from rpcloader import (
     AuthenticationError,
@@ -211,6 +212,21 @@ def test_a_data_port_that_lacks_the_nodes_token_is_not_used(launchers):
         assert connection.data is None and "something else" in connection.data_problem
 
 
+def test_each_encrypted_connection_has_fresh_keys_for_each_direction(node):
+    with dialed(node, encrypt=True) as first, dialed(node, encrypt=True) as second:
+        keys = first.data_keys + second.data_keys
+        assert first.data and len({keys[start : start + 32] for start in range(0, 128, 32)}) == 4
+
+
+def test_a_node_that_offers_no_keys_gets_no_data_connection_with_encrypt(node, monkeypatch):
+    read_welcome = handshake.read_welcome
+    monkeypatch.setattr(
+        handshake, "read_welcome", lambda frame: replace(read_welcome(frame), data_keys=b"")
+    )
+    with dialed(node, encrypt=True) as connection:
+        assert connection.data is None
+
+
 def marked_batches(workers):
     """Their tensors repeat the bytes "TENS", and their text is large."""
     word = int.from_bytes(b"TENS", "little")
@@ -227,9 +243,16 @@ def test_only_tensor_bytes_cross_the_network_in_the_clear(launchers):
     assert b"TENS" * 9 in relay.recorded and b"TEXT" * 9 not in relay.recorded
 
 
-def test_with_encrypt_nothing_does(launchers):
-    with Relay(launchers[0], record=True) as relay, WorkerPool(relay.address, encrypt=True) as pool:
+@pytest.mark.filterwarnings("error::rpcloader.RpcLoaderWarning")
+@pytest.mark.parametrize("data_port", ["relayed", "closed", "impostor"])
+def test_with_encrypt_nothing_does_and_one_port_needs_no_warning(launchers, data_port):
+    upload = torch.frombuffer(bytearray(b"TENS" * BULKY), dtype=torch.uint8)
+    with (
+        Relay(launchers[0], data_port, record=True) as relay,
+        WorkerPool(relay.address, encrypt=True) as pool,
+    ):
         marked_batches(pool)
+        assert pool.submit(torch.sum, upload).result() == upload.sum()
     assert len(relay.recorded) > 32 * BULKY and b"TENS" * 9 not in relay.recorded
 
 

@@ -27,21 +27,32 @@ PICK = st.integers(0, 100)
 class Node:
     """Plays the supervisor and the workers' processes."""
 
-    def __init__(self, workers):
+    def __init__(self, workers, may_divide=False):
         self.now, self.fair_share = 0.0, FairShare(workers, 1 << 30)
         self.group = WorkerGroup(self.fair_share, ReplicaQueue(Usage(), workers), may_pipeline=True)
+        self.group.may_divide = may_divide
         # What each live process has been sent and has yet to finish.
         self.processes = {}
         self.attempts, self.answers = [], {}
 
-    def submit(self, dedicated_worker=0):
+    def submit(self, dedicated_worker=0, and_turn=True):
         request = InlinePayload(b"", [])
         message = SubmitAttempt(len(self.attempts), 1, dedicated_worker, request, True, False, True)
         queue, dedicated = self.group._queue, bool(dedicated_worker)
         self.attempts.append(NodeAttempt(queue, dedicated, message=message, request=request))
         self.group.accept(self.attempts[-1], self.now)
-        self.turn()
+        if and_turn:
+            self.turn()
         return self.attempts[-1]
+
+    def resize(self, workers):
+        self.fair_share.slots = workers
+        self.group.resize(workers, self.now)
+        self.turn()
+
+    def at_work(self):
+        """The attempt of each busy worker, in order."""
+        return sorted(self.processes[worker][0] for worker in self.busy())
 
     def turn(self):
         if self.group.deadline is not None and self.group.deadline <= self.now:
@@ -77,7 +88,7 @@ class Node:
         number, attempt = self.processes[worker].popleft(), worker.running
         assert attempt.message.attempt == number, "a result would go to another attempt"
         self.group.finished(worker, QUICK_S, 0, self.now)
-        if not attempt.is_cancelled:
+        if attempt.is_awaited and not attempt.is_cancelled:
             self.answer(number, "result")
         self.turn()
 
@@ -87,9 +98,13 @@ class Node:
 
 
 class Faults(RuleBasedStateMachine):
-    @initialize(workers=st.integers(1, 3))
-    def start(self, workers):
-        self.node = Node(workers)
+    @initialize(workers=st.integers(1, 3), may_divide=st.booleans())
+    def start(self, workers, may_divide):
+        self.node = Node(workers, may_divide)
+
+    @rule(workers=st.integers(1, 4))
+    def resize(self, workers):
+        self.node.resize(workers)
 
     @rule(count=st.integers(1, 6), dedicated_worker=st.sampled_from([0, 0, 1, 2]))
     def submit(self, count, dedicated_worker):
@@ -152,7 +167,7 @@ def is_for(attempt, worker):
 
 
 TestFaults = Faults.TestCase
-TestFaults.settings = settings(max_examples=60, stateful_step_count=40)
+TestFaults.settings = settings(max_examples=100, stateful_step_count=40)
 
 
 def test_a_worker_stuck_on_a_cancelled_attempt_is_replaced_without_blame():
@@ -200,3 +215,45 @@ def test_draining_hands_back_what_has_not_begun():
     node.group.hand_back_waiting(node.now)
     node.finish(node.busy()[0])
     assert node.answers == {0: "result", 1: Returned(1)}
+
+
+def test_all_workers_share_the_first_batches_and_then_take_one_each():
+    node = Node(2, may_divide=True)
+    for _ in range(5):
+        node.submit(and_turn=False)
+    node.turn()
+    seen = []
+    while node.busy():
+        seen.append(node.at_work())
+        for worker in sorted(node.busy(), key=lambda worker: worker.running.is_awaited):
+            node.group.finished(worker, 1.0, 0, node.now)
+            node.processes[worker].popleft()
+        node.turn()
+    assert seen == [[0, 0], [1, 1], [2, 3], [4, 4]]
+
+
+def test_quick_samples_are_not_divided_and_small_batches_get_few_helpers():
+    node = Node(4, may_divide=True)
+    node.group.note_samples(batch_samples=1000, loaded=1000, loading_s=0.01)
+    node.submit()
+    node.group.note_samples(batch_samples=2, loaded=2, loading_s=1.0)
+    node.submit()
+    assert node.at_work() == [0, 1, 1]
+
+
+def test_a_helper_that_is_stuck_is_replaced_once_its_batch_has_gone():
+    node = Node(2, may_divide=True)
+    owner = node.submit().worker
+    node.finish(owner)
+    node.wait(STUCK_AFTER_S + 0.1)
+    assert node.answers == {0: "result"} and [*node.processes] == [owner]
+
+
+def test_workers_that_are_no_longer_wanted_end_once_idle():
+    node = Node(3)
+    for _ in range(3):
+        node.submit()
+    node.resize(1)
+    while node.busy():
+        node.finish(node.busy()[0])
+    assert len(node.answers) == 3 and len(node.processes) == 1

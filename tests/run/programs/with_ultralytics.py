@@ -26,4 +26,6 @@ def count_boxes(trainer):
 model = YOLO("yolov8n.yaml")
 model.add_callback("on_train_start", count_boxes)
 still = {"scale": 0, "translate": 0, "plots": False, "amp": False}
+# Under pytest it would save into site-packages, which starts other tests' caches afresh.
+model.overrides["project"] = str(Path.cwd())
 model.train(data="data.yaml", epochs=2, close_mosaic=1, imgsz=64, batch=4, device="cpu", **still)

@@ -1,7 +1,6 @@
 """However a trainer ends or pauses, nothing hangs and nothing is left behind."""
 
 import gc
-import os
 import signal
 import threading
 
@@ -10,15 +9,13 @@ import pytest
 from torch.utils.data import get_worker_info
 
 from rpcloader import RemoteDataLoader, RemoteDataset, WorkerPool
-from tests.nodes import ROOT, is_running, wait_until
+from tests.nodes import ROOT, is_running, local_nodes, wait_until
 from tests.scripts import running
 from tests.toys import BULKY, Numbers, indices_of
 
 ENDLESS = """
-    import signal, sys, time, torch
+    import sys, time, torch
     from rpcloader import RemoteDataLoader
-
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
 
     class Slow:
         def __len__(self):
@@ -100,11 +97,6 @@ def test_a_trainer_that_freezes_before_its_first_heartbeat_is_dropped(launchers,
         launchers[0].wait_until_unused()
 
 
-def local_nodes():
-    children = psutil.Process().children()
-    return [c for c in children if is_running(c) and f"--owner={os.getpid()}" in c.cmdline()]
-
-
 def test_loaders_share_one_local_node_that_is_restarted_and_stopped():
     def count_workers(_):
         return get_worker_info().num_workers
@@ -115,7 +107,8 @@ def test_loaders_share_one_local_node_that_is_restarted_and_stopped():
     [local] = local_nodes()
     local.kill()
     assert list(train) == [3, 3]
-    processes = local_nodes()[0].children(recursive=True)
+    [restarted] = local_nodes()
+    processes = restarted.children(recursive=True)
     train.close()
     assert list(validate) == [1, 1]
     validate.close()

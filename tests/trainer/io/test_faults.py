@@ -115,8 +115,8 @@ def test_a_stuck_batch_is_duplicated_and_its_worker_replaced(node, tmp_path, wid
     assert indices_of(loader) == [*range(LENGTH)]
 
 
-def test_the_fork_server_is_replaced(launchers):
-    launcher = launchers[1]
+def test_the_fork_server_is_replaced(start_node):
+    launcher = start_node()  # One that starts with work waiting forks more slowly ever after.
     ds = RemoteDataset(launcher.address, Numbers)
     min(launcher.descendants(), key=lambda process: process.pid).kill()
     assert ds[1][0] == RemoteDataset(launcher.address, Numbers)[1][0] == 1

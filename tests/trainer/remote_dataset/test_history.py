@@ -42,6 +42,7 @@ def rebuilt(dataset):
 @pytest.mark.parametrize(("reader", "total"), [(None, 0), ("method", 45), ("setter", 45)])
 def test_the_trainer_does_not_grow_and_a_new_node_gets_the_same_dataset(node, reader, total):
     dataset = RemoteDataset(WorkerPool(node), Summing)
+    source_bytes = len(pickle.dumps(dataset))
     tracemalloc.start()
     try:
         for step in range(10):
@@ -56,7 +57,7 @@ def test_the_trainer_does_not_grow_and_a_new_node_gets_the_same_dataset(node, re
     finally:
         tracemalloc.stop()
     assert dataset[0] == rebuilt(dataset)[0] == (total, 9)
-    assert (len(pickle.dumps(dataset)) < 7 * MIB) == (reader is None)
+    assert (len(pickle.dumps(dataset)) - source_bytes < 7 * MIB) == (reader is None)
 
 
 def test_an_earlier_version_keeps_the_value_that_a_later_one_has_dropped(node):

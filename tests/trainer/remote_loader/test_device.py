@@ -78,9 +78,11 @@ def test_faults_and_a_resume(launchers, gpu, tmp_path):
         WorkerPool([launchers[0].address, relay.address], min_nodes=2) as pool,
     ):
         relay.trip_after = 3 * BULKY * 4
-        first = loader_on(pool, dying, shuffle=True, device="cuda")
+        # With a long lookahead, the node that is ready first may load all before the other is.
+        options = {"shuffle": True, "device": "cuda", "lookahead": 6}
+        first = loader_on(pool, dying, **options)
         head = seen_by(gpu, islice(first, 40))
-        second = loader_on(pool, dying, shuffle=True, device="cuda")
+        second = loader_on(pool, dying, **options)
         second.load_state_dict(first.state_dict())
         assert_same(head + seen_by(gpu, second), expected)
     assert relay.trip_after is None and (tmp_path / "died").exists()

@@ -73,7 +73,8 @@ def test_an_exception_comes_at_its_position_and_iteration_goes_on(node, options)
     assert indices_of([next(iterator), next(iterator)]) == [0, 1]
     with pytest.raises(Corrupt, match="sample 2") as caught:
         next(iterator)
-    for part in (node, "batch 2 (indices [2])", 'raise Corrupt("sample 2")'):
+    where = "batch 2 (indices [2])" if "collate_fn" in options else "batch 2, at index 2"
+    for part in (node, where, 'raise Corrupt("sample 2")'):
         assert part in shown(caught.value)
     assert indices_of(iterator) == [3, 4]
 

@@ -1,6 +1,7 @@
 """Bounds on both sides, by the bytes really allocated, and where tensors land."""
 
 import gc
+import glob
 import os
 import weakref
 from itertools import islice
@@ -98,7 +99,8 @@ def test_the_trainer_holds_its_budget_plus_one_batch(launchers):
 def shared_memory_of(launcher):
     sizes = {}
     for pid in [launcher.pid, *(process.pid for process in launcher.descendants())]:
-        for path in Path(f"/proc/{pid}/fd").glob("*"):
+        # Unlike pathlib's, this glob passes over a folder that goes while it is read.
+        for path in map(Path, glob.glob(f"/proc/{pid}/fd/*")):
             try:
                 if "memfd:rpcloader" in os.readlink(path):
                     sizes[path.stat().st_ino] = path.stat().st_blocks * 512

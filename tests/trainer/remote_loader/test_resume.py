@@ -187,7 +187,7 @@ def test_what_another_rank_or_world_size_cannot_use_is_refused(pool, monkeypatch
     state = first.state_dict()
     with pytest.raises(ValueError, match=r"a shuffle that differs by rank.*each rank"):
         on_rank(monkeypatch, pool, 1, kind=None, shuffle=True, seed=1).load_state_dict(state)
-    with pytest.raises(ValueError, match="world size 2, and the world size here is 4"):
+    with pytest.raises(ValueError, match=r"world size \(from 2 to 4\).*no DistributedSampler"):
         on_rank(monkeypatch, pool, 0, 4, kind=None, shuffle=True).load_state_dict(state)
     first = on_rank(monkeypatch, pool, 0)
     list(first)
@@ -203,7 +203,6 @@ def test_a_state_that_does_not_fit_is_refused_with_the_reason(pool):
     state = loader.state_dict()
     for other, given, reason in [
         (RemoteDataLoader(Augmented(8), 3), state, "dataset_length=9"),
-        (RemoteDataLoader(Augmented(9), 2), state, "batch_size=3"),
         (RemoteDataLoader(Augmented(9), 3, shuffle=True), state, "SequentialSampler"),
         (RemoteDataLoader(Resumable(), 3), state, "kind='map-style'"),
         (loader, state | {"version": 99}, "version 99"),

@@ -39,8 +39,9 @@ def test_workers_that_are_busy_for_other_trainers_are_not_idle(node):
 
     def train(_):
         with WorkerPool(node) as pool:
-            loader = RemoteDataLoader(Numbers(12, hook=burn), workers=pool, persistent_workers=True)
-            next(iter(loader))
+            loader = RemoteDataLoader(Numbers(10, hook=burn), workers=pool, persistent_workers=True)
+            list(loader)
+            loader.stats(reset=True)  # Starting the workers takes as long as an epoch.
             together.wait(60)
             list(loader)
             return loader.stats().bottleneck
@@ -72,3 +73,18 @@ def test_stats_are_a_flat_dict_that_prints_as_a_table(node):
     lines = str(stats).splitlines()
     assert lines[2].startswith(node) and lines[-1] == stats.verdict
     assert loader.stats()["batches"] == 0
+
+
+def test_bound_by_an_epoch_of_one_batch(nodes):
+    with WorkerPool(nodes[0]) as pool:
+        loader = RemoteDataLoader(Numbers(4, hook=burn), 4, workers=pool)
+        for _ in range(3):
+            list(loader)
+    assert 'seeding="sample"' in loader.stats().verdict
+
+
+def test_bound_by_the_round_trips_of_a_far_link(launchers):
+    with Relay(launchers[0], round_trip_s=0.05) as relay, WorkerPool(relay.address) as pool:
+        loader = RemoteDataLoader(Numbers(20, BULKY), workers=pool, prefetch_factor=1)
+        list(loader)
+    assert "Raise prefetch_factor" in loader.stats().verdict

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from rpcloader.net.messages import Timing
-from rpcloader.trainer.remote_loader.stats import LoaderStats, Recorder
+from rpcloader.trainer.remote_loader.stats import Limits, LoaderStats, Recorder
 from rpcloader.trainer.scheduling.records import ReceivedResult
 
 WORKERS = 4
@@ -47,3 +47,42 @@ def test_nodes_that_stay_and_have_little_to_do_are_idle():
 )
 def test_the_scarcer_of_streams_and_workers_is_the_limit(streams, fetch_s, advice):
     assert advice in stats_of("a", fetch_s=fetch_s, streams=streams).verdict
+
+
+def verdict_on(limits, batches, fetch_s, every_s, round_trip_s=0.0):
+    """For a node of 32 workers, and a trainer that only waits."""
+    recorder = Recorder()
+    for _ in range(3):
+        recorder.start_epoch(limits)
+        for _ in range(batches):
+            arrival = ReceivedResult("a", "python", 32, Timing(1, fetch_s), None)
+            arrival.round_trip_s = round_trip_s
+            recorder.add(arrival, elapsed_s=every_s, wait_s=every_s)
+        recorder.end_epoch()
+    return LoaderStats(recorder).verdict
+
+
+@pytest.mark.parametrize(
+    ("limits", "advice"),
+    [(Limits(), 'seeding="sample"'), (Limits(seeds_samples=True), "smaller batches")],
+)
+def test_an_epoch_of_few_batches_names_the_option_that_shares_them(limits, advice):
+    verdict = verdict_on(limits, batches=4, fetch_s=5.0, every_s=1.25)
+    assert "4 batches can't keep 32 workers busy" in verdict and advice in verdict
+
+
+@pytest.mark.parametrize(
+    ("limits", "advice"),
+    [
+        (Limits(prefetch_factor=2), "Raise prefetch_factor to about 12"),
+        (Limits(lookahead=64), "Raise lookahead to about 384"),
+    ],
+)
+def test_a_far_link_names_the_option_that_keeps_too_little_in_flight(limits, advice):
+    verdict = verdict_on(limits, batches=500, fetch_s=0.0101, every_s=0.002, round_trip_s=0.05)
+    assert "round trips of 50 ms" in verdict and advice in verdict
+
+
+def test_a_short_lookahead_is_named_although_the_workers_that_run_are_slow():
+    verdict = verdict_on(Limits(lookahead=15), batches=500, fetch_s=1.6, every_s=0.1)
+    assert "keeps 16 of 32 workers busy. Raise lookahead to about 64" in verdict

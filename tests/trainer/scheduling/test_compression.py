@@ -44,6 +44,18 @@ def test_what_does_not_fit_goes_as_it_is_beside_what_does(node):
     assert 1.5 < saving(loader) < 2.5
 
 
+def test_erased_patches_arrive_bit_for_bit_and_coded(node):
+    def erased(index):
+        image, generator = normalised(index)[0], torch.Generator().manual_seed(index)
+        image[:, index : index + 20, 30:50] = torch.randn(3, 20, 20, generator=generator)
+        return image
+
+    with WorkerPool(node, compress=True) as pool:
+        loader = RemoteDataLoader(Made(24, erased), 8, workers=pool)
+        assert_same(list(loader), list(DataLoader(Made(24, erased), 8)))
+    assert saving(loader) > 3
+
+
 def test_auto_codes_on_a_slow_link(launchers):
     with Relay(launchers[0], bytes_per_s=5e6) as relay:
         loader = RemoteDataLoader(Made(160, normalised), 4, workers=relay.address)

@@ -11,7 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from rpcloader.net.messages import INLINE_BYTES, Failure, Timing
 from rpcloader.trainer.scheduling import placement
-from rpcloader.trainer.scheduling.blame import MAX_CRASHES
+from rpcloader.trainer.scheduling.blame import MAX_CRASHES, PATIENCE_S
 from rpcloader.trainer.scheduling.health import Condition
 from rpcloader.trainer.scheduling.records import (
     DedicatedWorker,
@@ -27,7 +27,7 @@ from rpcloader.trainer.scheduling.records import (
     TaskQueue,
     Verb,
 )
-from rpcloader.trainer.scheduling.scheduler import PATIENCE_S, Scheduler
+from rpcloader.trainer.scheduling.scheduler import Scheduler
 
 LOSS = Loss("node", "a test")
 LARGEST = 300_000
@@ -132,9 +132,9 @@ class Faults(RuleBasedStateMachine):
         assert task not in consumer.finished
         consumer.finished.append(task)
 
-    @rule(workers=st.integers(1, 3))
-    def join(self, workers):
-        placement.admit(ReplicaLoad(self.replica_set, object(), workers))
+    @rule(workers=st.integers(1, 3), round_trip_s=st.sampled_from([0, 0.05]))
+    def join(self, workers, round_trip_s=0):
+        placement.admit(ReplicaLoad(self.replica_set, object(), workers, round_trip_s=round_trip_s))
         self.plan()
 
     @precondition(lambda self: self.replica_set.serving)
@@ -219,6 +219,9 @@ class Faults(RuleBasedStateMachine):
 
     @invariant()
     def the_counts_of_each_replica_are_true(self):
+        for name in ("workers", "depth", "per_round_trip"):
+            total = sum(getattr(replica, name) for replica in self.replica_set.serving)
+            assert getattr(self.replica_set, name) == total
         for replica in self.replica_set.serving:
             assert replica.computing == sum(a.replica is replica for a in self.computing)
             overtaken = [a for a in self.sending if a.dropped and a.is_late]
@@ -264,6 +267,7 @@ class Node:
     workers: int = 1
     # Given a position: None, or "raise", "OSError", "crash" or "hang".
     fault: object = lambda position: None
+    round_trip_s: float = 0.0
 
     def __post_init__(self):
         self.free_at, self.link_free_at = [0.0] * self.workers, 0.0
@@ -277,9 +281,11 @@ class Simulation:
         replica_set = ReplicaSet(prefetch_factor=prefetch_factor)
         queue = TaskQueue(replica_set, None, hedge=True, retry_errors=True)
         for node in nodes:
-            placement.admit(ReplicaLoad(replica_set, node, node.workers))
+            placement.admit(
+                ReplicaLoad(replica_set, node, node.workers, round_trip_s=node.round_trip_s)
+            )
         self.tasks = [Task(queue, position, None) for position in range(count)]
-        self.errors, self.rests, self.sent = {}, [], 0
+        self.errors, self.rests, self.sent, self.most_active = {}, [], 0, 0
         self._events, self._order, self._hanging = [], itertools.count(), set()
         waiting = self.tasks[::-1]
         for task in self.tasks:
@@ -288,6 +294,7 @@ class Simulation:
             while actions := self.scheduler.plan(self.now):
                 for action in actions:
                     self._obey(action)
+            self.most_active = max(self.most_active, queue.active)
             if waiting[-1].done:
                 self.scheduler.take(waiting.pop())
             else:
@@ -315,7 +322,9 @@ class Simulation:
             self._compute(action.attempt, action.attempt.replica.node)
         elif action.verb is Verb.PULL:
             attempt, node = action.attempt, action.attempt.replica.node
-            node.link_free_at = max(self.now, node.link_free_at) + node.transfer_s
+            node.link_free_at = (
+                max(self.now + node.round_trip_s, node.link_free_at) + node.transfer_s
+            )
             self._at(
                 node.link_free_at,
                 lambda: self.scheduler.arrived(attempt, node.transfer_s, self.now),
@@ -336,7 +345,8 @@ class Simulation:
             result = raised(node, fault == "OSError")
             self._at(self.now + 0.001, lambda: scheduler.raised(attempt, result, self.now))
         else:
-            heapq.heapreplace(node.free_at, done_at := max(self.now, node.free_at[0]) + node.task_s)
+            done_at = max(self.now + node.round_trip_s, node.free_at[0]) + node.task_s
+            heapq.heapreplace(node.free_at, done_at)
             inline = not node.transfer_s
             self._at(done_at, lambda: scheduler.ready(attempt, 10, inline, node.task_s, self.now))
 
@@ -347,6 +357,30 @@ def test_an_uneven_pool_runs_near_its_summed_capacity(slowest):
     run = Simulation([Node(each) for each in speeds], 2000)
     assert run.rate > 0.9 * sum(1 / each for each in speeds)
     assert any(task.duplicates for task in run.tasks) == (slowest > 1)
+
+
+@pytest.mark.parametrize("transfer_s", [0, 0.0005], ids=["inline", "pulled"])
+@pytest.mark.parametrize("round_trips_s", [[0.05], [0.2], [0.05, 0.05], [0, 0.05]], ids=str)
+@pytest.mark.parametrize("workers", [1, 8])
+def test_far_nodes_run_near_their_capacity(workers, round_trips_s, transfer_s):
+    nodes = [Node(0.01, transfer_s, workers, round_trip_s=each) for each in round_trips_s]
+    capacity = 100 * workers * len(nodes)
+    run = Simulation(nodes, 6 * capacity if workers > 1 else 12 * capacity)
+    assert run.rate > 0.85 * capacity and not run.rests and run.sent == len(run.tasks)
+
+
+def test_a_far_and_narrow_link_is_kept_full_with_no_more_work_than_that_takes():
+    run = Simulation([Node(0.001, 0.02, round_trip_s=0.2)], 1000)
+    near = Simulation([Node(0.001, 0.02)], 1000)
+    assert run.rate > 0.95 * near.rate and run.most_active < near.most_active + 60
+
+
+def test_a_prefetch_factor_is_a_hard_limit_on_a_far_link_too():
+    def run(prefetch_factor):
+        return Simulation([Node(0.01, 0.0005, 2, round_trip_s=0.05)], 1000, prefetch_factor)
+
+    assert run(2).most_active == 4
+    assert run(16).most_active == 32 and run(16).rate > 0.9 * 200
 
 
 def good(count):
@@ -420,3 +454,53 @@ def test_stuck_attempts_never_use_up_a_batchs_chances():
     hangs = iter(["hang"] * 3)
     run = Simulation([Node(workers=4, fault=lambda at: at == 20 and next(hangs, None))], 30)
     assert not run.errors and run.tasks[20].duplicates == 3
+
+
+class Waiting:
+    """A batch has met a stale mount twice on one node, while another node was being built."""
+
+    def __init__(self):
+        self.scheduler, self.now, self.has_failed = Scheduler(1 << 30), 0.0, False
+        self.replica_set = ReplicaSet(arriving=1)
+        self.replica_set.turnaround.mean_s = 0.01
+        self.ill, self.other = (ReplicaLoad(self.replica_set, name, 1) for name in "ab")
+        placement.admit(self.ill)
+        self.task = Task(TaskQueue(self.replica_set, None, hedge=True, retry_errors=True), 0, None)
+        self.scheduler.submit(self.task)
+        self.run_until(1)
+        assert len(self.task.failures) == 2
+
+    def other_joins_and_hangs(self):
+        self.replica_set.arriving = 0
+        placement.admit(self.other)
+
+    def run_until(self, end, has_recovered=False):
+        while not self.task.done and self.now < end:
+            self.has_failed = any(isinstance(a, GiveUp) for a in self.scheduler.plan(self.now))
+            self.now += 0.1
+            for attempt in [each for each in self.task.attempts if each.replica is self.ill]:
+                if has_recovered:
+                    self.scheduler.ready(attempt, 10, True, 0.01, self.now)
+                else:
+                    self.scheduler.raised(attempt, raised("a", is_os_error=True), self.now)
+
+
+@pytest.mark.parametrize("has_recovered", [True, False])
+@pytest.mark.parametrize("other", ["hangs", "is never built", "is left out"])
+def test_a_node_is_asked_again_after_a_wait_for_another(other, has_recovered):
+    batch = Waiting()
+    batch.run_until(5)
+    if other == "hangs":
+        batch.other_joins_and_hangs()
+    elif other == "is left out":
+        batch.replica_set.arriving = 0
+    batch.run_until(2 * PATIENCE_S + 10, has_recovered)
+    assert batch.task.done and batch.has_failed is not has_recovered
+
+
+def test_a_broken_mount_is_no_reason_to_hurry_an_unwell_node():
+    batch = Waiting()
+    batch.other.health.condition = Condition.ON_TRIAL
+    batch.other_joins_and_hangs()
+    batch.run_until(PATIENCE_S)
+    assert not batch.task.done

@@ -13,14 +13,14 @@ import numpy as np
 import torch
 
 from rpcloader.net.messages import Fingerprint, SampleField
-from rpcloader.node.child.dataset_host import DatasetHost
-from rpcloader.node.child.inspect_dataset import outline_of_parts
 from rpcloader.payload.checksums import digest_if_possible
 from rpcloader.payload.object_graph import data_parts, is_a
 from rpcloader.payload.requests import Probe
 from rpcloader.torch_compat import torch_internals
 from rpcloader.torch_compat.lengths import length_of
 from rpcloader.torch_compat.seeding import derive_seed, plain_number, seed_all
+from rpcloader.usercode.loading.dataset_host import DatasetHost
+from rpcloader.usercode.loading.inspect_dataset import outline_of_parts
 
 # Slow samples are compared in smaller numbers, so that they don't hold up the start.
 _TIME_BUDGET_S = 1.0

@@ -14,15 +14,14 @@ import torch
 
 from rpcloader.errors import RpcLoaderWarning
 from rpcloader.net.messages import MAX_FRAME_BYTES, StreamReport
-from rpcloader.node.child.dataset_host import DatasetHost
-from rpcloader.node.child.regions import WorkerRegions
-from rpcloader.node.child.stream_state import PersistentState
 from rpcloader.payload.checksums import digest_if_possible, digest_of, extend_chain
 from rpcloader.payload.object_graph import attributes_of, is_a, is_stateful, nearest_parts
 from rpcloader.payload.pickling import Payload, pack_result
 from rpcloader.payload.requests import Seek, StreamPass
 from rpcloader.torch_compat import torch_internals
 from rpcloader.torch_compat.seeding import global_states, seed_all, set_global_states
+from rpcloader.usercode.loading.dataset_host import DatasetHost
+from rpcloader.usercode.loading.stream_state import PersistentState
 
 _MAX_STATE_BYTES = MAX_FRAME_BYTES // 8
 
@@ -54,9 +53,7 @@ class StreamReader:
         # Where the dataset keeps the state that this pass started from, and that state's digest.
         self._kept_state: list[tuple[dict[str, Any], str, int | None]] = []
 
-    def read(
-        self, begin: StreamPass | None, stream_report: StreamReport, regions: WorkerRegions
-    ) -> Payload:
+    def read(self, begin: StreamPass | None, stream_report: StreamReport) -> Payload:
         """Fills in the report even if the dataset raises, as a stream goes on after an error."""
         if begin:
             try:
@@ -67,7 +64,7 @@ class StreamReader:
         if stream_report.diverged:
             return pack_result(None)
         try:
-            payload = self._next_batch(regions)
+            payload = self._next_batch(will_be_sent=True)
         except Exception as error:
             self._note(_digest_of_error(error), stream_report)
             stream_report.raised = ascii(error)[:200]
@@ -142,12 +139,12 @@ class StreamReader:
         """Does the reads that were cancelled, so that timing can't decide what comes next."""
         while self._pass and not self._ended and self._reads < reads:
             with contextlib.suppress(Exception):  # Nobody wants these batches, or their errors.
-                self._next_batch(None)
+                self._next_batch(will_be_sent=False)
 
     def _start_process(self, begin: StreamPass) -> None:
         host, seed = self._host, begin.base_seed + begin.stream
         random.seed(seed)
-        torch.manual_seed(seed)
+        torch.default_generator.manual_seed(seed)
         np.random.seed(torch_internals.numpy_worker_seed(begin.base_seed, begin.stream))
         host.shard_datapipe(begin.stream, max(1, begin.streams))
         if begin.streams:
@@ -179,7 +176,7 @@ class StreamReader:
         chain = seek.chain_before
         for count in range(seek.skip):
             try:
-                payload = self._next_batch(None)
+                payload = self._next_batch(will_be_sent=False)
             except Exception as error:
                 digest, stream_report.raised = _digest_of_error(error), ascii(error)[:200]
             else:
@@ -191,7 +188,7 @@ class StreamReader:
             chain = extend_chain(chain, digest)
         return chain == seek.chain_after
 
-    def _next_batch(self, regions: WorkerRegions | None) -> Payload | None:
+    def _next_batch(self, will_be_sent: bool) -> Payload | None:
         host, loader = self._host, self._host.loader
         assert loader
         if self._ended:
@@ -207,7 +204,7 @@ class StreamReader:
         if not samples or (self._ended and loader.drop_last):
             return None
         host.samples = len(samples)
-        return pack_result(host.collate(samples if loader.batched else samples[0], regions))
+        return pack_result(host.collate(samples if loader.batched else samples[0], will_be_sent))
 
 
 def _digest_of_error(error: Exception) -> int:

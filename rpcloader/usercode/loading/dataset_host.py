@@ -1,52 +1,64 @@
-"""The user's dataset inside a template or a worker: the steps that make it, and its uses."""
+"""The user's dataset, where it is loaded from: the steps that make it, and its uses."""
 
+import abc
 import contextlib
+import importlib
 import inspect
-import os
+import reprlib
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Sized
+from types import ModuleType
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, Subset
 
-from rpcloader.net.messages import Description, Failure
-from rpcloader.node.child import inspect_dataset
-from rpcloader.node.child.held_generators import HeldGenerators
-from rpcloader.node.child.regions import WorkerRegions
-from rpcloader.node.shared import posix
-from rpcloader.payload import exceptions, requests, steps
-from rpcloader.payload.object_graph import attributes_of
+from rpcloader.net.messages import Description
+from rpcloader.payload import requests, steps
+from rpcloader.payload.object_graph import attributes_of, optional_attribute
 from rpcloader.torch_compat import torch_internals
 from rpcloader.torch_compat.lengths import map_style_length
 from rpcloader.torch_compat.library_versions import library_versions
-from rpcloader.torch_compat.seeding import seed_all
-from rpcloader.usercode.restore import environment, importer, library_state
+from rpcloader.torch_compat.ranks import rank_and_world_size
+from rpcloader.torch_compat.seeding import plain_number, seed_all
+from rpcloader.usercode.loading import inspect_dataset
+from rpcloader.usercode.loading.held_generators import HeldGenerators
 
 _CHANGES = (steps.Assign, requests.CallMethod, steps.Apply)
 
 
-class DatasetHost:
+class DatasetHost(abc.ABC):
     """Holds the dataset, and the loader's options once a Serve step has given them."""
 
     def __init__(self) -> None:
         self.dataset: Any = None
         self.loader: steps.Serve | None = None
-        # Of the request in hand, for the trainer's statistics.
+        # Of the request in hand, for the trainer's statistics and errors.
         self.samples = 0
         self.collate_s = 0.0
+        self.failed_index = ""
+        # The thread that is collating a batch which will be sent, if any is.
+        self.collating: int | None = None
         # How often the trainer's changes have assigned each attribute of an iterable dataset.
         self.assignments: Counter[str] = Counter()
         self._orders: dict[str, tuple[int, int]] = {}
         self._change_finder: inspect_dataset.ChangeFinder | None = None
         self._held_generators: HeldGenerators | None = None
-        self._threads: set[str] = set()
-        self._setups_run: set[int] = set()
         self._assigned_plainly = False
 
+    @abc.abstractmethod
+    def enter(self, environment: steps.Environment) -> None:
+        """Makes this process look like the trainer, as far as the user's code can tell."""
+
+    @abc.abstractmethod
+    def set_up(self, setup: steps.Setup) -> None: ...
+
+    @abc.abstractmethod
+    def user_modules(self) -> list[ModuleType]:
+        """Those that have been imported, in the order of their names."""
+
     def apply(self, step: object) -> None:
-        threads_before = posix.thread_names()
         self._assigned_plainly = isinstance(step, steps.Assign) and _is_plain_attribute(
             self.dataset, step.name
         )
@@ -58,18 +70,18 @@ class DatasetHost:
                     inspect_dataset.counting_assignments(self.dataset, self.assignments)
                 )
             self._apply(step)
-        if not isinstance(step, steps.Environment):
-            self._threads |= {n for t, n in posix.thread_names().items() if t not in threads_before}
 
     def _apply(self, step: object) -> None:
         match step:
             case steps.Environment():
-                environment.enter(step)
+                self.enter(step)
             case steps.Setup():
-                if step.digest not in self._setups_run:  # Each handle in a wrapper brings its own.
-                    self._setups_run.add(step.digest)
-                    with library_state.suspended():  # It may register what the trainer has too.
-                        step.fn()
+                self.set_up(step)
+            case steps.Import():
+                for name in step.modules:
+                    # If the later step does need it, that raises the same error.
+                    with contextlib.suppress(ImportError):
+                        importlib.import_module(name)
             case steps.Construct():
                 self.dataset = step.dataset(*step.args, **step.kwargs)
                 _check_is_dataset(self.dataset, step.dataset)
@@ -90,15 +102,18 @@ class DatasetHost:
                 raise TypeError(f"not a step: {type(step).__name__}")
 
     def describe(self) -> Description:
+        loader, iterable = self.loader, isinstance(self.dataset, IterableDataset)
+        seeds_samples = bool(loader and loader.batched and loader.seeds_samples and not iterable)
         return Description(
             length=map_style_length(self.dataset),
-            iterable=isinstance(self.dataset, IterableDataset),
+            iterable=iterable,
             has_getitems=hasattr(type(self.dataset), "__getitems__"),
             type_name=type(self.dataset).__name__,
             libraries=library_versions(),
             orders=self._orders,
             assigned_plainly=self._assigned_plainly,
-            threads=tuple(sorted(self._threads)),
+            loads_singly=self.loads_singly,
+            divides_batches=seeds_samples and self.loads_singly,
         )
 
     def start_worker(self, worker: int, workers: int, seed: int) -> None:
@@ -113,17 +128,33 @@ class DatasetHost:
             # Only now, since worker_init_fn may have made or replaced some.
             collate_fn = self.loader.collate_fn if self.loader else None
             roots = {"dataset": self.dataset, "collate_fn": collate_fn}
-            self._held_generators = HeldGenerators(roots)
+            self._held_generators = HeldGenerators(roots, self.user_modules())
         self._held_generators.reseed(seed)
         seed_all(seed)
 
     def shard_datapipe(self, stream: int, streams: int) -> None:
-        rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        rank, ranks = rank_and_world_size()
         torch_internals.shard_datapipe(self.dataset, streams * ranks, stream * ranks + rank)
 
+    @property
+    def loads_singly(self) -> bool:
+        """Whether each sample of a batch comes from a call of `__getitem__`."""
+        dataset = self.dataset
+        while type(dataset) is Subset:  # Its __getitems__ only passes the call on.
+            dataset = dataset.dataset
+        return not optional_attribute(dataset, "__getitems__")
+
+    def get_item(self, key: Any) -> Any:
+        try:
+            return self.dataset[key]
+        except Exception:
+            self.failed_index = reprlib.repr(plain_number(key))
+            raise
+
     def get_items(self, keys: Any) -> Any:
-        get_many = getattr(self.dataset, "__getitems__", None)
-        return get_many(keys) if get_many else [self.dataset[key] for key in keys]
+        if self.loads_singly:
+            return [self.get_item(key) for key in keys]
+        return self.dataset.__getitems__(keys)
 
     def fetch(self, indices: Any) -> Any:
         assert self.loader
@@ -133,16 +164,14 @@ class DatasetHost:
         self.samples = len(indices) if isinstance(indices, Sized) else 1
         return self.get_items(indices)
 
-    def collate(self, samples: Any, regions: WorkerRegions | None) -> Any:
+    def collate(self, samples: Any, will_be_sent: bool = True) -> Any:
         assert self.loader
         started = time.perf_counter()
-        if regions:
-            regions.collating = threading.get_ident()
+        self.collating = threading.get_ident() if will_be_sent else None
         try:
             return self.loader.collate_fn(samples)
         finally:
-            if regions:
-                regions.collating = None
+            self.collating = None
             self.collate_s = time.perf_counter() - started
 
     def get_attribute(self, name: str) -> tuple[bool, Any]:
@@ -162,13 +191,6 @@ class DatasetHost:
         before = finder.outline()
         result = getattr(self.dataset, call.name)(*call.args, **call.kwargs)
         return result, finder.changed_since(before)
-
-
-def capture_failure(error: Exception) -> Failure:
-    """For the trainer, with a note if running on a node is the likely cause."""
-    if note := importer.explain_missing_file(error):
-        exceptions.add_note(error, note)
-    return exceptions.capture(error)
 
 
 def _is_plain_attribute(dataset: object, name: str) -> bool:

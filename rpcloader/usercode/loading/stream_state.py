@@ -10,10 +10,12 @@ from typing import Any
 import cloudpickle
 
 from rpcloader.errors import RpcLoaderWarning
-from rpcloader.node.child.dataset_host import DatasetHost
 from rpcloader.payload.checksums import digest_if_possible
 from rpcloader.payload.object_graph import attributes_of, is_a
+from rpcloader.torch_compat.generators import set_state, state_of
 from rpcloader.torch_compat.seeding import global_states, set_global_states
+from rpcloader.usercode.loading.dataset_host import DatasetHost
+from rpcloader.usercode.loading.held_generators import find_generators
 
 _MAX_ATTRIBUTE_BYTES = 256 << 10
 
@@ -40,6 +42,16 @@ class PersistentState:
         self._attributes = attributes_of(host.dataset)
         self._has_passed = False
         self._pristine = {name: _digest(value) for name, value in self._attributes.items()}
+        # Also those in modules and in large attributes, but none that the trainer has assigned.
+        roots = {n: value for n, value in self._attributes.items() if not host.assignments[n]}
+        roots |= {
+            "its class": type(host.dataset),
+            "collating": host.loader and host.loader.collate_fn,
+        }
+        self._held = {
+            (path, _digest(state_of(generator))): generator
+            for path, generator in find_generators(roots, host.user_modules())
+        }
 
     def _as_given(self, name: str) -> tuple[int | None, int]:
         """Changes whenever the trainer gives the attribute a value, which then wins."""
@@ -55,10 +67,15 @@ class PersistentState:
             elif None not in (digest, pristine) and digest != pristine:
                 changed[name] = (self._as_given(name), cloudpickle.dumps(value))
         self._has_passed = True  # It is first packed as the first pass starts.
-        return pickle.dumps((global_states(), changed, lost)), tuple(changed)
+        held = {key: state_of(generator) for key, generator in self._held.items()}
+        drawn_from = {key: state for key, state in held.items() if _digest(state) != key[1]}
+        return pickle.dumps((global_states() | {"held": drawn_from}, changed, lost)), tuple(changed)
 
     def unpack(self, payload: bytes) -> None:
         generators, changed, lost = pickle.loads(payload)
+        for key, state in generators.get("held", {}).items():
+            if key in self._held:  # Or the trainer has given it another state since.
+                set_state(self._held[key], state)
         for name, (given, pickled) in changed.items():
             if given == self._as_given(name):
                 self._attributes[name] = pickle.loads(pickled)

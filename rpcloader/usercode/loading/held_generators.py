@@ -18,21 +18,15 @@ from torch.utils.data import Dataset
 
 from rpcloader.payload.object_graph import Parts, code_parts, data_parts, is_a, walk
 from rpcloader.payload.variable_paths import module_of
+from rpcloader.torch_compat.generators import GENERATORS, state_of
 from rpcloader.torch_compat.seeding import GLOBAL_GENERATORS, derive_seed
-from rpcloader.usercode.restore import importer
 
-_GENERATORS = (
-    np.random.RandomState,
-    np.random.Generator,
-    np.random.BitGenerator,
-    random.Random,
-    torch.Generator,
-)
 _LEAVES = (str, bytes, int, float, type(None), np.ndarray, np.generic, types.ModuleType)
 # Their classes hold no generator of the user's, and lead on to a great many objects.
 _SKIPPED_PACKAGES = {"torch", "numpy", "rpcloader", *sys.stdlib_module_names} - {"__main__"}
 # A longer list is taken for samples, unless it starts with a generator, dataset or transform.
 _MAX_PLAIN_ITEMS = 256
+_IMPORT_SYSTEMS = ("__loader__", "__spec__")
 _MAX_PARTS = 200_000
 _MAX_DEPTH = 32
 
@@ -44,16 +38,13 @@ class HeldGenerators:
     in equal states get the same seed, so that paired transforms stay in step.
     """
 
-    def __init__(self, roots: Mapping[str, object]) -> None:
-        modules = {module.__name__: dict(vars(module)) for module in importer.imported_modules()}
-        found = walk((roots, modules), "", _parts_of, _MAX_DEPTH, _MAX_PARTS)
+    def __init__(self, roots: Mapping[str, object], modules: list[types.ModuleType]) -> None:
         groups: dict[object, tuple[str, list[Callable[[int], object]]]] = {}
         paths: Counter[str] = Counter()
-        for path, part in found:
-            if _is_held_generator(part):
-                paths[path] += 1  # Keys that have no name can make two paths alike.
-                name = f"{path} {paths[path]}"
-                groups.setdefault(_state_of(part), (name, []))[1].append(_seeder(part))
+        for path, part in find_generators(roots, modules):
+            paths[path] += 1  # Keys that have no name can make two paths alike.
+            name = f"{path} {paths[path]}"
+            groups.setdefault(_stream_of(part), (name, []))[1].append(_seeder(part))
         self._groups = list(groups.values())
 
     def reseed(self, seed: int) -> None:
@@ -63,19 +54,29 @@ class HeldGenerators:
                 seed_one(own_seed)
 
 
+def find_generators(roots: Mapping[str, object], modules: list[types.ModuleType]) -> Parts:
+    """Each with its path. The three global ones are left out."""
+    namespaces = {
+        module.__name__: {n: v for n, v in vars(module).items() if n not in _IMPORT_SYSTEMS}
+        for module in modules
+    }
+    found = walk((roots, namespaces), "", _parts_of, _MAX_DEPTH, _MAX_PARTS)
+    return ((path, part) for path, part in found if _is_held_generator(part))
+
+
 def _is_held_generator(part: object) -> bool:
     return (
-        issubclass(type(part), _GENERATORS)
+        issubclass(type(part), GENERATORS)
         and not is_a(part, random.SystemRandom)
         and not any(part is known for known in GLOBAL_GENERATORS.values())
     )
 
 
 def _parts_of(obj: Any) -> Parts:
-    if issubclass(type(obj), _GENERATORS) or _is_a_librarys_class(obj):
+    if issubclass(type(obj), GENERATORS) or _is_a_librarys_class(obj):
         return
     _, first = next(data_parts(obj, 1), ("", None))
-    is_pipeline = callable(first) or issubclass(type(first), (Dataset, *_GENERATORS))
+    is_pipeline = callable(first) or issubclass(type(first), (Dataset, *GENERATORS))
     items = _MAX_PARTS if is_pipeline or _is_namespace(obj) else _MAX_PLAIN_ITEMS
     # Globals of code that a node imports are reached through the user's modules, or not at all.
     is_imported = is_a(obj, types.FunctionType) and module_of(obj) is not None
@@ -93,16 +94,11 @@ def _is_a_librarys_class(obj: Any) -> bool:
     return is_a(module, str) and str(module).partition(".")[0] in _SKIPPED_PACKAGES
 
 
-def _state_of(generator: Any) -> object:
+def _stream_of(generator: Any) -> object:
     """Hashable, and equal for two generators that would draw alike."""
-    if is_a(generator, random.Random):
-        return random.Random.getstate(generator)
-    if is_a(generator, torch.Generator):
-        return generator.get_state().numpy().tobytes()
-    if is_a(generator, np.random.RandomState):
-        state = generator.get_state(legacy=False)
-    else:
-        state = _bits_of(generator).state
+    state = state_of(generator)
+    if not isinstance(state, dict):
+        return state.tobytes() if isinstance(state, np.ndarray) else state
     numbers = (np.asarray(value).tolist() for value in state["state"].values())
     return repr((state["bit_generator"], *numbers))
 

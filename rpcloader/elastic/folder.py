@@ -1,0 +1,252 @@
+"""The folder through which a pool's members, its manager and its jobs talk.
+
+    members/NAME       a member's Report, written again at every beat
+    nodes/             the announce folder, which the manager keeps
+    manager-N/         made by the member that starts the Nth manager. Only one mkdir succeeds.
+        spec, state    what the pool is to be, and the manager's State
+        beat           the manager's process, written again at every beat
+        log, ...       and whatever its provider keeps
+
+Files are written in place and opened anew for each read, which is when NFS shows another machine's
+changes. A reader that meets a half-written one takes it as no news.
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+import re
+import shutil
+import socket
+from pathlib import Path
+from typing import Literal, TypeVar
+
+import msgspec
+
+from rpcloader.elastic.load import Totals
+from rpcloader.elastic.pace import Pace
+from rpcloader.elastic.policy import Problem, Say, TrackRecord
+
+_ROOT_VARIABLE = "RPCLOADER_ANNOUNCE_ROOT"
+_RUN_VARIABLE = "RPCLOADER_RUN_ID"
+_POOL_NAME = re.compile(r"pool-[0-9a-f]{16}")
+_MANAGER_NAME = re.compile(r"manager-([0-9]+)")
+_ABANDONED_AFTER_S = 86400.0
+
+Record = TypeVar("Record")
+
+
+class Order(msgspec.Struct, frozen=True):
+    """What the user has asked for."""
+
+    provider: Literal["slurm", "ray"]
+    max_nodes: int
+    sbatch_flags: tuple[str, ...] = ()
+    cpus: int = 0
+
+
+class Spec(msgspec.Struct, frozen=True):
+    """All that a manager is told."""
+
+    order: Order
+    min_nodes: int
+    key_file: str
+    launcher_flags: tuple[str, ...]
+    pace: Pace
+    # No other pool's jobs have this name, so cancelling by it is safe.
+    job_name: str = ""
+    ray_address: str = "auto"
+    # Of the managers before this one.
+    track_record: TrackRecord = TrackRecord.NONE
+
+
+class Process(msgspec.Struct, frozen=True):
+    """Lets another process on the same machine see at once that this one has died."""
+
+    machine: str
+    pid: int
+    started: str
+
+    @classmethod
+    def own(cls) -> "Process":
+        return cls(_machine(), os.getpid(), _start_of(os.getpid()))
+
+    def is_on_this_machine(self) -> bool:
+        return self.machine == _machine()
+
+    def has_died(self) -> bool:
+        return self.is_on_this_machine() and self.started != _start_of(self.pid)
+
+
+class Report(msgspec.Struct):
+    process: Process
+    totals: Totals
+    # The nodes that serve this member, and why those that are of no use to it are so.
+    ready: list[str]
+    troubles: dict[str, str]
+
+
+class State(msgspec.Struct):
+    # The members that the manager knows, oldest first. The first logs what it says.
+    members: list[str]
+    problem: Problem | None
+    # Its latest lines, and how many there have been.
+    lines: list[Say]
+    line_count: int
+    track_record: TrackRecord
+
+
+class Clock:
+    """Tells how long others have been silent, by the time of a file that this process writes.
+
+    So only the file server's clock counts. Time in which this process could not write doesn't,
+    since the others most likely could not either.
+    """
+
+    def __init__(self, path: Path, silence_s: float) -> None:
+        self._path, self._outage_s = path, silence_s / 4
+        self.now = self._back_at = 0.0
+
+    def tick(self, record: object) -> None:
+        now = write(self._path, record)
+        if self.now and now > self.now + self._outage_s:
+            self._back_at = now
+        self.now = now
+
+    def silent_s(self, written_at: float) -> float:
+        return self.now - max(written_at, self._back_at)
+
+
+class PoolFolder:
+    def __init__(self, path: Path) -> None:
+        self.path, self.members, self.nodes = path, path / "members", path / "nodes"
+
+    @classmethod
+    def of(cls, spec: Spec) -> "PoolFolder":
+        """The same for all ranks of one run that ask for the same."""
+        root = os.environ.get(_ROOT_VARIABLE) or "~/.cache/rpcloader"
+        identity = msgspec.json.encode(
+            [_run_id(), spec.order, spec.min_nodes, spec.key_file, spec.launcher_flags]
+        )
+        name = f"pool-{hashlib.sha256(identity).hexdigest()[:16]}"
+        return cls(Path(root).expanduser().absolute() / name)
+
+    def create(self) -> None:
+        # Whoever could write here could tell a manager what to submit.
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if self.path.stat().st_uid != os.getuid():
+            raise PermissionError(f"{self.path} belongs to another user")
+        self.members.mkdir(exist_ok=True)
+        self.nodes.mkdir(exist_ok=True)
+
+    def managers(self) -> list[Path]:
+        """Oldest first. Only the last may run."""
+        found = (_MANAGER_NAME.fullmatch(name) for name in names_in(self.path))
+        return [self.path / f"manager-{n}" for n in sorted(int(m[1]) for m in found if m)]
+
+    def claim_after(self, last: Path | None) -> Path | None:
+        """The next manager's folder, unless another member has just made it."""
+        number = int(last.name.rpartition("-")[2]) + 1 if last else 1
+        try:
+            (path := self.path / f"manager-{number}").mkdir()
+        except FileExistsError:
+            return None
+        return path
+
+    def withdraw_nodes(self) -> None:
+        """Those of a manager that has died."""
+        for name in names_in(self.nodes):
+            (self.nodes / name).unlink(missing_ok=True)
+
+    def remove_if_empty(self) -> None:
+        for path in (self.members, self.nodes, self.path):
+            try:
+                path.rmdir()
+            except FileNotFoundError:
+                continue
+            except OSError:
+                return  # Someone still uses the pool, or does so again.
+
+    def sweep_neighbours(self, now: float) -> None:
+        """Removes the folders of pools whose every process was killed at once, long ago."""
+        for name in filter(_POOL_NAME.fullmatch, names_in(self.path.parent)):
+            other = self.path.with_name(name)
+            with contextlib.suppress(OSError):  # It is another user's, or just gone.
+                touched = max(path.stat().st_mtime for path in (other, *other.glob("*/*")))
+                if other.stat().st_uid == os.getuid() and touched < now - _ABANDONED_AFTER_S:
+                    shutil.rmtree(other)
+
+
+def write(path: Path, record: object) -> float:
+    """Returns the file server's time."""
+    with path.open("wb") as file:
+        file.write(msgspec.json.encode(record))
+    return path.stat().st_mtime
+
+
+def read(path: Path, kind: type[Record]) -> tuple[Record | None, float | None]:
+    """The record unless it is half written, and when it was written unless there is no file."""
+    try:
+        with path.open("rb") as file:
+            content, written_at = file.read(), os.fstat(file.fileno()).st_mtime
+    except FileNotFoundError:
+        return None, None
+    try:
+        return msgspec.json.decode(content, type=kind), written_at
+    except msgspec.DecodeError:
+        return None, written_at
+
+
+def remove_manager(manager: Path) -> None:
+    """Renamed first, since its jobs go on making files in it until they have ended."""
+    with contextlib.suppress(OSError):  # Another process has come first, or the sweep will.
+        shutil.rmtree(manager.rename(manager.with_name(f"ended-{os.urandom(4).hex()}")))
+
+
+def names_in(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except FileNotFoundError:
+        return []
+
+
+def manager_is_alive(manager: Path, clock: Clock, silence_s: float) -> bool:
+    process, beat_at = read(manager / "beat", Process)
+    try:
+        beat_at = beat_at or manager.stat().st_mtime  # It is still starting.
+    except FileNotFoundError:
+        return False
+    return clock.silent_s(beat_at) < silence_s and not (process and process.has_died())
+
+
+def _run_id() -> str:
+    """Kept in the environment, for a first rank that starts the others later, as in Lightning."""
+    env = os.environ
+    if _RUN_VARIABLE not in env:
+        if "SLURM_JOB_ID" in env:
+            names = ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_RESTART_COUNT")
+            parts = [env.get(name, "") for name in names]
+        elif "MASTER_ADDR" in env:
+            is_loopback = env["MASTER_ADDR"].startswith(("localhost", "127.", "::1"))
+            host = socket.gethostname() if is_loopback else env["MASTER_ADDR"]
+            parts = [host, env.get("MASTER_PORT", "")]
+        else:
+            parts = [socket.gethostname(), f"group {os.getpgrp()}"]
+        env[_RUN_VARIABLE] = ":".join(parts)
+    return env[_RUN_VARIABLE]
+
+
+@functools.cache
+def _machine() -> str:
+    """Equal where a process id means the same process. Containers may share a host name."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{boot} {os.readlink('/proc/self/ns/pid')}"
+
+
+def _start_of(pid: int) -> str:
+    """Empty for one that has ended. A reused id has another start."""
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except (FileNotFoundError, ProcessLookupError):
+        return ""
+    return "" if fields[0] == b"Z" else fields[19].decode()

@@ -1,0 +1,297 @@
+"""`python -m rpcloader.elastic.manager FOLDER`: the process that holds a pool's jobs."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+
+from rpcloader.elastic import folder, slurm_provider
+from rpcloader.elastic.folder import PoolFolder, Process, Report, Spec, State
+from rpcloader.elastic.load import Gauge
+from rpcloader.elastic.policy import Action, Policy, Problem, Release, Request, Say, TrackRecord
+from rpcloader.elastic.provider import Job, Provider, ProviderError, Stage
+from rpcloader.net import discovery
+from rpcloader.net.addresses import Address
+
+logger = logging.getLogger(__name__)
+
+_SLICE_S = 0.1
+_KEPT_LINES = 100
+# One outage can fail several steps of each turn.
+_KEPT_COMPLAINTS = 4
+# After this long of submitting, the turn ends, and the next one asks for the rest.
+_MAX_SUBMITTING_S = 5.0
+_REFRESH_INTERVAL_S = discovery.STALE_AFTER_S / 5
+
+
+class Manager:
+    """Carries out the Policy's actions while any member is left, and then cancels every job.
+
+    SIGTERM cancels them too, since it most likely means that the trainer's own job is ending. If
+    the members are still there after a while, it goes on as at its start.
+    """
+
+    def __init__(self, path: Path, spec: Spec) -> None:
+        self._path, self._pool, self._spec = path, PoolFolder(path.parent), spec
+        self._provider: Provider | None = None
+        self._policy = self._new_policy(spec.track_record)
+        self._gauge = Gauge(spec.pace.window_s)
+        self._jobs: dict[str, Job] = {}
+        # Oldest first. None until a member's first report has been read whole.
+        self._members: dict[str, Report | None] = {}
+        self._announced: dict[Address, discovery.Announcement] = {}
+        self._refreshed_at = 0.0
+        self._lines: deque[Say] = deque(maxlen=_KEPT_LINES)
+        self._line_count = 0
+        self._failure: Problem | None = None
+        self._complaints: deque[str] = deque(maxlen=_KEPT_COMPLAINTS)
+        self._is_signalled = False
+        self._resume_at = 0.0
+        self._done = threading.Event()
+        self._has_left_jobs = False
+        self._read_at = time.monotonic()
+        self._clock = folder.Clock(path / "beat", spec.pace.silence_s)
+        self._clock.tick(Process.own())
+
+    def _new_policy(self, track_record: TrackRecord) -> Policy:
+        spec = self._spec
+        return Policy(spec.min_nodes, spec.order.max_nodes, spec.pace, track_record)
+
+    def run(self) -> None:
+        # On a thread, so that a slow scheduler doesn't make the jobs think that the pool has ended.
+        heart = threading.Thread(target=self._beat, daemon=True)
+        heart.start()
+        try:
+            self._guarded(self._start)
+            while self._is_needed():
+                if self._failure is None:
+                    self._guarded(self._turn)
+                self._publish()
+                self._sleep()
+        finally:
+            self._done.set()
+            self._close_provider()
+            heart.join()
+            if not self._has_left_jobs:  # Else a member finds it dead, and tries to cancel them.
+                folder.remove_manager(self._path)
+            self._pool.remove_if_empty()
+
+    def _beat(self) -> None:
+        while not self._done.wait(self._spec.pace.beat_s):
+            try:
+                self._clock.tick(Process.own())
+            except OSError as error:
+                logger.warning("can't write the beat: %s", error)
+
+    def _guarded(self, step: Callable[[], None]) -> None:
+        """Whatever goes wrong here, the members must hear of it and the jobs must end."""
+        try:
+            step()
+        except ProviderError as error:
+            self._failure = Problem(str(error), is_final=True)
+        except Exception:
+            text = f"the pool's manager failed; please report this:\n{traceback.format_exc()}"
+            self._failure = Problem(text, is_final=True)
+        if self._failure:
+            self._close_provider()
+
+    def _start(self) -> None:
+        self._pool.sweep_neighbours(self._clock.now)
+        for earlier in self._pool.managers():
+            if earlier == self._path:
+                break
+            cancel_jobs_of(earlier)
+            folder.remove_manager(earlier)
+        self._pool.withdraw_nodes()
+        if self._spec.order.provider == "slurm":
+            self._provider = slurm_provider.SlurmProvider(self._spec, self._path)
+        else:
+            from rpcloader.elastic.ray_provider import RayProvider
+
+            self._provider = RayProvider(self._spec, self._path)
+        # Only now, since Ray sets a handler of its own.
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, lambda *_: setattr(self, "_is_signalled", True))
+
+    def _is_needed(self) -> bool:
+        """False once no member is left, or another manager has taken over."""
+        try:
+            self._read_members()
+            is_last = self._pool.managers()[-1:] == [self._path]
+        except OSError as error:
+            self._complain(f"can't read the pool's folder: {error}")
+            may_pass = time.monotonic() < self._read_at + self._spec.pace.give_up_s
+            return may_pass and not self._all_have_died()
+        self._read_at = time.monotonic()
+        return is_last and bool(self._members)
+
+    def _read_members(self) -> None:
+        names = sorted(folder.names_in(self._pool.members))
+        found = {name: folder.read(self._pool.members / name, Report) for name in names}
+        for name, (report, written_at) in found.items():
+            report = self._members[name] = report or self._members.get(name)
+            if written_at is None or self._is_gone(report, self._clock.silent_s(written_at)):
+                (self._pool.members / name).unlink(missing_ok=True)
+                names.remove(name)
+        self._members = {name: each for name, each in self._members.items() if name in names}
+
+    def _all_have_died(self) -> bool:
+        return all(report and report.process.has_died() for report in self._members.values())
+
+    def _is_gone(self, report: Report | None, silent_s: float) -> bool:
+        pace = self._spec.pace
+        if report and report.process.is_on_this_machine():
+            # One that is seen to be alive may just be in a long call that holds the GIL.
+            return report.process.has_died() or silent_s > pace.give_up_s
+        return silent_s > pace.silence_s
+
+    def _sleep(self) -> None:
+        """Not past a death: the trainer's job may end with it, and this process with that job."""
+        until = time.monotonic() + self._spec.pace.beat_s
+        while time.monotonic() < until and not (self._is_signalled and self._failure is None):
+            time.sleep(_SLICE_S)
+            if self._all_have_died():
+                return
+
+    def _turn(self) -> None:
+        assert self._provider
+        now = time.monotonic()
+        try:
+            if self._is_signalled:
+                self._is_signalled, self._resume_at = False, now + self._spec.pace.silence_s
+                self._say(Say("cancelling all jobs: the pool's manager was told to stop", True))
+                self._policy = self._new_policy(self._policy.track_record)
+                self._carry_out(Release(list(self._jobs)), now)
+            if now >= self._resume_at:
+                for action in self._decide(now):
+                    self._carry_out(action, now)
+            self._announce(now)
+        except OSError as error:
+            self._complain(f"can't use the pool's folder: {error}")
+
+    def _decide(self, now: float) -> list[Action]:
+        assert self._provider
+        reports = {name: report for name, report in self._members.items() if report}
+        troubled = {node: why for each in reports.values() for node, why in each.troubles.items()}
+        in_doubt = any(str(job.address) in troubled for job in self._jobs.values())
+        try:
+            self._jobs = self._provider.jobs(now, in_doubt)
+        except ProviderError as error:
+            self._complain(str(error))
+        ids = {str(job.address): id for id, job in self._jobs.items() if job.address}
+        served = [set(report.ready) for report in reports.values() if report.ready]
+        # A successor has taken over only once it serves every rank.
+        ready = {id for node, id in ids.items() if served and all(node in s for s in served)}
+        # One that serves any member is in order: the trouble is then with the other members.
+        serving = set().union(*served)
+        troubles = {ids[n]: why for n, why in troubled.items() if n in ids and n not in serving}
+        self._gauge.add({name: report.totals for name, report in reports.items()})
+        load = self._gauge.take(ids, max((job.cpus for job in self._jobs.values()), default=0))
+        return self._policy.decide(now, self._jobs, ready, troubles, load)
+
+    def _carry_out(self, action: Action, now: float) -> None:
+        assert self._provider
+        if isinstance(action, Say):
+            self._say(action)
+        elif isinstance(action, Request):
+            self._submit(self._provider, action.nodes, now)
+        else:
+            for id in action.ids:
+                del self._jobs[id]
+            self._announce(now)
+            try:
+                self._provider.release(action.ids)
+            except ProviderError as error:
+                self._complain(str(error))
+
+    def _submit(self, provider: Provider, count: int, now: float) -> None:
+        for _ in range(count):
+            try:
+                id = provider.submit()
+            except ProviderError as error:
+                self._policy.refused(str(error), now)
+                return
+            self._policy.submitted()
+            # Known at once, so that a failed look at the queue can't have it submitted again.
+            self._jobs[id] = Job(Stage.QUEUED)
+            if self._is_signalled or time.monotonic() > now + _MAX_SUBMITTING_S:
+                return
+
+    def _announce(self, now: float) -> None:
+        addresses = {job.address for job in self._jobs.values() if job.address}
+        for address in self._announced.keys() - addresses:
+            self._announced.pop(address).withdraw()
+        for address in addresses - self._announced.keys():
+            self._announced[address] = discovery.Announcement(
+                self._pool.nodes, address, by_own_clock=True
+            )
+        if now > self._refreshed_at + _REFRESH_INTERVAL_S:
+            self._refreshed_at = now
+            for announcement in self._announced.values():
+                announcement.refresh()
+
+    def _say(self, line: Say) -> None:
+        logger.info("%s", line.text)
+        self._lines.append(line)
+        self._line_count += 1
+
+    def _complain(self, text: str) -> None:
+        """Of what is tried again at the next turn."""
+        if text not in self._complaints:
+            self._complaints.append(text)
+            self._say(Say(text, is_warning=True))
+
+    def _publish(self) -> None:
+        problem = self._failure or self._policy.problem
+        lines, track_record = list(self._lines), self._policy.track_record
+        state = State(list(self._members), problem, lines, self._line_count, track_record)
+        try:
+            folder.write(self._path / "state", state)
+        except OSError as error:
+            logger.warning("can't write the state: %s", error)
+
+    def _close_provider(self) -> None:
+        provider, self._provider, self._jobs = self._provider, None, {}
+        try:
+            if provider:
+                provider.close()
+        except ProviderError as error:
+            logger.warning("can't cancel the jobs: %s", error)
+            self._has_left_jobs = True
+        self._announce(time.monotonic())
+
+
+def cancel_jobs_of(manager: Path) -> None:
+    """For a manager that has died. Ray has ended its actors already."""
+    spec = folder.read(manager / "spec", Spec)[0]
+    if spec and spec.order.provider == "slurm":
+        try:
+            slurm_provider.cancel_all(spec.job_name)
+        except ProviderError as error:
+            logger.warning(
+                "the pool's jobs will have to end by themselves, unless you run "
+                "`scancel --name=%s`: %s",
+                spec.job_name,
+                error,
+            )
+
+
+def main(path: Path) -> None:
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
+    spec = folder.read(path / "spec", Spec)[0]
+    assert spec
+    for number in (signal.SIGUSR1, signal.SIGUSR2):  # Schedulers send these to a whole job.
+        signal.signal(number, lambda *_: None)
+    # The member waits for the parent alone, and the manager may outlive it.
+    if os.fork() == 0:
+        Manager(path, spec).run()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,184 @@
+"""One process's part in a pool: it reports to the manager, and starts one if there is none."""
+
+import logging
+import math
+import os
+import secrets
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import msgspec
+
+from rpcloader.elastic import folder
+from rpcloader.elastic.folder import PoolFolder, Process, Report, Spec, State
+from rpcloader.elastic.launcher import last_lines, python_environment
+from rpcloader.elastic.manager import cancel_jobs_of
+from rpcloader.elastic.meter import Meter
+from rpcloader.elastic.policy import Problem, TrackRecord
+from rpcloader.errors import NodeUnavailableError
+from rpcloader.trainer.client.supplied import SuppliedLoop
+
+logger = logging.getLogger("rpcloader.elastic")
+
+_SLICE_S = 0.05
+_LEAVE_WAIT_S = 15.0
+
+
+class Member:
+    """The Supply of one I/O thread. It works on its own thread, as a file system can block."""
+
+    def __init__(self, pool: PoolFolder, spec: Spec, meter: Meter) -> None:
+        self._pool, self._spec, self._meter = pool, spec, meter
+        self._process = Process.own()
+        self._path = pool.members / secrets.token_hex(8)
+        self._clock = folder.Clock(self._path, spec.pace.silence_s)
+        self._manager: Path | None = None
+        self._track_record = spec.track_record
+        self._start_again_at = -math.inf
+        self._lines_seen = 0
+        self._problem: Problem | None = None
+        # Since when there has been a problem, and no node.
+        self._stuck_since = 0.0
+        self._has_heard = threading.Event()
+        self._leaving = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def start(self, io_loop: SuppliedLoop) -> None:
+        """Waits for the scheduler's first answer, so that a refusal is raised in any case."""
+        self._thread = threading.Thread(
+            target=self._run, args=(io_loop,), name="rpcloader-member", daemon=True
+        )
+        self._thread.start()
+        self._has_heard.wait()
+        if self._problem and self._problem.is_final:
+            raise NodeUnavailableError(self._problem.text)
+
+    def check(self, io_loop: SuppliedLoop) -> None:
+        problem = self._problem
+        if problem is None:
+            return
+        if any(node.connected for node in io_loop.status.nodes):
+            if problem.is_final:
+                io_loop.warning_queue.warn(f"going on without the pool's nodes. {problem.text}")
+        elif problem.is_final or time.monotonic() > self._stuck_since + self._spec.pace.give_up_s:
+            raise NodeUnavailableError(problem.text)
+
+    def stop(self) -> None:
+        """Returns once the jobs are cancelled, if no other member is left."""
+        self._leaving.set()
+        # The collector may run a finalizer on one of our own threads.
+        if self._thread and not threading.current_thread().name.startswith("rpcloader-"):
+            self._thread.join(_LEAVE_WAIT_S + 1)
+
+    def _run(self, io_loop: SuppliedLoop) -> None:
+        try:
+            while not io_loop.stopping.is_set():
+                if self._problem is None or any(node.connected for node in io_loop.status.nodes):
+                    self._stuck_since = time.monotonic()
+                try:
+                    self._beat(io_loop)
+                except OSError as error:
+                    text = (
+                        f"can't use the pool's folder: {error}. $RPCLOADER_ANNOUNCE_ROOT names "
+                        "another place for it."
+                    )
+                    self._hear(Problem(text, is_final=not self._has_heard.is_set()))
+                pause_s = self._spec.pace.beat_s if self._has_heard.is_set() else _SLICE_S
+                if self._leaving.wait(pause_s):
+                    break
+            self._leave()
+        except Exception as error:
+            logger.exception("the pool's thread failed")
+            self._hear(Problem(f"the pool's thread failed with {error!r}", is_final=True))
+        finally:
+            self._has_heard.set()
+
+    def _beat(self, io_loop: SuppliedLoop) -> None:
+        ready, troubles, refusal = io_loop.node_conditions()
+        present = {node.name for node in io_loop.status.nodes}
+        totals = self._meter.read(present, io_loop.busiest_dataset())
+        self._write(Report(self._process, totals, ready, troubles))
+        last, silence_s = next(reversed(self._pool.managers()), None), self._spec.pace.silence_s
+        if last is None or not folder.manager_is_alive(last, self._clock, silence_s):
+            if self._manager:
+                logger.warning("the pool's manager is gone, so another one starts, with new jobs")
+            self._manager = None
+            self._start_manager(last)
+            return
+        state = folder.read(last / "state", State)[0]
+        if state and self._path.name in state.members:
+            if last != self._manager:
+                self._manager, self._lines_seen = last, 0
+            if state.members[0] == self._path.name:
+                news = state.line_count - self._lines_seen
+                for line in state.lines[-news:] if news > 0 else ():
+                    logger.log(
+                        logging.WARNING if line.is_warning else logging.INFO, "%s", line.text
+                    )
+            self._lines_seen, self._track_record = state.line_count, state.track_record
+            # Nodes that other ranks use may refuse this one, whose machine has another key.
+            self._hear(state.problem or (Problem(refusal, is_final=False) if refusal else None))
+
+    def _write(self, report: Report) -> None:
+        try:
+            self._clock.tick(report)
+        except FileNotFoundError:
+            self._pool.create()
+            self._clock.tick(report)
+
+    def _hear(self, problem: Problem | None) -> None:
+        if self._problem is None:
+            self._stuck_since = time.monotonic()
+        self._problem = problem
+        self._has_heard.set()
+
+    def _start_manager(self, last: Path | None) -> None:
+        if (self._problem and self._problem.is_final) or time.monotonic() < self._start_again_at:
+            return
+        path = self._pool.claim_after(last)
+        if path is None:
+            return
+        job_name = f"rpcloader-{secrets.token_hex(6)}"
+        spec = msgspec.structs.replace(
+            self._spec, job_name=job_name, track_record=self._track_record
+        )
+        folder.write(path / "spec", spec)
+        with (path / "log").open("a+b") as log:
+            started = subprocess.run(
+                [sys.executable, "-m", f"{__package__}.manager", path],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=python_environment(),
+                # Ctrl-C is for the trainer, and torchrun ends a rank's whole process group.
+                start_new_session=True,
+            )
+            if started.returncode:
+                text = f"the pool's manager did not start:\n{last_lines(log)}"
+                self._hear(Problem(text, is_final=self._track_record < TrackRecord.SUBMITTED))
+                self._start_again_at = time.monotonic() + spec.pace.patience_s
+                folder.remove_manager(path)
+
+    def _leave(self) -> None:
+        """SLURM kills what is left of a job that ends, so the manager must be done before that."""
+        deadline = time.monotonic() + _LEAVE_WAIT_S
+        try:
+            self._path.unlink()
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
+            return  # It never joined, or was taken for gone.
+        for manager in self._pool.managers()[-1:]:
+            while not self._others_remain() and os.path.exists(manager):
+                is_alive = folder.manager_is_alive(manager, self._clock, self._spec.pace.silence_s)
+                if not is_alive or time.monotonic() > deadline:
+                    cancel_jobs_of(manager)
+                    folder.remove_manager(manager)
+                    self._pool.withdraw_nodes()
+                    break
+                time.sleep(_SLICE_S)
+        self._pool.remove_if_empty()
+
+    def _others_remain(self) -> bool:
+        return bool(folder.names_in(self._pool.members))

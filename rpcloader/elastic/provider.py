@@ -1,0 +1,55 @@
+"""All that a pool needs from a scheduler. Where a job runs is the scheduler's business."""
+
+import enum
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Protocol
+
+from rpcloader.net.addresses import Address
+
+
+class ProviderError(Exception):
+    """The scheduler has refused or not answered. The text has its own words."""
+
+
+class Stage(enum.Enum):
+    QUEUED = enum.auto()
+    RUNNING = enum.auto()
+    # By the scheduler's doing: a time limit, pre-emption, a lost machine.
+    ENDED = enum.auto()
+    # By its own.
+    FAILED = enum.auto()
+
+
+@dataclass(frozen=True)
+class Job:
+    """One allocation, as the scheduler last described it."""
+
+    stage: Stage
+    # Why it waits, or how it ended.
+    reason: str = ""
+    # 0 if that is not known yet.
+    cpus: int = 0
+    # Its time limit, on the clock that `jobs` is given.
+    ends_at: float = math.inf
+    # While its launcher listens.
+    address: Address | None = None
+    # The end of a failed launcher's log.
+    last_lines: str = ""
+
+
+class Provider(Protocol):
+    """Knows only the jobs that it has submitted, until each is released."""
+
+    def submit(self) -> str:
+        """Asks for one node, and returns the job's id. Raises ProviderError."""
+
+    def jobs(self, now: float, in_doubt: bool) -> dict[str, Job]:
+        """By id. `in_doubt`: some node has stopped answering. Raises ProviderError."""
+
+    def release(self, ids: Collection[str]) -> None:
+        """Ends these jobs unless they have ended, and forgets them. Raises ProviderError."""
+
+    def close(self) -> None:
+        """Ends all of its jobs. Raises ProviderError."""

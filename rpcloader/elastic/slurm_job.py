@@ -1,0 +1,83 @@
+"""`python -m rpcloader.elastic.slurm_job FOLDER NAME`: what a SlurmPool's job runs.
+
+It runs a launcher for as long as the manager in FOLDER is alive, and tells it the address. So a job
+whose manager was killed ends by itself, and one that starts too late ends at once.
+"""
+
+import contextlib
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from rpcloader.elastic import folder
+from rpcloader.elastic.launcher import start_launcher
+from rpcloader.net.addresses import Address
+from rpcloader.system import limits
+
+_CHECKS_PER_SILENCE = 12
+
+
+class ManagerWatch:
+    """Whether the job is still wanted. A folder that fails for a while doesn't end it."""
+
+    def __init__(self, manager: Path, spec: folder.Spec, job: str) -> None:
+        self._manager, self._spec = manager, spec
+        self._clock = folder.Clock(manager / f"{job}.clock", spec.pace.silence_s)
+        self._heard_at = time.monotonic()
+
+    def is_wanted(self) -> bool:
+        manager, pace = self._manager, self._spec.pace
+        try:
+            self._clock.tick(None)
+            # A later pool of the same run has its manager in the same place.
+            is_ours = folder.read(manager / "spec", folder.Spec)[0] == self._spec
+            is_wanted = is_ours and folder.manager_is_alive(manager, self._clock, pace.silence_s)
+        except FileNotFoundError:
+            return False
+        except OSError as error:
+            # The log lies in that folder too, and `logging` bears a failed write.
+            logging.warning("can't use the pool's folder: %s", error)
+            return time.monotonic() < self._heard_at + pace.give_up_s
+        self._heard_at = time.monotonic()
+        return is_wanted
+
+
+def main(manager: Path, job_name: str) -> int:
+    job, spec = os.environ["SLURM_JOB_ID"], folder.read(manager / "spec", folder.Spec)[0]
+    watch = ManagerWatch(manager, spec, job) if spec and spec.job_name == job_name else None
+    if not (spec and watch and watch.is_wanted()):
+        print("rpcloader: the trainer has ended, so there is nothing to serve", file=sys.stderr)
+        return 0
+    flags = ["--host=0.0.0.0", f"--key-file={spec.key_file}", *spec.launcher_flags]
+    cpus = int(os.environ["SLURM_CPUS_ON_NODE"])
+    if limits.usable_cpus() > cpus:  # This site doesn't bind jobs to their CPUs.
+        flags.append(f"--workers={cpus}")
+    for number in (signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, lambda *_: None)
+    launcher, port = start_launcher(flags)
+    # Some versions of SLURM signal only this process. The launcher bears a second TERM.
+    signal.signal(signal.SIGTERM, lambda *_: launcher.terminate())
+    if port is None:
+        return launcher.wait() or 1
+    address = manager / f"{job}.address"
+    try:
+        folder.write(address, Address(socket.gethostname(), port))
+        while launcher.poll() is None:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                launcher.wait(spec.pace.silence_s / _CHECKS_PER_SILENCE)
+            if launcher.poll() is None and not watch.is_wanted():
+                print("rpcloader: the trainer has ended, so this node does", file=sys.stderr)
+                launcher.terminate()
+                launcher.wait()
+    finally:
+        address.unlink(missing_ok=True)
+    return launcher.returncode if launcher.returncode >= 0 else 128 - launcher.returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1]), sys.argv[2]))

@@ -1,0 +1,81 @@
+"""The dataset on a node, in a process that has to be made like the trainer first."""
+
+import bdb
+import functools
+from types import ModuleType
+from typing import NoReturn
+
+from rpcloader.errors import RpcLoaderError
+from rpcloader.net.messages import Description, Failure
+from rpcloader.node.shared import posix
+from rpcloader.payload import exceptions, steps
+from rpcloader.payload.object_graph import Parts, code_parts, data_parts, walk
+from rpcloader.usercode.loading.dataset_host import DatasetHost
+from rpcloader.usercode.restore import environment, importer, library_state
+
+_NO_DEBUGGER = (
+    "a debugger was started on a data node, which has no terminal. To stop there, load in the "
+    'trainer\'s own process with workers="inline", or make one batch there with loader.replay().'
+)
+
+
+_MAX_KNOWN_DEPTH, _MAX_KNOWN_PARTS = 5, 20_000
+
+
+class NodeHost(DatasetHost):
+    def __init__(self) -> None:
+        super().__init__()
+        self._threads: set[str] = set()
+        self._setups_run: set[int] = set()
+
+    def enter(self, step: steps.Environment) -> None:
+        environment.enter(step)
+
+    def set_up(self, setup: steps.Setup) -> None:
+        if setup.digest not in self._setups_run:  # Each handle in a wrapper brings its own.
+            self._setups_run.add(setup.digest)
+            with library_state.suspended():  # It may register what the trainer has too.
+                setup.fn()
+
+    def user_modules(self) -> list[ModuleType]:
+        return importer.imported_modules()
+
+    @functools.cached_property
+    def known_to_collate(self) -> dict[int, object]:
+        """By their ids, the objects that `collate_fn` can reach, such as a mark for bad samples."""
+        assert self.loader
+        roots = [self.loader.collate_fn, *(vars(module) for module in self.user_modules())]
+        found = walk(roots, "", _parts_of, _MAX_KNOWN_DEPTH, _MAX_KNOWN_PARTS)
+        return {id(part): part for _, part in found}
+
+    def apply(self, step: object) -> None:
+        if isinstance(step, steps.Rank):
+            environment.become(step)
+            return
+        threads_before = posix.thread_names()
+        super().apply(step)
+        if not isinstance(step, steps.Environment | steps.Import):
+            self._threads |= {n for t, n in posix.thread_names().items() if t not in threads_before}
+
+    def describe(self) -> Description:
+        description = super().describe()
+        description.threads = tuple(sorted(self._threads))
+        return description
+
+
+def _parts_of(obj: object) -> Parts:
+    parts = (*data_parts(obj, _MAX_KNOWN_PARTS), *code_parts(obj))
+    return ((suffix, part) for suffix, part in parts if not suffix.startswith("['__"))
+
+
+def refuse_breakpoint(*_: object, **__: object) -> NoReturn:
+    raise RpcLoaderError(_NO_DEBUGGER)
+
+
+def capture_failure(error: Exception) -> Failure:
+    """For the trainer, with a note if running on a node is the likely cause."""
+    if isinstance(error, bdb.BdbQuit):  # From pdb.set_trace(), which finds no input.
+        error = RpcLoaderError(_NO_DEBUGGER).with_traceback(error.__traceback__)
+    if note := importer.explain_missing_file(error):
+        exceptions.add_note(error, note)
+    return exceptions.capture(error)

@@ -1,0 +1,166 @@
+"""Sends what the user's code prints and logs to its trainer."""
+
+import contextlib
+import io
+import logging
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TextIO
+
+from rpcloader.net.messages import Dropped, Logged, Output, Printed
+from rpcloader.system.rate_limit import RateLimit
+from rpcloader.torch_compat.seeding import plain_number
+
+_MAX_LINE_CHARACTERS = 4000
+_MAX_RECORD_CHARACTERS = 16_000
+_MAX_EXTRAS = 32
+_USUAL_ATTRIBUTES = {*vars(logging.makeLogRecord({})), "message", "asctime"}
+_call_handlers = logging.Logger.callHandlers
+_with_exception = logging.Formatter().format
+
+
+class OutputForwarder:
+    """Stands in for `sys.stdout`, `sys.stderr` and the handlers of logs that write to them.
+
+    Until `start` is called, and in any process that the user's code forks, all is written as usual.
+    """
+
+    def __init__(self, send: Callable[[Output], None]) -> None:
+        self._send = send
+        self._pid: int | None = None
+        self._trainers_levels: dict[str, int] = {}
+        self._limit = RateLimit()
+        self._is_quiet = False
+        self._in_handlers = threading.local()
+        self._streams = _LineWriter(self, sys.stdout, False), _LineWriter(self, sys.stderr, True)
+        sys.stdout, sys.stderr = self._streams
+
+        def call_handlers(logger: logging.Logger, record: logging.LogRecord) -> None:
+            self._log(logger, record)
+
+        logging.Logger.callHandlers = call_handlers  # type: ignore[assignment,method-assign]
+
+    def start(self, log_levels: dict[str, int] | None) -> None:
+        """With the trainer's levels, so that each record is made here if it would be there."""
+        self._pid = None if log_levels is None else os.getpid()
+        self._trainers_levels = log_levels or {}
+        for name, level in (log_levels or {}).items():
+            logging.getLogger(name).setLevel(level)
+
+    def follow_fork(self) -> None:
+        self._pid, self._limit = self._pid and os.getpid(), RateLimit()
+
+    @contextlib.contextmanager
+    def quiet(self) -> Iterator[None]:
+        self._is_quiet = True
+        try:
+            yield
+        finally:
+            self._is_quiet = False
+
+    def flush(self) -> None:
+        """These processes end by SIGKILL, which would lose a line that has no end yet."""
+        for stream in self._streams:
+            stream.finish()
+        if self._limit.dropped:
+            self._send(Dropped(self._limit.take_dropped()))
+
+    @property
+    def is_on(self) -> bool:
+        return self._pid == os.getpid()
+
+    @property
+    def is_muted(self) -> bool:
+        return self._is_quiet or getattr(self._in_handlers, "now", False)
+
+    def print(self, is_stderr: bool, line: str) -> None:
+        if self._limit.admits(time.monotonic()):
+            self._send(Printed(is_stderr, _sendable(line, _MAX_LINE_CHARACTERS)))
+
+    def _trainers_level(self, logger: str) -> int:
+        while logger and logger not in self._trainers_levels:
+            logger = logger.rpartition(".")[0]
+        return self._trainers_levels[logger]
+
+    def _log(self, logger: logging.Logger, record: logging.LogRecord) -> None:
+        if not self.is_on or record.levelno < self._trainers_level(logger.name):
+            _call_handlers(logger, record)  # It was enabled here alone, and may be printed.
+            return
+        if not self._is_quiet and self._limit.admits(time.monotonic()):
+            text = _sendable(_text_of(record), _MAX_RECORD_CHARACTERS)
+            where = _sendable(record.pathname, _MAX_LINE_CHARACTERS), record.lineno or 0
+            function, extra = record.funcName or "", _extra_of(record)
+            self._send(Logged(logger.name, record.levelno, text, *where, function, extra))
+        # The trainer shows the record. Handlers here still get it, but can't print it again.
+        self._in_handlers.now = True
+        try:
+            _call_handlers(logger, record)
+        finally:
+            self._in_handlers.now = False
+
+
+class _LineWriter(io.TextIOBase):
+    """Gathers text into lines. For all else, such as `fileno` and `buffer`, it is the original."""
+
+    def __init__(self, forwarder: OutputForwarder, original: TextIO, is_stderr: bool) -> None:
+        self._forwarder, self._original, self._is_stderr = forwarder, original, is_stderr
+        self._unfinished = ""
+
+    def write(self, text: str) -> int:
+        if self._forwarder.is_muted:
+            return len(text)
+        if not self._forwarder.is_on:
+            return self._original.write(text)
+        *lines, unfinished = (self._unfinished + text).split("\n")
+        self._unfinished = unfinished[: _MAX_LINE_CHARACTERS + 1]
+        for line in lines:
+            self._forwarder.print(self._is_stderr, line)
+        return len(text)
+
+    def finish(self) -> None:
+        if self._unfinished:
+            self.write("\n")
+        self.flush()
+
+    def flush(self) -> None:
+        self._original.flush()
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return self._original.fileno()
+
+    @property
+    def encoding(self) -> str:  # type: ignore[override]
+        return self._original.encoding
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+
+def _text_of(record: logging.LogRecord) -> str:
+    try:
+        return _with_exception(record)
+    except Exception as error:  # As in logging itself, a bad call must not fail the batch.
+        return f"{record.msg!r} can't be formatted: {error!r}"
+
+
+def _sendable(text: str, limit: int) -> str:
+    text = text if len(text) <= limit else f"{text[:limit]}..."
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _extra_of(record: logging.LogRecord) -> dict[str, Any]:
+    """The trainer's format may name these. All but plain numbers go as text."""
+    extra = [pair for pair in vars(record).items() if pair[0] not in _USUAL_ATTRIBUTES]
+    return {str(_field(name)): _field(plain_number(value)) for name, value in extra[:_MAX_EXTRAS]}
+
+
+def _field(value: Any) -> Any:
+    if type(value) in (bool, float, type(None)) or (type(value) is int and abs(value) < 1 << 63):
+        return value
+    return _sendable(_text_of(logging.makeLogRecord({"msg": value})), _MAX_LINE_CHARACTERS)

@@ -1,0 +1,174 @@
+"""The supervisor's part in the cache: it makes the stores, sets their size and evicts."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from rpcloader.cache.disk import UNFINISHED, DiskStore, open_private_folder
+from rpcloader.cache.memory import MemoryStore, Tally
+from rpcloader.net.messages import CacheStatus
+from rpcloader.node.shared import posix
+from rpcloader.system import limits
+
+logger = logging.getLogger(__name__)
+
+_BUSY_INTERVAL_S, _IDLE_INTERVAL_S = 0.1, 2.0
+_DISK_INTERVAL_S = 1.0
+# An unfinished file that is older than this has lost its writer.
+_ABANDONED_AFTER_S = 600.0
+# One round frees at least this share of a store, as it has to go through all of the entries.
+_LEAST_SHARE_FREED = 8
+
+# Each connected trainer's session, and the time at which it began.
+Running = Mapping[int, float]
+
+
+class MemoryKeeper:
+    """Keeps the entries within `max_bytes`, and out of the way of workers and their batches.
+
+    They grow only while a quarter of the node's memory is free, and are evicted, whoever uses them,
+    once less than an eighth is. Otherwise only what ended sessions have left makes way.
+    """
+
+    def __init__(self, store: MemoryStore, max_bytes: int, limit_bytes: int) -> None:
+        self._store, self._max_bytes, self._reserve_bytes = store, max_bytes, limit_bytes // 4
+        self._refused_bytes = 0
+        # The sessions at the last sweep that left only their entries.
+        self._swept_for: frozenset[int] | None = None
+        self._has_told = False
+
+    def tend(self, running: Running, free_bytes: int) -> None:
+        store, held = self._store, self._store.held_bytes
+        allowed = max(0, min(self._max_bytes, held + free_bytes - self._reserve_bytes))
+        store.allowed_bytes = allowed
+        refused_before, self._refused_bytes = self._refused_bytes, store.total(Tally.REFUSED_BYTES)
+        refused = self._refused_bytes - refused_before
+        is_pressed = free_bytes < self._reserve_bytes // 2
+        needed = held - allowed if is_pressed else held - self._max_bytes
+        if allowed < self._max_bytes and store.total(Tally.MISSES) and (refused or not allowed):
+            self._tell_once(held)
+        may_yield = self._swept_for is None or not self._swept_for <= running.keys()
+        if (needed > 0 and store.total(Tally.ENTRIES) > 0) or (refused > 0 and may_yield):
+            wanted = max(0, held - allowed) + max(2 * refused, held // _LEAST_SHARE_FREED)
+            has_more = store.sweep(running, wanted if refused else 0, needed, posix.punch_hole)
+            self._swept_for = None if has_more else frozenset(running)
+        elif self._swept_for is not None:
+            self._swept_for = self._swept_for.union(running)
+
+    def _tell_once(self, held_bytes: int) -> None:
+        if not self._has_told:
+            self._has_told = True
+            logger.warning(
+                "the cache has stopped growing at %d MiB, to leave a quarter of the memory free; "
+                "give this node more memory, or a --cache-dir",
+                held_bytes >> 20,
+            )
+
+
+class DiskKeeper:
+    """Counts what is on the disk. When that is full, removes what no running session has used."""
+
+    def __init__(self, store: DiskStore, tallies: MemoryStore) -> None:
+        self._store, self._tallies = store, tallies
+        self._refused_bytes = 0
+        self._has_counted = False
+        self._exhausted_since: float | None = None
+
+    def tend(self, running: Running) -> None:
+        refused_before = self._refused_bytes
+        self._refused_bytes = self._tallies.total(Tally.REFUSED_DISK_BYTES)
+        refused, since = self._refused_bytes - refused_before, min(running.values(), default=0.0)
+        if self._has_counted and (refused <= 0 or since == self._exhausted_since):
+            return
+        counted = self._tallies.total(Tally.DISK_BYTES)
+        held, abandoned_before, idle = 0, time.time() - _ABANDONED_AFTER_S, []
+        for file in self._store.files():
+            if not file.name.endswith(UNFINISHED):
+                held += file.size
+                if refused > 0 and file.used_at < since:
+                    idle.append(file)
+            elif file.used_at < abandoned_before:
+                self._store.remove(file.name)
+        wanted = max(0, -self._store.room_bytes()) + max(2 * refused, held // _LEAST_SHARE_FREED)
+        idle.sort(reverse=True)
+        while idle and wanted > 0:
+            file = idle.pop()
+            self._store.remove(file.name)
+            held, wanted = held - file.size, wanted - file.size
+        self._tallies.count(Tally.DISK_BYTES, held - counted)
+        self._has_counted = True
+        self._exhausted_since = since if refused > 0 and not idle else None
+
+
+class CacheKeeper:
+    """Runs each keeper in its own thread, so that neither a sweep nor a disk holds up the node.
+
+    The supervisor's loop only tells it who is connected, and reads the tallies.
+    """
+
+    def __init__(self, max_bytes: int, folder: Path | None) -> None:
+        self._max_bytes = max_bytes
+        self._running: Running = {}
+        self._changed = threading.Event()
+        self._store: MemoryStore | None = None
+        # For the fork server.
+        self.descriptors: list[int] = []
+        if not max_bytes and folder is None:
+            return
+        disk = None if folder is None else DiskStore(open_private_folder(folder))
+        try:
+            store = self._store = MemoryStore.create(posix.anonymous_file(b"cache"), max_bytes)
+        except OSError as error:
+            logger.warning("this node has no cache: %s. Is `ulimit -f` or `-v` too low?", error)
+            return
+        self.descriptors = [store.fd, disk.fd] if disk else [store.fd]
+        if max_bytes:
+            _start(self._keep_memory, store)
+        if disk:
+            _start(self._keep_disk, DiskKeeper(disk, store))
+
+    def connected(self, session: int) -> None:
+        self._running = {**self._running, session: time.time()}
+        self._changed.set()
+
+    def disconnected(self, session: int) -> None:
+        self._running = {n: since for n, since in self._running.items() if n != session}
+
+    def status(self) -> CacheStatus:
+        store = self._store
+        if store is None:
+            return CacheStatus()
+        entries = max(0, store.total(Tally.ENTRIES))
+        return CacheStatus(
+            hits=store.total(Tally.HITS),
+            misses=store.total(Tally.MISSES),
+            entries=entries,
+            memory_bytes=store.held_bytes if entries else 0,
+            max_memory_bytes=self._max_bytes,
+            disk_bytes=max(0, store.total(Tally.DISK_BYTES)),
+        )
+
+    def _keep_memory(self, store: MemoryStore) -> None:
+        keeper = MemoryKeeper(store, self._max_bytes, limits.memory_limit())
+        while True:
+            self._changed.clear()
+            keeper.tend(self._running, limits.memory_free())
+            is_busy = self._running and store.total(Tally.MISSES) + store.total(Tally.HITS)
+            self._changed.wait(_BUSY_INTERVAL_S if is_busy else _IDLE_INTERVAL_S)
+
+    def _keep_disk(self, keeper: DiskKeeper) -> None:
+        last_problem = None
+        while True:
+            try:
+                keeper.tend(self._running)
+            except OSError as error:
+                if error.errno != last_problem:
+                    logger.warning("can't tidy the cache's folder: %s", error)
+                last_problem = error.errno
+            time.sleep(_DISK_INTERVAL_S)
+
+
+def _start(keep: Callable[..., None], what: object) -> None:
+    threading.Thread(target=keep, args=(what,), name="rpcloader-cache", daemon=True).start()

@@ -1,0 +1,71 @@
+"""Unpickles requests in the trainer itself, as a node would and without touching the originals."""
+
+import io
+import pickle
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from rpcloader.payload import pickling, variable_paths
+from rpcloader.payload.pickling import Payload
+from rpcloader.payload.variable_paths import NoValue, Variable
+
+
+class LocalCopy:
+    """One make-believe process's copies of the classes and globals that travel by value."""
+
+    def __init__(self) -> None:
+        # Those that a node would have imported to unpickle the same.
+        self.modules_named: set[str] = set()
+        self._classes: dict[str, type] = {}
+        self._namespaces: dict[str, types.ModuleType] = {}
+
+    def unpack(self, request: Payload) -> Any:
+        return self._unpack(request.head, [buffer.data for buffer in request.buffers])
+
+    def assign(self, variable: Variable) -> None:
+        """A variable of a module or a library is the trainer's own here, and is left alone."""
+        for where in variable.places:
+            roots: Any = {"globals": self._namespaces, "class": self._classes}.get(where.kind, {})
+            if (holder := where.holder_in(roots.get(where.owner))) is not None:
+                value = self._unpack(variable.head, variable.buffers)
+                if not isinstance(value, NoValue):
+                    setattr(holder, where.name, value)
+
+    def give_original_class(self, error: BaseException) -> None:
+        """So that the script's `except` catches it."""
+        if type(error) in self._classes.values():
+            error.__class__ = pickling.classes_by_token()[pickling.token_of(type(error))]
+
+    def _unpack(self, head: bytes, data: list[Any]) -> Any:
+        if head.startswith(pickling.PLAIN_BATCH):
+            return pickling.unpack_request(head, ())
+        own: dict[object, object] = {
+            pickling.class_by_value: self._class,
+            variable_paths.shared_globals: self._globals,
+        }
+
+        modules_named = self.modules_named
+
+        class Unpickler(pickle.Unpickler):
+            def find_class(self, module: str, name: str) -> Any:
+                modules_named.add(module)
+                found = super().find_class(module, name)
+                return own.get(found, found) if type(found) is types.FunctionType else found
+
+        buffers = [torch.from_numpy(each.copy()) for each in data]
+        return Unpickler(io.BytesIO(head), buffers=buffers).load()
+
+    def _class(self, make: Callable[..., type], arguments: tuple[Any, ...]) -> type:
+        *rest, token, extra = arguments
+        if token not in self._classes:
+            self._classes[token] = make(*rest, None, extra)
+            pickling.register_copy(token, self._classes[token])
+        return self._classes[token]
+
+    def _globals(self, module: str, names: dict[str, object]) -> dict[str, object]:
+        namespace = vars(self._namespaces.setdefault(module, types.ModuleType(module)))
+        namespace.update(names)
+        return namespace

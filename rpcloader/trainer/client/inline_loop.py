@@ -1,0 +1,145 @@
+"""`workers="inline"`: stands in for a pool's I/O thread, with no thread and no node.
+
+A task is carried out only when its consumer waits for it, and on that consumer's thread. So a
+breakpoint in the dataset stops inside the `next()` that asked for the batch.
+"""
+
+import os
+import secrets
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from rpcloader.errors import RpcLoaderError
+from rpcloader.net.addresses import INLINE
+from rpcloader.net.pool_options import PoolOptions
+from rpcloader.torch_compat.seeding import derive_seed
+from rpcloader.trainer.client.inline_worker import InlineWorker
+from rpcloader.trainer.io.output_queue import OutputQueue
+from rpcloader.trainer.io.status import NodeStatus, PoolStatus
+from rpcloader.trainer.io.warning_queue import WarningQueue
+from rpcloader.trainer.scheduling.blame import Evidence
+from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec, DeploymentStatus
+from rpcloader.trainer.scheduling.records import DedicatedWorker, Loss, Task, TaskQueue
+from rpcloader.trainer.scheduling.rollout import Phase
+
+_NODE = NodeStatus(INLINE, listed=True, connected=True, tried=True, state="connected")
+
+
+@dataclass
+class _Replica:
+    spec: DeploymentSpec
+    # The shared one is under None.
+    workers: dict[DedicatedWorker | None, InlineWorker] = field(default_factory=dict)
+
+
+class InlineLoop:
+    """Has IOLoop's public methods."""
+
+    local = None
+
+    def __init__(self, options: PoolOptions) -> None:
+        self.pid = os.getpid()
+        self.warning_queue, self.output_queue = WarningQueue(), OutputQueue()
+        self.stopping = threading.Event()
+        self.listeners: set[Callable[[], None]] = set()
+        self.status = PoolStatus((_NODE,), folders_read=True)
+        self._options = options
+        self._replicas: dict[int, _Replica] = {}
+        self._waiting: dict[TaskQueue, dict[Task, None]] = {}
+        self._lock = threading.RLock()
+
+    def open_deployment(self, spec: DeploymentSpec) -> None:
+        """Builds it at once, and raises what that raises."""
+        replica = _Replica(spec)
+        with self._lock:
+            description = self._worker(replica, None).description
+        self._replicas[spec.number] = replica
+        states = {INLINE: Phase.SERVING.value}
+        status = DeploymentStatus(
+            has_served=True, description=description, serving=1, states=states
+        )
+        self.status = replace(
+            self.status, deployments={**self.status.deployments, spec.number: status}
+        )
+
+    def close_deployment(self, spec: DeploymentSpec) -> None:
+        if replica := self._replicas.get(spec.number):
+            for worker in filter(None, list(replica.workers)):
+                self.close_dedicated(worker)
+        self._replicas.pop(spec.number, None)
+        others = {n: s for n, s in self.status.deployments.items() if n != spec.number}
+        self.status = replace(self.status, deployments=others)
+
+    def submit(self, tasks: list[Task]) -> None:
+        for task in tasks:
+            self._waiting.setdefault(task.queue, {})[task] = None
+            if task.may_start and task.may_start():
+                self._carry_out(task)  # A future's, which another thread would wait for.
+
+    def submit_soon(self, tasks: list[Task], can_wait: bool) -> None:
+        self.submit(tasks)
+
+    def take(self, task: Task, can_wait: bool) -> None:
+        self._waiting.get(task.queue, {}).pop(task, None)
+
+    def close_queue(self, task_queue: TaskQueue) -> None:
+        self._waiting.pop(task_queue, None)
+
+    def close_dedicated(self, worker: DedicatedWorker) -> None:
+        for replica in list(self._replicas.values()):
+            if closed := replica.workers.pop(worker, None):
+                with self._lock:
+                    closed.close()
+
+    def attend_to(self, task_queue: TaskQueue) -> None:
+        tasks = [task for task in list(self._waiting.get(task_queue, ())) if not task.may_start]
+        if tasks:
+            self._carry_out(min(tasks, key=lambda task: task.position))
+
+    def _carry_out(self, task: Task) -> None:
+        replica, dedicated = self._replicas[task.queue.replica_set.number], task.worker
+        if dedicated and dedicated.lost:
+            task.outcome = dedicated.lost
+        else:
+            if dedicated:  # Until it has answered. Ctrl-C would leave its stream at no known place.
+                dedicated.lost = Loss(INLINE, "it was interrupted")
+            with self._lock:
+                task.outcome = self._worker(replica, dedicated).answer(task.request)
+            if dedicated:
+                dedicated.lost = None
+        self.take(task, can_wait=False)
+        task.queue.deliver(task)
+
+    def _worker(self, replica: _Replica, dedicated: DedicatedWorker | None) -> InlineWorker:
+        if dedicated not in replica.workers:
+            spec = replica.spec
+            seed = secrets.randbits(63) if spec.seed is None else derive_seed(spec.seed, INLINE)
+            replica.workers[dedicated] = InlineWorker(
+                spec.steps, self._options.env, seed, is_shared=dedicated is None
+            )
+            replica.workers[dedicated].start_like(replica.workers[None])
+        return replica.workers[dedicated]
+
+    def check_alive(self) -> None:
+        if self.stopping.is_set():
+            raise RpcLoaderError("the pool has been closed")
+
+    def close(self) -> None:
+        self.stopping.set()
+        for replica in list(self._replicas.values()):
+            self.close_deployment(replica.spec)
+        self._waiting.clear()
+
+    # With one node that can't fail, there is nothing to place, blame or look for.
+
+    def complete_initial_nodes(self, spec: DeploymentSpec) -> None: ...
+
+    def blame_node(self, spec: DeploymentSpec, node: str, evidence: Evidence) -> None: ...
+
+    def set_prefetch_factor(self, spec: DeploymentSpec, prefetch_factor: int | None) -> None: ...
+
+    def locate(self, task: Task) -> list[str]:
+        return []
+
+    def find_stack(self, spec: DeploymentSpec) -> None: ...

@@ -1,0 +1,189 @@
+"""Stands in for a worker's process, inside the trainer, for `workers="inline"`."""
+
+import bdb
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator, MutableMapping
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.utils.data import get_worker_info
+
+from rpcloader.net.addresses import INLINE
+from rpcloader.net.messages import Description, Failure, Ready, Timing
+from rpcloader.net.pool_options import Env
+from rpcloader.payload import exceptions, steps
+from rpcloader.payload.local_copy import LocalCopy
+from rpcloader.payload.object_graph import is_a
+from rpcloader.payload.pickling import Payload
+from rpcloader.payload.stored_steps import Step
+from rpcloader.payload.variable_paths import MISSING
+from rpcloader.torch_compat import torch_internals
+from rpcloader.torch_compat.generators import restorer_of
+from rpcloader.torch_compat.seeding import GLOBAL_GENERATORS, seed_all
+from rpcloader.trainer.scheduling.records import ReceivedResult
+from rpcloader.usercode.capture import user_modules
+from rpcloader.usercode.loading.dataset_host import DatasetHost
+from rpcloader.usercode.loading.held_generators import find_generators
+from rpcloader.usercode.loading.responder import Responder
+
+# By their digests. A pool's `setup` runs once in each process, and here all are one.
+_setups_run: set[int] = set()
+
+
+@dataclass
+class InlineResult(ReceivedResult):
+    # The very exception, whose frames a debugger can still go into.
+    error: Exception | None = None
+
+
+class _InlineHost(DatasetHost):
+    """This process has the user's modules and settings already."""
+
+    def __init__(self, env: Env) -> None:
+        super().__init__()
+        self.copy = LocalCopy()
+        self._sources: dict[str, steps.Source] = {}
+        # The pool's `env`, and what `worker_init_fn` has assigned, which on a node nobody else
+        # would see. Each has the value that is not in place just now.
+        self._own_variables: dict[tuple[ModuleType | None, str], object] = {
+            (None, name): value for name, value in env if value is not None
+        }
+
+    def enter(self, environment: steps.Environment) -> None:
+        self._sources |= environment.modules
+        for variable in environment.variables:
+            self.copy.assign(variable)
+
+    def set_up(self, setup: steps.Setup) -> None:
+        if setup.digest not in _setups_run:
+            setup.fn()
+            _setups_run.add(setup.digest)
+
+    def start_worker(self, worker: int, workers: int, seed: int) -> None:
+        before = {module: dict(_variables_of(module)) for module in (None, *self.user_modules())}
+        try:
+            super().start_worker(worker, workers, seed)
+        finally:
+            for module, old in before.items():
+                now = _variables_of(module)
+                for name in {*old, *now}:
+                    was, value = old.get(name, MISSING), now.get(name, MISSING)
+                    is_same = value is was if module else value == was
+                    if not (is_same or is_a(value, ModuleType)):
+                        self._own_variables.setdefault((module, name), was)
+
+    def swap_variables(self) -> None:
+        """Puts the worker's values in place of the trainer's, or the other way round."""
+        for (module, name), value in self._own_variables.items():
+            variables = _variables_of(module)
+            self._own_variables[module, name] = variables.get(name, MISSING)
+            if value is MISSING:
+                variables.pop(name, None)
+            else:
+                variables[name] = value
+
+    def user_modules(self) -> list[ModuleType]:
+        """Only those that a node would have, since a generator's seed depends on what is found."""
+        names = user_modules.imported_with(self.copy.modules_named, self._sources)
+        return [sys.modules[name] for name in sorted(names) if name in sys.modules]
+
+
+class InlineWorker:
+    """Builds its own copy of the dataset. Between requests, the trainer has its own state back."""
+
+    def __init__(self, build_steps: tuple[Step, ...], env: Env, seed: int, is_shared: bool) -> None:
+        self._host = host = _InlineHost(env)
+        self._generators = list(GLOBAL_GENERATORS.values())
+        self._own_states: list[Callable[[], object]] = []
+        self._info: object = None
+        try:
+            for step in build_steps:
+                self._apply(step)
+        finally:
+            steps.stored_datasets.clear()
+        with self._in_its_place():
+            self.description: Description = host.describe()
+        self._states_as_built = self._own_states
+        self._responder = Responder(host, 0 if is_shared else None, 1)
+        self._seed: int | None = seed
+
+    def _apply(self, packed: Step) -> None:
+        host, known = self._host, len(self._host.copy.modules_named)
+        with self._in_its_place():
+            seed_all(0)
+            step = host.copy.unpack(packed.load())
+        if isinstance(step, steps.Import):
+            host.copy.modules_named.update(step.modules)
+        if len(host.copy.modules_named) > known:
+            found = [generator for _, generator in find_generators({}, host.user_modules())]
+            self._generators = [*GLOBAL_GENERATORS.values(), *found]
+        with self._in_its_place():
+            host.apply(step)
+
+    def start_like(self, first: "InlineWorker") -> None:
+        """As a fork of one template would, whatever the trainer has drawn since that was built."""
+        self._own_states = first._states_as_built
+
+    def answer(self, request: Payload) -> InlineResult:
+        ready, started = Ready(0, Failure("", "", b""), Timing()), time.perf_counter()
+        result = InlineResult(INLINE, sys.executable, 1, ready.timing, None)
+        try:
+            with self._in_its_place():
+                if self._seed is not None:
+                    self._responder.start(self._seed)
+                    self._seed = None
+                payload = self._responder.answer(self._host.copy.unpack(request), ready)
+        except bdb.BdbQuit:
+            raise  # The user has quit the debugger, which is no fault of a sample's.
+        except Exception as error:
+            result.error, result.failure = error, exceptions.capture(error)
+            result.failure.index = self._host.failed_index
+            self._host.copy.give_original_class(error)
+        else:
+            result.head, result.decoded_bytes = payload.head, payload.size
+            result.buffers = [torch.from_numpy(buffer.data.copy()) for buffer in payload.buffers]
+        result.stream_report = ready.stream_report
+        ready.timing.fetch_s = time.perf_counter() - started - ready.timing.collate_s
+        return result
+
+    def close(self) -> None:
+        """A stream that is dropped half read runs its `finally` blocks, as this worker."""
+        with self._in_its_place():
+            del self._responder
+            self._host.dataset = self._host.loader = None
+
+    @contextlib.contextmanager
+    def _in_its_place(self) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            # torch.manual_seed, which a worker_init_fn may call, seeds the GPUs too.
+            for generator in (*self._generators, *torch.cuda.default_generators):
+                undo.callback(restorer_of(generator))
+            for restore in self._own_states:
+                restore()
+            # A node's workers have one thread, and sums depend on how they are split.
+            undo.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
+            # The caller may be inside a training step, whose modes no node has.
+            undo.enter_context(torch.autocast("cpu", enabled=False))
+            undo.enter_context(torch.inference_mode(False))
+            undo.enter_context(torch.set_grad_enabled(True))
+            if torch.get_default_device().type != "cpu":
+                undo.enter_context(torch.device("cpu"))
+            self._host.swap_variables()
+            undo.callback(self._host.swap_variables)
+            undo.enter_context(torch_internals.as_a_worker(self._info))
+            try:
+                yield
+            finally:
+                self._info = get_worker_info()
+                self._own_states = [restorer_of(generator) for generator in self._generators]
+
+
+def _variables_of(module: ModuleType | None) -> MutableMapping[str, Any]:
+    """None stands for the environment."""
+    return vars(module) if module else os.environ

@@ -1,0 +1,78 @@
+"""What the user's code has printed or logged on the nodes, on its way to the caller's thread."""
+
+import logging
+import sys
+import time
+from collections import deque
+
+from rpcloader.net.messages import Dropped, Logged, Output, Printed
+from rpcloader.system.rate_limit import BURST_LINES, LINES_PER_S, RateLimit
+from rpcloader.system.text import plain
+
+_MAX_PENDING = 10 * BURST_LINES
+_COUNT_INTERVAL_S = 5.0
+
+
+class OutputQueue:
+    """The I/O thread adds to it. The caller's thread writes, so a slow terminal stalls no node."""
+
+    def __init__(self) -> None:
+        self.pending: deque[tuple[str, Printed | Logged]] = deque()
+        self._limit = RateLimit()
+        # The limit's count belongs to the I/O thread, and this one to the caller's.
+        self._dropped_reported = 0
+        self._next_count_at = 0.0
+
+    def add(self, node: str, output: Output) -> None:
+        if isinstance(output, Dropped):
+            self._limit.dropped += output.count
+        elif len(self.pending) >= _MAX_PENDING:
+            self._limit.dropped += 1
+        elif self._limit.admits(time.monotonic()):
+            self.pending.append((node, output))
+
+    def emit(self, is_last: bool = False) -> None:
+        for _ in range(len(self.pending)):
+            try:
+                node, output = self.pending.popleft()
+            except IndexError:
+                break  # Another of the user's threads was quicker.
+            if isinstance(output, Logged):
+                _log(node, output)
+            else:
+                stream = sys.stderr if output.is_stderr else sys.stdout
+                print(f"[{node}] {_as_text(output.text)}", file=stream)
+        count = self._limit.dropped - self._dropped_reported
+        if count and (is_last or time.monotonic() >= self._next_count_at):
+            self._dropped_reported += count
+            self._next_count_at = time.monotonic() + _COUNT_INTERVAL_S
+            print(
+                f"rpcloader: {count:,} lines from the nodes were dropped, to keep to {LINES_PER_S} "
+                "a second.",
+                file=sys.stderr,
+            )
+
+
+def _log(node: str, logged: Logged) -> None:
+    logger = logging.getLogger(logged.logger)
+    if logger.isEnabledFor(logged.level):
+        text = "\n".join(f"[{node}] {_as_text(line)}" for line in logged.text.split("\n"))
+        where = plain(logged.filename), logged.line
+        record = logger.makeRecord(
+            logger.name, logged.level, *where, text, (), None, logged.function
+        )
+        for name, value in ({"node": node} | logged.extra).items():
+            if not hasattr(record, name):
+                setattr(record, name, plain(value) if isinstance(value, str) else value)
+        logger.handle(record)
+
+
+def _as_text(line: str) -> str:
+    return "\t".join(map(plain, line.split("\t")))
+
+
+def log_levels() -> dict[str, int]:
+    """Of the loggers that have one of their own. The root's name is empty."""
+    loggers = logging.root.manager.loggerDict.copy()
+    named = {n: each.level for n, each in loggers.items() if isinstance(each, logging.Logger)}
+    return {"": logging.root.level} | {name: level for name, level in named.items() if level}

@@ -1,0 +1,110 @@
+"""`loader.replay()`: remembers what an epoch's batches were made from, to make one again inline."""
+
+import copy
+from collections import OrderedDict
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from rpcloader.errors import DatasetMismatchError, warn_user
+from rpcloader.net.addresses import WorkerList
+from rpcloader.payload.pickling import Payload
+from rpcloader.trainer.client import calls
+from rpcloader.trainer.client.connections import PoolConnections
+from rpcloader.trainer.client.deployment import Deployment
+from rpcloader.trainer.client.result_queue import unpack
+from rpcloader.trainer.epochs.iterable_epoch import IterableEpoch
+from rpcloader.trainer.epochs.map_epoch import MapEpoch
+from rpcloader.trainer.epochs.stream_position import StreamPlan, StreamPosition, StreamProgress
+from rpcloader.trainer.remote_loader.dataset_versions import LazyDeployment
+from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec
+from rpcloader.trainer.scheduling.records import Task
+
+_MAX_REMEMBERED_BYTES = 32 << 20
+_ENTRY_BYTES = 400
+_INLINE = WorkerList((), None, (), inline=True)
+
+
+class _StreamPlace(NamedTuple):
+    """A stream, and its cursor just before the batch."""
+
+    plan: StreamPlan
+    cursor: StreamPosition
+
+    @property
+    def size(self) -> int:
+        return len(self.cursor.state or b"")
+
+
+class BatchHistory:
+    """One epoch's delivered batches by position, as many of the latest as fit in its memory."""
+
+    def __init__(self, version: LazyDeployment, advice: str) -> None:
+        """`advice` tells the user how to see a failure here, and may name its `{position}`."""
+        self._build_steps, self._options = version.build_steps, version.pool.connections.options
+        self._advice = advice
+        self._sources: OrderedDict[int, Payload | _StreamPlace] = OrderedDict()
+        self._bytes = 0
+
+    def note(self, epoch: object, task: Task) -> None:
+        """The task has just been committed."""
+        position, source = task.position, task.request
+        if isinstance(epoch, MapEpoch):
+            position = epoch.delivered - 1  # As the loop counts, also with in_order=False.
+        elif isinstance(epoch, IterableEpoch) and (progress := epoch.progress).undo:
+            stream, cursor, _ = progress.undo
+            others = (c.delivered for n, c in enumerate(progress.cursors) if n != stream)
+            position = cursor.delivered + sum(others)
+            source = _StreamPlace(replace(progress.plan, only=stream), cursor)
+        self._sources[position] = source
+        self._bytes += source.size + _ENTRY_BYTES
+        while self._bytes > _MAX_REMEMBERED_BYTES and len(self._sources) > 1:
+            self._bytes -= self._sources.popitem(last=False)[1].size + _ENTRY_BYTES
+
+    def advice(self, has_crashed: bool) -> str:
+        """For the batch that was noted last."""
+        caution = "Save your work first, as the same crash would end the trainer. " * has_crashed
+        return caution + self._advice.format(position=next(reversed(self._sources)))
+
+    def replay(self, position: int) -> Any:
+        known = list(self._sources)
+        if -len(known) <= position < 0:
+            position = known[position]
+        if position not in self._sources:
+            kept = f"batches {min(known)} to {max(known)} can be" if known else "none can be yet"
+            raise IndexError(
+                f"batch {position} can't be replayed, and {kept}. Only the latest batches that "
+                "this loader has delivered in its current or last epoch are remembered."
+            )
+        source, what = self._sources[position], f"the replay of batch {position}"
+        if changed := [
+            where for where in self._build_steps.sent.changed() if where.kind == "module"
+        ]:
+            warn_user(
+                f"{changed[0]} has changed since the epoch began, and {what} sees its new value."
+            )
+        connections = PoolConnections(_INLINE, self._options, explicit=False)
+        deployment = Deployment(connections, DeploymentSpec(self._build_steps.steps, f"for {what}"))
+        try:
+            if isinstance(source, Payload):
+                return unpack(calls.exchange(deployment, source, what), what)
+            return _read_again(deployment, source, what)
+        finally:
+            deployment.close()
+
+
+def _read_again(deployment: Deployment, place: _StreamPlace, what: str) -> Any:
+    cursor = copy.copy(place.cursor)
+    progress = StreamProgress(replace(place.plan, timeout_s=0), [cursor])
+    cause = (
+        "Its stream depends on more than its files and its seeds, such as a generator without a "
+        "seed or a large attribute that an earlier epoch changed."
+    )
+    try:
+        task = IterableEpoch(lambda: deployment, progress).next_ready()
+    except DatasetMismatchError:
+        raise DatasetMismatchError(f"{what} can't find its way to that batch. {cause}") from None
+    if task is None:
+        raise IndexError(f"in {what} its stream ended earlier than it did on the node")
+    if place.cursor.next_digest not in (None, cursor.next_digest):
+        warn_user(f"{what} differs from what the node made. {cause}")
+    return unpack(task.outcome, what)

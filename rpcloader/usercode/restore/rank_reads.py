@@ -1,0 +1,58 @@
+"""Notices when a build is fit only for the rank that made it.
+
+That is so if it has read the rank, or has left something that forks would have in common: memory
+that is mapped as shared, or a process.
+"""
+
+import contextlib
+import os
+import resource
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from rpcloader.torch_compat.ranks import OWN_RANK_VARIABLES
+
+_listener: Callable[[], None] | None = None
+_Environ: Any = type(os.environ)
+_MAPPINGS = Path("/proc/self/maps")
+
+
+class _WatchedEnviron(_Environ):  # type: ignore[misc]
+    """Every way to read `os.environ` comes through here, `getenv` and `copy` too."""
+
+    def __getitem__(self, name: str) -> Any:
+        if name in OWN_RANK_VARIABLES:
+            notice()
+        return super().__getitem__(name)
+
+
+def notice() -> None:
+    global _listener
+    listener, _listener = _listener, None
+    if listener:
+        listener()
+
+
+@contextlib.contextmanager
+def watching(listener: Callable[[], None]) -> Iterator[None]:
+    """Calls `listener` at the first sign. A program that is run may have read the rank unseen."""
+    global _listener
+    _listener, os.environ.__class__ = listener, _WatchedEnviron
+    children_before, shared_before = resource.getrusage(resource.RUSAGE_CHILDREN), _shared_memory()
+    try:
+        yield
+    finally:
+        has_run_a_program = resource.getrusage(resource.RUSAGE_CHILDREN) != children_before
+        if has_run_a_program or _shared_memory() - shared_before:
+            notice()
+        _listener, os.environ.__class__ = None, _Environ
+
+
+def _shared_memory() -> set[bytes]:
+    """Without semaphores, which hold no data. Every progress bar makes one."""
+    mappings = _MAPPINGS.read_bytes().splitlines() if _MAPPINGS.exists() else []
+    return {line for line in mappings if b" rw-s " in line and b"/sem." not in line}
+
+
+os.register_at_fork(before=notice)

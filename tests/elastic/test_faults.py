@@ -1,0 +1,170 @@
+"""A controller and a file server that fail for a while, which a real SLURM won't do on request."""
+
+import os
+import time
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+
+from rpcloader import NodeUnavailableError
+from rpcloader.elastic import folder
+from rpcloader.elastic.folder import Order, PoolFolder, Process, Report, Spec
+from rpcloader.elastic.manager import Manager
+from rpcloader.elastic.member import Member
+from rpcloader.elastic.meter import Meter
+from rpcloader.elastic.pace import Pace
+from rpcloader.elastic.provider import ProviderError
+from rpcloader.elastic.slurm_job import ManagerWatch
+from rpcloader.elastic.slurm_provider import SlurmProvider
+from rpcloader.net.addresses import Address
+from rpcloader.net.discovery import Announcement, read_announced
+from tests.nodes import wait_until
+
+SPEC = Spec(Order("slurm", 1), 1, "key", (), Pace(), "rpcloader-first")
+
+
+class Slurm:
+    """Commands that note their calls, and then run what the test has given them."""
+
+    TIMES_OUT = "echo Socket timed out >&2; exit 1"
+
+    def __init__(self, path):
+        self._path = path
+        self.set(sbatch="echo 7", squeue="echo '7|PENDING|1|UNLIMITED|Priority'", scancel="")
+
+    def set(self, **scripts):
+        for name, script in scripts.items():
+            note = f'echo {name} "$@" >>{self._path}/calls'
+            (self._path / name).write_text(f"#!/bin/sh\n{note}\n{script}\n")
+            (self._path / name).chmod(0o755)
+
+    def calls(self, name):
+        lines = (self._path / "calls").read_text().splitlines()
+        return [line for line in lines if line.startswith(name)]
+
+
+@pytest.fixture
+def slurm(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    return Slurm(tmp_path)
+
+
+@pytest.fixture
+def pool(tmp_path):
+    pool = PoolFolder(tmp_path / "pool")
+    pool.create()
+    return pool
+
+
+@pytest.fixture
+def manager(pool):
+    path = pool.claim_after(None)
+    folder.write(path / "spec", SPEC)
+    folder.write(path / "beat", Process.own())
+    return path
+
+
+def test_nothing_is_submitted_while_an_earlier_try_may_have_gone_through(slurm, manager):
+    provider = SlurmProvider(SPEC, manager)
+    slurm.set(sbatch=slurm.TIMES_OUT, squeue=slurm.TIMES_OUT)
+    for _ in range(3):
+        with pytest.raises(ProviderError, match="timed out"):
+            provider.submit()
+    assert len(slurm.calls("sbatch")) == 1
+    slurm.set(sbatch="echo 8", squeue="echo '7|PENDING|1|UNLIMITED|Priority'")
+    assert provider.submit() == "8" and slurm.calls("scancel")[0].endswith(" 7")
+
+
+def test_a_launcher_is_found_while_squeue_fails_slowly(slurm, manager):
+    provider = SlurmProvider(SPEC, manager)
+    provider.submit()
+    slurm.set(squeue=slurm.TIMES_OUT)
+    with pytest.raises(ProviderError):
+        provider.jobs(time.monotonic() - 10, False)  # As if the call took that long.
+    folder.write(manager / "7.address", Address("node", 1))
+    assert provider.jobs(time.monotonic(), False)["7"].address == Address("node", 1)
+
+
+def test_a_job_does_not_serve_a_later_pool_in_the_same_place(manager):
+    watch = ManagerWatch(manager, SPEC, "7")
+    assert watch.is_wanted()
+    folder.write(manager / "spec", msgspec.structs.replace(SPEC, job_name="rpcloader-second"))
+    assert not watch.is_wanted()
+
+
+@pytest.mark.parametrize("give_up_s", [600, 0])
+def test_a_job_bears_a_full_disk_for_a_while(manager, give_up_s):
+    spec = msgspec.structs.replace(SPEC, pace=Pace(give_up_s=give_up_s))
+    (manager / "7.clock").symlink_to("/dev/full")
+    assert ManagerWatch(manager, spec, "7").is_wanted() == bool(give_up_s)
+
+
+def test_a_stall_of_the_file_server_is_nobodys_silence(manager):
+    clock = folder.Clock(manager / "7.clock", 60)
+    clock.tick(None)
+    clock.now -= 100
+    os.utime(manager / "beat", (clock.now,) * 2)
+    clock.tick(None)
+    assert folder.manager_is_alive(manager, clock, 60)
+    clock.now += 61
+    assert not folder.manager_is_alive(manager, clock, 60)
+
+
+def test_a_manager_outlasts_a_folder_that_cannot_be_read(pool, manager):
+    folder.write(pool.members / "a", Report(Process.own(), Meter().read(set(), None), [], {}))
+    running = Manager(manager, SPEC)
+    assert running._is_needed()
+    moved = pool.path.rename(pool.path.with_name("moved"))
+    pool.path.touch()
+    assert running._is_needed()
+    pool.path.unlink()
+    moved.rename(pool.path)
+    (pool.members / "a").unlink()
+    assert not running._is_needed()
+
+
+def test_a_pools_nodes_are_found_whatever_the_file_servers_time(pool, monkeypatch):
+    ahead = time.time() + 3600
+    monkeypatch.setattr(time, "time", lambda: ahead)
+    Announcement(pool.nodes, Address("node", 1), by_own_clock=True)
+    assert read_announced(pool.nodes) == [Address("node", 1)]
+
+
+class Trainer:
+    """What a Member sees of an I/O thread with one node."""
+
+    def __init__(self):
+        self.node = SimpleNamespace(name="node", connected=True)
+        self.status = SimpleNamespace(nodes=[self.node])
+        self.stopping = SimpleNamespace(is_set=bool)
+
+    def node_conditions(self):
+        return [], {}, None
+
+    def busiest_dataset(self):
+        return None
+
+
+def test_patience_with_refusals_runs_from_the_loss_of_the_last_node(slurm, pool):
+    pace = Pace(beat_s=0.02, busy_poll_s=0.02, patience_s=0.1, give_up_s=2)
+    member, trainer = Member(pool, msgspec.structs.replace(SPEC, pace=pace), Meter()), Trainer()
+    member.start(trainer)
+    try:
+        slurm.set(sbatch=slurm.TIMES_OUT, squeue="")
+        wait_until(lambda: len(slurm.calls("sbatch")) > 2 + pace.give_up_s / pace.patience_s)
+        trainer.node.connected = False
+        member.check(trainer)
+        with pytest.raises(NodeUnavailableError, match="timed out"):
+            wait_until(lambda: member.check(trainer))
+    finally:
+        member.stop()
+
+
+def test_jobs_that_cannot_be_cancelled_are_named(slurm, pool, caplog):
+    member = Member(pool, SPEC, Meter())
+    member.start(Trainer())
+    slurm.set(scancel=slurm.TIMES_OUT)
+    member.stop()
+    assert len(slurm.calls("scancel --quiet")) == 2 and "`scancel --name=rpcloader-" in caplog.text
+    assert not pool.path.exists()

@@ -1,0 +1,131 @@
+"""Streams move to a node that joins, and only if nothing comes of it but speed."""
+
+import logging
+import os
+import warnings
+from itertools import islice
+
+import pytest
+from torch.utils.data import DataLoader
+
+from rpcloader import RemoteDataLoader, WorkerPool
+from rpcloader.net.addresses import parse_address
+from rpcloader.net.discovery import Announcement
+from tests.nodes import wait_until
+from tests.toys import Resumable, Sharded, assert_same, indices_of, log_line, read_log
+from tests.trainer.epochs.test_streams import Buffered, Counting, epochs, seeded
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:This DataLoader will create", "error::rpcloader.RpcLoaderWarning"
+)
+ENDLESS = 100_000
+
+
+@pytest.fixture
+def growing(nodes, tmp_path, caplog):
+    """A pool of the first node, and a function that returns once the second serves a loader too."""
+    caplog.set_level(logging.INFO, "rpcloader.trainer.epochs.stream_moves")
+
+    def join(loader):
+        Announcement(tmp_path / "pool", parse_address(nodes[1]))
+        wait_until(lambda: nodes[1] in loader._versions._version.deployment.serving_nodes)
+
+    with WorkerPool([nodes[0], f"@{tmp_path / 'pool'}"]) as pool:
+        yield pool, join
+
+
+def read_until(iterator, condition):
+    batches = []
+    wait_until(lambda: batches.append(next(iterator)) or condition())
+    return batches
+
+
+def share_of(node, loader):
+    stats = loader.stats()
+    return stats.get(f"node/{node}/samples_per_s", 0) / stats["samples_per_s"]
+
+
+@pytest.mark.parametrize("in_order", [True, False])
+def test_streams_with_a_state_move_at_once(growing, nodes, caplog, tmp_path, in_order):
+    pool, join = growing
+    dataset = Resumable(ENDLESS, lambda index: index < 4 and log_line(tmp_path / "log", index))
+    loader = seeded(RemoteDataLoader, dataset, 2, num_workers=4, in_order=in_order, workers=pool)
+    iterator = iter(loader)
+    batches = read_until(iterator, lambda: loader.stats()["batches"] > 20)
+    join(loader)
+    batches += read_until(iterator, lambda: caplog.text.count(" moves from ") == 2)
+    loader.stats(reset=True)
+    batches += islice(iterator, 41)
+    if in_order:
+        assert share_of(nodes[1], loader) == pytest.approx(0.5)
+        expected = seeded(DataLoader, Resumable(ENDLESS), 2, num_workers=4)
+        assert_same(batches, list(islice(expected, len(batches))))
+        assert len(read_log(tmp_path / "log")) == 4  # None was replayed.
+    for stream in range(4):
+        own = [index for index in indices_of(batches) if index % 4 == stream]
+        assert own == [*range(stream, 4 * len(own), 4)]
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_streams_without_one_move_at_the_next_epoch(growing, nodes, caplog, persistent):
+    pool, join = growing
+    options = {"num_workers": 2, "persistent_workers": persistent}
+    loader = seeded(RemoteDataLoader, Counting(160), 2, workers=pool, **options)
+    iterator = iter(loader)
+    batches = list(islice(iterator, 12))
+    join(loader)
+    batches += iterator
+    assert loader.stats().nodes == [nodes[0]]
+    iterator = iter(loader)
+    batches += read_until(iterator, lambda: nodes[1] in loader.stats().nodes)
+    batches += [*iterator, *loader]
+    assert_same(batches, epochs(seeded(DataLoader, Counting(160), 2, **options), 3))
+
+
+def test_an_epoch_too_short_for_a_move_leaves_it_to_the_next(growing, nodes):
+    pool, join = growing
+    options = {"num_workers": 2, "persistent_workers": True, "workers": pool}
+    loader = RemoteDataLoader(Sharded(ENDLESS), 2, **options)
+    next(iter(loader))
+    join(loader)
+    next(iter(loader))
+    batches = read_until(iter(loader), lambda: nodes[1] in loader.stats().nodes)
+    assert len(set(indices_of(batches))) == 2 * len(batches)
+
+
+class Unrepeatable(Resumable):
+    def sample(self, index):
+        return index, os.urandom(4)
+
+
+class FailsElsewhere(Resumable):
+    def load_state_dict(self, state):
+        os._exit(1)
+
+
+@pytest.mark.parametrize("kind", [Buffered, Unrepeatable, FailsElsewhere])
+def test_a_stream_that_cannot_be_shown_to_repeat_stays(growing, nodes, caplog, kind):
+    pool, join = growing
+    loader = RemoteDataLoader(kind(ENDLESS), 2, num_workers=2, workers=pool)
+    iterator = iter(loader)
+    batches = list(islice(iterator, 12))
+    join(loader)
+    batches += read_until(iterator, lambda: " stays on " in caplog.text)
+    batches += islice(iterator, 10 + len(batches) % 2)
+    assert sorted(indices_of(batches)) == [*range(2 * len(batches))]
+    assert loader.stats().nodes == [nodes[0]] and loader.stats()["retries"] == 0
+
+
+def test_a_position_that_only_the_old_process_has_is_not_lost(growing, nodes, caplog):
+    class GoesOn(Sharded):
+        def __iter__(self):
+            return vars(self).setdefault("source", (sample for sample in super().__iter__()))
+
+    warnings.filterwarnings("ignore", "a stream goes on in a new process")
+    pool, join = growing
+    options = {"num_workers": 2, "persistent_workers": True, "workers": pool}
+    loader = RemoteDataLoader(GoesOn(ENDLESS), **options)
+    batches = list(islice(loader, 4))
+    join(loader)
+    batches += read_until(iter(loader), lambda: " stays on " in caplog.text)
+    assert len(set(indices_of(batches))) == len(batches)
