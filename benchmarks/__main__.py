@@ -13,7 +13,7 @@ from benchmarks.chart import draw_chart
 from benchmarks.results import Row
 from benchmarks.suites import BENCHMARKS
 
-CONTENDERS = ("rpcloader", "torch", "rpcdataloader", "tcp", "zeromq")
+CONTENDERS = ("rpcloader", "torch", "rpcdataloader", "tf.data", "tcp", "zeromq")
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -39,12 +39,15 @@ def open_rpcloader(
     *,
     launchers: Sequence[Server] | None = None,
     compress: bool | str = "auto",
+    encrypt: bool = False,
     **loader_options: Any,
 ) -> Iterator[Iterable]:
     addresses = [server.address for server in launchers or bench.servers.launchers(workload.nodes)]
     with (
         # Wait for every node, or the first round would time a smaller pool.
-        rpcloader.WorkerPool(addresses, min_nodes=len(addresses), compress=compress) as pool,
+        rpcloader.WorkerPool(
+            addresses, min_nodes=len(addresses), compress=compress, encrypt=encrypt
+        ) as pool,
         rpcloader.RemoteDataset(pool, workload.dataset) as dataset,
         rpcloader.RemoteDataLoader(
             dataset, workload.batch_size, shuffle=True, **loader_options

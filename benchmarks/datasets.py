@@ -19,6 +19,7 @@ DISTINCT_IMAGES = 128
 CLASSES = 10
 MEAN = (0.485, 0.456, 0.406)
 STD = (0.229, 0.224, 0.225)
+STRAY_VALUES = ("erased to a constant", "erased to noise", "padded")
 
 Sample = tuple[torch.Tensor, int]
 
@@ -84,6 +85,21 @@ def normalise(images: torch.Tensor) -> torch.Tensor:
 
 def photographs() -> Repeated:
     return _ready_made([normalise(image) for image, _ in uint8_photographs().samples])
+
+
+def with_strays(how: str) -> Repeated:
+    """The photographs, with values that Normalize doesn't give. `how` is one of STRAY_VALUES."""
+    from torchvision.transforms import RandomErasing
+
+    def pad(image: torch.Tensor) -> torch.Tensor:
+        rows, columns = torch.randint(64, (2,)).tolist()
+        return torch.nn.functional.pad(image[:, rows:, columns:], (0, columns, 0, rows))
+
+    changes = RandomErasing(0.25), RandomErasing(0.25, value="random"), pad
+    change = changes[STRAY_VALUES.index(how)]
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        return _ready_made([change(image) for image, _ in photographs().samples])
 
 
 def jpegs(root: str, normalised: bool = True) -> Repeated:

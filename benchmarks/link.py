@@ -1,4 +1,4 @@
-"""A slow link between two new network namespaces, neither connected to the machine's network."""
+"""New network namespaces with no route out: one alone, or two with a slow link between them."""
 
 import ctypes
 import multiprocessing
@@ -6,7 +6,7 @@ import os
 import shutil
 import subprocess
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from benchmarks.bench import Bench, Options, Skipped, open_bench
@@ -28,41 +28,60 @@ Measure = Callable[[Bench, End, End], list[Row]]
 
 def across_link(bench: Bench, rate: str, measure: Measure) -> list[Row]:
     """Call `measure` at the trainer's end, with both ends. `rate` is as for tc, such as "1gbit"."""
+    with _shaped_link(rate) as ends:
+        return _in_namespace(ends[0].namespace, bench, measure, *ends)
+
+
+def without_network(bench: Bench, measure: Callable[[Bench], list[Row]]) -> list[Row]:
+    """Call `measure` where it and its children have only a loopback of their own."""
+    with _namespace("alone") as namespace:
+        return _in_namespace(namespace, bench, measure)
+
+
+def _in_namespace(namespace: str, bench: Bench, measure: Callable, *ends: End) -> list[Row]:
     # A new process, since threads that are already running here would stay in this namespace.
-    with _shaped_link(rate) as ends, multiprocessing.get_context("spawn").Pool(1) as process:
-        rows = process.apply(_measure_inside, (measure, *ends, bench.options, bench.cores))
+    with multiprocessing.get_context("spawn").Pool(1) as process:
+        rows = process.apply(
+            _measure_inside, (namespace, bench.options, bench.cores, measure, ends)
+        )
         process.close()
         process.join()
     return rows
 
 
 def _measure_inside(
-    measure: Measure, trainer: End, data: End, options: Options, cores: Cores
+    namespace: str, options: Options, cores: Cores, measure: Callable, ends: tuple[End, ...]
 ) -> list[Row]:
-    _enter_namespace(trainer.namespace)
+    _enter_namespace(namespace)
     with open_bench(options, cores) as bench:
-        return measure(bench, trainer, data)
+        return measure(bench, *ends)
+
+
+@contextmanager
+def _namespace(role: str) -> Iterator[str]:
+    if os.geteuid() != 0 or not (shutil.which("ip") and shutil.which("tc")):
+        raise Skipped("network namespaces need root, and iproute2's ip and tc")
+    name = f"rpcloader-bench-{os.getpid()}-{role}"
+    try:
+        _run(f"ip netns add {name}")
+    except subprocess.CalledProcessError as error:  # As for root in most containers.
+        raise Skipped("this machine refuses to make a network namespace") from error
+    try:
+        _run(f"ip -n {name} link set lo up")
+        yield name
+    finally:
+        _run(f"ip netns delete {name}")
 
 
 @contextmanager
 def _shaped_link(rate: str) -> Iterator[tuple[End, End]]:
-    if os.geteuid() != 0 or not (shutil.which("ip") and shutil.which("tc")):
-        raise Skipped("network namespaces need root, and iproute2's ip and tc")
-    trainer = End(f"rpcloader-bench-{os.getpid()}-trainer", "10.78.0.1")
-    data = End(f"rpcloader-bench-{os.getpid()}-data", "10.78.0.2")
-    with ExitStack() as stack:
-        for end in (trainer, data):
-            try:
-                _run(f"ip netns add {end.namespace}")
-            except subprocess.CalledProcessError as error:  # As for root in most containers.
-                raise Skipped("this machine refuses to make a network namespace") from error
-            stack.callback(_run, f"ip netns delete {end.namespace}")
+    with _namespace("trainer") as trainers, _namespace("data") as nodes:
+        trainer, data = End(trainers, "10.78.0.1"), End(nodes, "10.78.0.2")
         peer = f"peer name {DEVICE} netns {data.namespace}"
         _run(f"ip -n {trainer.namespace} link add {DEVICE} type veth {peer}")
         for end in (trainer, data):
             _run(f"ip -n {end.namespace} address add {end.host}/24 dev {DEVICE}")
             _run(f"ip -n {end.namespace} link set {DEVICE} up")
-            _run(f"ip -n {end.namespace} link set lo up")
             shaping = f"tbf rate {rate} burst 1mb latency 20ms"
             _run(f"tc -n {end.namespace} qdisc add dev {DEVICE} root {shaping}")
         yield trainer, data

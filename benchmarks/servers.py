@@ -12,7 +12,8 @@ from benchmarks.processes import read_ready_line, run_module, wait_for_listening
 
 @dataclass(frozen=True)
 class Node:
-    workers: int = 1
+    # None leaves the number to the launcher.
+    workers: int | None = 1
     slowdown: float = 1
     host: str = "127.0.0.1"
     namespace: str | None = None
@@ -22,6 +23,7 @@ class Node:
 class Server:
     address: str
     process: psutil.Popen
+    data_port: int | None = None
 
 
 def _run_on(
@@ -37,9 +39,11 @@ def _run_on(
 
 @contextmanager
 def run_launcher(node: Node, cores: Sequence[int]) -> Iterator[Server]:
-    options = ["--workers", node.workers, "--log-level", "WARNING"]
+    options = ["--log-level", "WARNING", *(["--workers", node.workers] if node.workers else [])]
     with _run_on(node, cores, "rpcloader.launch", *options) as process:
-        yield Server(read_ready_line(process, r"rpcloader listening on (\S+:\d+)"), process)
+        ports = read_ready_line(process, r"rpcloader listening on (\S+ \(data port \d+)")
+        address, *_, data_port = ports.split()
+        yield Server(address, process, int(data_port))
 
 
 @contextmanager

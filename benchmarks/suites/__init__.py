@@ -5,9 +5,12 @@ docstring for `--help`. To add one, write it in a file here and list it below.
 """
 
 from benchmarks.suites import (
+    builds,
     busy,
+    cache,
     coding,
     compute,
+    cores,
     flat,
     gpu,
     idle,
@@ -15,8 +18,10 @@ from benchmarks.suites import (
     latency,
     links,
     scheduler,
+    tfdata,
     throughput,
     transport,
+    wire,
 )
 
 BENCHMARKS = {
@@ -26,10 +31,18 @@ BENCHMARKS = {
         throughput.bulk,
         throughput.bulk128,
         throughput.tiny,
+        tfdata.tfdata,
         links.gigabit,
         links.slowlink,
         throughput.wide,
         throughput.uneven,
+        cores.short,
+        cores.storage,
+        cache.cachejpeg,
+        cache.cachevolume,
+        builds.ranks,
+        builds.changed,
+        builds.large,
         kill.kill,
         busy.busy,
         latency.latency,
@@ -37,6 +50,10 @@ BENCHMARKS = {
         flat.flat,
         scheduler.scheduler,
         coding.coding,
+        wire.strays,
+        wire.straylink,
+        wire.encrypted,
+        wire.far,
         transport.transport,
         compute.compute,
         gpu.gpu,

@@ -1,0 +1,58 @@
+"""A far link on loopback: a relay that holds every byte back, for kernels without netem.
+
+It ends TCP on both sides, so unlike a real link it has no congestion window to open.
+"""
+
+import asyncio
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from benchmarks.processes import read_ready_line, run_module
+
+if TYPE_CHECKING:  # The relay's own process needs no torch.
+    from benchmarks.servers import Server
+
+# Another loopback address, so that the node's data port has the same number through the relay.
+NEAR_HOST, FAR_HOST = "127.0.0.2", "127.0.0.1"
+READ_BYTES = 1 << 20
+
+
+@contextmanager
+def far_away(launcher: "Server", round_trip_s: float, cores: Sequence[int]) -> Iterator["Server"]:
+    """The same launcher, at an address that is this far from it."""
+    port = launcher.address.rpartition(":")[2]
+    with run_module([__name__, round_trip_s / 2, port, launcher.data_port], cores) as relay:
+        read_ready_line(relay, "(ready)")
+        yield replace(launcher, address=f"{NEAR_HOST}:{port}")
+
+
+async def _copy(delay_s: float, source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
+    later = partial(asyncio.get_running_loop().call_later, delay_s)
+    with suppress(ConnectionError):  # Passed on below, as a close.
+        while data := await source.read(READ_BYTES):
+            later(lambda data=data: sink.is_closing() or sink.write(data))
+    await asyncio.sleep(delay_s)
+    sink.close()
+
+
+async def _join(
+    delay_s: float, port: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+) -> None:
+    far_reader, far_writer = await asyncio.open_connection(FAR_HOST, port, limit=READ_BYTES)
+    await asyncio.gather(_copy(delay_s, reader, far_writer), _copy(delay_s, far_reader, writer))
+
+
+async def _serve(delay_s: float, ports: Sequence[int]) -> None:
+    servers = [
+        await asyncio.start_server(partial(_join, delay_s, port), NEAR_HOST, port) for port in ports
+    ]
+    print("ready", flush=True)
+    await asyncio.gather(*(server.serve_forever() for server in servers))
+
+
+if __name__ == "__main__":
+    asyncio.run(_serve(float(sys.argv[1]), [int(port) for port in sys.argv[2:]]))

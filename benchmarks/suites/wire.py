@@ -1,0 +1,98 @@
+"""What encryption, distance and stray values cost, each against the same loader without."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch.utils.data import DataLoader, Subset
+
+import rpcloader
+from benchmarks import datasets
+from benchmarks.bench import Bench
+from benchmarks.consume import WARM_UP_S, measure_throughput
+from benchmarks.contenders import Workload, open_rpcloader
+from benchmarks.delay import far_away
+from benchmarks.link import End, across_link
+from benchmarks.results import RPCLOADER, Row, Table, Target
+from benchmarks.servers import Node
+from benchmarks.suites.throughput import BULK
+
+WIRE = Table("The wire, samples/s")
+SAVING = Table("Wire coding, decoded bytes for each byte sent")
+ROUND_TRIP_S = 0.05
+# Batches of 8 samples, which take 10 ms and hold 256 kB.
+QUICK_BATCHES = partial(datasets.Sleepy, 0.01 / 8, floats=8000)
+
+
+def _row(bench: Bench, label: str, contenders: dict, bound: float, warm_up_s: float) -> Row:
+    """The first contender must reach `bound` times the second."""
+    measure = partial(measure_throughput, seconds=bench.options.seconds, warm_up_s=warm_up_s)
+    rates = bench.compare(contenders, measure)["samples_per_s"]
+    return Row(WIRE, label, rates, [Target("at least", bound, list(contenders)[1])])
+
+
+def encrypted(bench: Bench) -> Iterator[Row]:
+    """The bulk workload with encrypt=True, against plain."""
+    contenders = {
+        RPCLOADER: open_rpcloader(bench, BULK, encrypt=True),
+        f"{RPCLOADER}, plain": open_rpcloader(bench, BULK),
+    }
+    yield _row(bench, "encrypted: bulk with encrypt=True", contenders, 0.4, WARM_UP_S)
+
+
+def far(bench: Bench) -> Iterator[Row]:
+    """256 kB batches of 10 ms over a round trip of 50 ms, against no delay."""
+    for workers in (1, 4):
+        workload = Workload(QUICK_BATCHES, 8, [Node(workers)])
+        contenders = {
+            RPCLOADER: _open_far_away(bench, workload),
+            f"{RPCLOADER}, no delay": open_rpcloader(bench, workload),
+        }
+        label = f"far: a 50 ms round trip, 256 kB batches of 10 ms, {workers} worker(s)"
+        yield _row(bench, label, contenders, 0.85, warm_up_s=1)
+
+
+@contextmanager
+def _open_far_away(bench: Bench, workload: Workload) -> Iterator[Iterable]:
+    [launcher] = bench.servers.launchers(workload.nodes)
+    with (
+        far_away(launcher, ROUND_TRIP_S, bench.cores.data) as relay,
+        open_rpcloader(bench, workload, launchers=[relay]) as loader,
+    ):
+        yield loader
+
+
+def strays(bench: Bench) -> Iterator[Row]:
+    """The bytes that coding saves on erased or padded photographs, checked bit for bit."""
+    if not bench.wants(RPCLOADER):
+        return
+    [launcher] = bench.servers.launchers([Node()])
+    with rpcloader.WorkerPool(launcher.address, compress=True) as pool:
+        for how in datasets.STRAY_VALUES:
+            dataset = datasets.with_strays(how)
+            dataset = Subset(dataset, range(len(dataset.samples)))
+            with rpcloader.RemoteDataLoader(dataset, 32, workers=pool) as loader:
+                for (ours, _), (theirs, _) in zip(loader, DataLoader(dataset, 32), strict=True):
+                    if not torch.equal(ours.view(torch.int32), theirs.view(torch.int32)):
+                        raise RuntimeError(f"a batch {how} did not arrive bit for bit")
+                stats = loader.stats()
+            saving = {RPCLOADER: [stats["decoded_bytes"] / stats["wire_bytes"]]}
+            yield Row(SAVING, f"strays: {how}", saving, [Target("at least", 3)])
+
+
+def straylink(bench: Bench) -> list[Row]:
+    """The same photographs over 1 Gbit/s, against compress=False. Needs root."""
+    return across_link(bench, "1gbit", _measure_strays)
+
+
+def _measure_strays(bench: Bench, _: End, data: End) -> list[Row]:
+    rows, node = [], Node(host=data.host, namespace=data.namespace)
+    for how in datasets.STRAY_VALUES:
+        workload = Workload(partial(datasets.with_strays, how), 32, [node])
+        contenders = {
+            RPCLOADER: open_rpcloader(bench, workload),
+            f"{RPCLOADER}, compress=False": open_rpcloader(bench, workload, compress=False),
+        }
+        rows.append(_row(bench, f"straylink: {how}, over 1 Gbit/s", contenders, 3, warm_up_s=1))
+    return rows
