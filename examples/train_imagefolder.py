@@ -60,9 +60,9 @@ def small_convnet(classes: int) -> nn.Module:
 
 
 @contextmanager
-def local_launcher() -> Iterator[str]:
+def local_launcher(workers: int = 1) -> Iterator[str]:
     """Stand in for a data node: run a launcher on this machine and give its address."""
-    command = [sys.executable, "-m", "rpcloader.launch", "--port", "0", "--workers", "1"]
+    command = [sys.executable, "-m", "rpcloader.launch", "--port", "0", f"--workers={workers}"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as launcher:
         try:
             ready = re.match(r"rpcloader listening on (\S+:\d+)", launcher.stdout.readline())

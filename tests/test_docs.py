@@ -24,20 +24,26 @@ SNIPPETS = {
 
 @pytest.mark.filterwarnings("ignore:'pin_memory'")
 @pytest.mark.parametrize("name", SNIPPETS)
-def test_snippet(name, nodes, tmp_path):
+def test_snippet(name, nodes, heavy_node, tmp_path, monkeypatch):
+    if "ImageFolder" in SNIPPETS[name]:
+        nodes = [heavy_node]
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "made up")
     for number in range(6):
         (tmp_path / f"class{number % 2}").mkdir(exist_ok=True)
         Image.new("RGB", (8, 8)).save(tmp_path / f"class{number % 2}/{number}.png")
     names = {
+        "__name__": "__main__",
         **{public: getattr(rpcloader, public) for public in rpcloader.__all__},
         **{"torch": torch, "ImageFolder": ImageFolder, "random_split": random_split},
         **{"nodes": nodes, "root": tmp_path, "checkpoint": tmp_path / "state.pt"},
         **{"transform": np.array, "train_set": Numbers(), "train_step": len},
+        **{"open_bucket": lambda credentials: {"a": credentials}, "keys": ["a"]},
     }
     code = SNIPPETS[name].replace('"node[01-08]"', "nodes").replace('"/data/train"', "root")
     exec(code, names)
     loaders = [v for v in names.values() if isinstance(v, rpcloader.RemoteDataLoader)]
     assert all(list(loader) for loader in loaders) and (loaders or "batch" in names)
+    names.clear()  # Its classes refer to it, and would keep its pools until a collection.
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
