@@ -17,7 +17,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDFExpand
 
 KEY_BYTES = 32
 TAG_BYTES = 16
-# Large, because the trainer's receiving thread needs the GIL once for each record.
+# Part of the wire protocol. Large, because each record costs a new key.
 RECORD_BYTES = 32 << 20
 _NONCE_BYTES = 12
 # Both stay in the processor's cache. The first is larger, as each costs a system call.
@@ -89,16 +89,26 @@ class Decryptor(_Direction):
 
         `views` can be trusted only once this has ended without raising AlteredRecord.
         """
-        scratch, tag = self._scratch, memoryview(bytearray(TAG_BYTES))
-        for record in _regrouped(views, RECORD_BYTES):
-            yield [*record, tag]
-            context = self._next_cipher().decryptor()
-            for view in itertools.chain.from_iterable(_regrouped(record, _DECRYPT_PIECE_BYTES)):
-                view[:] = scratch[: context.update_into(view, scratch)]
-            try:
-                context.finalize_with_tag(bytes(tag))
-            except InvalidTag as error:
-                raise AlteredRecord from error
+        for room in rooms_for_records(views):
+            yield room
+            self.decrypt_record(room)
+
+    def decrypt_record(self, room: list[memoryview]) -> None:
+        """In place. `room` has been filled with the next record that came over the wire."""
+        *record, tag = room
+        scratch, context = self._scratch, self._next_cipher().decryptor()
+        for view in itertools.chain.from_iterable(_regrouped(record, _DECRYPT_PIECE_BYTES)):
+            view[:] = scratch[: context.update_into(view, scratch)]
+        try:
+            context.finalize_with_tag(bytes(tag))
+        except InvalidTag as error:
+            raise AlteredRecord from error
+
+
+def rooms_for_records(views: Iterable[memoryview]) -> list[list[memoryview]]:
+    """For each record of a transfer into `views`, its part of them and then room for its tag."""
+    records = _regrouped(views, RECORD_BYTES)
+    return [[*record, memoryview(bytearray(TAG_BYTES))] for record in records]
 
 
 def _scratch(size: int) -> memoryview:

@@ -2,7 +2,8 @@
 
 Each direction has a thread that makes one blocking call per batch. It needs the GIL once a batch,
 so a training step that is busy in Python can't starve it, and a node that stops halfway through a
-batch holds up no other. Encryption adds a call for each record received and each piece sent.
+batch holds up no other. With encryption, each piece sent is a call, and a third thread decrypts, so
+that the node can send the next batch meanwhile.
 """
 
 import contextlib
@@ -12,11 +13,13 @@ import struct
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
+from itertools import chain
 
 import numpy as np
 import torch
 
-from rpcloader.net.encryption import ciphers
+from rpcloader.net.encryption import ciphers, rooms_for_records
 from rpcloader.net.messages import HeldResult, ProtocolError
 from rpcloader.payload import palette
 from rpcloader.payload.allocators import Allocator, Bytes, bytes_of
@@ -97,11 +100,11 @@ class _Pump:
     """Runs transfers in order on a thread that starts with the first one."""
 
     def __init__(self, name: str, on_error: Callable[[Exception], None]) -> None:
-        self._transfers: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._transfers: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
         self._on_error = on_error
 
-    def put(self, transfer: Callable[[], None]) -> None:
+    def put(self, transfer: Callable[[], object]) -> None:
         self._transfers.put(transfer)
         if self._thread.ident is None:
             self._thread.start()
@@ -133,7 +136,9 @@ class Transfers:
         self._data = data
         self._encryptor, self._decryptor = ciphers(keys, "trainer")
         self._inbound = _Pump("rpcloader-receive", on_error)
+        self._decrypting = _Pump("rpcloader-decrypt", on_error)
         self._outbound = _Pump("rpcloader-send", on_error)
+        self._free_at = 0.0
         if data:
             seconds, fraction = divmod(min(stall_s, _MAX_STALL_S), 1)
             limit = struct.pack("ll", int(seconds), int(fraction * 1e6))
@@ -143,28 +148,54 @@ class Transfers:
     def finish(self, download: Download, when_done: Callable[[], None]) -> None:
         """Receives its tensors, if they come over the data connection, and decodes them."""
 
-        def transfer() -> None:
-            if self._data:
-                download.started_at, cpu_started = time.perf_counter(), time.thread_time()
-                self._receive(download.tensor_room)
-                download.ended_at = time.perf_counter()
-                download.cpu_s = time.thread_time() - cpu_started
+        def receive() -> None:
+            started_at, cpu_started = time.perf_counter(), time.thread_time()
+            records = self._receive(download.tensor_room) if self._data else []
+            download.cpu_s = time.thread_time() - cpu_started
+            self._after_receiving(partial(complete, records, started_at))
+
+        def complete(records: list[list[memoryview]], started_at: float) -> None:
+            download.cpu_s += self._decrypt(records)
+            # It may have been received while the one before was decrypted. That time counts once.
+            download.started_at = max(started_at, self._free_at)
+            download.ended_at = self._free_at = time.perf_counter()
             download.decode()
             when_done()
 
-        self._inbound.put(transfer)
+        self._inbound.put(receive)
 
     def receive_byte(self) -> None:
-        self._inbound.put(lambda: self._receive([memoryview(bytearray(1))]))
+        def receive() -> None:
+            records = self._receive([memoryview(bytearray(1))])
+            self._after_receiving(partial(self._decrypt, records))
+
+        self._inbound.put(receive)
 
     def upload(self, views: list[memoryview]) -> None:
         self._outbound.put(lambda: self._send(views))
 
-    def _receive(self, views: list[memoryview]) -> None:
+    def _receive(self, views: list[memoryview]) -> list[list[memoryview]]:
+        """Returns the records that must be decrypted before `views` can be trusted."""
         data = self._data
         assert data
-        for room in self._decryptor.decrypt(views) if self._decryptor else [views]:
-            _move(room, lambda rest: data.recvmsg_into(rest, 0, socket.MSG_WAITALL)[0])
+        records = rooms_for_records(views) if self._decryptor else []
+        room = list(chain.from_iterable(records)) if self._decryptor else views
+        _move(room, lambda rest: data.recvmsg_into(rest, 0, socket.MSG_WAITALL)[0])
+        return records
+
+    def _after_receiving(self, rest: Callable[[], object]) -> None:
+        if self._decryptor:
+            self._decrypting.put(rest)
+        else:
+            rest()
+
+    def _decrypt(self, records: list[list[memoryview]]) -> float:
+        """Returns the CPU seconds that it took."""
+        cpu_started = time.thread_time()
+        for record in records:
+            assert self._decryptor
+            self._decryptor.decrypt_record(record)
+        return time.thread_time() - cpu_started
 
     def _send(self, views: list[memoryview]) -> None:
         assert self._data
@@ -179,6 +210,7 @@ class Transfers:
             with contextlib.suppress(OSError):  # It is down already.
                 self._data.shutdown(socket.SHUT_RDWR)
         self._inbound.close()
+        self._decrypting.close()
         self._outbound.close()
 
 
