@@ -18,7 +18,7 @@ from rpcloader.cache import record
 from rpcloader.errors import RpcLoaderError
 
 _CHECKSUM_BYTES = 4
-_SHELVES = [f"{number:02x}" for number in range(256)]
+_SUBFOLDERS = [f"{number:02x}" for number in range(256)]
 # It leaves a tenth of the disk to others, and no more than this.
 _MAX_RESERVE_BYTES = 32 << 30
 UNFINISHED = ".part"
@@ -124,15 +124,15 @@ class DiskStore:
             os.unlink(name, dir_fd=self.fd)
 
     def files(self) -> Iterator[StoredFile]:
-        for shelf in _SHELVES:
+        for subfolder in _SUBFOLDERS:
             try:
-                fd = os.open(shelf, os.O_RDONLY | os.O_DIRECTORY, dir_fd=self.fd)
+                fd = os.open(subfolder, os.O_RDONLY | os.O_DIRECTORY, dir_fd=self.fd)
             except FileNotFoundError:
                 continue
             try:
                 for name in os.listdir(fd):
                     with contextlib.suppress(FileNotFoundError):  # Renamed since the listing.
                         found = os.stat(name, dir_fd=fd)
-                        yield StoredFile(found.st_mtime, found.st_size, f"{shelf}/{name}")
+                        yield StoredFile(found.st_mtime, found.st_size, f"{subfolder}/{name}")
             finally:
                 os.close(fd)

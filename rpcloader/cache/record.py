@@ -3,14 +3,15 @@
 import os
 import struct
 from collections.abc import Callable, Sequence
+from functools import partial
+
+from rpcloader.system.vectored_io import move_all
 
 KEY_BYTES = 32
 # The key, the whole record's size and the number of parts.
 _HEADER = struct.Struct(f"<{KEY_BYTES}sQQ")
 # Enough for the header and the sizes of most records.
 _USUAL_FRONT_BYTES = 1024
-# The least that POSIX systems take in one call.
-_MAX_VECTORS = 1024
 
 # Given the sizes of a record's parts, returns the memory to read them into.
 Allocate = Callable[[Sequence[int]], list[memoryview]]
@@ -26,7 +27,7 @@ def pack(key: bytes, parts: Sequence[memoryview]) -> tuple[int, list[memoryview]
 
 
 def write(fd: int, offset: int, pieces: Sequence[memoryview]) -> None:
-    if not _transfer(os.pwritev, fd, offset, pieces):
+    if not move_all(pieces, partial(os.pwritev, fd), offset):
         raise OSError("a write made no progress")
 
 
@@ -48,25 +49,4 @@ def read(fd: int, offset: int, key: bytes, allocate: Allocate, end: int) -> list
     if start + sum(sizes) != size:
         return None
     parts = allocate(sizes)
-    return parts if _transfer(os.preadv, fd, offset + start, parts) else None
-
-
-def _transfer(
-    call: Callable[[int, list[memoryview], int], int],
-    fd: int,
-    offset: int,
-    pieces: Sequence[memoryview],
-) -> bool:
-    """False if the file ended first."""
-    left, done = list(filter(len, pieces)), 0
-    while done < len(left):
-        count = call(fd, left[done : done + _MAX_VECTORS], offset)
-        if not count:
-            return False
-        offset += count
-        while done < len(left) and count >= len(left[done]):
-            count -= len(left[done])
-            done += 1
-        if count:
-            left[done] = left[done][count:]
-    return True
+    return parts if move_all(parts, partial(os.preadv, fd), offset + start) else None

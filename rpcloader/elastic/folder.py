@@ -26,6 +26,7 @@ import msgspec
 from rpcloader.elastic.load import Totals
 from rpcloader.elastic.pace import Pace
 from rpcloader.elastic.policy import Problem, Say, TrackRecord
+from rpcloader.system.processes import start_of
 
 _ROOT_VARIABLE = "RPCLOADER_ANNOUNCE_ROOT"
 _RUN_VARIABLE = "RPCLOADER_RUN_ID"
@@ -69,13 +70,13 @@ class Process(msgspec.Struct, frozen=True):
 
     @classmethod
     def own(cls) -> "Process":
-        return cls(_machine(), os.getpid(), _start_of(os.getpid()))
+        return cls(_machine(), os.getpid(), start_of(os.getpid()))
 
     def is_on_this_machine(self) -> bool:
         return self.machine == _machine()
 
     def has_died(self) -> bool:
-        return self.is_on_this_machine() and self.started != _start_of(self.pid)
+        return self.is_on_this_machine() and self.started != start_of(self.pid)
 
 
 class Report(msgspec.Struct):
@@ -241,12 +242,3 @@ def _machine() -> str:
     """Equal where a process id means the same process. Containers may share a host name."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return f"{boot} {os.readlink('/proc/self/ns/pid')}"
-
-
-def _start_of(pid: int) -> str:
-    """Empty for one that has ended. A reused id has another start."""
-    try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except (FileNotFoundError, ProcessLookupError):
-        return ""
-    return "" if fields[0] == b"Z" else fields[19].decode()

@@ -44,7 +44,10 @@ def start_launcher(
 
 
 def last_lines(log: IO[bytes]) -> str:
-    """Indented, to stand under a message."""
     log.seek(max(0, log.seek(0, os.SEEK_END) - _TAIL_BYTES))
-    lines = log.read().decode(errors="replace").strip().splitlines()[-_LAST_LINES:]
-    return "\n".join(f"  {plain(line)}" for line in lines)
+    return quoted_end(log.read().decode(errors="replace"))
+
+
+def quoted_end(text: str) -> str:
+    """Its last lines, indented to stand under a message."""
+    return "\n".join(f"  {plain(line)}" for line in text.strip().splitlines()[-_LAST_LINES:])

@@ -17,14 +17,13 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from rpcloader.elastic import folder
-from rpcloader.elastic.launcher import last_lines, start_launcher
+from rpcloader.elastic.launcher import last_lines, quoted_end, start_launcher
 from rpcloader.elastic.provider import Job, ProviderError, Stage
 from rpcloader.net.addresses import Address
 from rpcloader.system.text import plain
 
 # For a launcher to hand its work back, before its actor is killed.
 _DRAIN_S = 6.0
-_LAST_LINES = 12
 
 
 class DataNode:
@@ -125,12 +124,11 @@ class RayProvider:
         try:
             answer = ray.get(actor.answer)
         except RayError as error:
-            lines = [plain(line) for line in str(error).strip().splitlines()]
             if is_starting or isinstance(error, RayTaskError):
-                tail = "\n".join(f"  {line}" for line in lines[-_LAST_LINES:])
-                actor.job = Job(Stage.FAILED, "failed", last_lines=tail)
+                actor.job = Job(Stage.FAILED, "failed", last_lines=quoted_end(str(error)))
             else:
-                actor.job = Job(Stage.ENDED, f"was lost, and Ray says: {lines[-1]}")
+                last_line = plain(str(error).strip().splitlines()[-1])
+                actor.job = Job(Stage.ENDED, f"was lost, and Ray says: {last_line}")
             return
         if is_starting:
             actor.job = replace(actor.job, stage=Stage.RUNNING, reason="", address=answer)

@@ -4,6 +4,7 @@ import math
 import os
 import resource
 from collections.abc import Iterator
+from operator import itemgetter
 from pathlib import Path
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
@@ -44,13 +45,22 @@ def _physical_memory() -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
-def _memory_cgroup(root: Path, membership: Path) -> tuple[int, Path | None]:
-    tightest: tuple[int, Path | None] = (_physical_memory(), None)
+def _memory_limits(root: Path, membership: Path) -> Iterator[tuple[int, Path]]:
+    """Each that is below the machine's own, with its cgroup."""
     for folder in _cgroup_folders("memory", root, membership):
         limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
-        if limit and limit[0].isdigit() and int(limit[0]) < tightest[0]:
-            tightest = (int(limit[0]), folder)
-    return tightest
+        if limit and limit[0].isdigit() and int(limit[0]) < _physical_memory():
+            yield int(limit[0]), folder
+
+
+def _memory_cgroup(root: Path, membership: Path) -> tuple[int, Path | None]:
+    unlimited = _physical_memory(), None
+    return min(_memory_limits(root, membership), key=itemgetter(0), default=unlimited)
+
+
+def _memory_used_in(cgroup: Path) -> int:
+    used = _words(cgroup / "memory.current") or _words(cgroup / "memory.usage_in_bytes")
+    return int(used[0]) if used else 0
 
 
 def memory_limit(root: Path = _CGROUP_ROOT, membership: Path = _OWN_CGROUPS) -> int:
@@ -61,8 +71,7 @@ def memory_used() -> int:
     """What counts against `memory_limit()`, or 0 where the system doesn't say."""
     limit, folder = _memory_cgroup(_CGROUP_ROOT, _OWN_CGROUPS)
     if folder is not None:
-        used = _words(folder / "memory.current") or _words(folder / "memory.usage_in_bytes")
-        return int(used[0]) if used else 0
+        return _memory_used_in(folder)
     available_kib = _figure(_words(_MEMORY_INFO), "MemAvailable:")
     return 0 if available_kib is None else limit - 1024 * available_kib
 
@@ -71,16 +80,13 @@ def memory_free(root: Path = _CGROUP_ROOT, membership: Path = _OWN_CGROUPS) -> i
     """What could still be allocated, counting the files that the kernel would drop to make room."""
     available_kib = _figure(_words(_MEMORY_INFO), "MemAvailable:")
     free = _physical_memory() if available_kib is None else 1024 * available_kib
-    for folder in _cgroup_folders("memory", root, membership):
-        limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
-        if limit and limit[0].isdigit() and int(limit[0]) < _physical_memory():
-            used = _words(folder / "memory.current") or _words(folder / "memory.usage_in_bytes")
-            details = _words(folder / "memory.stat")
-            files = sum(
-                _figure(details, f"total_{name}") or _figure(details, name) or 0
-                for name in ("active_file", "inactive_file")
-            )
-            free = min(free, int(limit[0]) - sum(map(int, used)) + files)
+    for limit, folder in _memory_limits(root, membership):
+        details = _words(folder / "memory.stat")
+        files = sum(
+            _figure(details, f"total_{name}") or _figure(details, name) or 0
+            for name in ("active_file", "inactive_file")
+        )
+        free = min(free, limit - _memory_used_in(folder) + files)
     return max(0, free)
 
 

@@ -4,11 +4,11 @@ import functools
 import os
 import socket
 import uuid
-from pathlib import Path
 
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
+from rpcloader.system.processes import start_of
 from rpcloader.torch_compat import torch_internals
 
 OWN_RANK_VARIABLES = ("RANK", "LOCAL_RANK")
@@ -80,9 +80,8 @@ os.register_at_fork(after_in_child=_note_fork)
 
 def _name_from_torchrun() -> str:
     """Before the process group is set up, one machine's ranks know each other by their parent."""
-    parent = Path(f"/proc/{os.getppid()}/stat")
-    if not parent.exists() or os.getppid() == 1:
+    parent = os.getppid()
+    if parent == 1 or not (started_at := start_of(parent)):
         return ""
-    started_at = parent.read_text().rpartition(")")[2].split()[19]
     restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT")
-    return f"{socket.gethostname()} {os.getppid()} {started_at} {restarts}"
+    return f"{socket.gethostname()} {parent} {started_at} {restarts}"

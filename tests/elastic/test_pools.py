@@ -16,6 +16,7 @@ from rpcloader.elastic import folder
 from rpcloader.elastic.folder import Order, PoolFolder, Process, Spec
 from rpcloader.elastic.pace import Pace
 from rpcloader.elastic.sbatch_flags import parse_sbatch_flags
+from rpcloader.system.processes import start_of
 
 STORED = Path(__file__).parents[1] / "stored/samples/slurm-pool-v1.pickle"
 
@@ -127,7 +128,7 @@ def test_a_manager_is_alive_until_it_is_silent_or_seen_to_be_dead(tmp_path):
         os.utime(tmp_path / "beat", (clock.now - age,) * 2)
         assert folder.manager_is_alive(tmp_path, clock, 60) == is_alive
     with subprocess.Popen(["/bin/cat"], stdin=subprocess.PIPE) as child:
-        process = Process(Process.own().machine, child.pid, folder._start_of(child.pid))
+        process = Process(Process.own().machine, child.pid, start_of(child.pid))
         folder.write(tmp_path / "beat", process)
         assert folder.manager_is_alive(tmp_path, clock, 60)
     assert not folder.manager_is_alive(tmp_path, clock, 60)

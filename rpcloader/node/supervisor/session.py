@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from rpcloader.net import messages
 from rpcloader.net.chunk_stream import ChunkStream, split
+from rpcloader.net.encryption import KEY_BYTES
 from rpcloader.net.handshake import TOKEN_BYTES, Hello
 from rpcloader.net.messages import HeldResult, InlinePayload, Message, ProtocolError
 from rpcloader.node.shared import commands
@@ -31,7 +32,6 @@ logger = logging.getLogger(__name__)
 
 _MAX_ECHO_BYTES = 64 << 20
 _MAX_WORKERS = 4096
-_DATA_KEY_BYTES = 2 * 32
 _numbers = itertools.count(1)
 
 
@@ -77,7 +77,7 @@ class Session:
         self.outbox: list[Message] = []
         self.timeout_s = hello.timeout_s
         self.trainer_token, self.node_token = (secrets.token_bytes(TOKEN_BYTES) for _ in range(2))
-        self.data_keys = secrets.token_bytes(_DATA_KEY_BYTES) if hello.encrypt else b""
+        self.data_keys = secrets.token_bytes(2 * KEY_BYTES) if hello.encrypt else b""
         self._node, self._policy, self._needs_flush, self._end = resources, policy, needs_flush, end
         self._chunks = ChunkStream(self.send)
         self._data: DataConnection | None = None

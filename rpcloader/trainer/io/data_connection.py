@@ -23,9 +23,9 @@ from rpcloader.net.encryption import ciphers, rooms_for_records
 from rpcloader.net.messages import HeldResult, ProtocolError
 from rpcloader.payload import palette
 from rpcloader.payload.allocators import Allocator, Bytes, bytes_of
+from rpcloader.system.vectored_io import move_all
 from rpcloader.trainer.scheduling.records import ReceivedResult
 
-_MAX_VECTORS = 1024
 _MAX_STALL_S = (1 << 31) - 1
 
 
@@ -215,17 +215,8 @@ class Transfers:
 
 
 def _move(views: list[memoryview], call: Callable[[list[memoryview]], int]) -> None:
-    views, first = [view for view in views if len(view)], 0
-    while first < len(views):
-        try:
-            count = call(views[first : first + _MAX_VECTORS])
-        except BlockingIOError as error:
-            raise TimeoutError("its data connection stalled") from error
-        if not count:
+    try:
+        if not move_all(views, lambda rest, _: call(rest)):
             raise ConnectionError("its data connection closed")
-        while count:
-            if count < len(views[first]):
-                views[first] = views[first][count:]
-                break
-            count -= len(views[first])
-            first += 1
+    except BlockingIOError as error:
+        raise TimeoutError("its data connection stalled") from error
