@@ -65,31 +65,29 @@ class ModuleProcess:
         self._unsent_steps += self._code.cover(packed.referenced)
         while self._unsent_steps:
             what, step = "the upload of code", self._unsent_steps[0].load().inline()
-            task = self.send(pack_request(requests.Call(hosted_module.add_code, (step,), {})))
-            unpack(self.wait(task, what), what)
+            request = pack_request(requests.Call(hosted_module.add_code, (step,), {}))
+            unpack(self.exchange(request, what), what)
             del self._unsent_steps[0]
         return packed.payload
 
-    def send(self, request: Payload) -> Task:
-        results = self._deployment.result_queue()
-        self._result_queues.append(results)
-        task = Task(results.queue, 0, request, self._worker)
-        results.submit([task])
-        return task
-
-    def wait(self, task: Task, what: str) -> ReceivedResult | Loss | Exception:
-        """For the task sent last. If Ctrl-C breaks this off, the task runs to its end.
+    def exchange(self, request: Payload, what: str) -> ReceivedResult | Loss | Exception:
+        """Waits for the outcome. If Ctrl-C breaks this off, the task runs to its end.
 
         Releasing it, as calls.exchange would, makes the node kill a process that stays busy.
         """
+        results = self._deployment.result_queue()
+        task = Task(results.queue, 0, request, self._worker)
+        self._result_queues.append(results)
         try:
-            self._deployment.wait(
-                self._result_queues[-1], lambda: task.outcome is not None, lambda: what
-            )
+            results.submit([task])
+            self._deployment.wait(results, lambda: task.outcome is not None, lambda: what)
+            outcome: ReceivedResult | Loss | Exception = task.outcome
+            self.check()  # Another thread's close() takes the outcome away.
         except RpcLoaderError:
+            if not self.close.alive:
+                results.close()  # close() may have come before it was listed.
             self.check()
             raise
-        outcome: ReceivedResult | Loss | Exception = task.outcome
         if isinstance(outcome, Loss):
             self._loss = outcome
         # A dedicated worker keeps order, so any that were left running have ended too.
@@ -98,8 +96,9 @@ class ModuleProcess:
 
 
 def _release(result_queues: list[ResultQueue]) -> None:
-    while result_queues:
-        result_queues.pop().close()
+    for results in list(result_queues):  # Another thread may be doing the same.
+        results.close()
+    result_queues.clear()
 
 
 def _close(deployment: Deployment, result_queues: list[ResultQueue]) -> None:

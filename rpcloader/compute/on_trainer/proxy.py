@@ -128,7 +128,7 @@ class Proxy:
         arguments = self._unconfirmed, name, args
         call = requests.Call(hosted_module.serve, arguments, {}, detach_result=name == "run")
         request = self.process.pack(call)
-        outcome = self.process.wait(self.process.send(request), what)
+        outcome = self.process.exchange(request, what)
         result = unpack(outcome, what)
         self._unconfirmed.clear()
         assert isinstance(outcome, ReceivedResult)

@@ -230,11 +230,12 @@ class IterableEpoch:
         progress.is_committing = False
 
     def take_back(self, task: Task) -> None:
-        progress, stream = self.progress, self._streams[task.position % len(self._streams)]
-        stream.is_torn = True
+        progress = self.progress
+        if streams := self._streams:  # A signal handler may have closed the loader, then raised.
+            streams[task.position % len(streams)].is_torn = True
         if self._committed is task and progress.undo:
-            _, before, progress.turn = progress.undo
-            vars(stream.cursor).update(vars(before))
+            index, before, progress.turn = progress.undo
+            vars(progress.cursors[index]).update(vars(before))
             progress.undo, progress.is_committing = None, False
 
     def explain(self, task: Task, error: Exception) -> None:

@@ -183,7 +183,7 @@ class EpochIndices:
         epoch = self.samplers.epoch
         self._iterator = iter(self.deal or self.samplers.outermost)
         self.counts_epochs |= self.samplers.epoch != epoch
-        self._note_use(self._at_iter)
+        self.used_generators |= self._used_since(self._at_iter)
 
     def length(self) -> int | None:
         return self.deal.end if self.deal else length_of(self.samplers.outermost)
@@ -192,17 +192,19 @@ class EpochIndices:
         if snapshot := self.samplers.snapshot():
             self._snapshots.append((self.drawn, snapshot))
 
-    def _note_use(self, before: States) -> None:
-        self.used_generators |= rng_states.changed(before, self.samplers.generators.states())
+    def _used_since(self, before: States) -> set[str]:
+        return rng_states.changed(before, self.samplers.generators.states())
 
     @contextmanager
     def first_draws(self) -> Iterator[None]:
         self._at_first_draw = self.samplers.generators.states()
         self._sampler_epoch = self.samplers.epoch
+        # All count as used until it is known which are, as Ctrl-C may come first.
+        known, self.used_generators = self.used_generators, set(self._at_first_draw)
         try:
             yield
         finally:
-            self._note_use(self._at_first_draw)
+            self.used_generators = known | self._used_since(self._at_first_draw)
 
     def draw(self, keep: Keep, into: dict[int, Payload]) -> None:
         """Adds the next position's request, or marks the sampler as exhausted."""

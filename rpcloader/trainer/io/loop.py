@@ -381,7 +381,7 @@ class IOLoop:
                 if isinstance(argument, Connection):
                     argument.close()
         for task_queue in list(self._scheduler.queues):
-            self._scheduler.close(task_queue)
+            self._scheduler.abandon(task_queue)
         self._task_io.recycler.limit(0)
         self._event_loop.close()
         self._wake_receiver.close()

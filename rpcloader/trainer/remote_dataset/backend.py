@@ -85,18 +85,20 @@ class DatasetBackend:
             raise RpcLoaderError("this RemoteDataset has been closed; make a new one")
 
     def deployment(self) -> Deployment:
-        self.check_open()
-        if self._deployment is None or not self._deployment.usable:
-            if self._deployment:
+        deployment = self._deployment
+        is_usable = deployment and deployment.usable
+        self.check_open()  # Only now, or another thread's close() could lead to a new build.
+        if deployment is None or not is_usable:
+            if deployment:
                 self.history = DatasetHistory()  # After a fork, these are new connections.
             payloads, length = self.build_steps.steps, self.description.length
             sharing = self.build_steps.sharing()
             spec = DeploymentSpec(
                 payloads, _BUILDING, self.history, expected_length=length, sharing=sharing
             )
-            self._use(Deployment(self.pool.connections, spec))
-        assert self._deployment
-        return self._deployment
+            deployment = Deployment(self.pool.connections, spec)
+            self._use(deployment)
+        return deployment
 
     def _use(self, deployment: Deployment | None) -> None:
         self._deployment, self._futures, self._method_worker = deployment, None, None
@@ -152,8 +154,8 @@ class DatasetBackend:
 
     def submit(self, request: object, what: str) -> Future[Any]:
         deployment, payload = self._prepare(request)
-        self._futures = self._futures or calls.Futures(deployment, retry=True)
-        return self._futures.submit(payload, what)
+        futures = self._futures = self._futures or calls.Futures(deployment, retry=True)
+        return futures.submit(payload, what)
 
     def read(self, name: str) -> tuple[bool, Any]:
         """Whether the attribute is a method, and a copy of it if not."""

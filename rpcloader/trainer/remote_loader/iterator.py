@@ -3,6 +3,7 @@
 import time
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 import torch
@@ -54,6 +55,8 @@ class LoaderIterator(IteratorSeam, StaysInTrainer, Iterator[Any]):
     """Unpickles each batch, moves it to the device, and only then counts it as delivered.
 
     After a KeyboardInterrupt from inside `next()`, that batch is still the next to come.
+    `close()` may come during `next()`, from another thread or a signal handler. The epoch is then
+    closed as `next()` returns: closed under it, the epoch would seem to have come to its end.
     """
 
     def __init__(
@@ -80,22 +83,48 @@ class LoaderIterator(IteratorSeam, StaysInTrainer, Iterator[Any]):
         # The batch after the last delivered one, if its copy to the device has begun.
         self._staged: tuple[Task, Staged | Exception] | None = None
         self._returned_at: float | None = None
-        self._exhausted = False
-        self.close = weakref.finalize(self, epoch.close if epoch else lambda: None)
+        self._exhausted = self._is_closed = self._is_reading = False
+        self._close_epoch = weakref.finalize(self, epoch.close if epoch else lambda: None)
+
+    def close(self) -> None:
+        self._is_closed = True
+        if not self._is_reading:
+            self._close_epoch()
+
+    @contextmanager
+    def kept_open(self) -> Iterator[None]:
+        """Puts `close()` off, as `next()` does, while something else reads from the epoch."""
+        was_reading, self._is_reading = self._is_reading, True
+        try:
+            yield
+        finally:
+            if not was_reading:
+                self._stop_reading()
+
+    def _stop_reading(self) -> None:
+        self._is_reading = False
+        if self._is_closed:
+            self._close_epoch()
 
     def __len__(self) -> int:
         return self._length()
 
     def __next__(self) -> Any:
-        if not torch_internals.is_profiling():
-            return self._next()
-        with torch.profiler.record_function(_PROFILER_LABEL):
-            return self._next()
+        try:
+            self._is_reading = True
+            if not torch_internals.is_profiling():
+                return self._next()
+            with torch.profiler.record_function(_PROFILER_LABEL):
+                return self._next()
+        except BaseException:
+            # Not `finally`, where Ctrl-C would lose a batch that counts as delivered.
+            self._stop_reading()
+            raise
 
     def _next(self) -> Any:
         if self._exhausted:
             raise StopIteration
-        if not self.close.alive:
+        if self._is_closed:
             raise RpcLoaderError("this iterator's loader has been closed; start a new epoch")
         asked_at, epoch = time.perf_counter(), self._epoch
         task = epoch.next_ready() if epoch else None
@@ -108,17 +137,19 @@ class LoaderIterator(IteratorSeam, StaysInTrainer, Iterator[Any]):
             self.close()
             raise StopIteration
         batch, error = self._prepare(epoch, task)
-        can_be_replayed = error is not None and cause_of(task.outcome) is not None
+        outcome = task.outcome  # A committed task loses it.
+        can_be_replayed = error is not None and cause_of(outcome) is not None
         # An error takes its batch's place, so iteration can go on. Ctrl-C takes nothing.
         try:
             if error is None and self._transfer.transform is not None:
                 batch, error = _transformed(batch, self._transfer.transform)
             if error is None:
-                self._record(task.outcome, asked_at)
+                self._record(outcome, asked_at)
             epoch.commit(task)
             if self._history:
                 self._history.note(epoch, task)
             if error is None:
+                self._stop_reading()
                 return batch
         except BaseException:
             epoch.take_back(task)  # The transform may have changed its tensors in place.
@@ -127,7 +158,7 @@ class LoaderIterator(IteratorSeam, StaysInTrainer, Iterator[Any]):
             if isinstance(error, StopIteration):
                 raise RuntimeError("StopIteration was raised while preparing a batch") from error
             if can_be_replayed and self._history:
-                add_note(error, self._history.advice(isinstance(task.outcome, Loss)))
+                add_note(error, self._history.advice(isinstance(outcome, Loss)))
             raise error
         finally:
             del error  # Its traceback refers to this frame.

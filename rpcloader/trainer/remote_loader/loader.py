@@ -4,6 +4,7 @@ import copy
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from types import MappingProxyType
 from typing import Any, TypeVar, get_args
 
@@ -209,7 +210,10 @@ class RemoteDataLoader(torch_internals.LoaderSeam[Sample]):
 
     def state_dict(self) -> dict[str, Any]:
         """Where the run stands, counting delivered batches. It loads under `weights_only=True`."""
-        return training_loops.save(self, self._progress)
+        with ExitStack() as stack:
+            for iterator in list(self._iterators):
+                stack.enter_context(iterator.kept_open())  # Saving reads ahead in streams.
+            return training_loops.save(self, self._progress)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """The next `iter()` goes on from there. Raises ValueError if the state doesn't fit."""

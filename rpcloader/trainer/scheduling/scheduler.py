@@ -92,6 +92,12 @@ class Scheduler:
             self.take(task)
         self._forget_queue(queue)
 
+    def abandon(self, queue: TaskQueue) -> None:
+        """The pool is closing. Outcomes stay, since the consumer may be reading one."""
+        for _, _, task in queue.untaken:
+            self._finish(task)
+        self._forget_queue(queue)
+
     def blame_node(
         self, replica: ReplicaLoad, evidence: blame.Evidence, sent_at: float, now: float
     ) -> None:
