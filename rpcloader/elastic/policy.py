@@ -16,6 +16,7 @@ from rpcloader.elastic.load import Load
 from rpcloader.elastic.pace import Pace, span
 from rpcloader.elastic.provider import Job, Stage
 from rpcloader.elastic.sizing import Decision, Sizer
+from rpcloader.system.text import first_few
 
 _MAX_FAILED_STARTS = 3
 _REMEMBERED_DELAYS = 16
@@ -252,5 +253,4 @@ def _nodes(count: int) -> str:
 
 
 def _named(ids: list[str]) -> str:
-    more = f" and {len(ids) - _MAX_NAMED_JOBS} more" if len(ids) > _MAX_NAMED_JOBS else ""
-    return f"job{'s' * (len(ids) > 1)} {', '.join(ids[:_MAX_NAMED_JOBS])}{more}"
+    return f"job{'s' * (len(ids) > 1)} {first_few(ids, _MAX_NAMED_JOBS)}"

@@ -18,8 +18,8 @@ from rpcloader.elastic.pace import pace_from_environment
 from rpcloader.elastic.sbatch_flags import parse_sbatch_flags
 from rpcloader.net.addresses import MAX_NODES, WorkerList, parse_workers
 from rpcloader.net.pool_options import PoolOptions
+from rpcloader.system.text import first_few
 from rpcloader.trainer.client.connections import PoolConnections
-from rpcloader.trainer.client.executor import FunctionRunner
 from rpcloader.trainer.client.pool import WorkerPool, Workers
 from rpcloader.trainer.client.supplied import SuppliedLoop
 from rpcloader.trainer.scheduling.records import ReceivedResult
@@ -80,9 +80,7 @@ class ElasticPool(WorkerPool):
         self._begin(os.urandom(8).hex(), order, beside, checked)
 
     def _begin(self, token: str, order: Order, beside: WorkerList, options: PoolOptions) -> None:
-        self._set_up(beside, options, explicit=True)
-        self.connections = _ElasticConnections(order, beside, options)
-        self._runner = FunctionRunner(self.connections)
+        self._set_up(_ElasticConnections(order, beside, options))
         self._token, _pools[token] = token, self
 
     def note_batch(self, received: ReceivedResult, elapsed_s: float, wait_s: float) -> None:
@@ -92,8 +90,7 @@ class ElasticPool(WorkerPool):
         order, beside = self.connections.order, self.connections.beside.entries()
         source = "SLURM" if order.provider == "slurm" else "Ray"
         own = f"up to {order.max_nodes} {source} node" + "s" * (order.max_nodes > 1)
-        more = f" and {len(beside) - 3} more" if len(beside) > 3 else ""
-        return ", ".join([own, *beside[:3]]) + more
+        return first_few([own, *beside], 4)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.summary()})"
@@ -102,7 +99,7 @@ class ElasticPool(WorkerPool):
         connections = self.connections
         # WorkerPool knows how to pickle the nodes and the options.
         plain = WorkerPool.__new__(WorkerPool)
-        plain._set_up(connections.beside, connections.options, explicit=True)
+        plain._set_up(PoolConnections(connections.beside, connections.options, explicit=True))
         return _rebuild, (type(self), self._token, msgspec.to_builtins(connections.order), plain)
 
 

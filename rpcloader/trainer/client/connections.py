@@ -27,7 +27,7 @@ class PoolConnections:
         # Whether anything has run yet. From then on, a node that refuses us is only left out.
         self.has_run = False
         # The user's own pool stays connected until it is closed. An implied one counts its users.
-        self._explicit = explicit
+        self.explicit = explicit
         self._io_loop: Loop | None = None
         self._users = 0
         self._lock = threading.RLock()
@@ -64,7 +64,7 @@ class PoolConnections:
             if io_loop is not self._io_loop:
                 return
             self._users -= 1
-            if self._users or self._explicit:
+            if self._users or self.explicit:
                 return
             self._io_loop = None
         io_loop.close()

@@ -17,6 +17,7 @@ from rpcloader.errors import RpcLoaderError
 from rpcloader.net.addresses import WorkerList, parse_workers
 from rpcloader.net.keys import key_path
 from rpcloader.net.pool_options import CompressOption, Env, PoolOptions, default_connect_timeout
+from rpcloader.system.text import first_few
 from rpcloader.trainer.client.connections import PoolConnections
 from rpcloader.trainer.client.executor import FunctionRunner
 from rpcloader.trainer.scheduling.records import ReceivedResult
@@ -75,12 +76,11 @@ class WorkerPool(Executor):
         most = len(nodes.addresses) + bool(nodes.local or nodes.inline) if nodes else 1
         if min_nodes > most and not (nodes and nodes.folders):
             raise ValueError(f"min_nodes is {min_nodes}, but `workers` names only {most}")
-        self._set_up(nodes, options, explicit=True)
+        self._set_up(PoolConnections(nodes, options, explicit=True))
 
-    def _set_up(self, nodes: WorkerList | None, options: PoolOptions, explicit: bool) -> None:
-        self.connections = PoolConnections(nodes, options, explicit)
-        self._explicit = explicit
-        self._runner = FunctionRunner(self.connections)
+    def _set_up(self, connections: PoolConnections) -> None:
+        self.connections = connections
+        self._runner = FunctionRunner(connections)
         self._accepting = True
 
     def submit(
@@ -130,7 +130,7 @@ class WorkerPool(Executor):
         nodes, options = self.connections.workers, self.connections.options
         # Like everything else that is meant for the nodes, `setup` may be a lambda.
         setup = options.setup and cloudpickle.dumps(options.setup)
-        return _rebuild, (nodes, replace(options, setup=None), self._explicit, setup)
+        return _rebuild, (nodes, replace(options, setup=None), self.connections.explicit, setup)
 
     def note_batch(self, received: ReceivedResult, elapsed_s: float, wait_s: float) -> None:
         """For a pool that sizes itself: a loader has delivered a batch, on the caller's thread.
@@ -144,9 +144,7 @@ class WorkerPool(Executor):
 
     def summary(self) -> str:
         """Its nodes in a few words."""
-        names = self._names()
-        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-        return ", ".join(names[:3]) + more or "a node on this machine, as no workers are named"
+        return first_few(self._names(), 3) or "a node on this machine, as no workers are named"
 
     def __repr__(self) -> str:
         return f"WorkerPool({self._names() or ''})"
@@ -192,7 +190,7 @@ def _rebuild(
     pool = None if explicit else _implied.get((nodes, options))
     if pool is None or pool.connections.closed:
         pool = WorkerPool.__new__(WorkerPool)
-        pool._set_up(nodes, options, explicit)
+        pool._set_up(PoolConnections(nodes, options, explicit))
         if not explicit:
             _implied[nodes, options] = pool
     return pool

@@ -124,8 +124,7 @@ def _read(name: str, spec: ModuleSpec) -> _Read | None:
         except (OSError, SyntaxError, UnicodeDecodeError):
             return None  # If the node needs it and lacks it, that error names it.
     tree, source = static_analysis.parse(text), Source(path, text, folders)
-    package = name.rpartition(".")[0] if folders is None else name
-    imports = set(static_analysis.imports_in(tree, package))
+    imports = set(static_analysis.imports_in(tree, _package_of(name, source)))
     if folders and path and "." not in name:
         parts = list(islice(_submodules(name, folders), _WHOLE_PACKAGE_MODULES + 1))
         imports.update(parts if len(parts) <= _WHOLE_PACKAGE_MODULES else ())
@@ -288,10 +287,13 @@ def imported_with(names: Iterable[str], shipped: dict[str, Source]) -> set[str]:
     return found & shipped.keys()
 
 
+def _package_of(name: str, source: Source) -> str:
+    """Where its relative imports start."""
+    return name.rpartition(".")[0] if source.search_path is None else name
+
+
 def _imports_in(name: str, source: Source) -> frozenset[str]:
-    return _parse_imports(
-        source.text, name.rpartition(".")[0] if source.search_path is None else name
-    )
+    return _parse_imports(source.text, _package_of(name, source))
 
 
 @functools.lru_cache(maxsize=1024)
