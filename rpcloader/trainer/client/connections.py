@@ -8,6 +8,7 @@ from dataclasses import replace
 from rpcloader.errors import RpcLoaderError
 from rpcloader.net.addresses import Local, WorkerList
 from rpcloader.net.pool_options import PoolOptions
+from rpcloader.trainer.client.close_group import CloseGroup
 from rpcloader.trainer.client.inline_loop import InlineLoop
 from rpcloader.trainer.io.loop import IOLoop
 
@@ -24,6 +25,8 @@ class PoolConnections:
         self.workers = workers
         self.options = options
         self.closed = False
+        # They hold batches, which the I/O thread leaves alone as it stops.
+        self.iterators = CloseGroup()
         # Whether anything has run yet. From then on, a node that refuses us is only left out.
         self.has_run = False
         # The user's own pool stays connected until it is closed. An implied one counts its users.
@@ -73,6 +76,7 @@ class PoolConnections:
         with self._lock:
             self.closed = True
             io_loop, self._io_loop = self._io_loop, None
+        self.iterators.close()
         if io_loop:
             io_loop.close()
 

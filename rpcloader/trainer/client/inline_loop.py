@@ -98,7 +98,9 @@ class InlineLoop:
             self._carry_out(min(tasks, key=lambda task: task.position))
 
     def _carry_out(self, task: Task) -> None:
-        replica, dedicated = self._replicas[task.queue.replica_set.number], task.worker
+        replica, dedicated = self._replicas.get(task.queue.replica_set.number), task.worker
+        if replica is None:
+            return  # It has been closed, as whoever waits for the task is about to find.
         if dedicated and dedicated.lost:
             task.outcome = dedicated.lost
         else:
@@ -112,14 +114,15 @@ class InlineLoop:
         task.queue.deliver(task)
 
     def _worker(self, replica: _Replica, dedicated: DedicatedWorker | None) -> InlineWorker:
-        if dedicated not in replica.workers:
+        worker = replica.workers.get(dedicated)
+        if worker is None:
             spec = replica.spec
             seed = secrets.randbits(63) if spec.seed is None else derive_seed(spec.seed, INLINE)
-            replica.workers[dedicated] = InlineWorker(
+            worker = replica.workers[dedicated] = InlineWorker(
                 spec.steps, self._options.env, seed, is_shared=dedicated is None
             )
-            replica.workers[dedicated].start_like(replica.workers[None])
-        return replica.workers[dedicated]
+            worker.start_like(replica.workers[None])
+        return worker
 
     def check_alive(self) -> None:
         if self.stopping.is_set():

@@ -61,6 +61,7 @@ class ResultQueue:
     def close(self) -> None:
         for queue in (self.queue, *self._other_queues):
             self._io_loop.close_queue(queue)
+        self.finished.clear()
 
     def _delivered(self, task: Task) -> None:
         if not self.queue.ordered:

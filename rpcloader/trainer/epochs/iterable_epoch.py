@@ -85,6 +85,10 @@ class IterableEpoch:
         self._committed: Task | None = None
         self._busy = False
 
+    @property
+    def finished(self) -> bool:
+        return self.progress.finished
+
     def next_ready(self) -> Task | None:
         """Waits for the next batch. None at the epoch's end."""
         if self._moves and not self.progress.finished:

@@ -77,11 +77,16 @@ class MapEpoch:
         self._left_out: dict[int, list[dict[str, Any]]] = {}
         self._over_limit: set[int] = set()
 
+    @property
+    def finished(self) -> bool:
+        return self._indices.finished
+
     def next_ready(self) -> Task | None:
         """Waits for the next batch. None at the epoch's end."""
         if self._tasks_are_torn:
             self._drop_tasks()
-        if self._has_begun:
+        # Ctrl-C may have come between the beginning and the first draw.
+        if self._has_begun and (self._indices.drawn or self._indices.exhausted):
             self._fill()
         else:
             self._begin()

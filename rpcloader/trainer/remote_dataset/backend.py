@@ -16,6 +16,7 @@ from rpcloader.torch_compat.ranks import rank_and_world_size
 from rpcloader.torch_compat.seeding import derive_seed, plain_number
 from rpcloader.trainer.client import building, calls
 from rpcloader.trainer.client.building import BuildSteps
+from rpcloader.trainer.client.close_group import CloseGroup
 from rpcloader.trainer.client.deployment import Deployment
 from rpcloader.trainer.client.pool import WorkerPool
 from rpcloader.trainer.client.result_queue import unpack
@@ -51,6 +52,7 @@ class DatasetBackend:
         # For an iterable dataset, by process: the count of its passes, and how the last one stands.
         self.passes: dict[int, tuple[int, StreamPosition]] = {}
         self._deployment: Deployment | None = None
+        self._opened = CloseGroup()
         self._futures: calls.Futures | None = None
         self._method_worker: DedicatedWorker | None = None
         self._methods: set[str] = set()
@@ -85,10 +87,9 @@ class DatasetBackend:
             raise RpcLoaderError("this RemoteDataset has been closed; make a new one")
 
     def deployment(self) -> Deployment:
+        self.check_open()
         deployment = self._deployment
-        is_usable = deployment and deployment.usable
-        self.check_open()  # Only now, or another thread's close() could lead to a new build.
-        if deployment is None or not is_usable:
+        if deployment is None or not deployment.usable:
             if deployment:
                 self.history = DatasetHistory()  # After a fork, these are new connections.
             payloads, length = self.build_steps.steps, self.description.length
@@ -97,6 +98,7 @@ class DatasetBackend:
                 payloads, _BUILDING, self.history, expected_length=length, sharing=sharing
             )
             deployment = Deployment(self.pool.connections, spec)
+            self._opened.add(deployment)
             self._use(deployment)
         return deployment
 
@@ -124,12 +126,14 @@ class DatasetBackend:
             changed.steps, activity, self.history, shortcut=shortcut, sharing=changed.sharing()
         )
         deployment = Deployment(connections, spec)
+        self._opened.add(deployment)
         try:
             deployment.wait_until_started()
+            description = deployment.status.description
+            deployment.check()  # Another thread's close() takes the description away.
         except BaseException:
             deployment.close()
             raise
-        description = deployment.status.description
         assert description
         self.build_steps, self.description = changed, description
         self._use(deployment)
@@ -200,7 +204,6 @@ class DatasetBackend:
     def close(self) -> None:
         if not self.closed:
             self.closed = True
-            if self._deployment:
-                self._deployment.close()
+            self._opened.close()
             self._use(None)
             self.edited_copies.check_latest()

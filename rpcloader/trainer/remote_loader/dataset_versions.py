@@ -1,7 +1,6 @@
 """Keeps a loader's dataset and collate_fn on the nodes, and sends them again when they change."""
 
 import time
-import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -14,6 +13,7 @@ from rpcloader.torch_compat.lengths import map_style_length
 from rpcloader.torch_compat.ranks import local_ranks
 from rpcloader.trainer.client import building
 from rpcloader.trainer.client.building import BuildSteps
+from rpcloader.trainer.client.close_group import CloseGroup
 from rpcloader.trainer.client.deployment import Deployment
 from rpcloader.trainer.client.pool import WorkerPool, Workers, pool_for
 from rpcloader.trainer.remote_dataset.handle import backend_of
@@ -48,7 +48,7 @@ class LazyDeployment:
     max_workers: int
     isolated: bool
     length: int | None
-    opened: "weakref.WeakSet[Deployment]"
+    opened: CloseGroup
     # Kept until this one is connected, so that an implied pool's local node stays up in between.
     predecessor: Deployment | None = None
     imports: _Imports | None = None
@@ -90,7 +90,7 @@ class DatasetVersions:
 
     def __init__(self) -> None:
         self._version: LazyDeployment | None = None
-        self._opened: weakref.WeakSet[Deployment] = weakref.WeakSet()
+        self._opened = CloseGroup()
         self._workers: Workers = None
         self._has_advised = False
 
@@ -157,9 +157,8 @@ class DatasetVersions:
         return deployment.status.unwell if deployment else {}
 
     def close(self) -> None:
-        self._version = None
-        for deployment in list(self._opened):
-            deployment.close()
+        opened, self._opened, self._version = self._opened, CloseGroup(), None
+        opened.close()
 
 
 def _steps_for(

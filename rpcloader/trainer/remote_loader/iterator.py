@@ -22,11 +22,14 @@ from rpcloader.trainer.scheduling.records import Loss, ReceivedResult, Task
 
 # torch's profiler, and the tools that read its traces, know a loader's waits by this form.
 _PROFILER_LABEL = "enumerate(DataLoader)#RemoteDataLoaderIter.__next__"
+_NEXT = object()
 
 
 class Epoch(Protocol):
     """MapEpoch or IterableEpoch. A task stays the next one until it is committed."""
 
+    @property
+    def finished(self) -> bool: ...
     def next_ready(self) -> Task | None: ...
     def ready_after(self, task: Task) -> Task | None: ...
     def commit(self, task: Task) -> None: ...
@@ -83,35 +86,37 @@ class LoaderIterator(IteratorSeam, StaysInTrainer, Iterator[Any]):
         # The batch after the last delivered one, if its copy to the device has begun.
         self._staged: tuple[Task, Staged | Exception] | None = None
         self._returned_at: float | None = None
-        self._exhausted = self._is_closed = self._is_reading = False
+        self._exhausted = self._is_closed = False
+        # A token for each call that is reading from the epoch.
+        self._readers: set[object] = set()
         self._close_epoch = weakref.finalize(self, epoch.close if epoch else lambda: None)
 
     def close(self) -> None:
         self._is_closed = True
-        if not self._is_reading:
+        if not self._readers:
             self._close_epoch()
 
     @contextmanager
     def kept_open(self) -> Iterator[None]:
         """Puts `close()` off, as `next()` does, while something else reads from the epoch."""
-        was_reading, self._is_reading = self._is_reading, True
+        reader = object()
         try:
+            self._readers.add(reader)
             yield
         finally:
-            if not was_reading:
-                self._stop_reading()
+            self._stop_reading(reader)
 
-    def _stop_reading(self) -> None:
-        self._is_reading = False
+    def _stop_reading(self, reader: object = _NEXT) -> None:
+        self._readers.discard(reader)
         if self._is_closed:
-            self._close_epoch()
+            self.close()
 
     def __len__(self) -> int:
         return self._length()
 
     def __next__(self) -> Any:
         try:
-            self._is_reading = True
+            self._readers.add(_NEXT)
             if not torch_internals.is_profiling():
                 return self._next()
             with torch.profiler.record_function(_PROFILER_LABEL):
@@ -124,9 +129,11 @@ class LoaderIterator(IteratorSeam, StaysInTrainer, Iterator[Any]):
     def _next(self) -> Any:
         if self._exhausted:
             raise StopIteration
-        if self._is_closed:
-            raise RpcLoaderError("this iterator's loader has been closed; start a new epoch")
         asked_at, epoch = time.perf_counter(), self._epoch
+        if self._is_closed and not (epoch and epoch.finished):
+            raise RpcLoaderError(
+                "this iterator's loader or pool has been closed; start a new epoch on an open pool"
+            )
         task = epoch.next_ready() if epoch else None
         if self._unread or task is None:
             self._on_read(task is None)

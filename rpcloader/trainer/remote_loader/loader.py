@@ -201,6 +201,7 @@ class RemoteDataLoader(torch_internals.LoaderSeam[Sample]):
             self._history,
         )
         self._iterators.add(iterator)
+        version.pool.connections.iterators.add(iterator)
         return iterator
 
     @property

@@ -1,5 +1,6 @@
 """close() may come at any line of a call, from another thread or from a signal handler."""
 
+import gc
 import itertools
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from torch import nn
 
 import rpcloader
 from rpcloader import RemoteDataLoader, RemoteDataset, RemoteModule, RpcLoaderError, WorkerPool
+from rpcloader.trainer.scheduling.records import ReceivedResult
 from tests.nodes import wait_until
 from tests.toys import Augmented, Numbers, Sharded, assert_same, await_file
 
@@ -100,6 +102,7 @@ READS = {
     "index": lambda numbers: numbers[1],
     "fetch": lambda numbers: numbers.fetch(1).result(),
     "method": lambda numbers: numbers.index(1),
+    "change": lambda numbers: [numbers.apply(list.reverse), numbers[1]][1],
 }
 
 
@@ -108,6 +111,7 @@ READS = {
     [
         ("pool", "index", "exchange"),
         ("itself", "fetch", "deployment"),
+        ("itself", "change", "change"),
         *itertools.starmap(everywhere, itertools.product(["itself", "pool"], READS)),
     ],
 )
@@ -167,15 +171,86 @@ def test_a_state_that_is_being_saved_is_right(node, what, function):
             assert_same([first, *rest_of("streams", state)], expected)
 
 
-def test_closing_a_loader_breaks_off_its_wait(node, tmp_path):
-    def hang(_):
-        (tmp_path / "started").touch()
-        await_file(tmp_path / "never")
+@pytest.mark.parametrize(
+    ("kind", "function"), [("streams", "_carry_out"), *map(everywhere, LOADERS)]
+)
+def test_an_inline_loader_keeps_its_place_too(kind, function):
+    expected = list(new_loader(kind, "inline"))
+    for attempt in attempts(function):
+        with WorkerPool("inline") as pool, new_loader(kind, pool) as loader:
+            batch = attempt(iter(loader).__next__, loader.close)
+            batches = [] if batch is CLOSED else [batch]
+            assert_same(batches + rest_of(kind, loader.state_dict()), expected)
 
-    loader = RemoteDataLoader(Numbers(1, hook=hang), workers=node)
+
+def hang(folder, _):
+    (folder / "started").touch()
+    await_file(folder / "never")
+
+
+def assert_close_breaks_off(call, resource, folder):
     with ThreadPoolExecutor(1) as thread:
-        batch = thread.submit(next, iter(loader))
-        wait_until((tmp_path / "started").exists)
-        loader.close()
+        result = thread.submit(call)
+        wait_until((folder / "started").exists)
+        resource.close()
         with pytest.raises(RpcLoaderError, match="has been closed"):
-            batch.result()
+            result.result()
+
+
+def test_closing_a_loader_breaks_off_its_wait(node, tmp_path):
+    loader = RemoteDataLoader(Numbers(1, hook=partial(hang, tmp_path)), workers=node)
+    assert_close_breaks_off(iter(loader).__next__, loader, tmp_path)
+
+
+def test_closing_a_dataset_breaks_off_a_change(node, tmp_path):
+    dataset = RemoteDataset(node, Numbers)
+    assert_close_breaks_off(partial(dataset.apply, partial(hang, tmp_path)), dataset, tmp_path)
+
+
+def test_a_loader_that_is_closed_before_it_has_workers_gets_none(node):
+    def indices():
+        loader.close()
+        yield from range(4)
+
+    loader = RemoteDataLoader(Numbers(), sampler=indices(), workers=node)
+    with pytest.raises(RpcLoaderError, match="has been closed"):
+        next(iter(loader))
+
+
+def test_a_state_saved_on_another_thread_does_not_uncover_a_read(node):
+    def indices():
+        yield from range(2)
+        saving.__exit__(None, None, None)
+        loader.close()
+        yield from range(2, 5)
+
+    loader = RemoteDataLoader(Numbers(), sampler=indices(), workers=node, lookahead=0)
+    iterator = iter(loader)
+    next(iterator), next(iterator)
+    saving = iterator.kept_open()
+    saving.__enter__()
+    with pytest.raises(RpcLoaderError, match="has been closed"):
+        next(iterator)
+    assert loader.state_dict()["draws"]["drawn"] == 3
+
+
+@pytest.mark.parametrize("in_order", [True, False])
+def test_closing_a_pool_frees_the_batches_that_were_waiting(node, in_order):
+    def held():
+        return sum(type(each) is ReceivedResult for each in gc.get_objects())
+
+    gc.collect()
+    before, pool = held(), WorkerPool(node)
+    iterator = iter(RemoteDataLoader(Numbers(), workers=pool, in_order=in_order))
+    next(iterator)
+    wait_until(lambda: held() > before + 2)
+    pool.close()
+    wait_until(lambda: gc.collect() is not None and held() <= before)
+
+
+def test_closing_a_pool_after_the_last_batch_lets_the_loop_end(node):
+    pool = WorkerPool(node)
+    iterator = iter(RemoteDataLoader(Numbers(2), workers=pool))
+    next(iterator), next(iterator)
+    pool.close()
+    assert list(iterator) == []

@@ -79,3 +79,24 @@ def test_no_batch_is_lost_or_repeated(pool, kind, reaction):
         batches.sort(key=lambda batch: int(batch[0][0]))
         expected.sort(key=lambda batch: int(batch[0][0]))
     assert_same(batches, expected)
+
+
+def test_an_epoch_that_was_interrupted_as_it_began_can_be_resumed():
+    def new_loader():
+        torch.manual_seed(0)
+        return RemoteDataLoader(range(6), 2, shuffle=True, workers="inline")
+
+    expected = list(new_loader())
+    for lines in range(0, 100, 2):
+        loader = new_loader()
+        iterator = iter(loader)
+        with pytest.raises(KeyboardInterrupt):
+            next_or_interrupt(iterator, lines)
+        try:
+            batches = [next(iterator)]
+        except RpcLoaderError as error:
+            assert "sampler was interrupted" in str(error)
+            batches = []
+        resumed = new_loader()
+        resumed.load_state_dict(loader.state_dict())
+        assert_same(batches + list(resumed), expected)
