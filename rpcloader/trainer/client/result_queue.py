@@ -61,7 +61,9 @@ class ResultQueue:
     def close(self) -> None:
         for queue in (self.queue, *self._other_queues):
             self._io_loop.close_queue(queue)
+        # A pool that has closed lets go of nothing for us.
         self.finished.clear()
+        self.awaited = None
 
     def _delivered(self, task: Task) -> None:
         if not self.queue.ordered:

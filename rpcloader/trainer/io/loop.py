@@ -377,7 +377,10 @@ class IOLoop:
             self.local.stop()
         self._membership.join_threads(_THREADS_EXIT_WAIT_S)
         while self._commands:
-            for argument in self._commands.popleft()[1]:
+            function, arguments = self._commands.popleft()
+            if function == self._scheduler.close:
+                function(*arguments)  # Its consumer has gone, so its results can go too.
+            for argument in arguments:
                 if isinstance(argument, Connection):
                     argument.close()
         for task_queue in list(self._scheduler.queues):

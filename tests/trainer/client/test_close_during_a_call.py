@@ -240,7 +240,7 @@ def test_closing_a_pool_frees_the_batches_that_were_waiting(node, in_order):
         return sum(type(each) is ReceivedResult for each in gc.get_objects())
 
     gc.collect()
-    before, pool = held(), WorkerPool(node)
+    before, pool = held(), WorkerPool(node, verify=False)  # The probes' results would count.
     iterator = iter(RemoteDataLoader(Numbers(), workers=pool, in_order=in_order))
     next(iterator)
     wait_until(lambda: held() > before + 2)
