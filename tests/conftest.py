@@ -10,7 +10,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from rpcloader import WorkerPool
-from tests.nodes import ROOT, Launcher, local_nodes, wait_until
+from tests.nodes import PRELOADING, Launcher, local_nodes, wait_until
 
 settings.register_profile(
     "seeded",
@@ -22,8 +22,6 @@ settings.register_profile(
 settings.load_profile("seeded")
 # A shell's background job ignores Ctrl-C, and so would every process that the tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-
-_PRELOADED = {"PYTHONPATH": str(ROOT / "tests/preloaded")}
 
 
 @pytest.hookimpl(wrapper=True)
@@ -50,8 +48,11 @@ def key_file(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def launchers(key_file):
-    """Nodes "a" and "b", of two workers each, shared by all tests that do them no harm."""
-    started = [Launcher(name=name, env=_PRELOADED) for name in "ab"]
+    """Nodes "a" and "b", of two workers each, shared by all tests that do them no harm.
+
+    One is fresh, so that the two differ in their objects' addresses as two machines do.
+    """
+    started = [Launcher(name="a", env=PRELOADING, fresh=True), Launcher(name="b")]
     yield [launcher.warm() for launcher in started]
     for launcher in started:
         launcher.stop()
@@ -73,7 +74,7 @@ def heavy_node(key_file):
 
     Each build would else take seconds over those. The other nodes go without, to fork sooner.
     """
-    launcher = Launcher(name="a", env=_PRELOADED | {"ALSO_PRELOAD": "torchvision"})
+    launcher = Launcher(name="a", env={"ALSO_PRELOAD": "torchvision"})
     yield launcher.warm().address
     launcher.stop()
 
@@ -87,7 +88,7 @@ def pool(nodes):
 
 @pytest.fixture
 def start_node():
-    """Starts launchers that are the test's own. Each costs an import of torch."""
+    """Starts launchers that are the test's own."""
     started = []
 
     def start(*flags, **options):

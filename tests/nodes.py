@@ -18,8 +18,10 @@ from rpcloader.net.addresses import parse_address
 from rpcloader.net.dialer import Dialer
 from rpcloader.net.keys import key_path, load_key
 from rpcloader.net.pool_options import PoolOptions
+from tests import preloaded
 
 ROOT = Path(__file__).parents[1]
+PRELOADING = {"PYTHONPATH": str(preloaded.FOLDER)}
 
 
 def wait_until(condition, timeout_s=30):
@@ -78,17 +80,22 @@ def receive(connection, kind):
 class Launcher:
     """Runs in an empty folder, so it has the tests' code only if that is sent to it.
 
-    Its processes find its name in $NODE_NAME.
+    Its processes find its name in $NODE_NAME. Its fork server is preloaded unless it is `fresh`.
     """
 
-    def __init__(self, *flags, workers=2, port=0, name="node", env=None, descriptors=None):
+    def __init__(
+        self, *flags, workers=2, port=0, name="node", env=None, descriptors=None, fresh=False
+    ):
         self._folder = tempfile.TemporaryDirectory(prefix="rpcloader-node-")
         self.folder = Path(self._folder.name)
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
         command = [sys.executable, "-m", "rpcloader.launch", f"--port={port}"]
         if descriptors:
             command = ["sh", "-c", f'ulimit -n {descriptors} && exec "$@"', "sh", *command]
-        self.process = subprocess.Popen(
+        if not fresh:
+            command = ["launcher", *command]
+            env = PRELOADING | (env or {})
+        self.process = (subprocess.Popen if fresh else preloaded.PreloadedProcess)(
             [*command, f"--workers={workers}", *map(str, flags)],
             cwd=self.folder,
             env={**os.environ, "NODE_NAME": name, **(env or {})},

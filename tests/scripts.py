@@ -5,6 +5,8 @@ import sys
 import textwrap
 from contextlib import contextmanager
 
+from tests.preloaded import PreloadedProcess
+
 
 def write_files(folder, files):
     for name, text in files.items():
@@ -13,10 +15,12 @@ def write_files(folder, files):
 
 
 @contextmanager
-def running(folder, script, *args):
+def running(folder, script, *args, fresh=False):
+    """In a preloaded Python, unless `fresh`."""
     write_files(folder, {"train.py": script})
-    with subprocess.Popen(
-        [sys.executable, "-u", "-W", "error::ResourceWarning", "train.py", *map(str, args)],
+    python = [sys.executable, "-u", "-W", "error::ResourceWarning"] if fresh else ["script"]
+    with (subprocess.Popen if fresh else PreloadedProcess)(
+        [*python, "train.py", *map(str, args)],
         cwd=folder,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
@@ -29,9 +33,9 @@ def running(folder, script, *args):
             process.kill()
 
 
-def output_of(folder, script, *args):
+def output_of(folder, script, *args, fresh=False):
     """Its stdout. It must succeed, and be quiet on stderr."""
-    with running(folder, script, *args) as process:
+    with running(folder, script, *args, fresh=fresh) as process:
         out, err = process.communicate()
     assert (process.returncode, err) == (0, "")
     return out

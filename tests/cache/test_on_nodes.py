@@ -150,8 +150,8 @@ SCRIPT = """
 
 def test_a_script_finds_its_results_on_disk_under_another_launcher(start_node, tmp_path):
     write_files(tmp_path, {"helpers.py": "SHIFT = 0\ndef shift(x): return x + SHIFT"})
-    first = start_node("--cache-dir", tmp_path / "cache", workers=1)
-    output = output_of(tmp_path, SCRIPT, first.address)
+    first = start_node("--cache-dir", tmp_path / "cache", workers=1, fresh=True)
+    output = output_of(tmp_path, SCRIPT, first.address, fresh=True)
     values = [line.partition(" by")[0] for line in output.splitlines()]
     assert values == ["0 3 6 9", "0 6 12 18", "6 12 18 24"]
     first.kill()

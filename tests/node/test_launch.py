@@ -1,6 +1,7 @@
 """The launcher as a user meets it."""
 
 import contextlib
+import functools
 import os
 import re
 import signal
@@ -42,6 +43,12 @@ def launching(*flags, **options):
             yield process
         finally:
             process.kill()
+
+
+@pytest.fixture
+def start_node(start_node):
+    """These tests are about the real start, and few wait for torch to be imported."""
+    return functools.partial(start_node, fresh=True)
 
 
 def refusal(*flags):

@@ -26,7 +26,7 @@ COLLAPSES = """
 
 
 def test_a_process_can_move_into_huge_pages(tmp_path):
-    output = output_of(tmp_path, COLLAPSES)
+    output = output_of(tmp_path, COLLAPSES, fresh=True)
     if "declined" in output:
         pytest.skip("this kernel gives no huge pages on request")
     assert int(output) >= 16 << 10

@@ -84,7 +84,7 @@ def test_which_environment_variables_leave_the_trainer(node, tmp_path, monkeypat
     both = f"OMP_NUM_THREADS=1 {asked} T_CHANGED=script T_IN_TEXT=shell T_NAMED=shell"
     gpus = os.getenv("CUDA_VISIBLE_DEVICES", "none")
     expected = f"NODE_NAME=a {both} T_SET=script {gpus}\nNODE_NAME=later {both} {gpus}\n"
-    assert output_of(tmp_path, script, node) == expected * 2
+    assert output_of(tmp_path, script, node, fresh=True) == expected * 2
 
 
 def test_env_may_give_values_even_for_a_machines_variables(node, tmp_path):

@@ -38,6 +38,10 @@ _MALLOC_DEFAULTS = {
 }
 
 
+def fork_server_environment() -> dict[str, str]:
+    return {**_MALLOC_DEFAULTS, **os.environ, **_PROCESS_ENVIRONMENT}
+
+
 class ChildProcess:
     """Calls `on_exit` once if it ends by itself, and nothing after `kill()`."""
 
@@ -218,7 +222,7 @@ class ChildProcesses:
             self._fork_server.pid = os.posix_spawn(
                 sys.executable,
                 [sys.executable, "-m", "rpcloader.node.child", *map(str, inheritance)],
-                {**_MALLOC_DEFAULTS, **os.environ, **_PROCESS_ENVIRONMENT},
+                fork_server_environment(),
                 file_actions=[(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)],
                 setsigmask=posix.JOB_SIGNALS,
             )

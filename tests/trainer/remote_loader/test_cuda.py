@@ -103,7 +103,8 @@ PINNED_BYTES = """
 
 @pytest.mark.parametrize(("sizes", "blocks"), [("equal", 2 + 1 + 3), ("sorted", 2 * (2 + 1 + 3))])
 def test_pinned_bytes_are_bounded(node, tmp_path, sizes, blocks):
-    assert 4 * MIB < int(output_of(tmp_path, PINNED_BYTES, node, sizes)) <= blocks * 4 * MIB
+    pinned = int(output_of(tmp_path, PINNED_BYTES, node, sizes, fresh=True))
+    assert 4 * MIB < pinned <= blocks * 4 * MIB
 
 
 SECOND_DEVICE = """
@@ -118,4 +119,4 @@ SECOND_DEVICE = """
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_only_the_chosen_device_gets_a_context(node, tmp_path):
-    assert output_of(tmp_path, SECOND_DEVICE, node).strip() == "[False, True]"
+    assert output_of(tmp_path, SECOND_DEVICE, node, fresh=True).strip() == "[False, True]"
