@@ -53,6 +53,11 @@ class Health:
     def rests_until(self) -> float:
         return self.rested_at + self.pause_s
 
+    @property
+    def has_rested_lately(self) -> bool:
+        """Until it has given enough results for its pause to fade."""
+        return self.pause_s > FIRST_PAUSE_S / 2
+
     def blame(self, weight: float, reason: str, sent_at: float, now: float) -> bool:
         """For an attempt that failed here and worked elsewhere. True if that starts a rest."""
         if self.condition is Condition.RESTING or sent_at < self.rested_at:

@@ -142,9 +142,9 @@ def best(replica_set: ReplicaSet, but: Container[str] = ()) -> ReplicaLoad | Non
     return min(eligible, key=lambda r: (_unwellness(r), r.computing / r.workers), default=None)
 
 
-def _unwellness(replica: ReplicaLoad) -> tuple[bool, int, float]:
-    health = replica.health
-    return replica.overtaken_transfers > 0, health.condition.value, round(health.evidence, 1)
+def _unwellness(replica: ReplicaLoad) -> tuple[bool, int, bool, float]:
+    health, is_stuck = replica.health, replica.overtaken_transfers > 0
+    return is_stuck, health.condition.value, health.has_rested_lately, round(health.evidence, 1)
 
 
 def place(worker: DedicatedWorker, replica_set: ReplicaSet) -> None:

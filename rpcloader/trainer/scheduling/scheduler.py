@@ -341,7 +341,9 @@ class Scheduler:
     def _hedge(self, due: Task, newest: Attempt, now: float) -> None:
         """Each further attempt waits longer, as the batch may just be a slow one."""
         replica_set, tried, count = due.queue.replica_set, _nodes_tried(due), len(due.attempts)
-        replica = next((r for r in replica_set.idle if str(r.node) not in tried), None)
+        # A node that has rested lately is often idle, and may well be late with this batch too.
+        trusted = (r for r in replica_set.idle if not r.health.has_rested_lately)
+        replica = next((r for r in trusted if str(r.node) not in tried), None)
         replica, factor = replica or placement.best(replica_set, but=tried), min(count, 4)
         if replica is None and all(attempt.stage is Stage.COMPUTING for attempt in due.attempts):
             # One worker may be stuck while the others on its node idle.

@@ -258,7 +258,7 @@ TestFaults = Faults.TestCase
 TestFaults.settings = settings(max_examples=100, stateful_step_count=60)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)  # The scheduler tells nodes apart by their text.
 class Node:
     """Its workers take tasks from one queue, and its link carries one result at a time."""
 
