@@ -15,6 +15,8 @@ from typing import Any
 # A part, and what to add to its holder's path to name it.
 Parts = Iterator[tuple[str, Any]]
 
+_CODE = type | types.ModuleType | types.FunctionType
+_METHOD = types.MethodType | types.BuiltinMethodType
 _MAX_BLAMED_DEPTH = 12
 _MAX_BLAMED_ITEMS = 1000
 
@@ -26,7 +28,7 @@ def is_a(obj: object, kind: type | types.UnionType) -> bool:
 
 def attributes_of(obj: object) -> dict[str, Any]:
     """An instance's own `__dict__`, which may be changed through this. Empty for code."""
-    if is_a(obj, type | types.ModuleType | types.FunctionType):
+    if is_a(obj, _CODE):
         return {}
     for base in type(obj).__mro__:
         descriptor = vars(base).get("__dict__")
@@ -53,6 +55,8 @@ def is_stateful(obj: object) -> bool:
 
 def data_parts(obj: Any, max_items: int) -> Parts:
     """The first items of a container, and the attributes of an instance."""
+    if type(obj) is type or type(obj) is types.FunctionType:  # Most of what a module holds.
+        return
     if is_a(obj, dict):
         items = list(islice(dict.items(obj), max_items))
         yield from ((f"[{_shown(key)}]", value) for key, value in items)
@@ -95,7 +99,7 @@ def code_parts(obj: Any, with_globals: bool = True) -> Parts:
         yield ".__kwdefaults__", obj.__kwdefaults__
         names = [n for n in _global_names(code) if n in obj.__globals__] if with_globals else []
         yield from ((f" -> global {name}", obj.__globals__[name]) for name in names)
-    elif is_a(obj, types.MethodType | types.BuiltinMethodType):
+    elif is_a(obj, _METHOD):
         yield ".__self__", obj.__self__
         yield ".__func__", getattr(obj, "__func__", None)
     elif is_a(obj, type):

@@ -48,7 +48,9 @@ class OutputForwarder:
         self._pid = None if log_levels is None else os.getpid()
         self._trainers_levels = log_levels or {}
         for name, level in (log_levels or {}).items():
-            logging.getLogger(name).setLevel(level)
+            logger = logging.getLogger(name)
+            if logger.level != level:  # Each call of setLevel visits every logger.
+                logger.setLevel(level)
 
     def follow_fork(self) -> None:
         self._pid, self._limit = self._pid and os.getpid(), RateLimit()

@@ -23,7 +23,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 _MFD_CLOEXEC = 1
 _FALLOC_FL_KEEP_SIZE, _FALLOC_FL_PUNCH_HOLE = 1, 2
 _MADV_COLLAPSE = 25
-_DESCRIPTORS = "/proc/self/fd"
+_DESCRIPTORS, _THREADS = "/proc/self/fd", "/proc/self/task"
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -95,9 +95,9 @@ def unshare_read_offsets() -> None:
 def thread_names() -> dict[str, str]:
     """This process's threads by their id, those that native code has started too."""
     names = {}
-    for task in Path("/proc/self/task").glob("*"):
+    for thread in os.listdir(_THREADS) if os.path.isdir(_THREADS) else ():
         with contextlib.suppress(OSError):  # It has ended since the listing.
-            names[task.name] = (task / "comm").read_text(errors="replace").strip()
+            names[thread] = Path(_THREADS, thread, "comm").read_text(errors="replace").strip()
     return names
 
 

@@ -25,6 +25,7 @@ from rpcloader.usercode.capture.static_analysis import Field
 
 # A node has its own copy of these loaded already, however the trainer's is installed.
 _NEVER = {"rpcloader", "torch", "numpy", "zmq", "cloudpickle", "msgspec", *SCRIPT_NAMES}
+_LEFT_OUT = _NEVER | sys.stdlib_module_names
 # Packages up to this size go whole, in case they import their parts by computed names.
 _WHOLE_PACKAGE_MODULES = 200
 _AUTORELOAD = "IPython.extensions.autoreload"
@@ -33,6 +34,8 @@ _AUTORELOAD = "IPython.extensions.autoreload"
 class _Read(NamedTuple):
     source: Source
     imports: frozenset[str]
+    # Those of them that could be modules of the user's.
+    candidates: frozenset[str]
     from_machine: dict[str, tuple[Field, ...]]
     words: frozenset[str]
     # For GlobalsFinder: the values of its variables that were sent first.
@@ -132,6 +135,7 @@ def _read(name: str, spec: ModuleSpec) -> _Read | None:
     read = _Read(
         source,
         frozenset(imports),
+        frozenset(each for each in imports if each.partition(".")[0] not in _LEFT_OUT),
         static_analysis.derived_from_machine(tree.body),
         static_analysis.words_among(constants),
         {},
@@ -309,7 +313,7 @@ def collect(functions: Iterable[types.FunctionType], named: Iterable[str]) -> di
     wanted = [*forced, *users]
     for function in functions:
         wanted += static_analysis.imports_of(function)
-    left_out = _NEVER | compiled | sys.stdlib_module_names
+    left_out = _LEFT_OUT | compiled
     found: dict[str, Source] = {}
     seen: set[str] = set()
     while wanted:
@@ -327,5 +331,5 @@ def collect(functions: Iterable[types.FunctionType], named: Iterable[str]) -> di
         spec = specs[name]
         if spec and (name in forced or _is_users(spec)) and (read := _read(name, spec)):
             found[name] = read.source
-            wanted += read.imports - seen
+            wanted += read.candidates - seen
     return found

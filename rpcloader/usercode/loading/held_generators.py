@@ -21,7 +21,11 @@ from rpcloader.payload.variable_paths import module_of
 from rpcloader.torch_compat.generators import GENERATORS, state_of
 from rpcloader.torch_compat.seeding import GLOBAL_GENERATORS, derive_seed
 
-_LEAVES = (str, bytes, int, float, type(None), np.ndarray, np.generic, types.ModuleType)
+_LEAVES = (
+    *(str, bytes, int, float, type(None), np.ndarray, np.generic, types.ModuleType),
+    *(types.GetSetDescriptorType, types.MemberDescriptorType),
+    *(types.MethodDescriptorType, types.WrapperDescriptorType),
+)
 # Their classes hold no generator of the user's, and lead on to a great many objects.
 _SKIPPED_PACKAGES = {"torch", "numpy", "rpcloader", *sys.stdlib_module_names} - {"__main__"}
 # A longer list is taken for samples, unless it starts with a generator, dataset or transform.
@@ -75,14 +79,18 @@ def _is_held_generator(part: object) -> bool:
 def _parts_of(obj: Any) -> Parts:
     if issubclass(type(obj), GENERATORS) or _is_a_librarys_class(obj):
         return
-    _, first = next(data_parts(obj, 1), ("", None))
-    is_pipeline = callable(first) or issubclass(type(first), (Dataset, *GENERATORS))
-    items = _MAX_PARTS if is_pipeline or _is_namespace(obj) else _MAX_PLAIN_ITEMS
+    parts = list(data_parts(obj, _MAX_PLAIN_ITEMS))
+    if len(parts) >= _MAX_PLAIN_ITEMS and (_starts_a_pipeline(parts[0][1]) or _is_namespace(obj)):
+        parts = list(data_parts(obj, _MAX_PARTS))
     # Globals of code that a node imports are reached through the user's modules, or not at all.
     is_imported = is_a(obj, types.FunctionType) and module_of(obj) is not None
-    for suffix, part in (*data_parts(obj, items), *code_parts(obj, with_globals=not is_imported)):
+    for suffix, part in (*parts, *code_parts(obj, with_globals=not is_imported)):
         if not issubclass(type(part), _LEAVES) and suffix != "['__builtins__']":
             yield suffix, part
+
+
+def _starts_a_pipeline(first: object) -> bool:
+    return callable(first) or issubclass(type(first), (Dataset, *GENERATORS))
 
 
 def _is_namespace(obj: Any) -> bool:
