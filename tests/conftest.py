@@ -129,7 +129,8 @@ def _no_new(find):
 @pytest.fixture(autouse=True)
 def no_pool_left_behind():
     """Fails a test whose pools, once unreferenced, leave their I/O thread or a local node."""
-    with _no_new(lambda: _threads("rpcloader-io", "rpcloader-dial") | local_nodes()):
+    earlier = set(psutil.pids())
+    with _no_new(lambda: _threads("rpcloader-io", "rpcloader-dial") | local_nodes(but=earlier)):
         yield
 
 
@@ -138,3 +139,5 @@ def nothing_left_behind():
     """For a whole file, as the pool that its tests share starts threads when it needs them."""
     with _no_new(lambda: _threads("rpcloader-") | _descriptors()):
         yield
+    gc.collect()
+    gc.freeze()  # As after the collection, for what the tests have imported since.

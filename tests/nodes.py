@@ -39,13 +39,14 @@ def is_running(process):
         return False
 
 
-def local_nodes():
-    """The launchers that this process's pools have started."""
-    found = set()
-    for child in psutil.Process().children():
+def local_nodes(but=frozenset()):
+    """The launchers that this process's pools have started, apart from those pids."""
+    found, own = set(), os.getpid()
+    for pid in set(psutil.pids()) - but:
         with contextlib.suppress(psutil.NoSuchProcess):
-            if is_running(child) and f"--owner={os.getpid()}" in child.cmdline():
-                found.add(child)
+            process = psutil.Process(pid)
+            if process.ppid() == own and f"--owner={own}" in process.cmdline():
+                found.add(process)
     return found
 
 
