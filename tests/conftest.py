@@ -9,7 +9,8 @@ import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
-from rpcloader import WorkerPool
+import rpcloader  # Its names import torch, which the process that starts the runners is spared.
+from rpcloader.node.shared.posix import collapse_into_huge_pages
 from tests.nodes import PRELOADING, Launcher, local_nodes, wait_until
 
 settings.register_profile(
@@ -33,6 +34,7 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+        collapse_into_huge_pages()  # For the tests that fork torch's own workers.
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -52,7 +54,8 @@ def launchers(key_file):
 
     One is fresh, so that the two differ in their objects' addresses as two machines do.
     """
-    started = [Launcher(name="a", env=PRELOADING, fresh=True), Launcher(name="b")]
+    env = PRELOADING | {"ALSO_PRELOAD": "torchdata.stateful_dataloader"}
+    started = [Launcher(name="a", env=env, fresh=True), Launcher(name="b", env=env)]
     yield [launcher.warm() for launcher in started]
     for launcher in started:
         launcher.stop()
@@ -69,19 +72,24 @@ def node(nodes):
 
 
 @pytest.fixture(scope="session")
-def heavy_node(key_file):
+def heavy_launcher(key_file):
     """Has torchvision imported, and with it what torch imports on a first backward pass.
 
     Each build would else take seconds over those. The other nodes go without, to fork sooner.
     """
     launcher = Launcher(name="a", env={"ALSO_PRELOAD": "torchvision"})
-    yield launcher.warm().address
+    yield launcher.warm()
     launcher.stop()
+
+
+@pytest.fixture(scope="session")
+def heavy_node(heavy_launcher):
+    return heavy_launcher.address
 
 
 @pytest.fixture(scope="module")
 def pool(nodes):
-    with WorkerPool(nodes, min_nodes=2) as pool:
+    with rpcloader.WorkerPool(nodes, min_nodes=2) as pool:
         pool.submit(int).result()  # Connected now, so that no test is blamed for its thread.
         yield pool
 

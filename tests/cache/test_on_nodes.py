@@ -89,7 +89,8 @@ def run_from_the_docs(number, **names):
     return names
 
 
-def test_an_image_folder_gives_the_batches_that_it_gives_uncached(launchers, node, tmp_path):
+def test_an_image_folder_gives_the_batches_that_it_gives_uncached(heavy_launcher, tmp_path):
+    node = heavy_launcher.address
     write_images(tmp_path)
     transform = transforms.Compose([transforms.RandomResizedCrop(8), transforms.ToTensor()])
 
@@ -100,10 +101,10 @@ def test_an_image_folder_gives_the_batches_that_it_gives_uncached(launchers, nod
             Image.new("RGB", (12, 12), len(first)).save(tmp_path / "0/0.jpg")
             return torch.cat([*first, *(batch for batch, _ in loader)])
 
-    hits = launchers[0].status().cache.hits
+    hits = heavy_launcher.status().cache.hits
     names = {"node": node, "root": tmp_path, "transform": transform, "ImageFolder": ImageFolder}
     found = images(run_from_the_docs(0, **names)["loader"])
-    assert launchers[0].status().cache.hits >= hits + 17
+    assert heavy_launcher.status().cache.hits >= hits + 17
     write_images(tmp_path)
     plain = ImageFolder(tmp_path, transform, loader=default_loader)
     assert torch.equal(found, images(RemoteDataLoader(plain, 64, shuffle=True, workers=node)))

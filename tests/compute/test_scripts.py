@@ -1,25 +1,13 @@
 """The examples and the docs. Two run as successive scripts against one launcher."""
 
-import os
 import re
 import runpy
-import subprocess
 import sys
 
 import pytest
 
 from tests.nodes import ROOT
-
-
-def run(*arguments, **environment):
-    done = subprocess.run(
-        [sys.executable, *map(str, arguments)],
-        env={**os.environ, **environment},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0 and not done.stderr, done.stderr
-    return done.stdout
+from tests.scripts import output_of
 
 
 @pytest.fixture
@@ -34,8 +22,9 @@ def run_here(monkeypatch, capsys):
     return run_script
 
 
-def test_remote_gpu(node):
-    output = run(ROOT / "examples/remote_gpu.py", "--workers", node, "--device", "cpu")
+def test_remote_gpu(node, tmp_path):
+    script = (ROOT / "examples/remote_gpu.py").read_text()
+    output = output_of(tmp_path, script, "--workers", node, "--device", "cpu")
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
     assert losses[-1] < losses[0] / 4
     assert f"Classifier on {node}" in output
@@ -57,7 +46,8 @@ def test_unequal_machines(nodes, run_here):
     assert "took 55 micro-batches" in output
 
 
-def test_the_docs_and_that_the_loader_does_not_import_compute(node):
+def test_the_docs_and_that_the_loader_does_not_import_compute(node, tmp_path, monkeypatch):
+    monkeypatch.setenv("RPCLOADER_WORKERS", node)
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/compute.md").read_text(), re.DOTALL)
     script = (
         "import sys\n"
@@ -66,4 +56,4 @@ def test_the_docs_and_that_the_loader_does_not_import_compute(node):
         "for block in sys.argv[1:]:\n"
         "    exec(block, {'__name__': '__main__'})\n"
     )
-    assert "compute ms" in run("-c", script, *blocks, RPCLOADER_WORKERS=node)
+    assert "compute ms" in output_of(tmp_path, script, *blocks)

@@ -195,6 +195,7 @@ def test_a_persistent_loader_that_collates_by_its_own_method_is_sent_without_its
     with rpcloader.install(nodes):
         assert all_on_nodes([*loader, *loader])
     assert not all_on_nodes(loader)
+    loader._iterator = None  # Left to the garbage collector, torch waits 5 s for its worker.
 
 
 def test_one_that_does_not_pickle_stays_with_torch_and_says_why_once(nodes, capsys):
