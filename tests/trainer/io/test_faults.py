@@ -138,6 +138,7 @@ def test_a_frozen_node_is_left_and_rejoins(launchers, nodes, undisturbed, caplog
         wait_until(lambda: list(loader) and nodes[1] in loader.stats().nodes)
 
 
+@pytest.mark.filterwarnings("ignore:127.0.0.2.* is rested")  # The relay may be, before it is lost.
 @pytest.mark.parametrize("fault", ["cut", "swallow"])
 def test_a_link_fails_in_the_middle_of_a_transfer(launchers, undisturbed, fault, caplog):
     with (
