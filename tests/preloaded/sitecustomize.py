@@ -3,6 +3,7 @@
 import gc
 import importlib
 import os
+import pickle
 import resource
 import socket
 import sys
@@ -29,9 +30,12 @@ if "rpcloader.node.child" in sys.orig_argv:
     import hypothesis.strategies  # noqa: F401
     import psutil  # noqa: F401
     import pytest  # noqa: F401
-    import torch.utils.serialization  # noqa: F401
+    import torch
 
     from rpcloader import RemoteDataLoader, RemoteModule, install  # noqa: F401
+
+    # What torch imports for its first unpickled tensor, which differs between versions.
+    pickle.loads(pickle.dumps(torch.empty(0)))
 
     for name in os.environ.get("ALSO_PRELOAD", "").split():
         importlib.import_module(name)
