@@ -21,7 +21,9 @@ from rpcloader.net.pool_options import PoolOptions
 from tests import preloaded
 
 ROOT = Path(__file__).parents[1]
-PRELOADING = {"PYTHONPATH": str(preloaded.FOLDER)}
+# Added to the runner's own path, on which `make test-gpu` has put rpcloader and its packages.
+_PATH = [str(preloaded.FOLDER), *filter(None, [os.environ.get("PYTHONPATH")])]
+PRELOADING = {"PYTHONPATH": os.pathsep.join(_PATH)}
 
 
 def wait_until(condition, timeout_s=30):
