@@ -232,7 +232,7 @@ class DataDigest(abc.ABC):
         elif is_a(obj, weakref.ref):
             self._add(obj())
         elif is_a(obj, torch.UntypedStorage | torch.TypedStorage):
-            self._add(torch.empty(0, dtype=torch.uint8).set_(obj.untyped()))
+            self._add(torch.empty(0, dtype=torch.uint8, device=obj.device).set_(obj.untyped()))
         elif hasattr(kind, "__next__") and kind is not io.BytesIO:
             raise Unknowable(f"an iterator ({kind.__name__}), which gives another item each time")
         else:

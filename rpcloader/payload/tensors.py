@@ -174,8 +174,9 @@ def _rebuild_sparse(
     coalesced: bool,
     needs_grad: bool,
 ) -> torch.Tensor:
+    options: dict[str, Any] = {"requires_grad": needs_grad, "device": "cpu"}
     # torch's own check would also refuse indices that are unsorted, with which it works well.
-    options: dict[str, Any] = {"requires_grad": needs_grad, "check_invariants": False}
+    options["check_invariants"] = False
     if layout == "sparse_coo":
         for indices, size in zip(parts[0], shape, strict=False):
             _check_indices(indices, size)

@@ -96,7 +96,8 @@ def _sample(part: Any) -> object:
     if is_a(part, np.ndarray) and part.size:
         return part.flat[:: 1 + part.size // _SAMPLED_ITEMS].tobytes()
     if is_a(part, torch.Tensor) and is_ordinary(part) and part.numel():
-        return part.take(torch.arange(0, part.numel(), 1 + part.numel() // _SAMPLED_ITEMS))
+        step = 1 + part.numel() // _SAMPLED_ITEMS
+        return part.take(torch.arange(0, part.numel(), step, device="cpu"))
     return len(part) if type(part) in (dict, set) else id(part)
 
 

@@ -244,3 +244,11 @@ def test_device_and_device_transform_work_on_the_cpu(pool):
     nested = Made(1, lambda _: Box({"a": [Pair(torch.ones(1), "text")]}))
     [moved] = RemoteDataLoader(nested, None, workers=pool, device="meta")
     assert moved.content["a"][0].left.is_meta
+
+
+def test_batches_arrive_on_the_cpu_whatever_the_default_device_is(pool):
+    eye = torch.eye(3)
+    sample = [eye, eye[:0], eye.to_sparse(), torch.zeros(BULKY)]
+    with torch.device("meta"):
+        [batch] = RemoteDataLoader([sample], None, workers=pool)
+    assert_same(batch, sample)
