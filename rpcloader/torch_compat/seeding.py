@@ -1,4 +1,4 @@
-"""The three global generators: torch's, NumPy's and the standard library's."""
+"""The global generators: torch's on the CPU and on the GPUs, NumPy's and Python's own."""
 
 import hashlib
 import random
@@ -8,11 +8,13 @@ import numpy as np
 import torch
 
 from rpcloader.stored_names import pickled_under
+from rpcloader.torch_compat.gpu_generators import gpu_generators
 
 GLOBAL_GENERATORS: dict[str, object] = {
     "torch": torch.default_generator,
     "numpy": getattr(np.random.rand, "__self__"),  # noqa: B009
     "random": getattr(random.random, "__self__"),  # noqa: B009
+    "cuda": gpu_generators,
 }
 
 
@@ -27,9 +29,14 @@ def derive_seed(*parts: int | str) -> int:
     return int.from_bytes(digest, "little") >> 1
 
 
-def seed_all(seed: int) -> None:
-    # Not torch.manual_seed, which also visits every accelerator and takes 200 times as long.
+def seed_torch(seed: int) -> None:
+    """As torch.manual_seed, which visits every kind of accelerator and takes 100 times as long."""
     torch.default_generator.manual_seed(seed)
+    gpu_generators.seed(seed)
+
+
+def seed_all(seed: int) -> None:
+    seed_torch(seed)
     # torch uses the low 32 bits in the same algorithm, so NumPy gets others or would draw alike.
     np.random.seed((seed >> 31) & 0xFFFFFFFF)
     random.seed(seed)
@@ -37,6 +44,11 @@ def seed_all(seed: int) -> None:
 
 def global_states() -> dict[str, Any]:
     """As plain values and tensors, which torch.load accepts under weights_only."""
+    on_gpus = gpu_generators.save()
+    return cpu_states() if on_gpus is None else cpu_states() | {"cuda": on_gpus}
+
+
+def cpu_states() -> dict[str, Any]:
     name, keys, *rest = np.random.get_state()
     return {
         "torch": torch.get_rng_state(),
@@ -46,7 +58,7 @@ def global_states() -> dict[str, Any]:
 
 
 def set_global_states(states: dict[str, Any]) -> None:
-    """Sets those of the three that `states` holds."""
+    """Sets those that `states` holds."""
     if "torch" in states:
         torch.set_rng_state(states["torch"].cpu())
     if "numpy" in states:
@@ -54,6 +66,8 @@ def set_global_states(states: dict[str, Any]) -> None:
     if "random" in states:
         version, words, gauss = states["random"]
         random.setstate((version, tuple(words), gauss))
+    if "cuda" in states:
+        gpu_generators.load(states["cuda"])
 
 
 def plain_number(value: Any) -> Any:

@@ -16,6 +16,7 @@ _worker: Any = importlib.import_module("torch.utils.data._utils.worker")
 _collate: Any = importlib.import_module("torch.utils.data._utils.collate")
 _pinning: Any = importlib.import_module("torch.utils.data._utils.pin_memory")
 _loader: Any = importlib.import_module("torch.utils.data.dataloader")
+_gpu_seeds: Any = torch.cuda._lazy_seed_tracker
 
 
 _datapipe: Any = importlib.import_module("torch.utils.data.datapipes.datapipe")
@@ -73,6 +74,24 @@ is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 
 def numpy_worker_seed(base_seed: int, worker_id: int) -> list[int]:
     return list(_worker._generate_state(base_seed, worker_id))
+
+
+def queue_gpu_seeding(seed_gpus: Callable[[], None]) -> None:
+    """For when CUDA is set up. torch.cuda.manual_seed_all would also format the whole stack."""
+    _gpu_seeds.queue_seed_all(seed_gpus, [])
+
+
+def queued_gpu_seeds() -> dict[str, Any]:
+    return dict(vars(_gpu_seeds))
+
+
+def restore_queued_gpu_seeds(queued: dict[str, Any]) -> None:
+    """If CUDA has been set up since, its generators start again as they would have then."""
+    vars(_gpu_seeds).update(queued)
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        torch.cuda.seed_all()
+        for seed_gpus, _ in filter(None, _gpu_seeds.get_calls()):
+            seed_gpus()
 
 
 def replace_tensor_collation(stack: Callable[..., torch.Tensor]) -> None:

@@ -107,7 +107,7 @@ class HostedModule:
         if not isinstance(made, nn.Module):
             name = getattr(plan.module, "__name__", plan.module)
             raise TypeError(f"{name} returned a {type(made).__name__}, not an nn.Module")
-        generators = seeding.global_states()
+        generators = seeding.cpu_states()
         # The trainer goes on from those states, so draws here must not.
         seeding.seed_all(plan.seed)
         self.module = made

@@ -51,7 +51,7 @@ class RemoteModule(nn.Module):
             kwargs,
             torch.device(device),
             torch.get_default_dtype(),
-            seeding.global_states(),
+            seeding.cpu_states(),
             request_seed(),
         )
         self._proxy = Proxy(pool_for(workers), definition)

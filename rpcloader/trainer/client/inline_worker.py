@@ -160,8 +160,7 @@ class InlineWorker:
     @contextlib.contextmanager
     def _in_its_place(self) -> Iterator[None]:
         with contextlib.ExitStack() as undo:
-            # torch.manual_seed, which a worker_init_fn may call, seeds the GPUs too.
-            for generator in (*self._generators, *torch.cuda.default_generators):
+            for generator in self._generators:
                 undo.callback(restorer_of(generator))
             for restore in self._own_states:
                 restore()

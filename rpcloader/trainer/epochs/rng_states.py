@@ -11,7 +11,7 @@ States = dict[str, Any]
 
 
 class Generators:
-    """The three global ones by name, and each owner's `generator` as generator0, 1 and so on."""
+    """The global ones by name, and each owner's `generator` as generator0, 1 and so on."""
 
     def __init__(self, owners: list[object]) -> None:
         found = (optional_attribute(owner, "generator") for owner in owners)
@@ -60,8 +60,12 @@ def _is_fresh(generator: torch.Generator) -> bool:
 
 
 def draw_seed(generator: torch.Generator | None) -> int:
-    """As torch's loaders and samplers do."""
-    return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator).item())
+    """As torch's loaders and samplers do, but on the CPU whatever the default device is.
+
+    Only the CPU's global generator is always in a checkpoint, and restored on every rank.
+    """
+    device = "cpu" if generator is None else generator.device
+    return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
 
 
 def after_seed_draws(state: torch.Tensor, count: int) -> torch.Tensor:

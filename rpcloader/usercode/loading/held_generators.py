@@ -59,7 +59,7 @@ class HeldGenerators:
 
 
 def find_generators(roots: Mapping[str, object], modules: list[types.ModuleType]) -> Parts:
-    """Each with its path. The three global ones are left out."""
+    """Each with its path. The global ones are left out."""
     namespaces = {
         module.__name__: {n: v for n, v in vars(module).items() if n not in _IMPORT_SYSTEMS}
         for module in modules

@@ -10,7 +10,6 @@ from typing import Any
 
 import cloudpickle
 import numpy as np
-import torch
 
 from rpcloader.errors import RpcLoaderWarning
 from rpcloader.net.messages import MAX_FRAME_BYTES, StreamReport
@@ -19,7 +18,7 @@ from rpcloader.payload.object_graph import attributes_of, is_a, is_stateful, nea
 from rpcloader.payload.pickling import Payload, pack_result
 from rpcloader.payload.requests import Seek, StreamPass
 from rpcloader.torch_compat import torch_internals
-from rpcloader.torch_compat.seeding import global_states, seed_all, set_global_states
+from rpcloader.torch_compat.seeding import global_states, seed_all, seed_torch, set_global_states
 from rpcloader.usercode.loading.dataset_host import DatasetHost
 from rpcloader.usercode.loading.stream_state import PersistentState
 
@@ -144,7 +143,7 @@ class StreamReader:
     def _start_process(self, begin: StreamPass) -> None:
         host, seed = self._host, begin.base_seed + begin.stream
         random.seed(seed)
-        torch.default_generator.manual_seed(seed)
+        seed_torch(seed)
         np.random.seed(torch_internals.numpy_worker_seed(begin.base_seed, begin.stream))
         host.shard_datapipe(begin.stream, max(1, begin.streams))
         if begin.streams:
