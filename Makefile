@@ -56,7 +56,7 @@ wheels:
 	rm -rf wheels
 	$(DOWNLOAD) cloudpickle cryptography hypothesis msgspec psutil pytest pytest-timeout pyzmq tblib \
 		tqdm wrapt exceptiongroup tomli
-	$(DOWNLOAD) --no-deps rpcdataloader scikit-image
+	$(DOWNLOAD) --no-deps rpcdataloader scikit-image torchdata
 
 test-gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/.gpu-packages
 test-gpu:
@@ -64,7 +64,7 @@ test-gpu:
 	@test -d wheels || $(MAKE) wheels
 	rm -rf .gpu-packages
 	$(PYTHON) -m pip install --quiet --no-index --no-deps --target .gpu-packages wheels/*.whl
-	$(PYTHON) -m pytest -m gpu tests/trainer/remote_loader/test_cuda.py tests/compute
+	$(PYTHON) -m pytest -m gpu $(wildcard tests/*/test_cuda*.py tests/*/*/test_cuda*.py)
 	$(PYTHON) examples/train_imagefolder.py
 	$(PYTHON) -m benchmarks gpu --rounds 3 --seconds 4
 

@@ -299,24 +299,3 @@ def test_memory_on_the_node_is_flat_over_1000_steps(pool):
     assert sizes[1] - sizes[0] < 8 << 20
     assert len(remote.stats().recent) == stats.MAX_RECENT_CALLS
     assert remote.stats().totals["step"].calls == 1050
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("home", ["cpu", "cuda"])
-def test_on_a_gpu(pool, home):
-    local = mlp()
-    remote = RemoteModule(pool, local, device="cuda")
-    assert remote.run(lambda module: module[0].weight.is_cuda)
-    here = torch.randn(5, 4, requires_grad=True)
-    there = here.detach().to(home).requires_grad_()
-    loose = {"atol": 1e-3, "rtol": 1e-3}
-    assert_close(plain(remote, there), plain(local, here).to(home), **loose)
-    assert_close(there.grad, here.grad.to(home), **loose)
-    assert_close(remote.run(gradients), gradients(local), **loose)
-
-    dropout = RemoteModule(pool, nn.Dropout, device="cuda")
-    x = torch.ones(200, device=home, requires_grad=True)
-    output = checkpoint(lambda x: dropout(x).square(), x, use_reentrant=False)
-    output.sum().backward()
-    assert_close(x.grad, 2 * output.detach())
-    assert not torch.equal(dropout(x), dropout(x))

@@ -12,6 +12,7 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
 from rpcloader import RpcLoaderWarning
@@ -75,6 +76,11 @@ class Job:
 
     def trace(self, loads=True):
         return Trace(Witness(self.folder), loads)
+
+
+def uses_gpu():
+    """A job of one rank does, where there is one. Several ranks would need a GPU each."""
+    return "WORLD_SIZE" not in os.environ and torch.cuda.is_available()
 
 
 def main(*scenarios):

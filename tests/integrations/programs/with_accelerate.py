@@ -23,7 +23,9 @@ def make_accelerator(**options):
     from accelerate import Accelerator, DataLoaderConfiguration
 
     torch.manual_seed(0)
-    return Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(**options))
+    return Accelerator(
+        cpu=not ranks.uses_gpu(), dataloader_config=DataLoaderConfiguration(**options)
+    )
 
 
 def import_order(job):
@@ -139,12 +141,12 @@ def trainer(job):
 
     args = TrainingArguments(
         job.folder / "trainer",
-        use_cpu=True,
+        use_cpu=not ranks.uses_gpu(),
         per_device_train_batch_size=BATCH,
         per_device_eval_batch_size=BATCH,
         num_train_epochs=2,
         save_steps=SKIPPED,
-        dataloader_pin_memory=False,
+        dataloader_pin_memory=ranks.uses_gpu(),
         disable_tqdm=True,
         report_to=[],
     )

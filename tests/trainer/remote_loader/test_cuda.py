@@ -1,10 +1,17 @@
+"""The path to a real GPU. test_device.py has the same on a simulated one."""
+
+from itertools import islice
+
 import numpy as np
 import pytest
 import torch
+from torch.nn.utils.rnn import pack_sequence
+from torch.utils._pytree import tree_map
 
-from rpcloader import RemoteDataLoader
+from rpcloader import RemoteDataLoader, WorkerPool
+from tests.relay import Relay
 from tests.scripts import output_of
-from tests.toys import Made, Numbers
+from tests.toys import BULKY, Augmented, Made, Numbers, assert_same, die, first_time
 
 pytestmark = pytest.mark.gpu
 
@@ -37,6 +44,65 @@ def test_overlapped_copies_arrive_whole_and_stay_so(pool, own_stream):
             torch.cuda._sleep(DELAY_CYCLES)
             extremes.append(torch.stack([early, *values.aminmax()]))
         assert torch.stack(extremes).tolist() == [[index] * 3 for index in range(200)]
+
+
+def test_those_tests_would_show_device_memory_that_is_reused_too_early(pool, monkeypatch):
+    monkeypatch.setattr(torch.cuda.Stream, "wait_stream", lambda *_: None)
+    with pytest.raises(AssertionError):
+        test_overlapped_copies_arrive_whole_and_stay_so(pool, own_stream=False)
+
+
+def test_faults_and_a_resume(launchers, tmp_path):
+    def loader_on(workers, hook=None, **options):
+        torch.manual_seed(0)
+        return RemoteDataLoader(Augmented(120, BULKY, hook), 2, True, workers=workers, **options)
+
+    def late_copies(batches):
+        for batch in batches:
+            torch.cuda._sleep(DELAY_CYCLES)
+            yield [tensor.clone() for tensor in batch]
+
+    def dies_once(index):
+        return index == 50 and first_time(tmp_path / "died") and die()
+
+    expected = [[tensor.cuda() for tensor in batch] for batch in loader_on(launchers[0].address)]
+    with (
+        Relay(launchers[1]) as relay,
+        WorkerPool([launchers[0].address, relay.address], min_nodes=2) as pool,
+    ):
+        relay.trip_after = 3 * BULKY * 4
+        first = loader_on(pool, dies_once, device="cuda", lookahead=6)
+        head = list(late_copies(islice(first, 40)))
+        second = loader_on(pool, dies_once, device="cuda", lookahead=6)
+        second.load_state_dict(first.state_dict())
+        assert_same([*head, *late_copies(second)], expected)
+    assert relay.trip_after is None and (tmp_path / "died").exists()
+
+
+@pytest.mark.parametrize("compress", [False, True])
+@pytest.mark.parametrize("encrypt", [False, True])
+def test_every_kind_of_tensor_arrives_as_torch_would_copy_it(node, compress, encrypt):
+    def make(index):
+        pixels = (torch.arange(2 * 3 * 128 * 128).view(2, 3, 128, 128) + index) % 251 / 255
+        return {
+            "coded": pixels,
+            "channels last": pixels.contiguous(memory_format=torch.channels_last),
+            "others": [pixels.bfloat16(), pixels > 0.5, pixels.cfloat(), pixels[0, 0, 0, index]],
+            "views": [pixels[:, 1], pixels.mT, pixels[:0], pixels[0, 0, 0].expand(3, 128)],
+            "sparse": torch.eye(4).to_sparse() * index,
+        }
+
+    with WorkerPool(node, compress=compress, encrypt=encrypt) as pool:
+        batches = list(RemoteDataLoader(Made(6, make), None, device="cuda", workers=pool))
+    assert_same(batches, [tree_map(torch.Tensor.cuda, make(index)) for index in range(6)])
+    assert batches[0]["channels last"].is_contiguous(memory_format=torch.channels_last)
+
+
+def test_a_packed_sequence_keeps_its_sizes_on_the_cpu(pool):
+    rows = [torch.ones(length, 2) for length in (3, 1)]
+    [batch] = RemoteDataLoader(rows, 2, collate_fn=pack_sequence, device="cuda", workers=pool)
+    assert batch.data.is_cuda and batch.batch_sizes.is_cpu
+    assert_same(batch.data.cpu(), pack_sequence(rows).data)
 
 
 def test_device_transform_runs_on_the_device(pool):
