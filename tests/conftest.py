@@ -55,10 +55,8 @@ def launchers(key_file):
     One is fresh, so that the two differ in their objects' addresses as two machines do.
     """
     env = PRELOADING | {"ALSO_PRELOAD": "torchdata.stateful_dataloader"}
-    started = [Launcher(name="a", env=env, fresh=True), Launcher(name="b", env=env)]
-    yield [launcher.warm() for launcher in started]
-    for launcher in started:
-        launcher.stop()
+    with Launcher(name="a", env=env, fresh=True) as a, Launcher(name="b", env=env) as b:
+        yield [a.warm(), b.warm()]
 
 
 @pytest.fixture(scope="session")
@@ -77,9 +75,8 @@ def heavy_launcher(key_file):
 
     Each build would else take seconds over those. The other nodes go without, to fork sooner.
     """
-    launcher = Launcher(name="a", env={"ALSO_PRELOAD": "torchvision"})
-    yield launcher.warm()
-    launcher.stop()
+    with Launcher(name="a", env={"ALSO_PRELOAD": "torchvision"}) as launcher:
+        yield launcher.warm()
 
 
 @pytest.fixture(scope="session")
@@ -97,15 +94,8 @@ def pool(nodes):
 @pytest.fixture
 def start_node():
     """Starts launchers that are the test's own."""
-    started = []
-
-    def start(*flags, **options):
-        started.append(Launcher(*flags, **options))
-        return started[-1]
-
-    yield start
-    for launcher in started:
-        launcher.stop()
+    with contextlib.ExitStack() as started:
+        yield lambda *flags, **options: started.enter_context(Launcher(*flags, **options))
 
 
 def _threads(*names):

@@ -113,6 +113,12 @@ class Launcher:
         assert ready, self.log()
         self.address, self.port, self.data_port = ready[1], int(ready[2]), int(ready[3])
 
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
     def log(self):
         self._log.seek(0)
         return self._log.read()
