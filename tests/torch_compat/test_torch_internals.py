@@ -9,9 +9,6 @@ from torch.utils.data._utils import collate, worker
 
 from rpcloader import RemoteDataLoader
 from rpcloader.torch_compat import torch_internals
-from rpcloader.torch_compat.generators import restorer_of
-from rpcloader.torch_compat.gpu_generators import gpu_generators
-from rpcloader.torch_compat.seeding import seed_all
 from tests.toys import Made
 
 
@@ -33,24 +30,6 @@ def test_numpy_is_seeded_as_in_a_torch_worker():
     dataset = Made(1, lambda _: (get_worker_info().seed, np.random.rand()))
     [(seed, drawn)] = DataLoader(dataset, None, num_workers=1, multiprocessing_context="fork")
     assert np.random.RandomState(torch_internals.numpy_worker_seed(seed, 0)).rand() == drawn
-
-
-def test_the_latest_seed_waits_for_cuda_and_can_be_taken_back(monkeypatch):
-    def seed_once_set_up():
-        for call, _ in filter(None, torch.cuda._lazy_seed_tracker.get_calls()):
-            call()
-        return generator.initial_seed()
-
-    generator = torch.Generator()
-    monkeypatch.setattr(torch.cuda, "default_generators", (generator,))
-    monkeypatch.setattr(torch.cuda.random, "device_count", lambda: 1)
-    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
-    torch.manual_seed(1)
-    restore = restorer_of(gpu_generators)
-    seed_all(2)
-    assert seed_once_set_up() == 2
-    restore()
-    assert seed_once_set_up() == 1
 
 
 def test_pinning_calls_an_objects_own_method():

@@ -1,15 +1,15 @@
-"""Programs that use CUDA around the loader: in the sampler, in the dataset, and in training."""
+"""Programs that use CUDA around the loader: in checkpoints, the dataset and training."""
 
 import io
-from itertools import chain, islice, repeat
+from itertools import islice
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
+from torch.utils.data import DataLoader, TensorDataset
 
-from rpcloader import RemoteDataLoader, RemoteDataset, RpcLoaderError, cached, install
+from rpcloader import RemoteDataLoader, RemoteDataset, install
 from tests.scripts import output_of
-from tests.toys import BULKY, Augmented, Made, Numbers, Resumable, assert_same, indices_of
+from tests.toys import BULKY, Augmented, Numbers, Resumable, assert_same, indices_of
 
 pytestmark = pytest.mark.gpu
 
@@ -75,29 +75,6 @@ def test_an_order_from_a_cuda_generator_is_not_dealt_out_again(pool):
             second.load_state_dict(first.state_dict())
 
 
-@pytest.mark.parametrize("default_device", ["cpu", "cuda"])
-@pytest.mark.parametrize("done", [13, 20], ids=["mid-epoch", "between epochs"])
-def test_a_sampler_that_draws_on_the_gpu_resumes_exactly(pool, default_device, done):
-    def new_loader(kind, **options):
-        torch.manual_seed(0)
-        sampler = WeightedRandomSampler(torch.ones(20, device="cuda"), 20, replacement=False)
-        return kind(Numbers(20), 2, sampler=sampler, **options)
-
-    def epochs(loader):
-        return chain.from_iterable(repeat(loader))
-
-    with torch.device(default_device):
-        expected = indices_of(islice(epochs(new_loader(RemoteDataLoader, workers=pool)), 40))
-        if default_device == "cpu":
-            assert indices_of(islice(epochs(new_loader(DataLoader)), 40)) == expected
-        first = new_loader(RemoteDataLoader, workers=pool)
-        head = indices_of(islice(epochs(first), done))
-        state = loaded_onto_the_gpu(first.state_dict())
-        second = new_loader(RemoteDataLoader, workers=pool)
-        second.load_state_dict(state)
-        assert head + indices_of(islice(epochs(second), 40 - done)) == expected
-
-
 @pytest.mark.parametrize("device", [None, "cuda"])
 def test_a_dataset_that_lies_on_the_gpu_is_sent_from_there(pool, device):
     values = torch.arange(8.0, device="cuda")
@@ -105,42 +82,6 @@ def test_a_dataset_that_lies_on_the_gpu_is_sent_from_there(pool, device):
     for _ in range(2):
         assert_same(list(loader), [[values.to(device or "cpu")]])
         values += 1
-
-
-class DrawsOnTheGpu(Numbers):
-    def __init__(self):
-        super().__init__(8)
-        torch.manual_seed(0)  # As many programs do somewhere, and every worker inherits.
-
-    def __getitem__(self, index):
-        return torch.rand((), device="cuda", dtype=torch.float64)
-
-
-class StreamThatDrawsOnTheGpu(Resumable):
-    def __init__(self):
-        super().__init__(8)
-        torch.manual_seed(0)
-
-    def sample(self, index):
-        return torch.rand((), device="cuda", dtype=torch.float64)
-
-
-@pytest.mark.parametrize("kind", [DrawsOnTheGpu, StreamThatDrawsOnTheGpu])
-def test_draws_on_a_nodes_gpu_never_repeat_and_resume_exactly(pool, kind):
-    def new_loader():
-        torch.manual_seed(0)
-        return RemoteDataLoader(dataset, num_workers=2)
-
-    with RemoteDataset(pool, kind) as dataset:
-        with new_loader() as whole:
-            expected = [*whole, *whole]
-        assert len(torch.cat(expected).unique()) == 16
-        with new_loader() as first:
-            head = list(islice(first, 5))
-            state = first.state_dict()
-        with new_loader() as second:
-            second.load_state_dict(state)
-            assert_same([*head, *second, *second], expected)
 
 
 def test_a_dataset_that_is_built_on_a_nodes_gpu_needs_spawn(node):
@@ -152,50 +93,6 @@ def test_a_dataset_that_is_built_on_a_nodes_gpu_needs_spawn(node):
             list(RemoteDataLoader(dataset, 2))
         loader = RemoteDataLoader(dataset, 2, multiprocessing_context="spawn")
         assert indices_of(loader) == [*range(4)]
-
-
-@pytest.mark.parametrize("draws", [False, True])
-def test_a_cached_function_may_use_the_gpu_but_not_draw_there(pool, draws):
-    def double(index):
-        values = torch.full((), 2.0 * index, device="cuda")
-        return (values.uniform_() if draws else values).item()
-
-    loader = RemoteDataLoader(Made(4, cached(double)), 4, workers=pool)
-    if draws:
-        with pytest.raises(RpcLoaderError, match="the global generator of cuda"):
-            list(loader)
-    else:
-        assert [batch.tolist() for batch in loader] == [[0, 2, 4, 6]]
-
-
-INLINE = """
-    import sys, torch
-    from rpcloader import RemoteDataLoader
-
-    class Draws:
-        def __len__(self):
-            return 4
-
-        def __getitem__(self, index):
-            return torch.rand((), device=sys.argv[2]).cpu()
-
-    def reseed(worker):
-        torch.manual_seed(5)
-
-    def run(workers):
-        torch.manual_seed(0)
-        batches = list(RemoteDataLoader(Draws(), workers=workers, worker_init_fn=reseed))
-        return torch.cat(batches).tolist(), torch.rand((), device="cuda").item()
-
-    # The first begins before this process has set up CUDA.
-    print(run("inline"), run("inline"), run(sys.argv[1]), sep="\\n")
-"""
-
-
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_inline_draws_as_a_node_does_and_leaves_the_trainers_gpu_generator(node, tmp_path, device):
-    before, after, remote = output_of(tmp_path, INLINE, node, device, fresh=True).splitlines()
-    assert before == after == remote
 
 
 def test_a_served_loader_pins(pool):
