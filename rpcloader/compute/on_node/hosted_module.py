@@ -15,6 +15,8 @@ from rpcloader.net.messages import InlinePayload
 from rpcloader.payload import exceptions
 from rpcloader.payload.pickling import unpack_request
 from rpcloader.torch_compat import seeding
+from rpcloader.torch_compat.generators import restorer_of
+from rpcloader.torch_compat.gpu_generators import gpu_generators
 from rpcloader.usercode.restore import environment
 
 # The name of one of HostedModule's methods, and its arguments.
@@ -108,8 +110,11 @@ class HostedModule:
             name = getattr(plan.module, "__name__", plan.module)
             raise TypeError(f"{name} returned a {type(made).__name__}, not an nn.Module")
         generators = seeding.cpu_states()
-        # The trainer goes on from those states, so draws here must not.
+        # The trainer goes on from those states, so draws here must not. A GPU's generator has had
+        # this seed already, and would repeat the factory's draws.
+        restore_gpus = restorer_of(gpu_generators)
         seeding.seed_all(plan.seed)
+        restore_gpus()
         self.module = made
         made.to(plan.device)
         floats = (weight.dtype for weight in made.parameters() if weight.is_floating_point())

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from rpcloader import RemoteDataLoader, RemoteDataset, RpcLoaderError, cached
+from rpcloader import RemoteDataLoader, RemoteDataset, RemoteModule, RpcLoaderError, cached
 from tests.nodes import ROOT
 from tests.scripts import output_of
 from tests.toys import Made, Numbers, assert_same, indices_of
@@ -76,6 +76,18 @@ def test_a_cached_function_may_set_up_the_gpu_but_not_draw_there(node, gpu):
     assert load(lambda index: torch.cuda.init() or index) == [0, 1]
     with pytest.raises(RpcLoaderError, match="the global generator of cuda"):
         load(lambda _: gpu_draws.draw())
+
+
+def test_a_remote_module_does_not_repeat_its_factorys_draws(node, gpu):
+    def factory():
+        if gpu == "simulated":
+            gpu_draws.simulate()
+        module = torch.nn.Identity()
+        module.drawn = gpu_draws.draw()
+        return module
+
+    with RemoteModule(node, factory) as remote:
+        assert remote.run(lambda module: gpu_draws.draw() != module.drawn)
 
 
 INLINE = """
