@@ -37,7 +37,7 @@ def test_outputs_and_gradients_equal_a_local_copys(pool, home):
         output.square().mean().backward()
         results.append((output, given.grad))
     assert_close(*results)
-    assert_close(remote.run(gradients), gradients(local), check_device=False)
+    assert_close(remote.run(gradients), gradients(local.cpu()))
 
 
 @on_either_device
@@ -108,7 +108,7 @@ def test_a_recurrent_layer_takes_a_packed_sequence(pool, home):
     assert outputs[0].batch_sizes.is_cpu
     for output in outputs:
         output.data.sum().backward()
-    assert_close(remote.run(gradients), gradients(local), check_device=False)
+    assert_close(remote.run(gradients), gradients(local.cpu()))
 
 
 def test_running_out_of_gpu_memory_leaves_the_module_usable(pool):
