@@ -1,5 +1,6 @@
 """Datasets for tests. They reach the nodes as source, like any user's."""
 
+import io
 import os
 import random
 import signal
@@ -116,6 +117,12 @@ class Resumable(Sharded):
 
     def load_state_dict(self, state):
         self.done = state["done"]
+
+
+def through_a_file(state, map_location=None):
+    file = io.BytesIO()
+    torch.save(state, file)
+    return torch.load(io.BytesIO(file.getvalue()), map_location, weights_only=True)
 
 
 def indices_of(batches):

@@ -39,9 +39,8 @@ def odd_node(key_file, tmp_path_factory):
     """A real launcher that reports another Python, and a host name full of terminal codes."""
     folder = tmp_path_factory.mktemp("odd")
     (folder / "sitecustomize.py").write_text(ODD_NODE)
-    launcher = Launcher(env={"PYTHONPATH": str(folder)}, fresh=True)
-    yield launcher
-    launcher.stop()
+    with Launcher(env={"PYTHONPATH": str(folder)}, fresh=True) as launcher:
+        yield launcher
 
 
 @pytest.fixture(autouse=True)

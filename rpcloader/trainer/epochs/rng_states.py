@@ -60,7 +60,7 @@ def _is_fresh(generator: torch.Generator) -> bool:
 
 
 def draw_seed(generator: torch.Generator | None) -> int:
-    """As torch's loaders and samplers do, but on the CPU whatever the default device is.
+    """As torch's loaders and samplers do, but with no generator always on the CPU.
 
     Only the CPU's global generator is always in a checkpoint, and restored on every rank.
     """

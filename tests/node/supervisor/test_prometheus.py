@@ -38,9 +38,8 @@ def listening(pid):
 
 @pytest.fixture(scope="module")
 def metered(key_file):
-    launcher = Launcher("--metrics-port=0", "--max-buffer-bytes=64M")
-    yield launcher
-    launcher.stop()
+    with Launcher("--metrics-port=0", "--max-buffer-bytes=64M") as launcher:
+        yield launcher
 
 
 def test_counters_follow_the_work(metered):

@@ -31,8 +31,8 @@ from tests.toys import (
     indices_of,
     log_line,
     read_log,
+    through_a_file,
 )
-from tests.trainer.remote_loader.test_resume import through_a_file
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 

@@ -1,6 +1,5 @@
 """Programs that use CUDA around the loader: in checkpoints, the dataset and training."""
 
-import io
 from itertools import islice
 
 import pytest
@@ -9,15 +8,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from rpcloader import RemoteDataLoader, RemoteDataset, install
 from tests.scripts import output_of
-from tests.toys import BULKY, Augmented, Numbers, Resumable, assert_same, indices_of
+from tests.toys import BULKY, Augmented, Numbers, Resumable, assert_same, indices_of, through_a_file
 
 pytestmark = pytest.mark.gpu
-
-
-def loaded_onto_the_gpu(state):
-    file = io.BytesIO()
-    torch.save(state, file)
-    return torch.load(io.BytesIO(file.getvalue()), map_location="cuda", weights_only=True)
 
 
 @pytest.mark.parametrize("done", [3, 10], ids=["mid-epoch", "last step"])
@@ -38,7 +31,7 @@ def test_a_checkpoint_may_be_loaded_onto_the_gpu(pool, dataset, options, done):
     first = new_loader()
     batches = iter(first)
     list(islice(batches, done))
-    state = loaded_onto_the_gpu(first.state_dict())
+    state = through_a_file(first.state_dict(), "cuda")
     expected = [*batches, *first]
     second = new_loader()
     second.load_state_dict(state)
@@ -48,7 +41,7 @@ def test_a_checkpoint_may_be_loaded_onto_the_gpu(pool, dataset, options, done):
 def test_such_a_checkpoint_may_be_dealt_out_again(pool):
     first, second = (RemoteDataLoader(Numbers(20), size, True, workers=pool) for size in (2, 3))
     head = indices_of(islice(first, 3))
-    second.load_state_dict(loaded_onto_the_gpu(first.state_dict()))
+    second.load_state_dict(through_a_file(first.state_dict(), "cuda"))
     assert sorted(head + indices_of(second)) == [*range(20)]
 
 
@@ -63,7 +56,7 @@ def test_with_cuda_as_the_default_device_the_order_is_torchs_and_resumes(pool):
         expected = indices_of([*theirs, *theirs])
         first, second = (shuffled(RemoteDataLoader, workers=pool, device="cuda") for _ in "12")
         head = list(islice(first, 3))
-        second.load_state_dict(loaded_onto_the_gpu(first.state_dict()))
+        second.load_state_dict(through_a_file(first.state_dict(), "cuda"))
         assert indices_of([*head, *second, *second]) == expected
 
 

@@ -13,9 +13,8 @@ from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 from rpcloader import RemoteDataLoader, RpcLoaderWarning, WorkerPool
 from rpcloader.trainer.epochs.dealing import Deal
 from tests.stored.redeal_samples import LOADERS, STEPS
-from tests.toys import Made, Sharded
+from tests.toys import Made, Sharded, through_a_file
 from tests.trainer.remote_loader.drawing import listed, sample
-from tests.trainer.remote_loader.test_resume import through_a_file
 
 pytestmark = pytest.mark.filterwarnings("error::rpcloader.RpcLoaderWarning")
 

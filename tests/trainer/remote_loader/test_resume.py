@@ -1,4 +1,3 @@
-import io
 import random
 from itertools import islice
 from pathlib import Path
@@ -19,16 +18,11 @@ from tests.toys import (
     indices_of,
     log_line,
     read_log,
+    through_a_file,
 )
 
 LENGTH, BATCH, EPOCHS = 20, 3, 3
 PER_EPOCH = 7
-
-
-def through_a_file(state):
-    file = io.BytesIO()
-    torch.save(state, file)
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
 class OwnState(data.Sampler):

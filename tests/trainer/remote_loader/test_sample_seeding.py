@@ -8,9 +8,8 @@ import torch
 from torch.utils.data import BatchSampler, DistributedSampler
 
 from rpcloader import RemoteDataLoader
-from tests.toys import Made, Sharded, assert_same
+from tests.toys import Made, Sharded, assert_same, through_a_file
 from tests.trainer.remote_loader.drawing import dying_once, failing_on, listed, sample
-from tests.trainer.remote_loader.test_resume import through_a_file
 
 pytestmark = pytest.mark.filterwarnings("error::rpcloader.RpcLoaderWarning")
 
