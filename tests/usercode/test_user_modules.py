@@ -6,6 +6,7 @@ import shutil
 import sys
 import threading
 import traceback
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -72,6 +73,15 @@ def test_threads_that_read_a_module_at_once_see_no_reload(project, monkeypatch):
     with ThreadPoolExecutor(2) as threads:
         shipped = list(threads.map(lambda _: user_modules.collect([], ["plugin"]), range(2)))
     assert not any(map(user_modules.was_reloaded, shipped))
+
+
+def test_a_further_search_gives_only_what_is_new(project):
+    # As text, or the search would find these imports in this file.
+    late = types.FunctionType(compile("import plugin, pricing", "late", "exec"), {})
+    (project / "shop/unreadable.py").write_bytes(b"\xff")
+    found = user_modules.collect([], ["shop"])
+    assert {"shop", "pricing"} <= found.keys()
+    assert list(user_modules.collect([late], ["shop"], but=found)) == ["plugin"]
 
 
 def test_packages_and_late_imports_travel_and_leave_no_file(launchers, project):

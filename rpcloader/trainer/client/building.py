@@ -7,7 +7,7 @@ import sys
 import types
 import uuid
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -180,8 +180,8 @@ def _with_code(
 ) -> BuildSteps:
     """`base` in this process's present settings. It has no more steps if nothing is new."""
 
-    def collect(functions: list[types.FunctionType]) -> dict[str, Source]:
-        return {} if options.ship is None else user_modules.collect(functions, options.ship)
+    def collect(functions: list[types.FunctionType], but: Container[str] = ()) -> dict[str, Source]:
+        return {} if options.ship is None else user_modules.collect(functions, options.ship, but)
 
     found = collect(referenced.functions_by_value)
     modules = {name: source for name, source in found.items() if base.modules.get(name) != source}
@@ -190,7 +190,7 @@ def _with_code(
     finder = find_globals.GlobalsFinder(sent, found, options.max_message_bytes / 2, watch)
     finder.follow(referenced)
     if functions := ReferencedCode(finder.by_value, []).functions_by_value:
-        modules |= {n: source for n, source in collect(functions).items() if n not in found}
+        modules |= collect(functions, but=found)
     words = base.words.union(
         user_modules.words_in(found | modules),
         *map(static_analysis.words_of, referenced.functions_by_value + functions),

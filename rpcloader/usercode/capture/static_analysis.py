@@ -38,8 +38,8 @@ def parse(text: str) -> ast.Module:
         return ast.Module([], [])
 
 
-def imports_in(tree: ast.Module, package: str) -> Iterator[str]:
-    for node in ast.walk(tree):
+def imports_in(nodes: Iterable[ast.AST], package: str) -> Iterator[str]:
+    for node in nodes:
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):

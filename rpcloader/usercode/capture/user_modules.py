@@ -11,7 +11,7 @@ import sysconfig
 import tokenize
 import types
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder, SourceFileLoader
 from itertools import islice, repeat
 from typing import Any, NamedTuple
@@ -127,11 +127,12 @@ def _read(name: str, spec: ModuleSpec) -> _Read | None:
         except (OSError, SyntaxError, UnicodeDecodeError):
             return None  # If the node needs it and lacks it, that error names it.
     tree, source = static_analysis.parse(text), Source(path, text, folders)
-    imports = set(static_analysis.imports_in(tree, _package_of(name, source)))
+    nodes = list(ast.walk(tree))
+    imports = set(static_analysis.imports_in(nodes, _package_of(name, source)))
     if folders and path and "." not in name:
         parts = list(islice(_submodules(name, folders), _WHOLE_PACKAGE_MODULES + 1))
         imports.update(parts if len(parts) <= _WHOLE_PACKAGE_MODULES else ())
-    constants = (node.value for node in ast.walk(tree) if isinstance(node, ast.Constant))
+    constants = (node.value for node in nodes if isinstance(node, ast.Constant))
     read = _Read(
         source,
         frozenset(imports),
@@ -302,11 +303,16 @@ def _imports_in(name: str, source: Source) -> frozenset[str]:
 
 @functools.lru_cache(maxsize=1024)
 def _parse_imports(text: str, package: str) -> frozenset[str]:
-    return frozenset(static_analysis.imports_in(static_analysis.parse(text), package))
+    return frozenset(static_analysis.imports_in(ast.walk(static_analysis.parse(text)), package))
 
 
-def collect(functions: Iterable[types.FunctionType], named: Iterable[str]) -> dict[str, Source]:
-    """The user's modules that are loaded, or that they or `functions` could import later."""
+def collect(
+    functions: Iterable[types.FunctionType], named: Iterable[str], but: Container[str] = ()
+) -> dict[str, Source]:
+    """The user's modules that are loaded, or that they or `functions` could import later.
+
+    `but` is what an earlier call has just found, which is neither searched again nor returned.
+    """
     specs = _Specs()
     forced = set(_named_modules(named, specs))
     users, compiled = _survey(tuple(sys.modules))
@@ -318,7 +324,7 @@ def collect(functions: Iterable[types.FunctionType], named: Iterable[str]) -> di
     seen: set[str] = set()
     while wanted:
         name = wanted.pop()
-        if name in seen or not all(name.split(".")):
+        if name in seen or name in but or not all(name.split(".")):
             continue
         seen.add(name)
         parent = name.rpartition(".")[0]
