@@ -2,6 +2,7 @@ import contextlib
 import gc
 import os
 import signal
+import sys
 import threading
 from pathlib import Path
 
@@ -46,6 +47,20 @@ def key_file(tmp_path_factory):
         for name in ("RPCLOADER_WORKERS", "RPCLOADER_CONNECT_TIMEOUT", "RANK", "WORLD_SIZE"):
             patch.delenv(name, raising=False)
         yield path
+
+
+@pytest.fixture(scope="module", autouse=True)
+def other_test_files_hidden(request):
+    """To a loader, all the tests are its user's code, which it would read and send to each node.
+
+    So a test file must not import from another. The tests' scripts still send the whole package.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("rpcloader.usercode.capture.user_modules._WHOLE_PACKAGE_MODULES", 50)
+        for name in sys.modules.keys() - {request.module.__name__}:
+            if name.startswith("tests.") and ".test_" in name:
+                patch.delitem(sys.modules, name)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, IterableDataset, get_worker_info
+from torch.utils.data import Dataset, DistributedSampler, IterableDataset, get_worker_info
 
 # Floats in a sample that make a batch too large to travel inside a control message.
 BULKY = 32 << 10
@@ -117,6 +117,12 @@ class Resumable(Sharded):
 
     def load_state_dict(self, state):
         self.done = state["done"]
+
+
+class CountsEpochs(DistributedSampler):
+    def __iter__(self):
+        yield from super().__iter__()
+        self.epoch += 1
 
 
 def through_a_file(state, map_location=None):

@@ -11,12 +11,9 @@ import types
 import numpy as np
 import pytest
 import torch
-import torchvision
 from PIL import Image, ImageFile
 from torch.utils.data import DataLoader
 from torch.utils.data._utils.collate import default_collate_fn_map
-from torchvision import tv_tensors
-from torchvision.transforms.v2 import functional
 
 from rpcloader import RemoteDataLoader, RemoteDataset, RpcLoaderError, RpcLoaderWarning, WorkerPool
 from rpcloader.payload import mapped_files
@@ -167,6 +164,11 @@ def test_collation_follows_the_trainers_registry(node, monkeypatch):
 
 
 def test_torchvisions_settings_and_safe_globals(node, monkeypatch, tmp_path):
+    # Here, or a node would take seconds over them whenever it imports this file.
+    import torchvision
+    from torchvision import tv_tensors
+    from torchvision.transforms.v2 import functional
+
     class Depth(tv_tensors.TVTensor):
         pass
 

@@ -13,7 +13,7 @@ from rpcloader.net.addresses import parse_address
 from rpcloader.net.discovery import Announcement
 from tests.nodes import wait_until
 from tests.toys import Resumable, Sharded, assert_same, indices_of, log_line, read_log
-from tests.trainer.epochs.test_streams import Buffered, Counting, epochs, seeded
+from tests.trainer.epochs.streams import Buffered, Counting, epochs, seeded
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:This DataLoader will create", "error::rpcloader.RpcLoaderWarning"

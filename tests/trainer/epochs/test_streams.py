@@ -33,26 +33,9 @@ from tests.toys import (
     read_log,
     through_a_file,
 )
+from tests.trainer.epochs.streams import Buffered, Counting, epochs, seeded
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
-
-
-class Counting(Sharded):
-    """Each pass leaves a trace in the process that made it."""
-
-    passes = 0
-
-    def __iter__(self):
-        self.passes += 1
-        return ((index + 1000 * self.passes, draws) for index, draws in super().__iter__())
-
-
-def seeded(kind, dataset, *args, seed=0, **options):
-    return kind(dataset, *args, generator=torch.Generator().manual_seed(seed), **options)
-
-
-def epochs(loader, count=2):
-    return [batch for _ in range(count) for batch in loader]
 
 
 @settings(max_examples=12)
@@ -110,18 +93,6 @@ def test_an_error_comes_at_its_position_and_the_stream_goes_on(pool):
     with pytest.raises(ZeroDivisionError):
         next(iterator)
     assert indices_of(iterator) == [3, 4, 5]
-
-
-class Buffered(Resumable):
-    """Its state forgets the samples in its buffer, as a shuffle buffer's often does."""
-
-    def __iter__(self):
-        buffer = []
-        for sample in super().__iter__():
-            buffer.append(sample)
-            if len(buffer) > 3:
-                yield buffer.pop(0)
-        yield from buffer
 
 
 @pytest.mark.parametrize("kind", [Sharded, Resumable, Buffered])

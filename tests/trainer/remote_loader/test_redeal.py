@@ -13,7 +13,7 @@ from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 from rpcloader import RemoteDataLoader, RpcLoaderWarning, WorkerPool
 from rpcloader.trainer.epochs.dealing import Deal
 from tests.stored.redeal_samples import LOADERS, STEPS
-from tests.toys import Made, Sharded, through_a_file
+from tests.toys import CountsEpochs, Made, Sharded, through_a_file
 from tests.trainer.remote_loader.drawing import listed, sample
 
 pytestmark = pytest.mark.filterwarnings("error::rpcloader.RpcLoaderWarning")
@@ -172,12 +172,6 @@ class OtherStride(StatefulDistributedSampler):
         twin = StatefulDistributedSampler(DATASET, self.num_replicas, self.rank, seed=self.seed)
         twin.set_epoch(1000 * self.epoch)
         return iter(twin)
-
-
-class CountsEpochs(data.DistributedSampler):
-    def __iter__(self):
-        yield from super().__iter__()
-        self.epoch += 1
 
 
 def weighted(*_):

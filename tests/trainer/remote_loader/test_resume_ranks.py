@@ -8,9 +8,8 @@ from torch.utils.data import DistributedSampler, RandomSampler
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 from rpcloader import RemoteDataLoader, RpcLoaderWarning
-from tests.toys import Made, through_a_file
+from tests.toys import CountsEpochs, Made, through_a_file
 from tests.trainer.remote_loader.drawing import sample
-from tests.trainer.remote_loader.test_redeal import CountsEpochs
 
 pytestmark = pytest.mark.filterwarnings("error::rpcloader.RpcLoaderWarning")
 
