@@ -58,12 +58,15 @@ wheels:
 		tqdm wrapt exceptiongroup tomli
 	$(DOWNLOAD) --no-deps rpcdataloader scikit-image torchdata
 
-test-gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/.gpu-packages
+# In a folder of any other name, a loader would take them for its user's code and send them.
+GPU_PACKAGES := $(CURDIR)/.gpu-packages/site-packages
+
+test-gpu: export PYTHONPATH := $(CURDIR):$(GPU_PACKAGES)
 test-gpu:
 	@$(PYTHON) -c 'import sys, torch, torchvision; torch.cuda.is_available() or sys.exit("test-gpu needs a CUDA GPU, and torch finds none.")'
 	@test -d wheels || $(MAKE) wheels
 	rm -rf .gpu-packages
-	$(PYTHON) -m pip install --quiet --no-index --no-deps --target .gpu-packages wheels/*.whl
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --target $(GPU_PACKAGES) wheels/*.whl
 	$(PYTHON) -m pytest -m gpu $(wildcard tests/*/test_cuda*.py tests/*/*/test_cuda*.py)
 	$(PYTHON) examples/train_imagefolder.py
 	$(PYTHON) -m benchmarks gpu --rounds 3 --seconds 4

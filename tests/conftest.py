@@ -147,8 +147,17 @@ def no_pool_left_behind():
         yield
 
 
+@pytest.fixture(scope="session")
+def cuda_set_up():
+    """CUDA keeps descriptors from its first use on, for which no test is to blame."""
+    import torch  # Here, as the process that starts the runners has no need of it.
+
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+
+
 @pytest.fixture(scope="module", autouse=True)
-def nothing_left_behind():
+def nothing_left_behind(cuda_set_up):
     """For a whole file, as the pool that its tests share starts threads when it needs them."""
     with _no_new(lambda: _threads("rpcloader-") | _descriptors()):
         yield

@@ -141,7 +141,7 @@ class Recording(Model):
     def training_step(self, batch):
         for part in batch if isinstance(batch, list) else [batch]:
             self.trace.step(part)
-        return self.layer(torch.rand(1)).sum()  # Draws, as dropout would.
+        return self.layer(torch.rand(1).to(self.device)).sum()  # Draws, as dropout would.
 
     def validation_step(self, batch):
         pass
