@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from rpcloader import RemoteModule
 from tests.compute.models import gradients, mlp
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:.*no current CUDA context")]
 
 on_either_device = pytest.mark.parametrize("home", ["cpu", "cuda"])
 

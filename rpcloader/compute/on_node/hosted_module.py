@@ -82,6 +82,11 @@ def _split_result(result: object) -> tuple[TensorTree, list[Tensor]]:
         raise
 
 
+def _give_autograd_a_context(device: torch.device) -> None:
+    """cuBLAS warns if it runs first on autograd's thread. Locally, the loss's kernels run first."""
+    (2 * torch.ones((), device=device, requires_grad=True)).backward()  # type: ignore[no-untyped-call]
+
+
 class HostedModule:
     """The real module and what belongs to it. The trainer calls its methods by name."""
 
@@ -100,6 +105,8 @@ class HostedModule:
         self.device, self.seed = plan.device, plan.seed
         if plan.device.type == "cuda" and plan.device.index is not None:
             torch.cuda.set_device(plan.device)
+        if plan.device.type == "cuda":
+            _give_autograd_a_context(plan.device)
         torch.set_default_dtype(plan.default_dtype)
         torch.manual_seed(plan.seed)  # For the device's own generator.
         seeding.set_global_states(plan.generators)
