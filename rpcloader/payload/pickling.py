@@ -13,7 +13,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import cloudpickle
 import numpy as np
 import torch
 
@@ -95,7 +94,7 @@ def _pickle_class(kind: type) -> bytes:
     try:
         return pickle.dumps(kind)  # By name, so that a spawned process finds its own.
     except (pickle.PicklingError, AttributeError):
-        return bytes(cloudpickle.dumps(kind))
+        return reducers.dumps(kind)
 
 
 def _restore_payload(head: bytes, buffers: list[Buffer], classes: dict[str, bytes]) -> Payload:
@@ -118,7 +117,7 @@ class _LimitedFile(io.BytesIO):
         return super().write(data)
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(reducers.Pickler):
     """What both directions share: tensors and arrays set aside."""
 
     # Keep a view that overlaps itself (expand, unfold) as it is, where that takes fewer bytes.
@@ -305,7 +304,7 @@ class RequestPickler(_Pickler):
             # cloudpickle drops the file's name, which tracebacks and debuggers need.
             return _code_from, (*self.dispatch_table[kind](obj), obj.co_filename)
         reduction = super().reduce_other(obj)
-        if reduction is NotImplemented:
+        if reduction is NotImplemented or issubclass(kind, types.ModuleType):
             if issubclass(kind, _CODE):
                 self.referenced.by_name.append(obj)
         elif kind is types.FunctionType:

@@ -4,10 +4,12 @@ import functools
 import importlib
 import io
 import pickle
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
 
+import cloudpickle
 import numpy as np
 
 from rpcloader.payload.tensors import Reduction
@@ -16,6 +18,30 @@ from rpcloader.stored_names import pickled_under
 from rpcloader.torch_compat import torch_internals
 
 CACHED_FUNCTION = type(functools.cache(int))
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Also names modules that have a class of their own, such as `torch.backends.cudnn`.
+
+    cloudpickle refuses them, and with them any function of a script that mentions one.
+    """
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind: Any = type(obj)
+        if (
+            issubclass(kind, types.ModuleType)
+            and kind is not types.ModuleType
+            and kind.__reduce__ is object.__reduce__
+            and sys.modules.get(name := obj.__name__) is obj
+        ):
+            return importlib.import_module, (name,)
+        return super().reducer_override(obj)
+
+
+def dumps(obj: object) -> bytes:
+    file = io.BytesIO()
+    Pickler(file).dump(obj)
+    return file.getvalue()
 
 
 def _reduce_cached_function(function: Any) -> Reduction | None:

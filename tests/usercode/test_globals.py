@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import pickle
 import sys
 import warnings
 
@@ -36,6 +37,15 @@ PROJECT = {
             sign = -1
 
         REGISTRY["negate"] = Negate
+    """,
+    "lab/special.py": """
+        import sys, types
+
+        class WithProperties(types.ModuleType):
+            pass
+
+        sys.modules[__name__].__class__ = WithProperties
+        LEVEL = 1
     """,
     "lab/sets.py": """
         import functools
@@ -116,6 +126,30 @@ def test_changes_to_modules_and_classes_arrive_with_the_next_epoch(node, lab, as
     lab.config.SCALE, lab.sets.Settings.offset, lab.config.OPTIONS.flip = 1, 5, True
     importlib.import_module("lab.plugin").Negate.sign = -2
     assert sample_of(loader) == [1, 5, True, [-2], 7]
+
+
+def test_a_function_may_mention_modules_that_have_a_class_of_their_own(node, lab):
+    special = importlib.import_module("lab.special")
+    special.LEVEL = 2
+
+    def sample(_):
+        return special.LEVEL, torch.backends.cudnn.enabled, torch.ops.aten.neg(torch.ones(()))
+
+    assert sample_of(RemoteDataLoader(Made(1, sample), None, workers=node)) == [2, True, -1]
+
+
+def test_so_may_the_setup_and_the_classes_of_a_handle_that_is_pickled(node):
+    class Flags:
+        def __getitem__(self, _):
+            return torch.backends.cudnn.deterministic
+
+    def setup():
+        torch.backends.cudnn.deterministic = True
+
+    with WorkerPool(node, setup=setup) as pool:
+        pickled = pickle.dumps(RemoteDataset(pool, Flags))
+    with pickle.loads(pickled) as copy:
+        assert copy[0] is True
 
 
 def test_only_a_variable_that_the_dataset_uses_makes_it_start_anew(node, lab):

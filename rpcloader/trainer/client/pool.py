@@ -11,12 +11,11 @@ from dataclasses import replace
 from types import TracebackType
 from typing import Any, Literal, ParamSpec, TypeVar
 
-import cloudpickle
-
 from rpcloader.errors import RpcLoaderError
 from rpcloader.net.addresses import WorkerList, parse_workers
 from rpcloader.net.keys import key_path
 from rpcloader.net.pool_options import CompressOption, Env, PoolOptions, default_connect_timeout
+from rpcloader.payload import reducers
 from rpcloader.system.text import first_few
 from rpcloader.trainer.client.connections import PoolConnections
 from rpcloader.trainer.client.executor import FunctionRunner
@@ -129,7 +128,7 @@ class WorkerPool(Executor):
     def __reduce__(self) -> tuple[Any, ...]:
         nodes, options = self.connections.workers, self.connections.options
         # Like everything else that is meant for the nodes, `setup` may be a lambda.
-        setup = options.setup and cloudpickle.dumps(options.setup)
+        setup = options.setup and reducers.dumps(options.setup)
         return _rebuild, (nodes, replace(options, setup=None), self.connections.explicit, setup)
 
     def note_batch(self, received: ReceivedResult, elapsed_s: float, wait_s: float) -> None:

@@ -8,11 +8,11 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
-import cloudpickle
 import numpy as np
 
 from rpcloader.errors import RpcLoaderWarning
 from rpcloader.net.messages import MAX_FRAME_BYTES, StreamReport
+from rpcloader.payload import reducers
 from rpcloader.payload.checksums import digest_if_possible, digest_of, extend_chain
 from rpcloader.payload.object_graph import attributes_of, is_a, is_stateful, nearest_parts
 from rpcloader.payload.pickling import Payload, pack_result
@@ -164,7 +164,7 @@ class StreamReader:
             if not state:
                 return None
             state |= {"ended": self._ended, "generators": global_states()}
-            pickled: bytes = cloudpickle.dumps(state)
+            pickled = reducers.dumps(state)
         except Exception as error:  # torch never asks for a state, so this must not end the run.
             _warn_of_replay("state_dict()", error)
             return None

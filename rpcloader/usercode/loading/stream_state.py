@@ -7,9 +7,8 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-import cloudpickle
-
 from rpcloader.errors import RpcLoaderWarning
+from rpcloader.payload import reducers
 from rpcloader.payload.checksums import digest_if_possible
 from rpcloader.payload.object_graph import attributes_of, is_a
 from rpcloader.torch_compat.generators import set_state, state_of
@@ -65,7 +64,7 @@ class PersistentState:
             if digest is None and _is_under_way(value) and self._has_passed:
                 lost.append(name)
             elif None not in (digest, pristine) and digest != pristine:
-                changed[name] = (self._as_given(name), cloudpickle.dumps(value))
+                changed[name] = (self._as_given(name), reducers.dumps(value))
         self._has_passed = True  # It is first packed as the first pass starts.
         held = {key: state_of(generator) for key, generator in self._held.items()}
         drawn_from = {key: state for key, state in held.items() if _digest(state) != key[1]}
