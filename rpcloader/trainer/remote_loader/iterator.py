@@ -177,6 +177,8 @@ class LoaderIterator(IteratorSeam, StaysInTrainer, Iterator[Any]):
         self._staged = None
         if self._transfer.works_ahead and (following := epoch.ready_after(task)):
             self._staged = following, self._stage(epoch, following)
+            if isinstance(self._staged[1], torch.OutOfMemoryError):
+                self._staged = None  # The device may have room by that batch's turn.
         if isinstance(staged, Exception):
             epoch.explain(task, staged)
             return None, staged

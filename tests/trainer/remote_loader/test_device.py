@@ -200,3 +200,21 @@ def test_ctrl_c_while_the_next_batch_is_staged_loses_nothing(node, gpu, monkeypa
             batches.append(gpu.download(next(iterator)))
     batches += seen_by(gpu, iterator)
     assert torch.cat([batch[0] for batch in batches]).tolist() == [*range(40)]
+
+
+def test_a_copy_ahead_that_finds_no_room_is_made_again_in_its_turn(node, gpu, monkeypatch):
+    iterator, upload = iter(loader_on(node, range(40), 1, device="cuda")), gpu.upload
+    batches, refused = [], []
+
+    def without_room_for_a_later_batch(tensor, non_blocking):
+        if tensor.item() > len(batches):
+            refused.append(tensor.item())
+            raise torch.OutOfMemoryError
+        return upload(tensor, non_blocking)
+
+    monkeypatch.setattr(gpu, "upload", without_room_for_a_later_batch)
+    for batch in iterator:
+        batches.append(gpu.download(batch))
+        time.sleep(0 if refused else 0.01)  # A step, during which the following batch arrives.
+    gpu.synchronize()
+    assert refused and torch.cat(batches).tolist() == [*range(40)]
