@@ -76,6 +76,11 @@ def numpy_worker_seed(base_seed: int, worker_id: int) -> list[int]:
     return list(_worker._generate_state(base_seed, worker_id))
 
 
+def is_forked_from_cuda() -> bool:
+    """Whether a parent had set up CUDA, so that this process can't use it."""
+    return bool(torch.cuda._is_in_bad_fork())
+
+
 def queue_gpu_seeding(seed_gpus: Callable[[], None]) -> None:
     """For when CUDA is set up. torch.cuda.manual_seed_all would also format the whole stack."""
     _gpu_seeds.queue_seed_all(seed_gpus, [])

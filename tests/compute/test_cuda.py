@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pack_sequence
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from rpcloader import RemoteModule
+from rpcloader import RemoteModule, RpcLoaderError, WorkerPool
 from tests.compute.models import gradients, mlp
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:.*no current CUDA context")]
@@ -116,3 +116,29 @@ def test_running_out_of_gpu_memory_leaves_the_module_usable(pool):
     with pytest.raises(torch.OutOfMemoryError):
         remote.run(lambda _: torch.empty(1 << 42, device="cuda").shape)
     assert_close(remote(torch.ones(2)), torch.ones(2))
+
+
+def test_a_resnet_trains_in_bfloat16_as_a_local_copy_does(heavy_node, monkeypatch):
+    from torchvision.models import resnet18  # Slow to import, and needed nowhere else.
+
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    local = resnet18(num_classes=10).cuda()
+    with RemoteModule(heavy_node, local, device="cuda") as remote:
+        remote.run(lambda _: setattr(torch.backends.cudnn, "deterministic", True))
+        optimizers = torch.optim.SGD(local.parameters()), remote.optimizer(torch.optim.SGD)
+        for x in torch.randn(3, 16, 3, 64, 64, device="cuda"):
+            for module, optimizer in zip((local, remote), optimizers, strict=True):
+                with torch.autocast("cuda", torch.bfloat16):
+                    loss = module(x).float().square().mean()
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+        assert_close(remote.state_dict(), local.state_dict(), check_device=False, rtol=0, atol=0)
+
+
+def test_a_setup_that_has_used_cuda_is_named_as_the_cause(node):
+    with (
+        WorkerPool(node, setup=torch.cuda.init) as pool,
+        pytest.raises(RpcLoaderError, match="`setup` has used CUDA"),
+    ):
+        RemoteModule(pool, nn.ReLU, device="cuda")

@@ -32,6 +32,10 @@ def test_numpy_is_seeded_as_in_a_torch_worker():
     assert np.random.RandomState(torch_internals.numpy_worker_seed(seed, 0)).rand() == drawn
 
 
+def test_a_process_that_is_no_fork_can_use_cuda():
+    assert torch_internals.is_forked_from_cuda() is False
+
+
 def test_pinning_calls_an_objects_own_method():
     class Custom:
         def pin_memory(self):

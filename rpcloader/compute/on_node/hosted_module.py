@@ -14,7 +14,7 @@ from rpcloader.errors import RpcLoaderError
 from rpcloader.net.messages import InlinePayload
 from rpcloader.payload import exceptions
 from rpcloader.payload.pickling import unpack_request
-from rpcloader.torch_compat import seeding
+from rpcloader.torch_compat import seeding, torch_internals
 from rpcloader.torch_compat.generators import restorer_of
 from rpcloader.torch_compat.gpu_generators import gpu_generators
 from rpcloader.usercode.restore import environment
@@ -290,6 +290,8 @@ def add_code(step: InlinePayload) -> None:
 
 
 def device_problem(device: torch.device) -> str | None:
+    if device.type == "cuda" and torch_internals.is_forked_from_cuda():
+        return "`setup` has used CUDA, which no fork survives; do that in the module's factory"
     try:
         torch.empty(1, device=device)
     except Exception as error:  # Its type depends on the device and on how torch was built.

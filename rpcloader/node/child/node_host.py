@@ -10,6 +10,7 @@ from rpcloader.net.messages import Description, Failure
 from rpcloader.node.shared import posix
 from rpcloader.payload import exceptions, steps
 from rpcloader.payload.object_graph import Parts, code_parts, data_parts, walk
+from rpcloader.torch_compat import torch_internals
 from rpcloader.usercode.loading.dataset_host import DatasetHost
 from rpcloader.usercode.restore import environment, importer, library_state
 
@@ -17,8 +18,11 @@ _NO_DEBUGGER = (
     "a debugger was started on a data node, which has no terminal. To stop there, load in the "
     'trainer\'s own process with workers="inline", or make one batch there with loader.replay().'
 )
-
-
+_CUDA_IN_A_FORK = (
+    "This worker is a fork of a process that had set up CUDA, which no fork survives. The "
+    "dataset's constructor, `setup` or an import did that. Leave CUDA alone until the first sample "
+    'or call, or give the loader multiprocessing_context="spawn".'
+)
 _MAX_KNOWN_DEPTH, _MAX_KNOWN_PARTS = 5, 20_000
 
 
@@ -78,4 +82,7 @@ def capture_failure(error: Exception) -> Failure:
         error = RpcLoaderError(_NO_DEBUGGER).with_traceback(error.__traceback__)
     if note := importer.explain_missing_file(error):
         exceptions.add_note(error, note)
+    names_cuda = any(isinstance(part, str) and "CUDA" in part for part in error.args)
+    if names_cuda and torch_internals.is_forked_from_cuda():
+        exceptions.add_note(error, _CUDA_IN_A_FORK)
     return exceptions.capture(error)

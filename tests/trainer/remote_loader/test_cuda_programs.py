@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from rpcloader import RemoteDataLoader, RemoteDataset, install
+from rpcloader import RemoteDataLoader, RemoteDataset, WorkerPool, install
 from tests.scripts import output_of
 from tests.toys import BULKY, Augmented, Numbers, Resumable, assert_same, indices_of, through_a_file
 
@@ -82,10 +82,19 @@ def test_a_dataset_that_is_built_on_a_nodes_gpu_needs_spawn(node):
         return TensorDataset(torch.arange(4, device="cuda"))
 
     with RemoteDataset(node, on_the_gpu) as dataset:
-        with pytest.raises(RuntimeError, match="spawn"):
+        with pytest.raises(RuntimeError, match='multiprocessing_context="spawn"'):
             list(RemoteDataLoader(dataset, 2))
         loader = RemoteDataLoader(dataset, 2, multiprocessing_context="spawn")
         assert indices_of(loader) == [*range(4)]
+
+
+def test_a_call_is_told_when_setup_has_used_cuda_before_the_fork(node):
+    with WorkerPool(node, setup=torch.cuda.init) as pool:
+        with pytest.raises(RuntimeError, match="Leave CUDA alone until the first sample or call"):
+            pool.submit(torch.ones, 1, device="cuda").result()
+        with pytest.raises(ValueError) as unrelated:
+            pool.submit(int, "x").result()
+    assert "no fork survives" not in str(unrelated.getrepr(style="native"))
 
 
 def test_a_served_loader_pins(pool):
