@@ -28,6 +28,7 @@ TORCH_FLOAT32 = f"{TORCH}, normalised on the CPU"
 COLUMNS = (RPCLOADER, TORCH, TORCH_FLOAT32)
 GPU_IDLE = Table("Share of the GPU's time spent waiting for data, %", COLUMNS, ratios=False)
 GPU_RATE = Table("Training on the GPU, samples/s", COLUMNS)
+LOADER_RATE = Table("Loading onto the GPU with no training, samples/s", COLUMNS)
 BATCH_SIZE = 128
 WARM_UP_STEPS = 8
 
@@ -66,6 +67,7 @@ def compare_feeding(bench: Bench, label: str, model: nn.Module, device: torch.de
     return [
         Row(GPU_IDLE, label, results["idle"], [Target("under", 2)]),
         Row(GPU_RATE, label, results["samples_per_s"]),
+        Row(LOADER_RATE, label, results["loader_samples_per_s"]),
     ]
 
 
@@ -113,9 +115,15 @@ def _train(step: Step, device: torch.device, seconds: float, loader: Iterable) -
     with stream(loader) as batches:
         resident = [tensor.clone() for tensor in next(batches)]
         fed_s = _seconds_per_step(step, batches, device, seconds)
+        # Tells a node that is too small for this GPU from a loader that gets in the step's way.
+        loading_s = _seconds_per_step(lambda _: None, batches, device, seconds / 2)
     wait_until_children_rest()
     unfed_s = _seconds_per_step(step, repeat(resident), device, seconds)
-    return {"idle": 100 * (1 - unfed_s / fed_s), "samples_per_s": len(resident[0]) / fed_s}
+    return {
+        "idle": 100 * (1 - unfed_s / fed_s),
+        "samples_per_s": len(resident[0]) / fed_s,
+        "loader_samples_per_s": len(resident[0]) / loading_s,
+    }
 
 
 def _seconds_per_step(
