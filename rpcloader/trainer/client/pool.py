@@ -134,7 +134,7 @@ class WorkerPool(Executor):
     def note_batch(self, received: ReceivedResult, elapsed_s: float, wait_s: float) -> None:
         """For a pool that sizes itself: a loader has delivered a batch, on the caller's thread.
 
-        `elapsed_s` have passed since that epoch's last one, and `wait_s` of them inside `next()`.
+        `elapsed_s` have passed since that epoch's last one, and `wait_s` of them waiting for data.
         """
 
     def _names(self) -> list[str]:

@@ -2,8 +2,10 @@
 
 import copy
 import inspect
+import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -40,7 +42,9 @@ class DeviceTransfer:
     def __init__(
         self, device: torch.device | None, transform: Callable[[Any], Any] | None, pin: bool
     ) -> None:
-        self.transform = transform
+        self._transform = transform
+        # On CUDA calls and the transform. They wait for the trainer's earlier steps, not for data.
+        self.spent_s = 0.0
         self.allocator: Allocator | None = None
         self._accelerator = gpu = accelerators.accelerator
         self._pending: deque[Event] = deque()
@@ -74,9 +78,9 @@ class DeviceTransfer:
             batch = batch if self.allocator is None else gpu.pin(batch)
             return Staged(batch if self._device is None else _moved(batch, self._device, False))
         assert self._device
-        while len(self._pending) >= _MAX_PENDING_COPIES:
-            self._pending.popleft().synchronize()
-        with gpu.on_device(index):
+        with self._timed(), gpu.on_device(index):
+            while len(self._pending) >= _MAX_PENDING_COPIES:
+                self._pending.popleft().synchronize()
             batch, copy_stream = gpu.pin(batch), gpu.copy_stream(index)
             for stream in list(_consumer_streams[index]):
                 copy_stream.wait_stream(stream)
@@ -90,8 +94,25 @@ class DeviceTransfer:
         if self._index is not None:
             stream = self._accelerator.current_stream(self._index)
             _consumer_streams[self._index][stream] = None
-            stream.wait_event(staged.copied)
+            with self._timed():
+                stream.wait_event(staged.copied)
         return staged.batch
+
+    def transformed(self, batch: Any) -> tuple[Any, Exception | None]:
+        """The batch after the user's transform, or that transform's error."""
+        if self._transform is None:
+            return batch, None
+        try:
+            with self._timed():
+                return self._transform(batch), None
+        except Exception as error:
+            return None, error
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.spent_s += time.perf_counter() - started
 
 
 def _moved(batch: Any, device: torch.device, non_blocking: bool) -> Any:

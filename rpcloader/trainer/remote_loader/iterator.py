@@ -129,7 +129,7 @@ class LoaderIterator(IteratorSeam, StaysInTrainer, Iterator[Any]):
     def _next(self) -> Any:
         if self._exhausted:
             raise StopIteration
-        asked_at, epoch = time.perf_counter(), self._epoch
+        asked_at, spent_before_s, epoch = time.perf_counter(), self._transfer.spent_s, self._epoch
         if self._is_closed and not (epoch and epoch.finished):
             raise RpcLoaderError(
                 "this iterator's loader or pool has been closed; start a new epoch on an open pool"
@@ -148,10 +148,10 @@ class LoaderIterator(IteratorSeam, StaysInTrainer, Iterator[Any]):
         can_be_replayed = error is not None and cause_of(outcome) is not None
         # An error takes its batch's place, so iteration can go on. Ctrl-C takes nothing.
         try:
-            if error is None and self._transfer.transform is not None:
-                batch, error = _transformed(batch, self._transfer.transform)
             if error is None:
-                self._record(outcome, asked_at)
+                batch, error = self._transfer.transformed(batch)
+            if error is None:
+                self._record(outcome, asked_at + self._transfer.spent_s - spent_before_s)
             epoch.commit(task)
             if self._history:
                 self._history.note(epoch, task)
@@ -212,10 +212,3 @@ class LoaderIterator(IteratorSeam, StaysInTrainer, Iterator[Any]):
 
     def __reduce__(self) -> Any:
         raise TypeError("a loader's iterator can't be pickled; save loader.state_dict() instead")
-
-
-def _transformed(batch: Any, transform: Callable[[Any], Any]) -> tuple[Any, Exception | None]:
-    try:
-        return transform(batch), None
-    except Exception as error:
-        return None, error

@@ -116,6 +116,14 @@ def test_device_transform_runs_on_the_device(pool):
     ]
 
 
+@pytest.mark.parametrize("transform", [None, lambda x: x + torch.tensor(1, device="cuda")])
+def test_a_busy_gpu_is_not_taken_for_a_wait_for_data(pool, transform):
+    loader = RemoteDataLoader(range(40), workers=pool, device="cuda", device_transform=transform)
+    for _ in loader:
+        torch.cuda._sleep(5 * DELAY_CYCLES)
+    assert loader.stats().verdict == "Bound by the trainer: more nodes would not help."
+
+
 def test_a_slice_of_an_array_is_not_overwritten_while_the_users_copy_is_pending(pool):
     arrays, extremes = Made(200, lambda index: np.full(FLOATS, index, "f4")), []
     for array in RemoteDataLoader(

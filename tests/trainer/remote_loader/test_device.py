@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from rpcloader import RemoteDataLoader, WorkerPool
 from rpcloader.trainer.remote_loader import accelerator, device_transfer
 from tests.relay import Relay
-from tests.simulated_gpu import SimulatedGpu, Stream
+from tests.simulated_gpu import Event, SimulatedGpu, Stream
 from tests.toys import BULKY, Augmented, Made, Numbers, Sharded, assert_same, die, first_time
 
 MIB = 1 << 20
@@ -218,3 +218,18 @@ def test_a_copy_ahead_that_finds_no_room_is_made_again_in_its_turn(node, gpu, mo
         time.sleep(0 if refused else 0.01)  # A step, during which the following batch arrives.
     gpu.synchronize()
     assert refused and torch.cat(batches).tolist() == [*range(40)]
+
+
+@pytest.mark.parametrize("slow", ["earlier steps", "device_transform"])
+def test_time_on_the_device_is_not_a_wait_for_data(node, gpu, monkeypatch, slow):
+    def slowly(value):
+        time.sleep(0.02)
+        return value
+
+    if slow == "earlier steps":
+        synchronize = Event.synchronize
+        monkeypatch.setattr(Event, "synchronize", lambda event: synchronize(slowly(event)))
+    transform = slowly if slow == "device_transform" else None
+    loader = loader_on(node, range(12), 1, device="cuda", device_transform=transform)
+    assert len(list(loader)) == 12
+    assert 0 < loader.stats()["wait_share"] < 0.5
