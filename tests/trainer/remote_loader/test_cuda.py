@@ -166,7 +166,7 @@ PINNED_BYTES = """
             mebibytes = 0.3 * 1.013**index if sys.argv[2] == "sorted" else 2.25
             return torch.zeros(int(mebibytes * 2**20), dtype=torch.uint8)
 
-    with WorkerPool(sys.argv[1], max_buffer_bytes=8 * 2**20) as pool:
+    with WorkerPool(sys.argv[1], max_buffer_bytes=9 * 2**20) as pool:  # Room for two blocks.
         for _ in RemoteDataLoader(Sized(), None, device="cuda", prefetch_factor=32, workers=pool):
             torch.cuda._sleep(20_000_000)
             torch.cuda.synchronize()

@@ -119,8 +119,8 @@ def test_only_the_chosen_device_gets_a_context(node, gpu):
     ("size_of", "budget", "blocks"),
     [
         (lambda _: 9 * MIB // 4, 2 << 30, 12),
-        (lambda _: 9 * MIB // 4, 8 * MIB, 2 + 1 + 3),
-        (lambda index: int(0.3 * MIB * 1.04**index), 8 * MIB, 2 * (2 + 1 + 3)),
+        (lambda _: 9 * MIB // 4, 9 * MIB, 2 + 1 + 3),
+        (lambda index: int(0.3 * MIB * 1.04**index), 9 * MIB, 2 * (2 + 1 + 3)),
     ],
     ids=["ample budget", "tight budget", "sorted by length"],
 )
