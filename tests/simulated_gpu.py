@@ -67,7 +67,7 @@ class _Copies(TorchFunctionMode):
 class SimulatedGpu(Accelerator):
     def __init__(self):
         super().__init__()
-        self.pinned_bytes = self.reserved_bytes = self.overlapped_copies = 0
+        self.pinned_bytes = self.reserved_bytes = self.overlapped_copies = self.recorded = 0
         # The devices that have been given a context.
         self.contexts = set()
         self._device, self._current = 0, defaultdict(Stream)
@@ -88,6 +88,10 @@ class SimulatedGpu(Accelerator):
 
     def current_stream(self, index):
         return self._current[index]
+
+    def record_stream(self, tensor, stream):
+        """Only counts, so that the tests hold for tensors that the loader can't find."""
+        self.recorded += self.is_on_device(tensor)
 
     def new_stream(self, index):
         return Stream()

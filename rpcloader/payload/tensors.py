@@ -153,14 +153,22 @@ def _rebuild_subclass(
     return tensor
 
 
+def strided_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The plain tensors that hold its values. Those of a wrapper are among its attributes."""
+    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if is_wrapper or tensor.is_quantized or tensor.is_nested:
+        return []
+    if tensor.layout is torch.strided:
+        return [tensor]
+    if tensor.layout in _ROW_COMPRESSED:
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if tensor.layout in _COLUMN_COMPRESSED:
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    return torch_internals.coo_parts(tensor)
+
+
 def _reduce_sparse(tensor: torch.Tensor, needs_grad: bool) -> Reduction:
-    layout = tensor.layout
-    if layout in _ROW_COMPRESSED:
-        parts = [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
-    elif layout in _COLUMN_COMPRESSED:
-        parts = [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
-    else:
-        parts = torch_internals.coo_parts(tensor)
+    layout, parts = tensor.layout, strided_parts(tensor)
     coalesced = layout is torch.sparse_coo and tensor.is_coalesced()
     name = str(layout).removeprefix("torch.")
     return _rebuild_sparse, (name, parts, tuple(tensor.shape), coalesced, needs_grad)

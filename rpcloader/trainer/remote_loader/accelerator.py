@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 import torch
 
+from rpcloader.payload.tensors import strided_parts
 from rpcloader.torch_compat import torch_internals
 
 
@@ -55,6 +56,10 @@ class Accelerator:
 
     def current_stream(self, index: int) -> Stream:
         return torch.cuda.current_stream(index)
+
+    def record_stream(self, tensor: torch.Tensor, stream: Any) -> None:
+        for part in strided_parts(tensor) if tensor.is_cuda else ():
+            part.record_stream(stream)
 
     def new_stream(self, index: int) -> Stream:
         return torch.cuda.Stream(index)  # type: ignore[no-untyped-call]

@@ -13,7 +13,7 @@ import torch
 
 from rpcloader.errors import warn_user
 from rpcloader.payload.allocators import Allocator
-from rpcloader.payload.object_graph import data_parts, is_a, optional_attribute, walk
+from rpcloader.payload.object_graph import Parts, data_parts, is_a, optional_attribute, walk
 from rpcloader.trainer.remote_loader import accelerator as accelerators
 from rpcloader.trainer.remote_loader.accelerator import Event, Stream
 
@@ -28,6 +28,7 @@ _consumer_streams: defaultdict[int, dict[Stream, None]] = defaultdict(dict)
 
 class Staged(NamedTuple):
     batch: Any
+    tensors: tuple[torch.Tensor, ...] = ()
     copied: Event | None = None
 
 
@@ -36,7 +37,8 @@ class DeviceTransfer:
 
     For CUDA, batches are allocated and filled on the device's copy stream. That first waits for all
     work so far on the streams that use them, so it never overwrites a freed batch too early. This
-    holds for tensors inside any object, which `record_stream` would have to find one by one.
+    holds for tensors inside any object. Those that can be found also get `record_stream`, as torch
+    may unmap their memory (expandable segments) or give it to another stream (cudaMallocAsync).
     """
 
     def __init__(
@@ -76,7 +78,7 @@ class DeviceTransfer:
         gpu, index = self._accelerator, self._index
         if index is None:
             batch = batch if self.allocator is None else gpu.pin(batch)
-            return Staged(batch if self._device is None else _moved(batch, self._device, False))
+            return Staged(batch) if self._device is None else _moved(batch, self._device, False)
         assert self._device
         with self._timed(), gpu.on_device(index):
             while len(self._pending) >= _MAX_PENDING_COPIES:
@@ -87,7 +89,7 @@ class DeviceTransfer:
             with gpu.on_stream(copy_stream):
                 moved = _moved(batch, self._device, non_blocking=True)
             self._pending.append(copy_stream.record_event())
-        return Staged(moved, self._pending[-1])
+        return moved._replace(copied=self._pending[-1])
 
     def hand_over(self, staged: Staged) -> Any:
         """Makes the batch safe to use on the caller's current stream."""
@@ -96,6 +98,8 @@ class DeviceTransfer:
             _consumer_streams[self._index][stream] = None
             with self._timed():
                 stream.wait_event(staged.copied)
+                for tensor in staged.tensors:
+                    self._accelerator.record_stream(tensor, stream)
         return staged.batch
 
     def transformed(self, batch: Any) -> tuple[Any, Exception | None]:
@@ -115,11 +119,12 @@ class DeviceTransfer:
         self.spent_s += time.perf_counter() - started
 
 
-def _moved(batch: Any, device: torch.device, non_blocking: bool) -> Any:
+def _moved(batch: Any, device: torch.device, non_blocking: bool) -> Staged:
     """A copy of the batch's structure, with its tensors on `device`."""
     # Keeps cycles finite, and a tensor that occurs twice one tensor.
     done: dict[int, Any] = {}
     originals = []  # A mapping may make its values on demand, and their ids would be used again.
+    tensors: list[torch.Tensor] = []
 
     def move(value: Any) -> Any:
         if type(value) in _ATOMS:
@@ -130,9 +135,13 @@ def _moved(batch: Any, device: torch.device, non_blocking: bool) -> Any:
             done[id(value)] = move_new(value)
         return done[id(value)]
 
+    def noted(moved: Any) -> Any:
+        tensors.extend(_tensors_in(moved))
+        return moved
+
     def move_new(value: Any) -> Any:
         if is_a(value, torch.Tensor | torch.nn.utils.rnn.PackedSequence):
-            return value.to(device, non_blocking=non_blocking)
+            return noted(value.to(device, non_blocking=non_blocking))
         if is_a(value, MutableMapping):
             moved = copy.copy(value)
             for key, item in list(value.items()):
@@ -148,8 +157,8 @@ def _moved(batch: Any, device: torch.device, non_blocking: bool) -> Any:
         if callable(to := optional_attribute(value, "to")) and not is_a(value, type):
             options = {"non_blocking": True} if non_blocking and _takes_non_blocking(to) else {}
             result = to(device, **options)
-            return value if result is None else result  # Some move themselves in place.
-        if not _holds_a_tensor(value):
+            return noted(value if result is None else result)  # Some move themselves in place.
+        if next(_tensors_in(value), None) is None:
             return value
         moved = done[id(value)] = copy.copy(value)
         for name, part in data_parts(value, 0):
@@ -157,11 +166,12 @@ def _moved(batch: Any, device: torch.device, non_blocking: bool) -> Any:
         return moved
 
     try:
-        return move(batch)
+        return Staged(move(batch), tuple(tensors))
     finally:
-        # The two functions refer to each other, and would keep the batch until a collection.
+        # The functions above refer to each other, and would keep the batch until a collection.
         done.clear()
         originals.clear()
+        tensors.clear()
 
 
 def _takes_non_blocking(to: Callable[..., Any]) -> bool:
@@ -172,6 +182,9 @@ def _takes_non_blocking(to: Callable[..., Any]) -> bool:
     return "non_blocking" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
 
-def _holds_a_tensor(value: object) -> bool:
-    parts = walk(value, "", partial(data_parts, max_items=_MAX_WALKED), 16, _MAX_WALKED)
-    return any(is_a(part, torch.Tensor) for _, part in parts)
+def _tensors_in(value: object) -> Iterator[torch.Tensor]:
+    def parts_of(obj: object) -> Parts:
+        return (part for part in data_parts(obj, _MAX_WALKED) if type(part[1]) not in _ATOMS)
+
+    parts = walk(value, "", parts_of, 16, _MAX_WALKED)
+    return (part for _, part in parts if is_a(part, torch.Tensor))

@@ -46,7 +46,13 @@ def test_overlapped_copies_arrive_whole_and_stay_so(pool, own_stream):
         assert torch.stack(extremes).tolist() == [[index] * 3 for index in range(200)]
 
 
+def test_they_do_for_tensors_that_the_loader_cannot_find(pool, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda *_: None)
+    test_overlapped_copies_arrive_whole_and_stay_so(pool, own_stream=False)
+
+
 def test_those_tests_would_show_device_memory_that_is_reused_too_early(pool, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda *_: None)
     monkeypatch.setattr(torch.cuda.Stream, "wait_stream", lambda *_: None)
     with pytest.raises(AssertionError):
         test_overlapped_copies_arrive_whole_and_stay_so(pool, own_stream=False)
@@ -96,6 +102,21 @@ def test_every_kind_of_tensor_arrives_as_torch_would_copy_it(node, compress, enc
         batches = list(RemoteDataLoader(Made(6, make), None, device="cuda", workers=pool))
     assert_same(batches, [tree_map(torch.Tensor.cuda, make(index)) for index in range(6)])
     assert batches[0]["channels last"].is_contiguous(memory_format=torch.channels_last)
+
+
+def test_so_do_tensors_of_other_layouts_and_classes(pool):
+    class Marked(torch.Tensor):
+        pass
+
+    def make(_):
+        rows = [torch.ones(2, 3), torch.ones(1, 3)]
+        nested = [torch.nested.nested_tensor(rows, layout=k) for k in (torch.strided, torch.jagged)]
+        return [*nested, torch.eye(2).to_sparse_csr(), torch.ones(2).as_subclass(Marked)]
+
+    [batch] = RemoteDataLoader(Made(1, make), None, device="cuda", workers=pool)
+    assert [(type(x), x.layout, x.is_cuda) for x in batch] == [
+        (type(x), x.layout, True) for x in make(0)
+    ]
 
 
 def test_a_packed_sequence_keeps_its_sizes_on_the_cpu(pool):
@@ -179,6 +200,36 @@ PINNED_BYTES = """
 def test_pinned_bytes_are_bounded(node, tmp_path, sizes, blocks):
     pinned = int(output_of(tmp_path, PINNED_BYTES, node, sizes, fresh=True))
     assert 4 * MIB < pinned <= blocks * 4 * MIB
+
+
+OTHER_ALLOCATOR = """
+    import os, sys
+    os.environ["PYTORCH_CUDA_ALLOC_CONF"] = sys.argv[2]
+    import torch
+    from rpcloader import RemoteDataLoader
+
+    def filled(index):
+        return torch.full((1 << 23,), float(index))
+
+    node = sys.argv[1]
+    loader = RemoteDataLoader(range(20), None, collate_fn=filled, device="cuda", workers=node)
+    other, extremes = torch.cuda.Stream(), []
+    for batch in loader:
+        torch.cuda._sleep(100_000_000)
+        extremes.append(torch.stack(batch.aminmax()))
+        del batch
+        if "expandable" in sys.argv[2]:
+            torch.cuda.empty_cache()
+        with torch.cuda.stream(other):
+            torch.full((1 << 23,), -1.0, device="cuda")
+    print(torch.stack(extremes).int().tolist())
+"""
+
+
+@pytest.mark.parametrize("setting", ["expandable_segments:True", "backend:cudaMallocAsync"])
+def test_no_allocator_takes_a_dropped_batch_from_a_step_that_is_queued(node, tmp_path, setting):
+    seen = output_of(tmp_path, OTHER_ALLOCATOR, node, setting, fresh=True)
+    assert seen.strip() == str([[index, index] for index in range(20)])
 
 
 SECOND_DEVICE = """

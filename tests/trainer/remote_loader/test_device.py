@@ -178,7 +178,7 @@ def test_tensors_are_moved_out_of_any_batch_and_the_copy_overlaps(node, gpu, wra
     loader = loader_on(node, dataset, None, collate_fn=lambda x: x, device="cuda")
     seen = seen_by(gpu, (b[0] if isinstance(b, collections.deque) else b.x for b in loader))
     assert [values.unique().item() for values in seen] == [*range(6)]
-    assert gpu.overlapped_copies == 6
+    assert gpu.overlapped_copies == gpu.recorded == 6
 
 
 @pytest.mark.parametrize("dataset", [Numbers(40), Sharded(40)], ids=["map-style", "stream"])
