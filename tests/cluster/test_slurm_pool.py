@@ -161,7 +161,8 @@ def test_two_ranks_on_two_machines_of_one_job_share_a_pool(sandbox, slurm):
     program = ROOT / "tests/run/programs/with_torchrun.py"
     script = f"""\
         #!/bin/sh
-        export OUT=$PWD MASTER_ADDR=cpu1 MASTER_PORT=29500 WORLD_SIZE=2 GLOO_SOCKET_IFNAME=eth0
+        export WITNESS_FOLDER=$PWD
+        export MASTER_ADDR=cpu1 MASTER_PORT=29500 WORLD_SIZE=2 GLOO_SOCKET_IFNAME=eth0
         srun rpcloader run --slurm '-p gpu -c 1 --mem-per-cpu 1G --export=ALL,NODE_NAME=pool' \\
             --max-nodes 1 -- sh -c 'RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_PROCID python {program}'
     """

@@ -12,7 +12,6 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
 import torch.distributed as dist
 
 from rpcloader import RpcLoaderWarning
@@ -61,6 +60,8 @@ def _environment(rank, world_size):
             # The frameworks want these set. The ranks meet through a file.
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": "0",
+            # One rank uses a GPU, if there is one. Several would need one each.
+            "CUDA_VISIBLE_DEVICES": "",
         }
     return environment
 
@@ -76,11 +77,6 @@ class Job:
 
     def trace(self, loads=True):
         return Trace(Witness(self.folder), loads)
-
-
-def uses_gpu():
-    """A job of one rank does, where there is one. Several ranks would need a GPU each."""
-    return "WORLD_SIZE" not in os.environ and torch.cuda.is_available()
 
 
 def main(*scenarios):

@@ -204,7 +204,7 @@ def test_one_that_does_not_pickle_stays_with_torch_and_says_why_once(nodes, caps
     loader = DataLoader(dataset, 2, num_workers=1)
     with rpcloader.install(nodes), pytest.warns(RpcLoaderWarning) as caught:
         assert len([*loader, *loader]) == 8
-    [warning] = caught
+    [warning] = (w for w in caught if w.category is RpcLoaderWarning)  # Python warns of the fork.
     assert "DataLoader(Made of 8) stays on torch's workers" in str(warning.message)
     assert "dataset.lock (a lock) can't be pickled" in str(warning.message)
     assert "no loader was served" in capsys.readouterr().err

@@ -29,8 +29,8 @@ OFFLINE = [
 
 def run_in(folder, command):
     folder.mkdir()
-    own = {"OUT": folder, "YOLO_CONFIG_DIR": folder, "YOLO_OFFLINE": "true", "HF_HUB_OFFLINE": 1}
-    own |= {"GLOO_SOCKET_IFNAME": "lo"}
+    own = {"WITNESS_FOLDER": folder, "YOLO_CONFIG_DIR": folder, "YOLO_OFFLINE": "true"}
+    own |= {"HF_HUB_OFFLINE": 1, "GLOO_SOCKET_IFNAME": "lo"}
     result = finished(command, folder, env=os.environ | {k: str(v) for k, v in own.items()})
     assert result.returncode == 0, result.stderr
     return result, {path.name: path.read_text() for path in folder.glob("rank *")}

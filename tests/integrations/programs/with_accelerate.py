@@ -24,7 +24,7 @@ def make_accelerator(**options):
 
     torch.manual_seed(0)
     return Accelerator(
-        cpu=not ranks.uses_gpu(), dataloader_config=DataLoaderConfiguration(**options)
+        cpu=not torch.cuda.is_available(), dataloader_config=DataLoaderConfiguration(**options)
     )
 
 
@@ -141,12 +141,12 @@ def trainer(job):
 
     args = TrainingArguments(
         job.folder / "trainer",
-        use_cpu=not ranks.uses_gpu(),
+        use_cpu=not torch.cuda.is_available(),
         per_device_train_batch_size=BATCH,
         per_device_eval_batch_size=BATCH,
         num_train_epochs=2,
         save_steps=SKIPPED,
-        dataloader_pin_memory=ranks.uses_gpu(),
+        dataloader_pin_memory=torch.cuda.is_available(),
         disable_tqdm=True,
         report_to=[],
     )

@@ -41,7 +41,7 @@ def make_trainer(job, save_in=None, callbacks=(), **options):
         callbacks.append(ModelCheckpoint(job.folder / save_in, "{step}", **every))
         callbacks.append(ModelCheckpoint(job.folder / save_in, "{epoch}", save_top_k=-1))
     return lightning.Trainer(
-        accelerator="cuda" if ranks.uses_gpu() else "cpu",
+        accelerator="cuda" if torch.cuda.is_available() else "cpu",
         devices=job.world_size,
         strategy="ddp" if job.world_size > 1 else "auto",
         default_root_dir=job.folder,

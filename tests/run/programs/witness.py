@@ -4,14 +4,14 @@ import os
 
 
 def note(value=None):
-    with open(os.path.join(os.environ["OUT"], "made on"), "a") as file:
+    with open(os.path.join(os.environ["WITNESS_FOLDER"], "made on"), "a") as file:
         file.write(os.environ.get("NODE_NAME", "trainer") + "\n")
     return value
 
 
 def record(*values):
     rank = os.environ.get("LOCAL_RANK", "0")
-    with open(os.path.join(os.environ["OUT"], f"rank {rank}"), "a") as file:
+    with open(os.path.join(os.environ["WITNESS_FOLDER"], f"rank {rank}"), "a") as file:
         print(*(value.tolist() for value in values), file=file)
 
 
