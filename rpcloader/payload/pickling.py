@@ -304,7 +304,7 @@ class RequestPickler(_Pickler):
             # cloudpickle drops the file's name, which tracebacks and debuggers need.
             return _code_from, (*self.dispatch_table[kind](obj), obj.co_filename)
         reduction = super().reduce_other(obj)
-        if reduction is NotImplemented or issubclass(kind, types.ModuleType):
+        if reduction is NotImplemented:
             if issubclass(kind, _CODE):
                 self.referenced.by_name.append(obj)
         elif kind is types.FunctionType:

@@ -21,20 +21,18 @@ CACHED_FUNCTION = type(functools.cache(int))
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Also names modules that have a class of their own, such as `torch.backends.cudnn`.
+    """Also names torch's modules that have a class of their own, such as `torch.backends.cudnn`.
 
-    cloudpickle refuses them, and with them any function of a script that mentions one.
+    cloudpickle refuses them, and with them any function of a script that mentions one. Such a
+    module of the user's stays refused, as what the trainer has set in it might not be found.
     """
 
     def reducer_override(self, obj: Any) -> Any:
-        kind: Any = type(obj)
-        if (
-            issubclass(kind, types.ModuleType)
-            and kind is not types.ModuleType
-            and kind.__reduce__ is object.__reduce__
-            and sys.modules.get(name := obj.__name__) is obj
-        ):
-            return importlib.import_module, (name,)
+        kind = type(obj)
+        if issubclass(kind, types.ModuleType) and kind.__module__.startswith("torch."):
+            name = obj.__name__
+            if name.startswith("torch.") and sys.modules.get(name) is obj:
+                return importlib.import_module, (name,)
         return super().reducer_override(obj)
 
 

@@ -128,14 +128,17 @@ def test_changes_to_modules_and_classes_arrive_with_the_next_epoch(node, lab, as
     assert sample_of(loader) == [1, 5, True, [-2], 7]
 
 
-def test_a_function_may_mention_modules_that_have_a_class_of_their_own(node, lab):
+def test_a_module_of_the_users_that_has_a_class_of_its_own_is_refused(node, lab):
     special = importlib.import_module("lab.special")
-    special.LEVEL = 2
+    with pytest.raises(TypeError, match="cannot pickle 'WithProperties'"):
+        list(RemoteDataLoader(Made(1, lambda _: special.LEVEL), workers=node))
 
+
+def test_a_function_may_mention_such_modules_of_torchs(node):
     def sample(_):
-        return special.LEVEL, torch.backends.cudnn.enabled, torch.ops.aten.neg(torch.ones(()))
+        return torch.backends.cudnn.enabled, torch.ops.aten.neg(torch.ones(()))
 
-    assert sample_of(RemoteDataLoader(Made(1, sample), None, workers=node)) == [2, True, -1]
+    assert sample_of(RemoteDataLoader(Made(1, sample), None, workers=node)) == [True, -1]
 
 
 def test_so_may_the_setup_and_the_classes_of_a_handle_that_is_pickled(node):
