@@ -142,3 +142,8 @@ def test_a_setup_that_has_used_cuda_is_named_as_the_cause(node):
         pytest.raises(RpcLoaderError, match="`setup` has used CUDA"),
     ):
         RemoteModule(pool, nn.ReLU, device="cuda")
+
+
+def test_a_module_is_built_where_gradients_are_off(node):
+    with WorkerPool(node, setup=lambda: torch.set_grad_enabled(False)) as pool:
+        assert_close(RemoteModule(pool, nn.ReLU, device="cuda")(torch.ones(2)), torch.ones(2))

@@ -84,7 +84,8 @@ def _split_result(result: object) -> tuple[TensorTree, list[Tensor]]:
 
 def _give_autograd_a_context(device: torch.device) -> None:
     """cuBLAS warns if it runs first on autograd's thread. Locally, the loss's kernels run first."""
-    (2 * torch.ones((), device=device, requires_grad=True)).backward()  # type: ignore[no-untyped-call]
+    with torch.enable_grad():  # The import of a module may have turned it off.
+        (2 * torch.ones((), device=device, requires_grad=True)).backward()  # type: ignore[no-untyped-call]
 
 
 class HostedModule:
