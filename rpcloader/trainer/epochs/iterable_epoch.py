@@ -103,7 +103,7 @@ class IterableEpoch:
         return stream.reads[0] if stream else None
 
     def ready_after(self, task: Task) -> Task | None:
-        """The likely next one. It changes nothing, so a wrong guess costs only a copy."""
+        """The next one, unless its stream starts again first. It changes nothing."""
         index = task.position % len(self._streams)
         in_turn = self._streams[index + 1 :] + self._streams[: index + 1]
         reads = next(stream.reads for stream in in_turn if not stream.cursor.ended)

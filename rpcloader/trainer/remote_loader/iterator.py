@@ -143,11 +143,12 @@ class LoaderIterator(IteratorSeam, StaysInTrainer, Iterator[Any]):
             self._recorder.end_epoch()
             self.close()
             raise StopIteration
-        batch, error = self._prepare(epoch, task)
         outcome = task.outcome  # A committed task loses it.
-        can_be_replayed = error is not None and cause_of(outcome) is not None
+        following = epoch.ready_after(task) if self._transfer.works_ahead else None
         # An error takes its batch's place, so iteration can go on. Ctrl-C takes nothing.
         try:
+            batch, error = self._prepare(epoch, task, following)
+            can_be_replayed = error is not None and cause_of(outcome) is not None
             if error is None:
                 batch, error = self._transfer.transformed(batch)
             if error is None:
@@ -159,7 +160,11 @@ class LoaderIterator(IteratorSeam, StaysInTrainer, Iterator[Any]):
                 self._stop_reading()
                 return batch
         except BaseException:
-            epoch.take_back(task)  # The transform may have changed its tensors in place.
+            # A batch's own `to` or the transform may have changed its tensors in place.
+            self._staged = None
+            epoch.take_back(task)
+            if following:
+                epoch.take_back(following)
             raise
         try:
             if isinstance(error, StopIteration):
@@ -170,18 +175,19 @@ class LoaderIterator(IteratorSeam, StaysInTrainer, Iterator[Any]):
         finally:
             del error  # Its traceback refers to this frame.
 
-    def _prepare(self, epoch: Epoch, task: Task) -> tuple[Any, Exception | None]:
-        """The batch on its device, or its error. It can be done again after an interrupt."""
+    def _prepare(
+        self, epoch: Epoch, task: Task, following: Task | None
+    ) -> tuple[Any, Exception | None]:
+        """The batch on its device, or its error. The copy of `following` is begun too."""
         staged = self._staged[1] if self._staged and self._staged[0] is task else None
         staged = self._stage(epoch, task) if staged is None else staged
-        self._staged = None
-        if self._transfer.works_ahead and (following := epoch.ready_after(task)):
-            self._staged = following, self._stage(epoch, following)
-            if isinstance(self._staged[1], torch.OutOfMemoryError):
-                self._staged = None  # The device may have room by that batch's turn.
+        self._staged = (following, self._stage(epoch, following)) if following else None
         if isinstance(staged, Exception):
             epoch.explain(task, staged)
-            return None, staged
+            try:
+                return None, staged
+            finally:
+                del staged  # Its traceback refers to this frame.
         self._check_length()
         return self._transfer.hand_over(staged), None
 

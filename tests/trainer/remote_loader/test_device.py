@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import time
 import types
-from itertools import islice
+from itertools import count, islice
 
 import pytest
 import torch
@@ -202,22 +202,34 @@ def test_ctrl_c_while_the_next_batch_is_staged_loses_nothing(node, gpu, monkeypa
     assert torch.cat([batch[0] for batch in batches]).tolist() == [*range(40)]
 
 
-def test_a_copy_ahead_that_finds_no_room_is_made_again_in_its_turn(node, gpu, monkeypatch):
-    iterator, upload = iter(loader_on(node, range(40), 1, device="cuda")), gpu.upload
-    batches, refused = [], []
+class HalvesItself(MovesItself):
+    def to(self, device, non_blocking=False):
+        self.x.div_(2)
+        return super().to(device, non_blocking)
 
-    def without_room_for_a_later_batch(tensor, non_blocking):
-        if tensor.item() > len(batches):
-            refused.append(tensor.item())
-            raise torch.OutOfMemoryError
+
+@pytest.mark.parametrize("streams", [0, 2])
+def test_ctrl_c_does_not_have_a_batch_changed_in_place_twice(node, gpu, monkeypatch, streams):
+    def collate(samples):
+        return HalvesItself(torch.tensor([float(samples[0][0])]))
+
+    def interrupted_now_and_then(tensor, non_blocking):
+        if next(uploads) in (3, 9, 16):
+            raise KeyboardInterrupt
         return upload(tensor, non_blocking)
 
-    monkeypatch.setattr(gpu, "upload", without_room_for_a_later_batch)
-    for batch in iterator:
-        batches.append(gpu.download(batch))
-        time.sleep(0 if refused else 0.01)  # A step, during which the following batch arrives.
+    upload, uploads, seen, interrupts = gpu.upload, count(), [], 0
+    monkeypatch.setattr(gpu, "upload", interrupted_now_and_then)
+    dataset = Sharded(24) if streams else Numbers(24)
+    options = {"num_workers": streams, "collate_fn": collate, "device": "cuda"}
+    iterator = iter(loader_on(node, dataset, 1, **options))
+    while len(seen) < 24:
+        try:
+            seen.append(gpu.download(next(iterator).x))
+        except KeyboardInterrupt:
+            interrupts += 1
     gpu.synchronize()
-    assert refused and torch.cat(batches).tolist() == [*range(40)]
+    assert interrupts == 3 and sorted(2 * x.item() for x in seen) == [*range(24)]
 
 
 @pytest.mark.parametrize("slow", ["earlier steps", "device_transform"])
