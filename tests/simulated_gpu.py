@@ -90,7 +90,7 @@ class SimulatedGpu(Accelerator):
         return self._current[index]
 
     def record_stream(self, tensor, stream):
-        """Only counts, so that the tests hold for tensors that the loader can't find."""
+        """Only counts, so that the tests hold for tensors that the loader never sees."""
         self.recorded += self.is_on_device(tensor)
 
     def new_stream(self, index):

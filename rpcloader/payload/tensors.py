@@ -154,10 +154,14 @@ def _rebuild_subclass(
 
 
 def strided_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """The plain tensors that hold its values. Those of a wrapper are among its attributes."""
-    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    if is_wrapper or tensor.is_quantized or tensor.is_nested:
+    """The plain tensors that hold its values. A quantized one has none."""
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        wrapped = (value for value in vars(tensor).values() if isinstance(value, torch.Tensor))
+        return [part for inner in wrapped for part in strided_parts(inner)]
+    if tensor.is_quantized:
         return []
+    if tensor.is_nested:
+        return [tensor.values()]
     if tensor.layout is torch.strided:
         return [tensor]
     if tensor.layout in _ROW_COMPRESSED:

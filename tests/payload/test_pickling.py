@@ -13,6 +13,7 @@ from torchvision import tv_tensors
 from rpcloader.payload import exceptions, pickling
 from rpcloader.payload.allocators import Recycler, bytes_of
 from rpcloader.payload.object_graph import find_unpicklable
+from rpcloader.payload.tensors import strided_parts
 
 Pair = collections.namedtuple("Pair", "left right")
 DTYPES = [
@@ -182,3 +183,24 @@ def test_compressed_sparse_indices_need_not_be_sorted_but_must_be_in_range(layou
     assert torch.equal(arrived.to_dense(), original.to_dense())
     with pytest.raises(RuntimeError, match="outside its size"):
         sent([2, 0, 1])
+
+
+@pytest.mark.filterwarnings("ignore:.*(prototype stage|beta state)")
+def test_the_plain_tensors_inside_any_other_are_found():
+    rows = [torch.ones(2, 3), torch.ones(1, 3)]
+    nested, jagged = (
+        torch.nested.nested_tensor(rows, layout=k) for k in (torch.strided, torch.jagged)
+    )
+    coo, csr = rows[0].to_sparse(), rows[0].to_sparse_csr()
+    for tensor, inside in [
+        (rows[0], [rows[0]]),
+        (nested, [nested[1]]),
+        (jagged, [jagged.values(), jagged.offsets()]),
+        (coo, [coo.indices(), coo.values()]),
+        (csr, [csr.crow_indices(), csr.col_indices(), csr.values()]),
+    ]:
+        found, expected = (
+            {part.untyped_storage().data_ptr() for part in parts}
+            for parts in (strided_parts(tensor), inside)
+        )
+        assert found == expected

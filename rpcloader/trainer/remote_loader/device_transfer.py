@@ -4,16 +4,16 @@ import copy
 import inspect
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from rpcloader.errors import warn_user
 from rpcloader.payload.allocators import Allocator
-from rpcloader.payload.object_graph import Parts, data_parts, is_a, optional_attribute, walk
+from rpcloader.payload.object_graph import data_parts, is_a, optional_attribute, walk
 from rpcloader.trainer.remote_loader import accelerator as accelerators
 from rpcloader.trainer.remote_loader.accelerator import Event, Stream
 
@@ -28,8 +28,32 @@ _consumer_streams: defaultdict[int, dict[Stream, None]] = defaultdict(dict)
 
 class Staged(NamedTuple):
     batch: Any
-    tensors: tuple[torch.Tensor, ...] = ()
     copied: Event | None = None
+    tensors: Sequence[torch.Tensor] = ()
+
+
+class _Stopwatch:
+    total_s = 0.0
+
+    def __enter__(self) -> None:
+        self._started = time.perf_counter()
+
+    def __exit__(self, *_: object) -> None:
+        self.total_s += time.perf_counter() - self._started
+
+
+class _Results(TorchFunctionMode):
+    """Notes the tensors that torch's functions return, wherever an object then keeps them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tensors: list[torch.Tensor] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        parts = result if is_a(result, tuple | list) else [result]
+        self.tensors += (part for part in parts if is_a(part, torch.Tensor))
+        return result
 
 
 class DeviceTransfer:
@@ -37,7 +61,7 @@ class DeviceTransfer:
 
     For CUDA, batches are allocated and filled on the device's copy stream. That first waits for all
     work so far on the streams that use them, so it never overwrites a freed batch too early. This
-    holds for tensors inside any object. Those that can be found also get `record_stream`, as torch
+    holds for tensors inside any object. Those that Python sees also get `record_stream`, as torch
     may unmap their memory (expandable segments) or give it to another stream (cudaMallocAsync).
     """
 
@@ -45,8 +69,8 @@ class DeviceTransfer:
         self, device: torch.device | None, transform: Callable[[Any], Any] | None, pin: bool
     ) -> None:
         self._transform = transform
-        # On CUDA calls and the transform. They wait for the trainer's earlier steps, not for data.
-        self.spent_s = 0.0
+        # Times CUDA calls and the transform, which wait for earlier steps and not for data.
+        self.stopwatch = _Stopwatch()
         self.allocator: Allocator | None = None
         self._accelerator = gpu = accelerators.accelerator
         self._pending: deque[Event] = deque()
@@ -78,25 +102,26 @@ class DeviceTransfer:
         gpu, index = self._accelerator, self._index
         if index is None:
             batch = batch if self.allocator is None else gpu.pin(batch)
-            return Staged(batch) if self._device is None else _moved(batch, self._device, False)
+            return Staged(batch if self._device is None else _moved(batch, self._device, False))
         assert self._device
-        with self._timed(), gpu.on_device(index):
+        with self.stopwatch, gpu.on_device(index):
             while len(self._pending) >= _MAX_PENDING_COPIES:
                 self._pending.popleft().synchronize()
             batch, copy_stream = gpu.pin(batch), gpu.copy_stream(index)
             for stream in list(_consumer_streams[index]):
                 copy_stream.wait_stream(stream)
-            with gpu.on_stream(copy_stream):
+            results = _Results()
+            with gpu.on_stream(copy_stream), results:
                 moved = _moved(batch, self._device, non_blocking=True)
             self._pending.append(copy_stream.record_event())
-        return moved._replace(copied=self._pending[-1])
+        return Staged(moved, self._pending[-1], results.tensors)
 
     def hand_over(self, staged: Staged) -> Any:
         """Makes the batch safe to use on the caller's current stream."""
         if self._index is not None:
             stream = self._accelerator.current_stream(self._index)
             _consumer_streams[self._index][stream] = None
-            with self._timed():
+            with self.stopwatch:
                 stream.wait_event(staged.copied)
                 for tensor in staged.tensors:
                     self._accelerator.record_stream(tensor, stream)
@@ -107,24 +132,17 @@ class DeviceTransfer:
         if self._transform is None:
             return batch, None
         try:
-            with self._timed():
+            with self.stopwatch:
                 return self._transform(batch), None
         except Exception as error:
             return None, error
 
-    @contextmanager
-    def _timed(self) -> Iterator[None]:
-        started = time.perf_counter()
-        yield
-        self.spent_s += time.perf_counter() - started
 
-
-def _moved(batch: Any, device: torch.device, non_blocking: bool) -> Staged:
+def _moved(batch: Any, device: torch.device, non_blocking: bool) -> Any:
     """A copy of the batch's structure, with its tensors on `device`."""
     # Keeps cycles finite, and a tensor that occurs twice one tensor.
     done: dict[int, Any] = {}
     originals = []  # A mapping may make its values on demand, and their ids would be used again.
-    tensors: list[torch.Tensor] = []
 
     def move(value: Any) -> Any:
         if type(value) in _ATOMS:
@@ -135,13 +153,9 @@ def _moved(batch: Any, device: torch.device, non_blocking: bool) -> Staged:
             done[id(value)] = move_new(value)
         return done[id(value)]
 
-    def noted(moved: Any) -> Any:
-        tensors.extend(_tensors_in(moved))
-        return moved
-
     def move_new(value: Any) -> Any:
         if is_a(value, torch.Tensor | torch.nn.utils.rnn.PackedSequence):
-            return noted(value.to(device, non_blocking=non_blocking))
+            return value.to(device, non_blocking=non_blocking)
         if is_a(value, MutableMapping):
             moved = copy.copy(value)
             for key, item in list(value.items()):
@@ -157,8 +171,8 @@ def _moved(batch: Any, device: torch.device, non_blocking: bool) -> Staged:
         if callable(to := optional_attribute(value, "to")) and not is_a(value, type):
             options = {"non_blocking": True} if non_blocking and _takes_non_blocking(to) else {}
             result = to(device, **options)
-            return noted(value if result is None else result)  # Some move themselves in place.
-        if next(_tensors_in(value), None) is None:
+            return value if result is None else result  # Some move themselves in place.
+        if not _holds_a_tensor(value):
             return value
         moved = done[id(value)] = copy.copy(value)
         for name, part in data_parts(value, 0):
@@ -166,12 +180,11 @@ def _moved(batch: Any, device: torch.device, non_blocking: bool) -> Staged:
         return moved
 
     try:
-        return Staged(move(batch), tuple(tensors))
+        return move(batch)
     finally:
-        # The functions above refer to each other, and would keep the batch until a collection.
+        # The two functions refer to each other, and would keep the batch until a collection.
         done.clear()
         originals.clear()
-        tensors.clear()
 
 
 def _takes_non_blocking(to: Callable[..., Any]) -> bool:
@@ -182,9 +195,6 @@ def _takes_non_blocking(to: Callable[..., Any]) -> bool:
     return "non_blocking" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
 
-def _tensors_in(value: object) -> Iterator[torch.Tensor]:
-    def parts_of(obj: object) -> Parts:
-        return (part for part in data_parts(obj, _MAX_WALKED) if type(part[1]) not in _ATOMS)
-
-    parts = walk(value, "", parts_of, 16, _MAX_WALKED)
-    return (part for _, part in parts if is_a(part, torch.Tensor))
+def _holds_a_tensor(value: object) -> bool:
+    parts = walk(value, "", partial(data_parts, max_items=_MAX_WALKED), 16, _MAX_WALKED)
+    return any(is_a(part, torch.Tensor) for _, part in parts)

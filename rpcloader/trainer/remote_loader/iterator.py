@@ -129,7 +129,8 @@ class LoaderIterator(IteratorSeam, StaysInTrainer, Iterator[Any]):
     def _next(self) -> Any:
         if self._exhausted:
             raise StopIteration
-        asked_at, spent_before_s, epoch = time.perf_counter(), self._transfer.spent_s, self._epoch
+        epoch, on_device = self._epoch, self._transfer.stopwatch
+        asked_at, before_s = time.perf_counter(), on_device.total_s
         if self._is_closed and not (epoch and epoch.finished):
             raise RpcLoaderError(
                 "this iterator's loader or pool has been closed; start a new epoch on an open pool"
@@ -152,7 +153,7 @@ class LoaderIterator(IteratorSeam, StaysInTrainer, Iterator[Any]):
             if error is None:
                 batch, error = self._transfer.transformed(batch)
             if error is None:
-                self._record(outcome, asked_at + self._transfer.spent_s - spent_before_s)
+                self._record(outcome, asked_at + on_device.total_s - before_s)
             epoch.commit(task)
             if self._history:
                 self._history.note(epoch, task)

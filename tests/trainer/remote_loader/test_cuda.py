@@ -46,7 +46,7 @@ def test_overlapped_copies_arrive_whole_and_stay_so(pool, own_stream):
         assert torch.stack(extremes).tolist() == [[index] * 3 for index in range(200)]
 
 
-def test_they_do_for_tensors_that_the_loader_cannot_find(pool, monkeypatch):
+def test_they_do_for_tensors_that_the_loader_never_sees(pool, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda *_: None)
     test_overlapped_copies_arrive_whole_and_stay_so(pool, own_stream=False)
 
