@@ -42,10 +42,20 @@ PROJECT = {
         import sys, types
 
         class WithProperties(types.ModuleType):
-            pass
+            offset = 0
+
+            @property
+            def level(self):
+                return _level
 
         sys.modules[__name__].__class__ = WithProperties
-        LEVEL = 1
+        _level = 1
+    """,
+    "lab/reader.py": """
+        from lab import special
+
+        def read(_):
+            return special.level, special.offset
     """,
     "lab/sets.py": """
         import functools
@@ -128,10 +138,16 @@ def test_changes_to_modules_and_classes_arrive_with_the_next_epoch(node, lab, as
     assert sample_of(loader) == [1, 5, True, [-2], 7]
 
 
-def test_a_module_of_the_users_that_has_a_class_of_its_own_is_refused(node, lab):
+def test_a_module_that_has_a_class_of_its_own_has_the_trainers_values(node, lab):
+    reader = importlib.import_module("lab.reader")
+    lab.special._level, lab.special.WithProperties.offset = 2, 3
+    assert sample_of(RemoteDataLoader(Made(1, reader.read), None, workers=node)) == [2, 3]
+
+
+def test_a_function_that_travels_by_value_may_not_name_such_a_module(node, lab):
     special = importlib.import_module("lab.special")
     with pytest.raises(TypeError, match="cannot pickle 'WithProperties'"):
-        list(RemoteDataLoader(Made(1, lambda _: special.LEVEL), workers=node))
+        list(RemoteDataLoader(Made(1, lambda _: special.level), workers=node))
 
 
 def test_a_function_may_mention_such_modules_of_torchs(node):

@@ -113,6 +113,7 @@ class GlobalsFinder:
         if isinstance(code, types.ModuleType):
             if code.__name__ in self._shipped and sys.modules.get(code.__name__) is code:
                 self._holders.add(VariablePath("module", code.__name__, ""))
+                self._pending.append(type(code))  # It may have given itself properties.
         elif isinstance(code, type):
             self._pending += code.__bases__
             if code.__module__ in self._shipped:
