@@ -17,7 +17,7 @@ import pytest
 import torch
 
 from rpcloader import RemoteDataLoader, RemoteDataset, WorkerPool
-from rpcloader.trainer.remote_dataset.handle import backend_of
+from rpcloader.trainer.scheduling.health import MAX_PAUSE_S
 from tests.nodes import is_running, wait_until
 from tests.relay import Relay
 from tests.toys import BULKY, Augmented, die
@@ -176,12 +176,14 @@ def run_chaos(start_node, steady, folder, faults):
     node = psutil.Process(victims[0].launcher.pid)
     with victims[0].relay, victims[1].relay, WorkerPool(addresses, node_timeout=1) as pool:
         loader = loader_on(pool)
-        stream, deployment = checksums(loader), backend_of(loader.dataset).deployment()
+        stream = checksums(loader)
         for number, fault in enumerate(faults):
             wanted = expected[number * BATCHES_PER_FAULT :][:BATCHES_PER_FAULT]
             assert list(islice(stream, 10)) == wanted[:10]
             if fault in NEED_A_HEALTHY_NODE:
-                wait_until(lambda: deployment.status.serving == 2)
+                # The loader's, not its handle's: a node whose probes failed still serves that one.
+                deployment = loader._versions._version.deployment
+                wait_until(lambda d=deployment: d.status.serving == 2, MAX_PAUSE_S + 30)
             # The first node is never restarted, so that a leak in it would add up.
             mend = fault(victims[1] if fault is Victim.restart else chance.choice(victims), chance)
             if fault is Victim.fail_to_build:
