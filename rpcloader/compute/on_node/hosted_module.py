@@ -104,9 +104,9 @@ class HostedModule:
 
     def build(self, plan: ModuleDefinition) -> BuiltModule:
         self.device, self.seed = plan.device, plan.seed
-        if plan.device.type == "cuda" and plan.device.index is not None:
-            torch.cuda.set_device(plan.device)
         if plan.device.type == "cuda":
+            if plan.device.index is not None:
+                torch.cuda.set_device(plan.device)
             _give_autograd_a_context(plan.device)
         torch.set_default_dtype(plan.default_dtype)
         torch.manual_seed(plan.seed)  # For the device's own generator.
