@@ -25,7 +25,9 @@ from benchmarks.servers import Node
 from examples.photos import write_image_folder
 
 TORCH_FLOAT32 = f"{TORCH}, normalised on the CPU"
-COLUMNS = (RPCLOADER, TORCH, TORCH_FLOAT32)
+# What the same cores give with no socket in the way. If this idles too, the machine is too slow.
+TORCH_ALL_CORES = f"{TORCH}, with the node's cores"
+COLUMNS = (RPCLOADER, TORCH, TORCH_FLOAT32, TORCH_ALL_CORES)
 GPU_IDLE = Table("Share of the GPU's time spent waiting for data, %", COLUMNS, ratios=False)
 GPU_RATE = Table("Training on the GPU, samples/s", COLUMNS)
 LOADER_RATE = Table("Loading onto the GPU with no training, samples/s", COLUMNS)
@@ -57,10 +59,12 @@ def compare_feeding(bench: Bench, label: str, model: nn.Module, device: torch.de
     root = str(write_image_folder(bench.folder / "gpu-jpegs", per_class=32))
     uint8, float32 = partial(datasets.jpegs, root, normalised=False), partial(datasets.jpegs, root)
     remote = Workload(uint8, BATCH_SIZE, [Node(len(bench.cores.data))])
+    alone = replace(bench, cores=replace(bench.cores, data=bench.cores.trainer))
     contenders = {
         RPCLOADER: open_rpcloader(bench, remote, device=device, device_transform=_normalise),
-        TORCH: _torch_feeding(bench, uint8, device, _normalise),
-        TORCH_FLOAT32: _torch_feeding(bench, float32, device, lambda batch: batch),
+        TORCH: _torch_feeding(alone, uint8, device, _normalise),
+        TORCH_FLOAT32: _torch_feeding(alone, float32, device, lambda batch: batch),
+        TORCH_ALL_CORES: _torch_feeding(bench, uint8, device, _normalise),
     }
     step = _training_step(model, device)
     results = bench.compare(contenders, partial(_train, step, device, bench.options.seconds))
@@ -83,10 +87,9 @@ def _torch_feeding(
     device: torch.device,
     transform: Callable[[Batch], Batch],
 ) -> Iterator[Iterable[Batch]]:
-    """The usual recipe: workers on the trainer's cores, pinning, and copies that don't block."""
-    local = replace(bench, cores=replace(bench.cores, data=bench.cores.trainer))
-    workload = Workload(dataset, BATCH_SIZE, [Node(len(bench.cores.trainer))])
-    with open_torch(local, workload, pin_memory=device.type == "cuda") as loader:
+    """The usual recipe: a worker for each core, pinning, and copies that don't block."""
+    workload = Workload(dataset, BATCH_SIZE, [Node(len(bench.cores.data))])
+    with open_torch(bench, workload, pin_memory=device.type == "cuda") as loader:
 
         class OnDevice:
             def __iter__(self) -> Iterator[Batch]:
