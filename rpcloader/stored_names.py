@@ -35,7 +35,7 @@ _MOVED: dict[str, dict[str, str]] = {
         "Shelve:StoreDataset Surroundings:ProcessSettings from_shelf:stored_dataset",
     },
     "rpcloader.wire.tensors": {
-        "payload.tensors": "Buffer rebuild_strided _rebuild_array _rebuild_sparse "
+        "payload.buffers.tensors": "Buffer rebuild_strided _rebuild_array _rebuild_sparse "
         "_rebuild_subclass _set_attributes"
     },
     "rpcloader.wire.variables": {
@@ -56,6 +56,7 @@ _MOVED: dict[str, dict[str, str]] = {
     "rpcloader.trainer.stats": {"trainer.remote_loader.stats": "LoaderStats"},
     "rpcloader.trainer.streams": {"trainer.epochs.stream_position": "StreamPlan StreamProgress"},
     "rpcloader.trainer.timeline": {"trainer.remote_loader.progress": "Timeline:LoaderProgress"},
+    "rpcloader.payload.tensors": {"payload.buffers.tensors": "Buffer"},
     "rpcloader.compute.module": {"compute.on_trainer.module": "RemoteModule"},
     "rpcloader.compute.stats": {"compute.on_trainer.stats": "Cost ModuleStats"},
 }

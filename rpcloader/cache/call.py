@@ -15,11 +15,12 @@ import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from rpcloader.cache import bytecode, entry, files, images, libraries
-from rpcloader.cache.digest_code import in_class
-from rpcloader.cache.digest_data import Unknowable
+from rpcloader.cache import entry, images
 from rpcloader.cache.draws import UNSEEDED_SOURCES, GeneratorStates, entropy_requests, other_seeds
-from rpcloader.cache.fingerprint import (
+from rpcloader.cache.keys import bytecode, files, libraries
+from rpcloader.cache.keys.digest_code import in_class
+from rpcloader.cache.keys.digest_data import Unknowable
+from rpcloader.cache.keys.fingerprint import (
     ArgumentsFingerprint,
     FunctionFingerprint,
     ResultFingerprint,

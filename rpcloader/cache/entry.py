@@ -5,10 +5,10 @@ from typing import Any
 
 import msgspec
 
-from rpcloader.cache import files
-from rpcloader.payload.allocators import Recycler, bytes_of
+from rpcloader.cache.keys import files
+from rpcloader.payload.buffers.allocators import Recycler, bytes_of
+from rpcloader.payload.buffers.tensors import Storage
 from rpcloader.payload.pickling import Payload, classes_by_token, token_of, unpack_result
-from rpcloader.payload.tensors import Storage
 
 # Goes into every key, so that an entry in another format is never found.
 FORMAT = b"1"

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from rpcloader.payload.allocators import bytes_of
+from rpcloader.payload.buffers.allocators import bytes_of
+from rpcloader.payload.buffers.tensors import Buffer, Storage
 from rpcloader.payload.pickling import Payload
-from rpcloader.payload.tensors import Buffer, Storage
 
 
 def pack(result: Any) -> Payload | None:

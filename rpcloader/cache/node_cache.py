@@ -5,9 +5,10 @@ import os
 import warnings
 from collections.abc import Iterator, Sequence
 
-from rpcloader.cache import libraries, record
-from rpcloader.cache.disk import DiskStore
-from rpcloader.cache.memory import MemoryStore, Tally
+from rpcloader.cache.keys import libraries
+from rpcloader.cache.stores import record
+from rpcloader.cache.stores.disk import DiskStore
+from rpcloader.cache.stores.memory import MemoryStore, Tally
 from rpcloader.errors import RpcLoaderWarning
 
 

@@ -8,8 +8,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from rpcloader.cache import files, libraries
-from rpcloader.cache.files import Stamps
+from rpcloader.cache.keys import files, libraries
+from rpcloader.cache.keys.files import Stamps
 
 _NOT_DATA = ("/proc/", "/sys/")
 # What these read is code or a log, and has no bearing on a result.

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from rpcloader.cli import check, key, status
 from rpcloader.cli.targets import parse_targets
-from rpcloader.elastic.sbatch_flags import parse_sbatch_flags
+from rpcloader.elastic.providers.sbatch_flags import parse_sbatch_flags
 from rpcloader.net.addresses import MAX_NODES
 from rpcloader.net.keys import load_key
 from rpcloader.run.command import execute

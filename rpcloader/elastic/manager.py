@@ -11,11 +11,12 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
-from rpcloader.elastic import folder, slurm_provider
+from rpcloader.elastic import folder
 from rpcloader.elastic.folder import PoolFolder, Process, Report, Spec, State
 from rpcloader.elastic.load import Gauge
 from rpcloader.elastic.policy import Action, Policy, Problem, Release, Request, Say, TrackRecord
 from rpcloader.elastic.provider import Job, Provider, ProviderError, Stage
+from rpcloader.elastic.providers import slurm_provider
 from rpcloader.net import discovery
 from rpcloader.net.addresses import Address
 
@@ -112,7 +113,7 @@ class Manager:
         if self._spec.order.provider == "slurm":
             self._provider = slurm_provider.SlurmProvider(self._spec, self._path)
         else:
-            from rpcloader.elastic.ray_provider import RayProvider
+            from rpcloader.elastic.providers.ray_provider import RayProvider
 
             self._provider = RayProvider(self._spec, self._path)
         # Only now, since Ray sets a handler of its own.

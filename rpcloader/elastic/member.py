@@ -14,10 +14,10 @@ import msgspec
 
 from rpcloader.elastic import folder
 from rpcloader.elastic.folder import PoolFolder, Process, Report, Spec, State
-from rpcloader.elastic.launcher import last_lines, python_environment
 from rpcloader.elastic.manager import cancel_jobs_of
 from rpcloader.elastic.meter import Meter
 from rpcloader.elastic.policy import Problem, TrackRecord
+from rpcloader.elastic.providers.launcher import last_lines, python_environment
 from rpcloader.errors import NodeUnavailableError
 from rpcloader.trainer.client.supplied import SuppliedLoop
 

@@ -15,7 +15,7 @@ from rpcloader.elastic.folder import Order, PoolFolder, Spec
 from rpcloader.elastic.member import Member
 from rpcloader.elastic.meter import Meter
 from rpcloader.elastic.pace import pace_from_environment
-from rpcloader.elastic.sbatch_flags import parse_sbatch_flags
+from rpcloader.elastic.providers.sbatch_flags import parse_sbatch_flags
 from rpcloader.net.addresses import MAX_NODES, WorkerList, parse_workers
 from rpcloader.net.pool_options import PoolOptions
 from rpcloader.system.text import first_few

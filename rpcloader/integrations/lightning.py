@@ -19,8 +19,9 @@ from torch.utils.data import DataLoader, RandomSampler
 from rpcloader.errors import warn_user
 from rpcloader.integrations import lightning_counter
 from rpcloader.trainer.epochs import rng_states
-from rpcloader.trainer.remote_loader import checkpoint_format, training_loops
-from rpcloader.trainer.remote_loader.checkpoint_format import Loader, State, samplers_of
+from rpcloader.trainer.remote_loader import training_loops
+from rpcloader.trainer.remote_loader.checkpoints import checkpoint_format
+from rpcloader.trainer.remote_loader.checkpoints.checkpoint_format import Loader, State, samplers_of
 from rpcloader.trainer.remote_loader.progress import LoaderProgress
 from rpcloader.trainer.remote_loader.training_loops import StartEpoch
 

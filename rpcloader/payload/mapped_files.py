@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from rpcloader.errors import RpcLoaderError
-from rpcloader.payload.tensors import Reduction
+from rpcloader.payload.buffers.tensors import Reduction
 
 _MAX_COPIED_BYTES = 64 << 20
 _CHECKED_BYTES = 64 << 10

@@ -17,12 +17,19 @@ import numpy as np
 import torch
 
 from rpcloader.net.messages import InlinePayload
-from rpcloader.payload import plain_batch, reducers, variable_paths
-from rpcloader.payload.allocators import Bytes
+from rpcloader.payload import reducers, variable_paths
+from rpcloader.payload.buffers import plain_batch
+from rpcloader.payload.buffers.allocators import Bytes
+from rpcloader.payload.buffers.tensors import (
+    Buffer,
+    Reduction,
+    Storage,
+    reduce_array,
+    reduce_tensor,
+)
 from rpcloader.payload.mapped_files import MappedFiles
 from rpcloader.payload.object_graph import is_a, optional_attribute
 from rpcloader.payload.requests import Batch, unchanged
-from rpcloader.payload.tensors import Buffer, Reduction, Storage, reduce_array, reduce_tensor
 from rpcloader.stored_names import pickled_under
 from rpcloader.torch_compat.ranks import job_name
 from rpcloader.torch_compat.seeding import GLOBAL_GENERATORS, global_generator

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from rpcloader.payload.buffers.tensors import is_ordinary
 from rpcloader.payload.pickling import Payload, ResultPickler
-from rpcloader.payload.tensors import is_ordinary
 
 _PICKLED_BY_NAME = (type, types.FunctionType, types.BuiltinFunctionType, enum.Enum, np.dtype)
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rpcloader.payload.buffers.tensors import Buffer
 from rpcloader.payload.pickling import Payload
-from rpcloader.payload.tensors import Buffer
 
 
 class StepFile:

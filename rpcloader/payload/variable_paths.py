@@ -10,7 +10,7 @@ import types
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from rpcloader.payload.allocators import Bytes
+from rpcloader.payload.buffers.allocators import Bytes
 from rpcloader.payload.object_graph import is_a, optional_attribute
 
 SCRIPT_NAMES = ("__main__", "__mp_main__")

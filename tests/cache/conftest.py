@@ -2,9 +2,10 @@ import os
 
 import pytest
 
-from rpcloader.cache import call, files, node_cache
-from rpcloader.cache.memory import MemoryStore
+from rpcloader.cache import call, node_cache
+from rpcloader.cache.keys import files
 from rpcloader.cache.node_cache import NodeCache
+from rpcloader.cache.stores.memory import MemoryStore
 from rpcloader.node.shared.posix import anonymous_file
 
 

@@ -30,11 +30,11 @@ from hypothesis import strategies as st
 from PIL import Image, ImageFile
 
 from rpcloader import RpcLoaderError
-from rpcloader.cache import files
-from rpcloader.cache.fingerprint import ArgumentsFingerprint, FunctionFingerprint
 from rpcloader.cache.function import cached
-from rpcloader.cache.libraries import installed
-from rpcloader.cache.memory import Tally
+from rpcloader.cache.keys import files
+from rpcloader.cache.keys.fingerprint import ArgumentsFingerprint, FunctionFingerprint
+from rpcloader.cache.keys.libraries import installed
+from rpcloader.cache.stores.memory import Tally
 
 
 @dataclasses.dataclass(slots=True)

@@ -13,10 +13,10 @@ import time
 import pytest
 
 from rpcloader import RpcLoaderError, RpcLoaderWarning
-from rpcloader.cache import record
-from rpcloader.cache.disk import DiskStore, open_private_folder
-from rpcloader.cache.memory import Tally
 from rpcloader.cache.node_cache import NodeCache
+from rpcloader.cache.stores import record
+from rpcloader.cache.stores.disk import DiskStore, open_private_folder
+from rpcloader.cache.stores.memory import Tally
 from rpcloader.node.shared.posix import punch_hole
 from rpcloader.node.supervisor.cache_keeper import DiskKeeper, MemoryKeeper
 from rpcloader.system import limits
@@ -153,7 +153,7 @@ def test_a_reader_that_wakes_after_a_sweep_has_a_miss(new_store, is_replaced):
 
 HAMMER = """
 import hashlib, random, sys
-from rpcloader.cache.memory import MemoryStore, Tally
+from rpcloader.cache.stores.memory import MemoryStore, Tally
 store = MemoryStore(int(sys.argv[1]))
 print(flush=True)
 while True:

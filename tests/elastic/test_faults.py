@@ -15,8 +15,8 @@ from rpcloader.elastic.member import Member
 from rpcloader.elastic.meter import Meter
 from rpcloader.elastic.pace import Pace
 from rpcloader.elastic.provider import ProviderError
-from rpcloader.elastic.slurm_job import ManagerWatch
-from rpcloader.elastic.slurm_provider import SlurmProvider
+from rpcloader.elastic.providers.slurm_job import ManagerWatch
+from rpcloader.elastic.providers.slurm_provider import SlurmProvider
 from rpcloader.net.addresses import Address
 from rpcloader.net.discovery import Announcement, read_announced
 from tests.nodes import wait_until

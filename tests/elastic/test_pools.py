@@ -15,7 +15,7 @@ from rpcloader import NodeUnavailableError, RayPool, RemoteDataLoader, SlurmPool
 from rpcloader.elastic import folder
 from rpcloader.elastic.folder import Order, PoolFolder, Process, Spec
 from rpcloader.elastic.pace import Pace
-from rpcloader.elastic.sbatch_flags import parse_sbatch_flags
+from rpcloader.elastic.providers.sbatch_flags import parse_sbatch_flags
 from rpcloader.system.processes import start_of
 
 STORED = Path(__file__).parents[1] / "stored/samples/slurm-pool-v1.pickle"

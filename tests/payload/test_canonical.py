@@ -3,7 +3,7 @@ import pickle
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rpcloader.payload.canonical import canonical
+from rpcloader.payload.comparison.canonical import canonical
 
 ATOMS = st.text("ab", max_size=2) | st.integers(0, 300) | st.none()
 VALUES = st.recursive(

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rpcloader.net.messages import HeldResult, Part, ProtocolError
-from rpcloader.payload.palette import (
+from rpcloader.payload.buffers.palette import (
     ESCAPE,
     MAX_PAUSE_BATCHES,
     PaletteEncoder,

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from torchvision import tv_tensors
 
 from rpcloader.payload import exceptions, pickling
-from rpcloader.payload.allocators import Recycler, bytes_of
+from rpcloader.payload.buffers.allocators import Recycler, bytes_of
+from rpcloader.payload.buffers.tensors import strided_parts
 from rpcloader.payload.object_graph import find_unpicklable
-from rpcloader.payload.tensors import strided_parts
 
 Pair = collections.namedtuple("Pair", "left right")
 DTYPES = [

@@ -29,7 +29,7 @@ from rpcloader.node.child.sample_board import SampleBoard
 from rpcloader.node.child.worker import Worker
 from rpcloader.node.shared import commands, posix
 from rpcloader.node.shared.commands import Channel, UploadedPayload
-from rpcloader.payload.allocators import Recycler, bytes_of
+from rpcloader.payload.buffers.allocators import Recycler, bytes_of
 from rpcloader.payload.pickling import unpack_request
 from rpcloader.torch_compat.library_versions import library_versions
 from rpcloader.torch_compat.seeding import seed_all

@@ -12,8 +12,8 @@ import torch
 
 from rpcloader.net.messages import INLINE_BYTES
 from rpcloader.node.shared.posix import anonymous_file
-from rpcloader.payload.allocators import Bytes
-from rpcloader.payload.tensors import is_ordinary
+from rpcloader.payload.buffers.allocators import Bytes
+from rpcloader.payload.buffers.tensors import is_ordinary
 from rpcloader.torch_compat import torch_internals
 from rpcloader.usercode.loading.dataset_host import DatasetHost
 

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Container
 from typing import Any
 
-from rpcloader.payload.allocators import allocate_plain, bytes_of
+from rpcloader.payload.buffers.allocators import allocate_plain, bytes_of
 from rpcloader.payload.pickling import Payload, unpack_result
 from rpcloader.payload.samples import pack_sample
 

@@ -24,8 +24,8 @@ from rpcloader.node.child.regions import WorkerRegions
 from rpcloader.node.child.sample_board import SampleBoard
 from rpcloader.node.shared.commands import BecomeWorker, Done, RunAttempt
 from rpcloader.payload import requests
-from rpcloader.payload.allocators import Bytes
-from rpcloader.payload.palette import PaletteEncoder
+from rpcloader.payload.buffers.allocators import Bytes
+from rpcloader.payload.buffers.palette import PaletteEncoder
 from rpcloader.payload.pickling import Payload
 from rpcloader.torch_compat.seeding import derive_seed
 from rpcloader.usercode.loading.responder import Responder, load_in_turn

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from rpcloader.cache.disk import UNFINISHED, DiskStore, open_private_folder
-from rpcloader.cache.memory import MemoryStore, Tally
+from rpcloader.cache.stores.disk import UNFINISHED, DiskStore, open_private_folder
+from rpcloader.cache.stores.memory import MemoryStore, Tally
 from rpcloader.net.messages import CacheStatus
 from rpcloader.node.shared import posix
 from rpcloader.system import limits

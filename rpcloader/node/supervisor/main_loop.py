@@ -20,9 +20,9 @@ from rpcloader.node.supervisor.cache_keeper import CacheKeeper
 from rpcloader.node.supervisor.children import ChildProcesses
 from rpcloader.node.supervisor.control_port import ControlPort, silent_for_s
 from rpcloader.node.supervisor.data_port import DataPort
-from rpcloader.node.supervisor.fair_share import FairShare
-from rpcloader.node.supervisor.records import NodeAttempt
 from rpcloader.node.supervisor.replica import Resources
+from rpcloader.node.supervisor.scheduling.fair_share import FairShare
+from rpcloader.node.supervisor.scheduling.records import NodeAttempt
 from rpcloader.node.supervisor.session import Policy, Session
 from rpcloader.system import limits
 from rpcloader.system.event_loop import EventLoop

@@ -16,12 +16,10 @@ from rpcloader.node.shared.posix import anonymous_file, describe_exit
 from rpcloader.node.supervisor import descriptors
 from rpcloader.node.supervisor.children import ChildProcess, ChildProcesses
 from rpcloader.node.supervisor.counters import Counters
-from rpcloader.node.supervisor.fair_share import FairShare, ReplicaQueue, Usage
-from rpcloader.node.supervisor.records import NodeAttempt, WorkerState
-from rpcloader.node.supervisor.shared_memory import SharedRegion, SpareRegions, Upload
-from rpcloader.node.supervisor.slot_tuner import Memory, SlotTuner
-from rpcloader.node.supervisor.template import Template, for_child
-from rpcloader.node.supervisor.worker_group import (
+from rpcloader.node.supervisor.scheduling.fair_share import FairShare, ReplicaQueue, Usage
+from rpcloader.node.supervisor.scheduling.records import NodeAttempt, WorkerState
+from rpcloader.node.supervisor.scheduling.slot_tuner import Memory, SlotTuner
+from rpcloader.node.supervisor.scheduling.worker_group import (
     Abandon,
     EndDivision,
     Pipeline,
@@ -30,6 +28,8 @@ from rpcloader.node.supervisor.worker_group import (
     StopWorker,
     WorkerGroup,
 )
+from rpcloader.node.supervisor.shared_memory import SharedRegion, SpareRegions, Upload
+from rpcloader.node.supervisor.template import Template, for_child
 from rpcloader.system import limits
 from rpcloader.system.event_loop import EventLoop, Timer
 

@@ -15,9 +15,9 @@ from rpcloader.net.handshake import TOKEN_BYTES, Hello
 from rpcloader.net.messages import HeldResult, InlinePayload, Message, ProtocolError
 from rpcloader.node.shared import commands
 from rpcloader.node.supervisor.data_port import DataConnection
-from rpcloader.node.supervisor.fair_share import Usage
-from rpcloader.node.supervisor.records import NodeAttempt
 from rpcloader.node.supervisor.replica import NodeReplica, Resources
+from rpcloader.node.supervisor.scheduling.fair_share import Usage
+from rpcloader.node.supervisor.scheduling.records import NodeAttempt
 from rpcloader.node.supervisor.shared_memory import (
     SPARE_LIFETIME_S,
     SharedRegion,

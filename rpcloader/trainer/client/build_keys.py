@@ -7,7 +7,7 @@ import hashlib
 import uuid
 from collections import Counter
 
-from rpcloader.payload.canonical import canonical
+from rpcloader.payload.comparison.canonical import canonical
 from rpcloader.payload.pickling import Payload, pack_request
 from rpcloader.payload.steps import Environment
 from rpcloader.torch_compat import torch_internals

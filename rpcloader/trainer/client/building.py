@@ -18,14 +18,14 @@ from rpcloader.errors import RpcLoaderError, warn_user
 from rpcloader.net.messages import too_large
 from rpcloader.net.pool_options import PoolOptions
 from rpcloader.payload import steps
-from rpcloader.payload.checksums import digest_of
+from rpcloader.payload.buffers.tensors import Reduction
+from rpcloader.payload.comparison.checksums import digest_of
 from rpcloader.payload.exceptions import add_note
 from rpcloader.payload.object_graph import find_unpicklable, is_a
 from rpcloader.payload.pickling import Payload, ReferencedCode, RequestPickler, pack_request
 from rpcloader.payload.requests import unchanged
 from rpcloader.payload.steps import ProcessSettings, Source
 from rpcloader.payload.stored_steps import Step
-from rpcloader.payload.tensors import Reduction
 from rpcloader.payload.variable_paths import SCRIPT_NAMES
 from rpcloader.stored_names import with_renamed_fields
 from rpcloader.torch_compat.ranks import OWN_RANK_VARIABLES, job_name

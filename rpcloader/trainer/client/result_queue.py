@@ -6,7 +6,7 @@ from typing import Any
 
 from rpcloader.errors import NodeUnavailableError, WorkerCrashError
 from rpcloader.payload import exceptions
-from rpcloader.payload.allocators import Allocator
+from rpcloader.payload.buffers.allocators import Allocator
 from rpcloader.payload.pickling import unpack_result
 from rpcloader.trainer.client.connections import Loop
 from rpcloader.trainer.client.inline_worker import InlineResult

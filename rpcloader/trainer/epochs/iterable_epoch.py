@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from rpcloader.payload.allocators import Allocator
+from rpcloader.payload.buffers.allocators import Allocator
 from rpcloader.trainer.client.deployment import Deployment
 from rpcloader.trainer.client.result_queue import ResultQueue
 from rpcloader.trainer.epochs.stream_moves import StreamMoves

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rpcloader.payload import requests
-from rpcloader.payload.allocators import Allocator
+from rpcloader.payload.buffers.allocators import Allocator
 from rpcloader.payload.exceptions import add_note
 from rpcloader.payload.pickling import Payload, pack_batch, unpack_request
 from rpcloader.torch_compat.seeding import derive_seed

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from rpcloader.net.messages import StreamReport
-from rpcloader.payload.checksums import extend_chain
+from rpcloader.payload.comparison.checksums import extend_chain
 from rpcloader.payload.requests import Seek
 from rpcloader.stored_names import with_renamed_fields
 

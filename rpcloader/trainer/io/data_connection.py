@@ -21,8 +21,8 @@ import torch
 
 from rpcloader.net.encryption import ciphers, rooms_for_records
 from rpcloader.net.messages import HeldResult, ProtocolError
-from rpcloader.payload import palette
-from rpcloader.payload.allocators import Allocator, Bytes, bytes_of
+from rpcloader.payload.buffers import palette
+from rpcloader.payload.buffers.allocators import Allocator, Bytes, bytes_of
 from rpcloader.system.vectored_io import move_all
 from rpcloader.trainer.scheduling.records import ReceivedResult
 

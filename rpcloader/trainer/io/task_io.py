@@ -7,7 +7,7 @@ from typing import cast
 from rpcloader.errors import RpcLoaderError
 from rpcloader.net import messages
 from rpcloader.net.messages import Failure, HeldResult, InlinePayload, too_large
-from rpcloader.payload.allocators import Recycler
+from rpcloader.payload.buffers.allocators import Recycler
 from rpcloader.trainer.io.data_connection import Download, sizes_of
 from rpcloader.trainer.io.node_link import NodeLink
 from rpcloader.trainer.io.warning_queue import WarningQueue

@@ -4,7 +4,7 @@ from collections import deque
 from typing import Any
 
 from rpcloader.errors import warn_user
-from rpcloader.payload.checksums import digest_if_possible
+from rpcloader.payload.comparison.checksums import digest_if_possible
 
 _IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, range, frozenset, type)
 _COPIES_PER_ATTRIBUTE = 4

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import torch
 
-from rpcloader.payload.tensors import strided_parts
+from rpcloader.payload.buffers.tensors import strided_parts
 from rpcloader.torch_compat import torch_internals
 
 

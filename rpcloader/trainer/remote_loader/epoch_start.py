@@ -13,7 +13,7 @@ from rpcloader.trainer.epochs.map_epoch import MAX_LOOKAHEAD, MapPlan
 from rpcloader.trainer.epochs.places import Places
 from rpcloader.trainer.epochs.sampling import EpochIndices, Samplers, whole_number
 from rpcloader.trainer.epochs.stream_position import StreamPlan, StreamPosition, StreamProgress
-from rpcloader.trainer.remote_loader.checkpoint_format import Loader, State, rank_of
+from rpcloader.trainer.remote_loader.checkpoints.checkpoint_format import Loader, State, rank_of
 
 TORCH_PREFETCH_FACTOR = 2
 _DEFAULT_STREAM_DEPTH = 4

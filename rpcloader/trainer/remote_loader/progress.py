@@ -8,19 +8,20 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from rpcloader.errors import warn_user
-from rpcloader.payload.allocators import Allocator
+from rpcloader.payload.buffers.allocators import Allocator
 from rpcloader.trainer.epochs import rng_states
 from rpcloader.trainer.epochs.iterable_epoch import IdleWorkers, IterableEpoch
 from rpcloader.trainer.epochs.map_epoch import MapEpoch
 from rpcloader.trainer.epochs.sampling import EpochIndices, Samplers, from_plain, plain_snapshot
 from rpcloader.trainer.epochs.skipping import SkippedSample
 from rpcloader.trainer.epochs.stream_position import StreamProgress
-from rpcloader.trainer.remote_loader import checkpoint_format, epoch_start, redeal
-from rpcloader.trainer.remote_loader.checkpoint_format import Loader, State, samplers_of
+from rpcloader.trainer.remote_loader import epoch_start
+from rpcloader.trainer.remote_loader.checkpoints import checkpoint_format, redeal
+from rpcloader.trainer.remote_loader.checkpoints.checkpoint_format import Loader, State, samplers_of
+from rpcloader.trainer.remote_loader.checkpoints.epoch_numbers import EpochNumbers
+from rpcloader.trainer.remote_loader.checkpoints.resume import PendingResume
 from rpcloader.trainer.remote_loader.dataset_versions import LazyDeployment
-from rpcloader.trainer.remote_loader.epoch_numbers import EpochNumbers
 from rpcloader.trainer.remote_loader.epoch_start import EpochSeeds
-from rpcloader.trainer.remote_loader.resume import PendingResume
 
 
 class LoaderProgress:

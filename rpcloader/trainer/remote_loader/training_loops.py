@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
-from rpcloader.trainer.remote_loader.checkpoint_format import Loader, State
+from rpcloader.trainer.remote_loader.checkpoints.checkpoint_format import Loader, State
 from rpcloader.trainer.remote_loader.progress import LoaderProgress
 
 StartEpoch = Callable[[], Iterator[Any]]

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rpcloader.net.messages import Failure, StreamReport, Timing
-from rpcloader.payload.tensors import Storage
+from rpcloader.payload.buffers.tensors import Storage
 from rpcloader.trainer.scheduling.health import Health
 
 _numbers = itertools.count(1)

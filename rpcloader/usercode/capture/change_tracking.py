@@ -6,7 +6,7 @@ from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from rpcloader.payload.checksums import digest_of
+from rpcloader.payload.comparison.checksums import digest_of
 from rpcloader.payload.library_settings import LIBRARY_SETTINGS
 from rpcloader.payload.pickling import Payload, TooLarge, classes_by_token
 from rpcloader.payload.variable_paths import MISSING, VariablePath

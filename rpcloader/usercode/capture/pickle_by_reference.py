@@ -5,11 +5,11 @@ import sys
 import types
 from typing import Any
 
+from rpcloader.payload.buffers.tensors import Reduction
 from rpcloader.payload.object_graph import enclosed, is_a
 from rpcloader.payload.pickling import RequestPickler
 from rpcloader.payload.reducers import function_in, restore_function, sentinel_in
 from rpcloader.payload.requests import unchanged
-from rpcloader.payload.tensors import Reduction
 from rpcloader.payload.variable_paths import SCRIPT_NAMES, module_of
 from rpcloader.usercode.capture import shared_state, user_modules
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from rpcloader.payload.checksums import digest_if_possible
+from rpcloader.payload.buffers.tensors import is_ordinary
+from rpcloader.payload.comparison.checksums import digest_if_possible
 from rpcloader.payload.object_graph import attributes_of, is_a, nearest_parts
-from rpcloader.payload.tensors import is_ordinary
 
 _MAX_COMPARED_ITEMS = 100_000
 _MAX_COMPARED_BYTES = 16 << 20

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from rpcloader.net.messages import Fingerprint, SampleField
-from rpcloader.payload.checksums import digest_if_possible
+from rpcloader.payload.comparison.checksums import digest_if_possible
 from rpcloader.payload.object_graph import data_parts, is_a
 from rpcloader.payload.requests import Probe
 from rpcloader.torch_compat import torch_internals

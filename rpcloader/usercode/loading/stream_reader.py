@@ -13,7 +13,7 @@ import numpy as np
 from rpcloader.errors import RpcLoaderWarning
 from rpcloader.net.messages import MAX_FRAME_BYTES, StreamReport
 from rpcloader.payload import reducers
-from rpcloader.payload.checksums import digest_if_possible, digest_of, extend_chain
+from rpcloader.payload.comparison.checksums import digest_if_possible, digest_of, extend_chain
 from rpcloader.payload.object_graph import attributes_of, is_a, is_stateful, nearest_parts
 from rpcloader.payload.pickling import Payload, pack_result
 from rpcloader.payload.requests import Seek, StreamPass

@@ -9,7 +9,7 @@ from typing import Any
 
 from rpcloader.errors import RpcLoaderWarning
 from rpcloader.payload import reducers
-from rpcloader.payload.checksums import digest_if_possible
+from rpcloader.payload.comparison.checksums import digest_if_possible
 from rpcloader.payload.object_graph import attributes_of, is_a
 from rpcloader.torch_compat.generators import set_state, state_of
 from rpcloader.torch_compat.seeding import global_states, set_global_states

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from rpcloader.errors import RpcLoaderWarning
-from rpcloader.payload.checksums import digest_if_possible
+from rpcloader.payload.comparison.checksums import digest_if_possible
 from rpcloader.payload.pickling import classes_by_token, unpack_request
 from rpcloader.payload.variable_paths import (
     MISSING,

@@ -9,8 +9,8 @@ from typing import Any, cast
 import numpy as np
 import torch
 
+from rpcloader.payload.buffers.tensors import is_ordinary
 from rpcloader.payload.object_graph import attributes_of, is_a
-from rpcloader.payload.tensors import is_ordinary
 from rpcloader.payload.variable_paths import is_code
 
 _CONTAINERS = (OrderedDict, dict, set, list)

@@ -1,6 +1,6 @@
 from collections import Counter
 
-from rpcloader.node.supervisor.fair_share import (
+from rpcloader.node.supervisor.scheduling.fair_share import (
     SHUT_OUT_S,
     FairShare,
     ReplicaQueue,

@@ -7,7 +7,7 @@ import pytest
 
 from rpcloader import RemoteDataLoader
 from rpcloader.net.messages import Timing
-from rpcloader.node.supervisor.slot_tuner import MAX_WORKERS_PER_CPU, Memory, SlotTuner
+from rpcloader.node.supervisor.scheduling.slot_tuner import MAX_WORKERS_PER_CPU, Memory, SlotTuner
 from tests.toys import Numbers, indices_of
 
 CPUS, BATCH, TICK_S = 4, 16, 0.5

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from rpcloader.net.messages import Crashed, InlinePayload, Returned, SubmitAttempt
-from rpcloader.node.supervisor.fair_share import FairShare, ReplicaQueue, Usage
-from rpcloader.node.supervisor.records import NodeAttempt
-from rpcloader.node.supervisor.worker_group import (
+from rpcloader.node.supervisor.scheduling.fair_share import FairShare, ReplicaQueue, Usage
+from rpcloader.node.supervisor.scheduling.records import NodeAttempt
+from rpcloader.node.supervisor.scheduling.worker_group import (
     PIPELINE_STALLED_S,
     STUCK_AFTER_S,
     Abandon,

@@ -23,7 +23,7 @@ import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import compress
 
-from rpcloader.cache import record
+from rpcloader.cache.stores import record
 
 
 class Tally(enum.IntEnum):

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from rpcloader.payload.tensors import (
+from rpcloader.payload.buffers.tensors import (
     DTYPE_NAMES,
     Buffer,
     Storage,

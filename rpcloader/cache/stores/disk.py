@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from rpcloader.cache import record
+from rpcloader.cache.stores import record
 from rpcloader.errors import RpcLoaderError
 
 _CHECKSUM_BYTES = 4

@@ -26,9 +26,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from rpcloader.cache import files, libraries
-from rpcloader.cache.bytecode import WHOLE, Uses
-from rpcloader.cache.watch import MAX_ITEMS, Watch
+from rpcloader.cache.keys import files, libraries
+from rpcloader.cache.keys.bytecode import WHOLE, Uses
+from rpcloader.cache.keys.watch import MAX_ITEMS, Watch
 from rpcloader.payload.object_graph import attributes_of, is_a
 from rpcloader.payload.variable_paths import MISSING, namespaces
 from rpcloader.torch_compat.generators import GENERATORS

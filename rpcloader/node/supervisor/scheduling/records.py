@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from rpcloader.net.messages import InlinePayload, SubmitAttempt
-from rpcloader.node.supervisor.fair_share import Reservation
+from rpcloader.node.supervisor.scheduling.fair_share import Reservation
 from rpcloader.node.supervisor.shared_memory import Upload
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from rpcloader.payload.allocators import Bytes, bytes_of
+from rpcloader.payload.buffers.allocators import Bytes, bytes_of
 from rpcloader.stored_names import pickled_under
 from rpcloader.torch_compat import torch_internals
 

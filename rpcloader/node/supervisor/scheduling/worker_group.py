@@ -18,8 +18,8 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from rpcloader.net.messages import Crashed, InlinePayload, Returned
-from rpcloader.node.supervisor.fair_share import FairShare, ReplicaQueue
-from rpcloader.node.supervisor.records import NodeAttempt, WorkerState
+from rpcloader.node.supervisor.scheduling.fair_share import FairShare, ReplicaQueue
+from rpcloader.node.supervisor.scheduling.records import NodeAttempt, WorkerState
 
 # A cancelled attempt gets this long, or a few usual attempts' time, to end by itself.
 STUCK_AFTER_S = 2.0

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from rpcloader.cache import files, libraries
-from rpcloader.cache.bytecode import WHOLE, Uses
-from rpcloader.cache.digest_code import CodeDigest, in_class
-from rpcloader.cache.digest_data import PLAIN, Unknowable
-from rpcloader.cache.watch import MAX_ITEMS, Watch
+from rpcloader.cache.keys import files, libraries
+from rpcloader.cache.keys.bytecode import WHOLE, Uses
+from rpcloader.cache.keys.digest_code import CodeDigest, in_class
+from rpcloader.cache.keys.digest_data import PLAIN, Unknowable
+from rpcloader.cache.keys.watch import MAX_ITEMS, Watch
 from rpcloader.payload.library_settings import LIBRARY_SETTINGS
 from rpcloader.payload.object_graph import is_a
 from rpcloader.torch_compat.seeding import plain_number

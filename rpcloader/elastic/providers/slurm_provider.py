@@ -12,8 +12,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from rpcloader.elastic import folder
-from rpcloader.elastic.launcher import last_lines
 from rpcloader.elastic.provider import Job, ProviderError, Stage
+from rpcloader.elastic.providers.launcher import last_lines
 from rpcloader.net.addresses import Address
 from rpcloader.system.python_path import python_path
 from rpcloader.system.text import plain

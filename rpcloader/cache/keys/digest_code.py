@@ -17,9 +17,9 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from rpcloader.cache import bytecode, libraries
-from rpcloader.cache.bytecode import ITSELF, WHOLE, Uses
-from rpcloader.cache.digest_data import DataDigest, Unknowable
+from rpcloader.cache.keys import bytecode, libraries
+from rpcloader.cache.keys.bytecode import ITSELF, WHOLE, Uses
+from rpcloader.cache.keys.digest_data import DataDigest, Unknowable
 from rpcloader.payload.object_graph import attributes_of, is_a
 from rpcloader.payload.reducers import CACHED_FUNCTION
 from rpcloader.payload.variable_paths import MISSING, is_special

@@ -1,4 +1,4 @@
-"""`python -m rpcloader.elastic.slurm_job FOLDER NAME`: what a SlurmPool's job runs.
+"""`python -m rpcloader.elastic.providers.slurm_job FOLDER NAME`: what a SlurmPool's job runs.
 
 It runs a launcher for as long as the manager in FOLDER is alive, and tells it the address. So a job
 whose manager was killed ends by itself, and one that starts too late ends at once.
@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 from rpcloader.elastic import folder
-from rpcloader.elastic.launcher import start_launcher
+from rpcloader.elastic.providers.launcher import start_launcher
 from rpcloader.net.addresses import Address
 from rpcloader.system import limits
 

@@ -35,7 +35,7 @@ from rpcloader.torch_compat.lengths import map_style_length
 from rpcloader.torch_compat.ranks import rank_and_world_size
 from rpcloader.trainer.epochs import rng_states
 from rpcloader.trainer.epochs.sampling import Samplers, whole_number
-from rpcloader.trainer.remote_loader import redeal
+from rpcloader.trainer.remote_loader.checkpoints import redeal
 
 VERSION = 2
 State = dict[str, Any]

@@ -17,8 +17,8 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from rpcloader.elastic import folder
-from rpcloader.elastic.launcher import last_lines, quoted_end, start_launcher
 from rpcloader.elastic.provider import Job, ProviderError, Stage
+from rpcloader.elastic.providers.launcher import last_lines, quoted_end, start_launcher
 from rpcloader.net.addresses import Address
 from rpcloader.system.text import plain
 

@@ -3,15 +3,15 @@
 from rpcloader.errors import warn_user
 from rpcloader.trainer.epochs import rng_states
 from rpcloader.trainer.epochs.sampling import EpochIndices, Samplers
-from rpcloader.trainer.remote_loader import redeal
-from rpcloader.trainer.remote_loader.checkpoint_format import (
+from rpcloader.trainer.remote_loader.checkpoints import redeal
+from rpcloader.trainer.remote_loader.checkpoints.checkpoint_format import (
     Loader,
     State,
     is_mid_epoch,
     samplers_of,
     shape_of,
 )
-from rpcloader.trainer.remote_loader.epoch_numbers import EpochNumbers
+from rpcloader.trainer.remote_loader.checkpoints.epoch_numbers import EpochNumbers
 
 
 class PendingResume:
