@@ -145,7 +145,7 @@ def call_through(
     if not function.is_cacheable:
         cache.count(is_hit=False)
         return fn(*args, **kwargs)
-    call = _Call(function, args, kwargs)
+    call = _CachedCall(function, args, kwargs)
     lookup = entry.Lookup([*call.code.classes, *call.arguments.classes])
     is_hit = cache.get(call.key, lookup.allocate, lookup.is_fresh) is not None
     cache.count(is_hit)
@@ -156,7 +156,7 @@ def call_through(
     return call.run(cache)
 
 
-class _Call:
+class _CachedCall:
     """Has its key from the start. `run` is for a miss."""
 
     def __init__(self, function: _Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -14,7 +14,7 @@ from rpcloader.net.handshake import Welcome
 from rpcloader.net.messages import Status
 
 
-class State(enum.Enum):
+class NodeState(enum.Enum):
     UP = "up"
     DRAINING = "draining"
     DOWN = "down"
@@ -27,7 +27,7 @@ class State(enum.Enum):
 @dataclass(frozen=True)
 class NodeReport:
     address: Address
-    state: State
+    state: NodeState
     # Why it is not up, or a warning if it is.
     note: str
     welcome: Welcome | None = None
@@ -41,7 +41,7 @@ class PoolReport:
 
     @property
     def all_up(self) -> bool:
-        return not self.folder_problems and all(node.state is State.UP for node in self.nodes)
+        return not self.folder_problems and all(node.state is NodeState.UP for node in self.nodes)
 
 
 def _ask(observer: Observer, address: Address) -> NodeReport:
@@ -49,17 +49,17 @@ def _ask(observer: Observer, address: Address) -> NodeReport:
         with observer.visit(address, data_port=False) as visit:
             welcome, status = visit.welcome, visit.status()
     except Unreachable as error:
-        return NodeReport(address, State.DOWN, str(error))
+        return NodeReport(address, NodeState.DOWN, str(error))
     except AuthenticationError as error:
-        return NodeReport(address, State.WRONG_KEY, str(error))
+        return NodeReport(address, NodeState.WRONG_KEY, str(error))
     except VersionMismatchError as error:
-        return NodeReport(address, State.WRONG_PROTOCOL, str(error))
+        return NodeReport(address, NodeState.WRONG_PROTOCOL, str(error))
     if problem := version_check.python_problem(welcome):
-        state, note = State.WRONG_PYTHON, problem
+        state, note = NodeState.WRONG_PYTHON, problem
     elif status.draining:
-        state, note = State.DRAINING, "it is stopping, and takes no new work"
+        state, note = NodeState.DRAINING, "it is stopping, and takes no new work"
     else:
-        state, note = State.UP, version_check.library_warning(welcome, status.libraries)
+        state, note = NodeState.UP, version_check.library_warning(welcome, status.libraries)
     return NodeReport(address, state, note, welcome, status)
 
 
@@ -84,8 +84,8 @@ class NodePoller:
             future.result() if future in answered else self._while_silent(address)
             for address, future in asked.items()
         ]
-        self._down = {node.address: node for node in nodes if node.state is State.DOWN}
+        self._down = {node.address: node for node in nodes if node.state is NodeState.DOWN}
         return PoolReport(nodes, folder_problems)
 
     def _while_silent(self, address: Address) -> NodeReport:
-        return self._down.get(address) or NodeReport(address, State.WAITING, "no answer yet")
+        return self._down.get(address) or NodeReport(address, NodeState.WAITING, "no answer yet")

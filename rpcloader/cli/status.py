@@ -12,7 +12,7 @@ from typing import NoReturn
 from msgspec.structs import asdict
 
 from rpcloader.cli.observer import Observer
-from rpcloader.cli.poll_nodes import NodePoller, NodeReport, PoolReport, State
+from rpcloader.cli.poll_nodes import NodePoller, NodeReport, NodeState, PoolReport
 from rpcloader.cli.terminal import byte_rate, columns, counted, table
 from rpcloader.net.addresses import WorkerList
 from rpcloader.net.keys import Key
@@ -73,7 +73,7 @@ def _as_lines(report: PoolReport) -> list[str]:
 
 
 def _summary(report: PoolReport) -> str:
-    up = [node.status for node in report.nodes if node.status and node.state is State.UP]
+    up = [node.status for node in report.nodes if node.status and node.state is NodeState.UP]
     summary = f"{len(up)} of {counted(len(report.nodes), 'node')} up"
     if not up:
         return summary

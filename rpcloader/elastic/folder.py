@@ -1,9 +1,9 @@
 """The folder through which a pool's members, its manager and its jobs talk.
 
-    members/NAME       a member's Report, written again at every beat
+    members/NAME       a member's MemberReport, written again at every beat
     nodes/             the announce folder, which the manager keeps
     manager-N/         made by the member that starts the Nth manager. Only one mkdir succeeds.
-        spec, state    what the pool is to be, and the manager's State
+        spec, state    what the pool is to be, and the manager's ManagerState
         beat           the manager's process, written again at every beat
         log, ...       and whatever its provider keeps
 
@@ -25,7 +25,7 @@ import msgspec
 
 from rpcloader.elastic.load import Totals
 from rpcloader.elastic.pace import Pace
-from rpcloader.elastic.policy import Problem, Say, TrackRecord
+from rpcloader.elastic.policy import LogLine, SupplyProblem, TrackRecord
 from rpcloader.system.processes import start_of
 
 _ROOT_VARIABLE = "RPCLOADER_ANNOUNCE_ROOT"
@@ -37,7 +37,7 @@ _ABANDONED_AFTER_S = 86400.0
 Record = TypeVar("Record")
 
 
-class Order(msgspec.Struct, frozen=True):
+class PoolOrder(msgspec.Struct, frozen=True):
     """What the user has asked for."""
 
     provider: Literal["slurm", "ray"]
@@ -49,7 +49,7 @@ class Order(msgspec.Struct, frozen=True):
 class Spec(msgspec.Struct, frozen=True):
     """All that a manager is told."""
 
-    order: Order
+    order: PoolOrder
     min_nodes: int
     key_file: str
     launcher_flags: tuple[str, ...]
@@ -79,7 +79,7 @@ class Process(msgspec.Struct, frozen=True):
         return self.is_on_this_machine() and self.started != start_of(self.pid)
 
 
-class Report(msgspec.Struct):
+class MemberReport(msgspec.Struct):
     process: Process
     totals: Totals
     # The nodes that serve this member, and why those that are of no use to it are so.
@@ -87,12 +87,12 @@ class Report(msgspec.Struct):
     troubles: dict[str, str]
 
 
-class State(msgspec.Struct):
+class ManagerState(msgspec.Struct):
     # The members that the manager knows, oldest first. The first logs what it says.
     members: list[str]
-    problem: Problem | None
+    problem: SupplyProblem | None
     # Its latest lines, and how many there have been.
-    lines: list[Say]
+    lines: list[LogLine]
     line_count: int
     track_record: TrackRecord
 

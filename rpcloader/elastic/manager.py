@@ -12,10 +12,18 @@ from collections.abc import Callable
 from pathlib import Path
 
 from rpcloader.elastic import folder
-from rpcloader.elastic.folder import PoolFolder, Process, Report, Spec, State
+from rpcloader.elastic.folder import ManagerState, MemberReport, PoolFolder, Process, Spec
 from rpcloader.elastic.load import Gauge
-from rpcloader.elastic.policy import Action, Policy, Problem, Release, Request, Say, TrackRecord
-from rpcloader.elastic.provider import Job, Provider, ProviderError, Stage
+from rpcloader.elastic.policy import (
+    Action,
+    LogLine,
+    Policy,
+    ReleaseJobs,
+    RequestJobs,
+    SupplyProblem,
+    TrackRecord,
+)
+from rpcloader.elastic.provider import Job, JobStage, Provider, ProviderError
 from rpcloader.elastic.providers import slurm_provider
 from rpcloader.net import discovery
 from rpcloader.net.addresses import Address
@@ -45,12 +53,12 @@ class Manager:
         self._gauge = Gauge(spec.pace.window_s)
         self._jobs: dict[str, Job] = {}
         # Oldest first. None until a member's first report has been read whole.
-        self._members: dict[str, Report | None] = {}
+        self._members: dict[str, MemberReport | None] = {}
         self._announced: dict[Address, discovery.Announcement] = {}
         self._refreshed_at = 0.0
-        self._lines: deque[Say] = deque(maxlen=_KEPT_LINES)
+        self._lines: deque[LogLine] = deque(maxlen=_KEPT_LINES)
         self._line_count = 0
-        self._failure: Problem | None = None
+        self._failure: SupplyProblem | None = None
         self._complaints: deque[str] = deque(maxlen=_KEPT_COMPLAINTS)
         self._is_signalled = False
         self._resume_at = 0.0
@@ -95,10 +103,10 @@ class Manager:
         try:
             step()
         except ProviderError as error:
-            self._failure = Problem(str(error), is_final=True)
+            self._failure = SupplyProblem(str(error), is_final=True)
         except Exception:
             text = f"the pool's manager failed; please report this:\n{traceback.format_exc()}"
-            self._failure = Problem(text, is_final=True)
+            self._failure = SupplyProblem(text, is_final=True)
         if self._failure:
             self._close_provider()
 
@@ -134,7 +142,7 @@ class Manager:
 
     def _read_members(self) -> None:
         names = sorted(folder.names_in(self._pool.members))
-        found = {name: folder.read(self._pool.members / name, Report) for name in names}
+        found = {name: folder.read(self._pool.members / name, MemberReport) for name in names}
         for name, (report, written_at) in found.items():
             report = self._members[name] = report or self._members.get(name)
             if written_at is None or self._is_gone(report, self._clock.silent_s(written_at)):
@@ -145,7 +153,7 @@ class Manager:
     def _all_have_died(self) -> bool:
         return all(report and report.process.has_died() for report in self._members.values())
 
-    def _is_gone(self, report: Report | None, silent_s: float) -> bool:
+    def _is_gone(self, report: MemberReport | None, silent_s: float) -> bool:
         pace = self._spec.pace
         if report and report.process.is_on_this_machine():
             # One that is seen to be alive may just be in a long call that holds the GIL.
@@ -166,9 +174,9 @@ class Manager:
         try:
             if self._is_signalled:
                 self._is_signalled, self._resume_at = False, now + self._spec.pace.silence_s
-                self._say(Say("cancelling all jobs: the pool's manager was told to stop", True))
+                self._say(LogLine("cancelling all jobs: the pool's manager was told to stop", True))
                 self._policy = self._new_policy(self._policy.track_record)
-                self._carry_out(Release(list(self._jobs)), now)
+                self._carry_out(ReleaseJobs(list(self._jobs)), now)
             if now >= self._resume_at:
                 for action in self._decide(now):
                     self._carry_out(action, now)
@@ -198,9 +206,9 @@ class Manager:
 
     def _carry_out(self, action: Action, now: float) -> None:
         assert self._provider
-        if isinstance(action, Say):
+        if isinstance(action, LogLine):
             self._say(action)
-        elif isinstance(action, Request):
+        elif isinstance(action, RequestJobs):
             self._submit(self._provider, action.nodes, now)
         else:
             for id in action.ids:
@@ -220,7 +228,7 @@ class Manager:
                 return
             self._policy.submitted()
             # Known at once, so that a failed look at the queue can't have it submitted again.
-            self._jobs[id] = Job(Stage.QUEUED)
+            self._jobs[id] = Job(JobStage.QUEUED)
             if self._is_signalled or time.monotonic() > now + _MAX_SUBMITTING_S:
                 return
 
@@ -237,7 +245,7 @@ class Manager:
             for announcement in self._announced.values():
                 announcement.refresh()
 
-    def _say(self, line: Say) -> None:
+    def _say(self, line: LogLine) -> None:
         logger.info("%s", line.text)
         self._lines.append(line)
         self._line_count += 1
@@ -246,12 +254,12 @@ class Manager:
         """Of what is tried again at the next turn."""
         if text not in self._complaints:
             self._complaints.append(text)
-            self._say(Say(text, is_warning=True))
+            self._say(LogLine(text, is_warning=True))
 
     def _publish(self) -> None:
         problem = self._failure or self._policy.problem
         lines, track_record = list(self._lines), self._policy.track_record
-        state = State(list(self._members), problem, lines, self._line_count, track_record)
+        state = ManagerState(list(self._members), problem, lines, self._line_count, track_record)
         try:
             folder.write(self._path / "state", state)
         except OSError as error:

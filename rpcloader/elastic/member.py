@@ -13,10 +13,10 @@ from pathlib import Path
 import msgspec
 
 from rpcloader.elastic import folder
-from rpcloader.elastic.folder import PoolFolder, Process, Report, Spec, State
+from rpcloader.elastic.folder import ManagerState, MemberReport, PoolFolder, Process, Spec
 from rpcloader.elastic.manager import cancel_jobs_of
 from rpcloader.elastic.meter import Meter
-from rpcloader.elastic.policy import Problem, TrackRecord
+from rpcloader.elastic.policy import SupplyProblem, TrackRecord
 from rpcloader.elastic.providers.launcher import last_lines, python_environment
 from rpcloader.errors import NodeUnavailableError
 from rpcloader.trainer.client.supplied import SuppliedLoop
@@ -39,7 +39,7 @@ class Member:
         self._track_record = spec.track_record
         self._start_again_at = -math.inf
         self._lines_seen = 0
-        self._problem: Problem | None = None
+        self._problem: SupplyProblem | None = None
         # Since when there has been a problem, and no node.
         self._stuck_since = 0.0
         self._has_heard = threading.Event()
@@ -85,14 +85,14 @@ class Member:
                         f"can't use the pool's folder: {error}. $RPCLOADER_ANNOUNCE_ROOT names "
                         "another place for it."
                     )
-                    self._hear(Problem(text, is_final=not self._has_heard.is_set()))
+                    self._hear(SupplyProblem(text, is_final=not self._has_heard.is_set()))
                 pause_s = self._spec.pace.beat_s if self._has_heard.is_set() else _SLICE_S
                 if self._leaving.wait(pause_s):
                     break
             self._leave()
         except Exception as error:
             logger.exception("the pool's thread failed")
-            self._hear(Problem(f"the pool's thread failed with {error!r}", is_final=True))
+            self._hear(SupplyProblem(f"the pool's thread failed with {error!r}", is_final=True))
         finally:
             self._has_heard.set()
 
@@ -100,7 +100,7 @@ class Member:
         ready, troubles, refusal = io_loop.node_conditions()
         present = {node.name for node in io_loop.status.nodes}
         totals = self._meter.read(present, io_loop.busiest_dataset())
-        self._write(Report(self._process, totals, ready, troubles))
+        self._write(MemberReport(self._process, totals, ready, troubles))
         last, silence_s = next(reversed(self._pool.managers()), None), self._spec.pace.silence_s
         if last is None or not folder.manager_is_alive(last, self._clock, silence_s):
             if self._manager:
@@ -108,7 +108,7 @@ class Member:
             self._manager = None
             self._start_manager(last)
             return
-        state = folder.read(last / "state", State)[0]
+        state = folder.read(last / "state", ManagerState)[0]
         if state and self._path.name in state.members:
             if last != self._manager:
                 self._manager, self._lines_seen = last, 0
@@ -120,16 +120,18 @@ class Member:
                     )
             self._lines_seen, self._track_record = state.line_count, state.track_record
             # Nodes that other ranks use may refuse this one, whose machine has another key.
-            self._hear(state.problem or (Problem(refusal, is_final=False) if refusal else None))
+            self._hear(
+                state.problem or (SupplyProblem(refusal, is_final=False) if refusal else None)
+            )
 
-    def _write(self, report: Report) -> None:
+    def _write(self, report: MemberReport) -> None:
         try:
             self._clock.tick(report)
         except FileNotFoundError:
             self._pool.create()
             self._clock.tick(report)
 
-    def _hear(self, problem: Problem | None) -> None:
+    def _hear(self, problem: SupplyProblem | None) -> None:
         if self._problem is None:
             self._stuck_since = time.monotonic()
         self._problem = problem
@@ -158,7 +160,7 @@ class Member:
             )
             if started.returncode:
                 text = f"the pool's manager did not start:\n{last_lines(log)}"
-                self._hear(Problem(text, is_final=self._track_record < TrackRecord.SUBMITTED))
+                self._hear(SupplyProblem(text, is_final=self._track_record < TrackRecord.SUBMITTED))
                 self._start_again_at = time.monotonic() + spec.pace.patience_s
                 folder.remove_manager(path)
 

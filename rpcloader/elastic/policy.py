@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from rpcloader.elastic.load import Load
 from rpcloader.elastic.pace import Pace, span
-from rpcloader.elastic.provider import Job, Stage
+from rpcloader.elastic.provider import Job, JobStage
 from rpcloader.elastic.sizing import Decision, Sizer
 from rpcloader.system.text import first_few
 
@@ -23,25 +23,25 @@ _REMEMBERED_DELAYS = 16
 _MAX_NAMED_JOBS = 4
 
 
-class Request(NamedTuple):
+class RequestJobs(NamedTuple):
     nodes: int
 
 
-class Release(NamedTuple):
+class ReleaseJobs(NamedTuple):
     ids: list[str]
 
 
-class Say(NamedTuple):
+class LogLine(NamedTuple):
     """One line for the user's log."""
 
     text: str
     is_warning: bool = False
 
 
-Action = Request | Release | Say
+Action = RequestJobs | ReleaseJobs | LogLine
 
 
-class Problem(NamedTuple):
+class SupplyProblem(NamedTuple):
     """Why the pool can't get nodes."""
 
     text: str
@@ -78,7 +78,7 @@ class Policy:
         pace: Pace,
         track_record: TrackRecord = TrackRecord.NONE,
     ) -> None:
-        self.problem: Problem | None = None
+        self.problem: SupplyProblem | None = None
         self.track_record = track_record
         self._sizer, self._pace = Sizer(min_nodes, max_nodes, pace), pace
         self._jobs: dict[str, _History] = {}
@@ -88,7 +88,7 @@ class Policy:
         self._failed_starts = 0
         self._paused_until = -math.inf
         self._mention_queue_after_s = pace.patience_s
-        self._actions: list[Action] = [Say(f"asking for {_nodes(min_nodes)} to start with")]
+        self._actions: list[Action] = [LogLine(f"asking for {_nodes(min_nodes)} to start with")]
 
     @property
     def target(self) -> int:
@@ -111,7 +111,7 @@ class Policy:
         before, serving = self.target, sum(id in ready for id in self._jobs)
         decision = self._sizer.observe(load, serving, now) if load else self._sizer.rest(now)
         if decision:
-            self._actions.append(Say(_describe(before, decision)))
+            self._actions.append(LogLine(_describe(before, decision)))
         self._notice_time_limits(jobs, now)
         self._release_surplus(jobs, ready)
         self._request_missing(now)
@@ -121,26 +121,28 @@ class Policy:
 
     def refused(self, text: str, now: float) -> None:
         """A later refusal may pass: a limit on queued jobs, or a controller that is restarting."""
-        self._set_problem(Problem(text, is_final=self.track_record < TrackRecord.SUBMITTED), now)
+        self._set_problem(
+            SupplyProblem(text, is_final=self.track_record < TrackRecord.SUBMITTED), now
+        )
 
     def submitted(self) -> None:
         self.track_record = max(self.track_record, TrackRecord.SUBMITTED)
         if self._failed_starts < _MAX_FAILED_STARTS:
             self.problem = None
 
-    def _set_problem(self, problem: Problem, now: float) -> None:
+    def _set_problem(self, problem: SupplyProblem, now: float) -> None:
         if self.problem is None and not problem.is_final:
             text = f"{problem.text}\nIt is tried again every {span(self._pace.patience_s)}."
-            self._actions.append(Say(text, is_warning=True))
+            self._actions.append(LogLine(text, is_warning=True))
         self.problem = problem
         self._paused_until = math.inf if problem.is_final else now + self._pace.patience_s
 
     def _follow(self, id: str, job: Job, is_ready: bool, trouble: str | None, now: float) -> None:
         history, pace = self._jobs[id], self._pace
-        if job.stage in (Stage.ENDED, Stage.FAILED):
-            self._lose(id, job.reason, job.stage is Stage.FAILED, job.last_lines, now)
+        if job.stage in (JobStage.ENDED, JobStage.FAILED):
+            self._lose(id, job.reason, job.stage is JobStage.FAILED, job.last_lines, now)
             return
-        if job.stage is Stage.QUEUED:
+        if job.stage is JobStage.QUEUED:
             return
         history.started_at = now if history.started_at is None else history.started_at
         if is_ready and history.ready_at is None:
@@ -162,7 +164,7 @@ class Policy:
     def _lose(self, id: str, reason: str, is_own_fault: bool, last_lines: str, now: float) -> None:
         history = self._jobs.pop(id)
         text = f"job {id} {reason}" + (f". Its log ends with:\n{last_lines}" if last_lines else "")
-        self._actions.append(Release([id]))
+        self._actions.append(ReleaseJobs([id]))
         if self.problem and self.problem.is_final:
             return
         if is_own_fault and not history.is_proven:
@@ -175,10 +177,10 @@ class Policy:
                 text = (
                     f"{self._failed_starts} launchers in a row failed to start, {outcome}: {text}"
                 )
-                self._set_problem(Problem(text, is_final), now)
+                self._set_problem(SupplyProblem(text, is_final), now)
                 return
         sequel = "" if history.is_expiring else "replacing a node: "
-        self._actions.append(Say(sequel + text, is_warning=is_own_fault))
+        self._actions.append(LogLine(sequel + text, is_warning=is_own_fault))
 
     def _notice_time_limits(self, jobs: Mapping[str, Job], now: float) -> None:
         lead_s = 2 * max(self._delays_s, default=0.0) + self._pace.handover_s
@@ -193,26 +195,34 @@ class Policy:
                 due.append(id)
         if due:
             left = span(max(0.0, min(jobs[id].ends_at for id in due) - now))
-            self._actions.append(Say(f"asking for a successor to {_named(due)}: {left} are left"))
+            self._actions.append(
+                LogLine(f"asking for a successor to {_named(due)}: {left} are left")
+            )
 
     def _release_surplus(self, jobs: Mapping[str, Job], ready: Container[str]) -> None:
         def worth(id: str) -> tuple[bool, bool, bool, float, float]:
             job, history = jobs[id], self._jobs[id]
             has_work = str(job.address) in self._delivered
-            return job.stage is Stage.RUNNING, id in ready, has_work, job.ends_at, -history.asked_at
+            return (
+                job.stage is JobStage.RUNNING,
+                id in ready,
+                has_work,
+                job.ends_at,
+                -history.asked_at,
+            )
 
         lasting = [id for id, history in self._jobs.items() if not history.is_expiring]
         surplus = []
         if self.problem and self.problem.is_final:
-            surplus = [id for id in lasting if jobs[id].stage is Stage.QUEUED]
+            surplus = [id for id in lasting if jobs[id].stage is JobStage.QUEUED]
         elif len(lasting) > self.target:
             surplus = sorted(lasting, key=worth)[: len(lasting) - self.target]
         missing = max(0, self.target - sum(id in ready for id in lasting))
         expiring = [id for id, history in self._jobs.items() if history.is_expiring]
         if spared := sorted(expiring, key=worth, reverse=True)[missing:]:
-            self._actions.append(Say(f"releasing {_named(spared)}: others have taken over"))
+            self._actions.append(LogLine(f"releasing {_named(spared)}: others have taken over"))
         if released := surplus + spared:
-            self._actions.append(Release(released))
+            self._actions.append(ReleaseJobs(released))
             for id in released:
                 del self._jobs[id]
 
@@ -224,10 +234,10 @@ class Policy:
         elif count <= 0 and self.problem and not self.problem.is_final:
             self.problem = None  # What was refused is no longer wanted.
         if count > 0 and now >= self._paused_until:
-            self._actions.append(Request(int(count)))
+            self._actions.append(RequestJobs(int(count)))
 
     def _mention_queue(self, jobs: Mapping[str, Job], now: float) -> None:
-        queued = [id for id in self._jobs if jobs[id].stage is Stage.QUEUED]
+        queued = [id for id in self._jobs if jobs[id].stage is JobStage.QUEUED]
         if not queued:
             self._mention_queue_after_s = self._pace.patience_s
             return
@@ -237,7 +247,7 @@ class Policy:
             self._mention_queue_after_s = 2 * waited_s
             more = f", and {len(queued) - 1} more behind it" if len(queued) > 1 else ""
             text = f"job {oldest} has been queued for {span(waited_s)}{more}: {jobs[oldest].reason}"
-            self._actions.append(Say(text, is_warning=True))
+            self._actions.append(LogLine(text, is_warning=True))
 
 
 def _describe(before: int, decision: Decision) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from rpcloader.elastic.folder import Order, PoolFolder, Spec
+from rpcloader.elastic.folder import PoolFolder, PoolOrder, Spec
 from rpcloader.elastic.member import Member
 from rpcloader.elastic.meter import Meter
 from rpcloader.elastic.pace import pace_from_environment
@@ -33,7 +33,7 @@ _pools: "weakref.WeakValueDictionary[str, ElasticPool]" = weakref.WeakValueDicti
 class _ElasticConnections(PoolConnections):
     """Each I/O thread that it starts makes its process a member of the pool."""
 
-    def __init__(self, order: Order, beside: WorkerList, options: PoolOptions) -> None:
+    def __init__(self, order: PoolOrder, beside: WorkerList, options: PoolOptions) -> None:
         super().__init__(beside, options, explicit=True)
         self.order, self.beside, self.meter = order, beside, Meter()
         self._pace = pace_from_environment()
@@ -59,7 +59,7 @@ class ElasticPool(WorkerPool):
 
     connections: _ElasticConnections
 
-    def __init__(self, order: Order, workers: Workers, options: dict[str, Any]) -> None:
+    def __init__(self, order: PoolOrder, workers: Workers, options: dict[str, Any]) -> None:
         _check_count("max_nodes", order.max_nodes, MAX_NODES)
         if isinstance(workers, ElasticPool):
             raise TypeError("`workers` can't be another pool that gets its own nodes")
@@ -79,7 +79,9 @@ class ElasticPool(WorkerPool):
             raise ValueError(f"min_nodes is {checked.min_nodes}, but there can be only {most}")
         self._begin(os.urandom(8).hex(), order, beside, checked)
 
-    def _begin(self, token: str, order: Order, beside: WorkerList, options: PoolOptions) -> None:
+    def _begin(
+        self, token: str, order: PoolOrder, beside: WorkerList, options: PoolOptions
+    ) -> None:
         self._set_up(_ElasticConnections(order, beside, options))
         self._token, _pools[token] = token, self
 
@@ -121,7 +123,7 @@ class SlurmPool(ElasticPool):
         workers: Workers = None,
         **pool_options: Any,
     ) -> None:
-        order = Order("slurm", max_nodes, sbatch_flags=parse_sbatch_flags(sbatch_flags))
+        order = PoolOrder("slurm", max_nodes, sbatch_flags=parse_sbatch_flags(sbatch_flags))
         super().__init__(order, workers, pool_options)
 
 
@@ -141,7 +143,7 @@ class RayPool(ElasticPool):
         _check_count("cpus", cpus, 4096)
         if importlib.util.find_spec("ray") is None:
             raise ImportError("RayPool needs Ray. Install it with: pip install 'rpcloader[ray]'")
-        super().__init__(Order("ray", max_nodes, cpus=cpus), workers, pool_options)
+        super().__init__(PoolOrder("ray", max_nodes, cpus=cpus), workers, pool_options)
 
 
 def _check_count(name: str, value: object, most: int) -> None:
@@ -162,5 +164,7 @@ def _rebuild(
     if pool is None or pool.connections.closed:
         pool, connections = kind.__new__(kind), plain.connections
         assert connections.workers
-        pool._begin(token, msgspec.convert(order, Order), connections.workers, connections.options)
+        pool._begin(
+            token, msgspec.convert(order, PoolOrder), connections.workers, connections.options
+        )
     return pool

@@ -13,7 +13,7 @@ class ProviderError(Exception):
     """The scheduler has refused or not answered. The text has its own words."""
 
 
-class Stage(enum.Enum):
+class JobStage(enum.Enum):
     QUEUED = enum.auto()
     RUNNING = enum.auto()
     # By the scheduler's doing: a time limit, pre-emption, a lost machine.
@@ -26,7 +26,7 @@ class Stage(enum.Enum):
 class Job:
     """One allocation, as the scheduler last described it."""
 
-    stage: Stage
+    stage: JobStage
     # Why it waits, or how it ended.
     reason: str = ""
     # 0 if that is not known yet.

@@ -48,7 +48,7 @@ class Decision(NamedTuple):
 
 
 @dataclass
-class _Trial:
+class _SizeTrial:
     """A step, the last window before it took effect, and those since."""
 
     from_target: int
@@ -87,7 +87,7 @@ class Sizer:
         self._windows = 0
         # The latest windows in a row in which the trainer waited.
         self._waiting: deque[Load] = deque(maxlen=_WINDOWS_TO_GROW)
-        self._trial: _Trial | None = None
+        self._trial: _SizeTrial | None = None
         self._ceiling, self._floor = _Bound(), _Bound()
         self._last_excuse = ""
 
@@ -156,7 +156,7 @@ class Sizer:
                 return None  # Enough are coming.
             if self.target == self._most:
                 return self._stay("most", f"{waits} for the nodes' CPUs, but that is max_nodes")
-            self._trial, self._last_excuse = _Trial(self.target, load), ""
+            self._trial, self._last_excuse = _SizeTrial(self.target, load), ""
             size = min(self._size_for(need), self.target * _MAX_GROWTH)
             return Decision(size, f"{waits} for the nodes' CPUs")
         if load.nodes >= self.target and {each.limit for each in self._waiting} == {load.limit}:
@@ -175,10 +175,10 @@ class Sizer:
         size = max(self._size_for(need), self.target // 2, floor)
         if size >= self.target or self.target <= _largest_size_for(need):
             return None
-        self._trial = _Trial(self.target, load) if load.nodes > size else None
+        self._trial = _SizeTrial(self.target, load) if load.nodes > size else None
         return Decision(size, f"the work has lately needed no more than {need:.1f} nodes")
 
-    def _follow(self, trial: _Trial, load: Load, ready: int, now: float) -> Decision | None:
+    def _follow(self, trial: _SizeTrial, load: Load, ready: int, now: float) -> Decision | None:
         is_up, began_with = self.target > trial.from_target, trial.before.nodes
         halfway = (min(began_with, trial.from_target) + self.target) / 2
         if is_up and load.nodes < halfway:
@@ -197,7 +197,7 @@ class Sizer:
         judge = self._judge_growth if is_up else self._judge_shrinking
         return judge(trial, trial.after[1:], now)
 
-    def _notice_unused(self, trial: _Trial, are_ready: bool, now: float) -> Decision | None:
+    def _notice_unused(self, trial: _SizeTrial, are_ready: bool, now: float) -> Decision | None:
         """Streams that have no state stay where they are until their epoch ends."""
         if not are_ready or trial.unused_since is None:
             trial.unused_since = now if are_ready else None
@@ -207,7 +207,7 @@ class Sizer:
             return self._undo_growth(trial.from_target, trial.before.wait_share, cause, now)
         return None
 
-    def _judge_growth(self, trial: _Trial, after: list[Load], now: float) -> Decision | None:
+    def _judge_growth(self, trial: _SizeTrial, after: list[Load], now: float) -> Decision | None:
         before, wait_share = trial.before, median(load.wait_share for load in after)
         if wait_share <= _TOLERATED_WAIT_SHARE or not before.rate or not before.node_rate:
             return None
@@ -227,7 +227,7 @@ class Sizer:
         hold_s = self._ceiling.set(size, wait_share, now, self._pace.hold_s)
         return Decision(size, f"{cause}, so more are not tried for {span(hold_s)}")
 
-    def _judge_shrinking(self, trial: _Trial, after: list[Load], now: float) -> Decision | None:
+    def _judge_shrinking(self, trial: _SizeTrial, after: list[Load], now: float) -> Decision | None:
         wait_share = median(load.wait_share for load in after)
         is_short = any(load.nodes < self.target for load in after)  # Pre-emption, not this step.
         if is_short or wait_share <= trial.before.wait_share + _TOLERATED_WAIT_SHARE:

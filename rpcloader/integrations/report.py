@@ -10,7 +10,7 @@ from rpcloader.system.text import plain
 from rpcloader.trainer.remote_loader.stats import LoaderStats, Recorder
 
 
-class Report:
+class ServingReport:
     """Goes by loaders' names, since many programs build the same loader anew for each epoch."""
 
     def __init__(self, on_first_loader: Callable[[], None]) -> None:

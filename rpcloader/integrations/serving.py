@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 
 from rpcloader.integrations import rebuild, unserved
 from rpcloader.integrations.find_handle import holds_handle
-from rpcloader.integrations.report import Report
+from rpcloader.integrations.report import ServingReport
 from rpcloader.torch_compat import torch_internals
 from rpcloader.trainer.client.building import StaysInTrainer
 from rpcloader.trainer.client.pool import Workers, pool_for
@@ -74,7 +74,7 @@ class Installation:
         it gets here while torch is being imported, perhaps by a half-imported framework.
         """
         self._pool, self._options = pool_for(workers), options
-        self._all_loaders, self._report = all_loaders, Report(on_first_loader)
+        self._all_loaders, self._report = all_loaders, ServingReport(on_first_loader)
         self._latest = rebuild.LatestLoaders()
 
         _installed.append(self)

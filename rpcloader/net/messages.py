@@ -70,7 +70,7 @@ class Failure(Record, tag=True):
 Stage = Literal["reading", "transform", "collating", "coding", "transfer", "other"]
 
 
-class Cost(Record):
+class PartCost(Record):
     """The time in one part of a pipeline, without that of the parts inside it."""
 
     stage: Stage
@@ -95,7 +95,7 @@ class Trace(Record):
     pid: int
     started_at: float = 0.0
     ended_at: float = 0.0
-    costs: list[Cost] = []
+    costs: list[PartCost] = []
     spans: list[Span] = []
 
 

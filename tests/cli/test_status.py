@@ -10,7 +10,7 @@ import pytest
 import rpcloader
 from rpcloader.cli import version_check
 from rpcloader.cli.observer import Observer
-from rpcloader.cli.poll_nodes import NodePoller, State
+from rpcloader.cli.poll_nodes import NodePoller, NodeState
 from rpcloader.net import dialer
 from rpcloader.net.addresses import parse_address, parse_workers
 from rpcloader.net.discovery import Announcement
@@ -141,10 +141,10 @@ def test_a_silent_node_does_not_hold_up_live_updates(node):
         def seen(*expected):
             return tuple(report.state for report in survey.take(0.1).nodes) == expected
 
-        assert wait_until(lambda: seen(State.WAITING, State.UP))
+        assert wait_until(lambda: seen(NodeState.WAITING, NodeState.UP))
         listener.accept()[0].close()
-        assert wait_until(lambda: seen(State.DOWN, State.UP))
-        assert survey.take(0.1).nodes[0].state is State.DOWN
+        assert wait_until(lambda: seen(NodeState.DOWN, NodeState.UP))
+        assert survey.take(0.1).nodes[0].state is NodeState.DOWN
 
 
 def test_watch_follows_a_folder_until_ctrl_c(node, tmp_path):

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from rpcloader.elastic.load import Gauge, NodeTotals, Totals
 from rpcloader.elastic.pace import Pace
-from rpcloader.elastic.policy import Policy, Release, Request
-from rpcloader.elastic.provider import Job, Stage
+from rpcloader.elastic.policy import Policy, ReleaseJobs, RequestJobs
+from rpcloader.elastic.provider import Job, JobStage
 from rpcloader.net.addresses import Address
 
 HOUR = 3600
@@ -91,22 +91,22 @@ class Simulation:
 
     def _describe(self, held, now):
         if now < held.starts_at:
-            return Job(Stage.QUEUED, "Resources", CPUS)
+            return Job(JobStage.QUEUED, "Resources", CPUS)
         if now >= held.ends_at:
             self.timed_out += 1
-            return Job(Stage.ENDED, "reached its time limit")
+            return Job(JobStage.ENDED, "reached its time limit")
         if self._random.random() < self.pre_emptions_per_hour * STEP_S / HOUR:
-            return Job(Stage.ENDED, "was pre-empted")
-        return Job(Stage.RUNNING, "", CPUS, held.ends_at, held.address)
+            return Job(JobStage.ENDED, "was pre-empted")
+        return Job(JobStage.RUNNING, "", CPUS, held.ends_at, held.address)
 
     def _carry_out(self, action, now):
-        if isinstance(action, Request):
+        if isinstance(action, RequestJobs):
             for id in itertools.islice(self._ids, action.nodes):
                 starts_at = now + self._random.uniform(*self.queue_s)
                 address = Address(f"node{id}", 1)
                 self._held[str(id)] = Allocation(starts_at, starts_at + self.time_limit_s, address)
             self.submitted += action.nodes
-        elif isinstance(action, Release):
+        elif isinstance(action, ReleaseJobs):
             for id in action.ids:
                 del self._held[id]
         else:

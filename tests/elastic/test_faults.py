@@ -9,7 +9,7 @@ import pytest
 
 from rpcloader import NodeUnavailableError
 from rpcloader.elastic import folder
-from rpcloader.elastic.folder import Order, PoolFolder, Process, Report, Spec
+from rpcloader.elastic.folder import MemberReport, PoolFolder, PoolOrder, Process, Spec
 from rpcloader.elastic.manager import Manager
 from rpcloader.elastic.member import Member
 from rpcloader.elastic.meter import Meter
@@ -21,7 +21,7 @@ from rpcloader.net.addresses import Address
 from rpcloader.net.discovery import Announcement, read_announced
 from tests.nodes import wait_until
 
-SPEC = Spec(Order("slurm", 1), 1, "key", (), Pace(), "rpcloader-first")
+SPEC = Spec(PoolOrder("slurm", 1), 1, "key", (), Pace(), "rpcloader-first")
 
 
 class Slurm:
@@ -112,7 +112,7 @@ def test_a_stall_of_the_file_server_is_nobodys_silence(manager):
 
 
 def test_a_manager_outlasts_a_folder_that_cannot_be_read(pool, manager):
-    folder.write(pool.members / "a", Report(Process.own(), Meter().read(set(), None), [], {}))
+    folder.write(pool.members / "a", MemberReport(Process.own(), Meter().read(set(), None), [], {}))
     running = Manager(manager, SPEC)
     assert running._is_needed()
     moved = pool.path.rename(pool.path.with_name("moved"))

@@ -3,12 +3,12 @@
 import itertools
 
 from rpcloader.elastic.pace import Pace
-from rpcloader.elastic.policy import Policy, Release, Request, Say
-from rpcloader.elastic.provider import Job, Stage
+from rpcloader.elastic.policy import LogLine, Policy, ReleaseJobs, RequestJobs
+from rpcloader.elastic.provider import Job, JobStage
 from rpcloader.net.addresses import Address
 
-RUNNING = Job(Stage.RUNNING, address=Address("node", 1))
-FAILED = Job(Stage.FAILED, "failed", last_lines="  No module named torch")
+RUNNING = Job(JobStage.RUNNING, address=Address("node", 1))
+FAILED = Job(JobStage.FAILED, "failed", last_lines="  No module named torch")
 
 
 class Scheduler:
@@ -26,11 +26,11 @@ class Scheduler:
             ready = set(running) - troubles.keys()
             for action in self.policy.decide(now, dict(self.jobs), ready, troubles, None):
                 match action:
-                    case Request(nodes):
+                    case RequestJobs(nodes):
                         self._submit(nodes, now)
-                    case Release(ids):
+                    case ReleaseJobs(ids):
                         self.jobs = {id: job for id, job in self.jobs.items() if id not in ids}
-                    case Say(text):
+                    case LogLine(text):
                         self.lines.append(text)
         return self
 
@@ -61,7 +61,7 @@ def test_nodes_that_cannot_be_reached_count_as_failed_starts():
 
 def test_a_launcher_that_never_listens_is_replaced():
     scheduler = Scheduler()
-    scheduler.next_job = Job(Stage.RUNNING)
+    scheduler.next_job = Job(JobStage.RUNNING)
     scheduler.run(2).next_job = RUNNING
     assert scheduler.run(600).jobs == {"2": RUNNING} and "not listening" in scheduler.lines[-1]
 
@@ -69,7 +69,7 @@ def test_a_launcher_that_never_listens_is_replaced():
 def test_a_pool_that_has_worked_keeps_trying_slowly_and_recovers():
     scheduler = Scheduler(nodes=4).run(100)
     scheduler.next_job = FAILED
-    scheduler.jobs = dict.fromkeys(scheduler.jobs, Job(Stage.ENDED, "was pre-empted"))
+    scheduler.jobs = dict.fromkeys(scheduler.jobs, Job(JobStage.ENDED, "was pre-empted"))
     assert not scheduler.run(600).policy.problem.is_final
     assert 10 < scheduler.tries <= 4 + 6 + 10
     scheduler.next_job = RUNNING
@@ -79,7 +79,7 @@ def test_a_pool_that_has_worked_keeps_trying_slowly_and_recovers():
 
 def test_pre_emption_at_the_start_is_no_failure():
     scheduler = Scheduler()
-    scheduler.next_job = Job(Stage.ENDED, "was pre-empted")
+    scheduler.next_job = Job(JobStage.ENDED, "was pre-empted")
     assert scheduler.run(10).tries == 10 and scheduler.policy.problem is None
 
 
@@ -113,8 +113,8 @@ def test_a_refusal_is_forgotten_once_no_job_is_missing():
 
 def test_a_node_is_kept_to_its_end_while_its_successor_is_queued():
     scheduler = Scheduler()
-    scheduler.next_job = Job(Stage.RUNNING, ends_at=1000, address=RUNNING.address)
-    scheduler.run(800).next_job = Job(Stage.QUEUED)
+    scheduler.next_job = Job(JobStage.RUNNING, ends_at=1000, address=RUNNING.address)
+    scheduler.run(800).next_job = Job(JobStage.QUEUED)
     assert list(scheduler.jobs) == ["1"] and list(scheduler.run(190).jobs) == ["1", "2"]
     scheduler.jobs["2"] = RUNNING
     assert list(scheduler.run(1).jobs) == ["2"]

@@ -13,7 +13,7 @@ import pytest
 
 from rpcloader import NodeUnavailableError, RayPool, RemoteDataLoader, SlurmPool, WorkerPool
 from rpcloader.elastic import folder
-from rpcloader.elastic.folder import Order, PoolFolder, Process, Spec
+from rpcloader.elastic.folder import PoolFolder, PoolOrder, Process, Spec
 from rpcloader.elastic.pace import Pace
 from rpcloader.elastic.providers.sbatch_flags import parse_sbatch_flags
 from rpcloader.system.processes import start_of
@@ -115,7 +115,7 @@ def test_which_processes_share_a_pool(monkeypatch, ours, theirs, is_shared):
     def path_under(variables):
         with monkeypatch.context() as patch:
             patch.setattr(os, "environ", dict(variables))
-            return PoolFolder.of(Spec(Order("slurm", 1), 1, "key", (), Pace())).path
+            return PoolFolder.of(Spec(PoolOrder("slurm", 1), 1, "key", (), Pace())).path
 
     assert (path_under(ours) == path_under(theirs)) == is_shared
 

@@ -21,7 +21,7 @@ _LOCAL_ACCESSES = frozenset([*dis.haslocal, *dis.hasfree])
 _HANDOVERS = ("MAKE_CELL", "LOAD_CLOSURE")
 
 
-class Import(NamedTuple):
+class ImportStatement(NamedTuple):
     name: str
     names_from: tuple[str, ...] | None
     level: int
@@ -35,7 +35,7 @@ class Reads(NamedTuple):
     globals: dict[str, Uses]
     # Its parameters, and its local and enclosed variables.
     variables: dict[str, Uses]
-    imports: list[Import]
+    imports: list[ImportStatement]
     names: frozenset[str]
     strings: list[str]
 
@@ -85,9 +85,9 @@ def reads_of(code: types.CodeType) -> Reads:
                     _add(reads.variables, name, ())
             elif step.opname == "IMPORT_NAME":
                 level, names_from = steps[place - 2].argval, steps[place - 1].argval
-                reads.imports.append(Import(step.argval, names_from, level))
+                reads.imports.append(ImportStatement(step.argval, names_from, level))
             if module := _module_named_after(steps, place):
-                reads.imports.append(Import(module, ITSELF, 0))
+                reads.imports.append(ImportStatement(module, ITSELF, 0))
     if names & {"super", "locals", "vars", "eval", "exec"}:  # These read variables unseen.
         reads.variables.update(dict.fromkeys((*code.co_varnames, *code.co_freevars), WHOLE))
     return reads

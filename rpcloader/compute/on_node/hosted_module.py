@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rpcloader.compute.on_node.stepping import Options, Stepper
+from rpcloader.compute.on_node.stepping import GroupOptions, Stepper
 from rpcloader.compute.shared import tensor_tree
 from rpcloader.compute.shared.call_modes import Modes, Seeded
 from rpcloader.compute.shared.tensor_tree import TensorTree
@@ -225,18 +225,20 @@ class HostedModule:
         number: int,
         factory: Callable[..., torch.optim.Optimizer],
         select: Selector | None,
-        options: Options,
-    ) -> tuple[Options, list[Options]]:
+        options: GroupOptions,
+    ) -> tuple[GroupOptions, list[GroupOptions]]:
         weights: Iterable[Any] = select(self.module) if select else self.module.parameters()
         stepper = self.steppers[number] = Stepper(factory(weights, **options), self.device)
         return stepper.optimizer.defaults, stepper.options()
 
-    def add_param_group(self, number: int, select: Selector, options: Options) -> Options:
+    def add_param_group(self, number: int, select: Selector, options: GroupOptions) -> GroupOptions:
         stepper = self.steppers[number]
         stepper.optimizer.add_param_group({**options, "params": select(self.module)})
         return stepper.options()[-1]
 
-    def step(self, number: int, groups: list[Options], closure: bool) -> tuple[bool, list[Options]]:
+    def step(
+        self, number: int, groups: list[GroupOptions], closure: bool
+    ) -> tuple[bool, list[GroupOptions]]:
         """Whether it waits for a loss, and the options, which some optimizers change."""
         stepper = self.steppers[number]
         stepper.set_options(groups)
@@ -245,7 +247,7 @@ class HostedModule:
         stepper.optimizer.step()
         return False, stepper.options()
 
-    def resume_step(self, number: int, loss: object) -> tuple[bool, list[Options]]:
+    def resume_step(self, number: int, loss: object) -> tuple[bool, list[GroupOptions]]:
         stepper = self.steppers[number]
         return stepper.resume(loss), stepper.options()
 
@@ -255,12 +257,12 @@ class HostedModule:
     def optimizer_zero_grad(self, number: int, set_to_none: bool) -> None:
         self.steppers[number].optimizer.zero_grad(set_to_none=set_to_none)
 
-    def optimizer_state(self, number: int, groups: list[Options]) -> dict[str, Any]:
+    def optimizer_state(self, number: int, groups: list[GroupOptions]) -> dict[str, Any]:
         stepper = self.steppers[number]
         stepper.set_options(groups)
         return stepper.optimizer.state_dict()
 
-    def load_optimizer_state(self, number: int, state: dict[str, Any]) -> list[Options]:
+    def load_optimizer_state(self, number: int, state: dict[str, Any]) -> list[GroupOptions]:
         stepper = self.steppers[number]
         stepper.optimizer.load_state_dict(state)
         return stepper.options()

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-Options = dict[str, Any]
+GroupOptions = dict[str, Any]
 
 
 class _Abandoned(BaseException):
@@ -28,10 +28,10 @@ class Stepper:
         self._pauses: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._error: BaseException | None = None
 
-    def options(self) -> list[Options]:
+    def options(self) -> list[GroupOptions]:
         return [options_of(group) for group in self.optimizer.param_groups]
 
-    def set_options(self, groups: list[Options]) -> None:
+    def set_options(self, groups: list[GroupOptions]) -> None:
         for group, options in zip(self.optimizer.param_groups, groups, strict=True):
             for name, value in options.items():
                 present = group.get(name)
@@ -80,5 +80,5 @@ class Stepper:
         return loss
 
 
-def options_of(group: dict[str, Any]) -> Options:
+def options_of(group: dict[str, Any]) -> GroupOptions:
     return {name: value for name, value in group.items() if name != "params"}

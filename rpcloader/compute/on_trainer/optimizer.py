@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 
 from rpcloader.compute.on_node.hosted_module import Selector
-from rpcloader.compute.on_node.stepping import Options, options_of
+from rpcloader.compute.on_node.stepping import GroupOptions, options_of
 from rpcloader.compute.on_trainer.proxy import Proxy
 from rpcloader.trainer.scheduling.records import next_number
 
@@ -20,7 +20,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
         proxy: Proxy,
         factory: Callable[..., torch.optim.Optimizer],
         select: Selector | None,
-        options: Options,
+        options: GroupOptions,
     ) -> None:
         if select is not None:
             _check_selector(select)
@@ -70,7 +70,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
         groups = self._call("load_optimizer_state", state_dict)
         self.param_groups = [{**group, "params": []} for group in groups]
 
-    def _options(self) -> list[Options]:
+    def _options(self) -> list[GroupOptions]:
         return [options_of(group) for group in self.param_groups]
 
     def _call(self, name: str, *args: object) -> Any:

@@ -17,7 +17,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from rpcloader.elastic import folder
-from rpcloader.elastic.provider import Job, ProviderError, Stage
+from rpcloader.elastic.provider import Job, JobStage, ProviderError
 from rpcloader.elastic.providers.launcher import last_lines, quoted_end, start_launcher
 from rpcloader.net.addresses import Address
 from rpcloader.system.text import plain
@@ -102,13 +102,15 @@ class RayProvider:
         # Ray counts CPUs, but binds nothing to them.
         flags = [f"--workers={cpus}", *self._spec.launcher_flags]
         answer = handle.start.remote(Path(self._spec.key_file).read_bytes(), flags)
-        job = Job(Stage.QUEUED, f"Ray has no machine with {cpus} free CPUs; see `ray status`", cpus)
+        job = Job(
+            JobStage.QUEUED, f"Ray has no machine with {cpus} free CPUs; see `ray status`", cpus
+        )
         self._actors[id] = _Actor(handle, job, answer)
         return id
 
     def jobs(self, now: float, in_doubt: bool) -> dict[str, Job]:
         self._now = now
-        live = (Stage.QUEUED, Stage.RUNNING)
+        live = (JobStage.QUEUED, JobStage.RUNNING)
         waiting = {a.answer: a for a in self._actors.values() if a.job.stage in live}
         for answer in _finished(list(waiting)):
             self._advance(waiting[answer])
@@ -120,26 +122,26 @@ class RayProvider:
         return {id: actor.job for id, actor in self._actors.items()}
 
     def _advance(self, actor: _Actor) -> None:
-        is_starting = actor.job.stage is Stage.QUEUED
+        is_starting = actor.job.stage is JobStage.QUEUED
         try:
             answer = ray.get(actor.answer)
         except RayError as error:
             if is_starting or isinstance(error, RayTaskError):
-                actor.job = Job(Stage.FAILED, "failed", last_lines=quoted_end(str(error)))
+                actor.job = Job(JobStage.FAILED, "failed", last_lines=quoted_end(str(error)))
             else:
                 last_line = plain(str(error).strip().splitlines()[-1])
-                actor.job = Job(Stage.ENDED, f"was lost, and Ray says: {last_line}")
+                actor.job = Job(JobStage.ENDED, f"was lost, and Ray says: {last_line}")
             return
         if is_starting:
-            actor.job = replace(actor.job, stage=Stage.RUNNING, reason="", address=answer)
+            actor.job = replace(actor.job, stage=JobStage.RUNNING, reason="", address=answer)
             actor.answer = actor.handle.wait.remote()
         else:
             code, tail = answer
-            actor.job = Job(Stage.FAILED, f"ended with exit code {code}", last_lines=tail)
+            actor.job = Job(JobStage.FAILED, f"ended with exit code {code}", last_lines=tail)
 
     def release(self, ids: Collection[str]) -> None:
         for actor in [self._actors.pop(id) for id in ids]:
-            if actor.job.stage is Stage.RUNNING:
+            if actor.job.stage is JobStage.RUNNING:
                 self._draining.append((actor.handle, actor.handle.stop.remote(), self._now))
             else:
                 ray.kill(actor.handle)

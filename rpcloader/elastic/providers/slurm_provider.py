@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from rpcloader.elastic import folder
-from rpcloader.elastic.provider import Job, ProviderError, Stage
+from rpcloader.elastic.provider import Job, JobStage, ProviderError
 from rpcloader.elastic.providers.launcher import last_lines
 from rpcloader.net.addresses import Address
 from rpcloader.system.python_path import python_path
@@ -24,16 +24,16 @@ _DROPPED = re.compile(r"(SLURM|SRUN|SQUEUE|SCANCEL)_.*|SBATCH_(ARRAY_INX|WAIT|ER
 _KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 _TIME_LEFT = re.compile(r"(?:(?:([0-9]+)-)?([0-9]+):)?([0-9]+):([0-9]+)")
 _ENDINGS = {
-    "TIMEOUT": (Stage.ENDED, "reached its time limit"),
-    "PREEMPTED": (Stage.ENDED, "was pre-empted"),
-    "SUSPENDED": (Stage.ENDED, "was suspended"),
-    "CANCELLED": (Stage.ENDED, "was cancelled"),
-    "NODE_FAIL": (Stage.ENDED, "lost its machine"),
-    "BOOT_FAIL": (Stage.ENDED, "got a machine that did not boot"),
-    "DEADLINE": (Stage.FAILED, "missed its --deadline"),
-    "OUT_OF_MEMORY": (Stage.FAILED, "ran out of memory (see --mem)"),
-    "FAILED": (Stage.FAILED, "failed"),
-    "COMPLETED": (Stage.FAILED, "ended by itself"),
+    "TIMEOUT": (JobStage.ENDED, "reached its time limit"),
+    "PREEMPTED": (JobStage.ENDED, "was pre-empted"),
+    "SUSPENDED": (JobStage.ENDED, "was suspended"),
+    "CANCELLED": (JobStage.ENDED, "was cancelled"),
+    "NODE_FAIL": (JobStage.ENDED, "lost its machine"),
+    "BOOT_FAIL": (JobStage.ENDED, "got a machine that did not boot"),
+    "DEADLINE": (JobStage.FAILED, "missed its --deadline"),
+    "OUT_OF_MEMORY": (JobStage.FAILED, "ran out of memory (see --mem)"),
+    "FAILED": (JobStage.FAILED, "failed"),
+    "COMPLETED": (JobStage.FAILED, "ended by itself"),
 }
 # Until a job is through COMPLETING, SLURM doesn't say how it has ended.
 _RUNNING = ("RUNNING", "COMPLETING", "SIGNALING", "STAGE_OUT", "STOPPED", "RESIZING")
@@ -71,7 +71,7 @@ class SlurmProvider:
         found = re.search(r"^([0-9]+)(;\S+)?$", answer, re.MULTILINE)
         if found is None:
             raise ProviderError(f"sbatch gave no job id, but: {plain(answer)}")
-        self._jobs[found[1]] = Job(Stage.QUEUED, "SLURM has yet to say why")
+        self._jobs[found[1]] = Job(JobStage.QUEUED, "SLURM has yet to say why")
         self._may_have_strays = False
         return found[1]
 
@@ -92,9 +92,9 @@ class SlurmProvider:
             name = f"{id}.address"
             if name not in names:
                 self._jobs[id] = replace(job, address=None) if job.address else job
-            elif job.address is None and job.stage in (Stage.QUEUED, Stage.RUNNING):
+            elif job.address is None and job.stage in (JobStage.QUEUED, JobStage.RUNNING):
                 address = folder.read(self._manager / name, Address)[0]
-                self._jobs[id] = replace(job, stage=Stage.RUNNING, address=address)
+                self._jobs[id] = replace(job, stage=JobStage.RUNNING, address=address)
 
     def _ask_squeue(self, now: float) -> None:
         flags = ["--all", "--noheader", "--states=all", "--format=%A|%T|%C|%L|%r"]
@@ -102,19 +102,19 @@ class SlurmProvider:
         rows = {row[0]: row for line in listing.splitlines() if len(row := line.split("|", 4)) == 5}
         for id, job in self._jobs.items():
             if id not in rows:
-                self._jobs[id] = Job(Stage.ENDED, "is no longer known to SLURM")
+                self._jobs[id] = Job(JobStage.ENDED, "is no longer known to SLURM")
                 continue
             _, state, cpus, left, reason = rows.pop(id)
             if state in _ENDINGS:
                 stage, words = _ENDINGS[state]
-                tail = self._tail(id) if stage is Stage.FAILED else ""
+                tail = self._tail(id) if stage is JobStage.FAILED else ""
                 self._jobs[id] = Job(stage, words, last_lines=tail)
             elif state in _RUNNING:
                 ends_at = now + _seconds(left) if state == "RUNNING" else job.ends_at
-                self._jobs[id] = Job(Stage.RUNNING, "", int(cpus), ends_at, job.address)
+                self._jobs[id] = Job(JobStage.RUNNING, "", int(cpus), ends_at, job.address)
             else:
                 words = f"SLURM's reason is {plain(reason)}"
-                self._jobs[id] = Job(Stage.QUEUED, words, int(cpus))
+                self._jobs[id] = Job(JobStage.QUEUED, words, int(cpus))
         if strays := [id for id, row in rows.items() if row[1] in ("PENDING", "RUNNING")]:
             _run("scancel", *_only(self._spec.job_name), *strays)
         self._may_have_strays = False
@@ -131,7 +131,7 @@ class SlurmProvider:
 
     def release(self, ids: Collection[str]) -> None:
         stages = {id: self._jobs.pop(id) for id in ids}
-        live = [id for id, job in stages.items() if job.stage is not Stage.FAILED]
+        live = [id for id, job in stages.items() if job.stage is not JobStage.FAILED]
         try:
             if live:
                 _run("scancel", "--quiet", *_only(self._spec.job_name), *live)

@@ -14,7 +14,7 @@ from rpcloader.net.encryption import AlteredRecord, ciphers
 from rpcloader.net.handshake import TOKEN_BYTES
 from rpcloader.net.sockets import tune_data_connection
 from rpcloader.node.supervisor import descriptors
-from rpcloader.node.supervisor.shared_memory import Span
+from rpcloader.node.supervisor.shared_memory import ByteRange
 from rpcloader.system.event_loop import EventLoop, Timer
 
 logger = logging.getLogger(__name__)
@@ -120,7 +120,7 @@ class DataConnection:
         connection.send(token)
         self._watch()
 
-    def send(self, fd: int | None, spans: list[Span]) -> None:
+    def send(self, fd: int | None, spans: list[ByteRange]) -> None:
         """`fd` must stay open and unchanged until the trainer says that it has the bytes.
 
         Without one, it sends that many zeros.
@@ -221,7 +221,7 @@ class DataConnection:
         self._socket.close()
 
 
-def _views(fd: int | None, spans: list[Span]) -> Iterator[memoryview]:
+def _views(fd: int | None, spans: list[ByteRange]) -> Iterator[memoryview]:
     """The file is mapped only when its turn comes, and until the last view is gone."""
     end = max(offset + size for offset, size in spans)
     memory = memoryview(bytes(end) if fd is None else mmap.mmap(fd, end, prot=mmap.PROT_READ))

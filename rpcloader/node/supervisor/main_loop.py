@@ -23,7 +23,7 @@ from rpcloader.node.supervisor.data_port import DataPort
 from rpcloader.node.supervisor.replica import Resources
 from rpcloader.node.supervisor.scheduling.fair_share import FairShare
 from rpcloader.node.supervisor.scheduling.records import NodeAttempt
-from rpcloader.node.supervisor.session import Policy, Session
+from rpcloader.node.supervisor.session import Session, SessionLimits
 from rpcloader.system import limits
 from rpcloader.system.event_loop import EventLoop
 from rpcloader.version import __version__
@@ -68,7 +68,7 @@ class Supervisor:
         self.on_drain: Callable[[], None] = posix.do_nothing
         self.on_status: Callable[[messages.Status], None] | None = None
         self._options = options
-        self._policy = Policy(
+        self._limits = SessionLimits(
             options.workers, options.max_message_bytes, grows=options.owner_pid is not None
         )
         self._sessions: dict[bytes, Session] = {}
@@ -172,7 +172,7 @@ class Supervisor:
         self._control_port.send(peer, handshake.encode_greeting(welcome))
 
     def _open_session(self, peer: bytes, hello: handshake.Hello) -> Session:
-        session = Session(self._node, self._policy, hello, self._to_flush.append, self._end)
+        session = Session(self._node, self._limits, hello, self._to_flush.append, self._end)
         self._sessions[peer], self._peers[session] = session, peer
         self._descriptors[session] = self._control_port.authenticate_sender()
         if session.is_trainer:

@@ -20,8 +20,8 @@ from rpcloader.node.supervisor.scheduling.fair_share import Usage
 from rpcloader.node.supervisor.scheduling.records import NodeAttempt
 from rpcloader.node.supervisor.shared_memory import (
     SPARE_LIFETIME_S,
+    ByteRange,
     SharedRegion,
-    Span,
     Upload,
     UploadFile,
 )
@@ -39,12 +39,12 @@ _numbers = itertools.count(1)
 class _Result:
     attempt: NodeAttempt
     region: SharedRegion
-    head: list[Span]
-    parts: list[Span]
+    head: list[ByteRange]
+    parts: list[ByteRange]
 
 
 @dataclass
-class Policy:
+class SessionLimits:
     """The launcher's limits, as they apply to each session."""
 
     workers: int
@@ -62,14 +62,14 @@ class Session:
     def __init__(
         self,
         resources: Resources,
-        policy: Policy,
+        limits: SessionLimits,
         hello: Hello,
         needs_flush: Callable[["Session"], None],
         end: Callable[["Session", str], None],
     ) -> None:
         self.name, self.number = hello.name, next(_numbers)
         self.is_trainer = hello.role == "trainer"
-        self.max_message_bytes = min(policy.max_message_bytes, hello.max_message_bytes)
+        self.max_message_bytes = min(limits.max_message_bytes, hello.max_message_bytes)
         self.usage = Usage()
         self.compress = False
         self.samples = 0
@@ -78,7 +78,7 @@ class Session:
         self.timeout_s = hello.timeout_s
         self.trainer_token, self.node_token = (secrets.token_bytes(TOKEN_BYTES) for _ in range(2))
         self.data_keys = secrets.token_bytes(2 * KEY_BYTES) if hello.encrypt else b""
-        self._node, self._policy, self._needs_flush, self._end = resources, policy, needs_flush, end
+        self._node, self._limits, self._needs_flush, self._end = resources, limits, needs_flush, end
         self._chunks = ChunkStream(self.send)
         self._data: DataConnection | None = None
         self._has_had_data = False
@@ -189,8 +189,8 @@ class Session:
     def _open(self, request: messages.OpenReplica) -> None:
         if request.replica in self.replicas or request.max_workers > _MAX_WORKERS:
             raise ProtocolError("a replica was opened twice, or with too many workers")
-        workers = min(request.max_workers, self._policy.workers) or self._node.tuner.slots
-        if self._policy.grows and request.max_workers:
+        workers = min(request.max_workers, self._limits.workers) or self._node.tuner.slots
+        if self._limits.grows and request.max_workers:
             workers = request.max_workers
             self._node.fair_share.slots = max(self._node.fair_share.slots, workers)
         steps = [self._take_upload(step) for step in request.steps]
@@ -360,8 +360,8 @@ class Session:
         self._stacks.close()
 
 
-def _merged(offsets: list[int], sizes: list[int]) -> list[Span]:
-    spans: list[Span] = []
+def _merged(offsets: list[int], sizes: list[int]) -> list[ByteRange]:
+    spans: list[ByteRange] = []
     for offset, size in zip(offsets, sizes, strict=True):
         if spans and sum(spans[-1]) == offset:
             spans[-1] = (spans[-1][0], spans[-1][1] + size)

@@ -12,7 +12,7 @@ from rpcloader.node.shared.posix import anonymous_file
 from rpcloader.node.supervisor.children import ChildProcess
 
 SPARE_LIFETIME_S = 3.0
-Span = tuple[int, int]
+ByteRange = tuple[int, int]
 
 
 @dataclass(eq=False)
@@ -24,7 +24,7 @@ class SharedRegion:
     fd: int
     size: int = 0
 
-    def read(self, spans: list[Span]) -> Iterator[bytes]:
+    def read(self, spans: list[ByteRange]) -> Iterator[bytes]:
         for offset, size in spans:
             for start in range(0, size, CHUNK_BYTES):
                 yield os.pread(self.fd, min(CHUNK_BYTES, size - start), offset + start)

@@ -15,7 +15,7 @@ from rpcloader.node.shared import commands
 from rpcloader.node.supervisor.children import ChildProcess
 from rpcloader.node.supervisor.shared_memory import Upload
 
-Step = InlinePayload | Upload
+StepPayload = InlinePayload | Upload
 # A rank that asks later than this builds its own, since the files may have changed.
 SHARED_FOR_S = 60.0
 
@@ -35,7 +35,7 @@ class Owner(Protocol):
 
     def tell_trainer(self, message: Message) -> None: ...
 
-    def discard(self, step: Step) -> None: ...
+    def discard(self, step: StepPayload) -> None: ...
 
     def template_built(self, description: Description | None) -> None: ...
 
@@ -50,7 +50,9 @@ class Template:
     An isolated replica's has no process. It only keeps the steps, which each worker applies.
     """
 
-    def __init__(self, owner: Owner, request: messages.OpenReplica, steps: list[Step]) -> None:
+    def __init__(
+        self, owner: Owner, request: messages.OpenReplica, steps: list[StepPayload]
+    ) -> None:
         self.process: ChildProcess | None = None
         # When the build ended that it holds.
         self.built_at: float | None = None
@@ -68,7 +70,7 @@ class Template:
         self._parent, self._has_read_rank = parent, bool(parent and parent._has_read_rank)
         self._start()
 
-    def add_steps(self, steps: list[Step], has_more: bool) -> None:
+    def add_steps(self, steps: list[StepPayload], has_more: bool) -> None:
         self._steps += steps
         self._has_more, self.needs_steps = has_more, False
         self._await_uploads()
@@ -170,7 +172,7 @@ class Template:
         self._steps = []
 
 
-def for_child(payload: Step) -> tuple[InlinePayload | commands.UploadedPayload, list[int]]:
+def for_child(payload: StepPayload) -> tuple[InlinePayload | commands.UploadedPayload, list[int]]:
     """What to put in a command, and the descriptors that go with it."""
     if isinstance(payload, Upload):
         return payload.stored, [payload.file.fd]

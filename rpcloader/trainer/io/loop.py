@@ -40,7 +40,13 @@ from rpcloader.trainer.scheduling import placement
 from rpcloader.trainer.scheduling.blame import Evidence
 from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec
 from rpcloader.trainer.scheduling.deployments import Deployments
-from rpcloader.trainer.scheduling.records import DedicatedWorker, Loss, Stage, Task, TaskQueue
+from rpcloader.trainer.scheduling.records import (
+    AttemptStage,
+    DedicatedWorker,
+    Loss,
+    Task,
+    TaskQueue,
+)
 from rpcloader.trainer.scheduling.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
@@ -340,7 +346,7 @@ class IOLoop:
             for link in self._links
             for attempt in reversed(self._scheduler.attempts.get(link, {}).values())
             if attempt.replica.replica_set is spec.replica_set
-            and attempt.stage is Stage.COMPUTING
+            and attempt.stage is AttemptStage.COMPUTING
             and not attempt.dropped
         }
         if waiting_since:

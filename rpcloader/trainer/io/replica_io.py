@@ -27,7 +27,7 @@ from rpcloader.trainer.scheduling.records import (
     TaskQueue,
 )
 from rpcloader.trainer.scheduling.replica_check import Sampled
-from rpcloader.trainer.scheduling.rollout import Command, Phase, Replica, Rollout, Warn
+from rpcloader.trainer.scheduling.rollout import Phase, Replica, ReplicaCommand, Rollout, Warn
 from rpcloader.trainer.scheduling.scheduler import Scheduler
 
 _PROBE_WAIT_S = 15.0
@@ -73,17 +73,17 @@ class ReplicaIO:
                 self._warning_queue.warn(*action)
                 continue
             command, replica = action
-            if command is Command.STOP_PROBES:
+            if command is ReplicaCommand.STOP_PROBES:
                 self._stop_probes(replica)
-            elif command is Command.CLOSE:
+            elif command is ReplicaCommand.CLOSE:
                 _link(replica).send(messages.CloseReplica(replica.spec.number))
             elif not (rollout := self._rollout_of(replica)):
                 continue  # It was closed, or its node lost, after this was decided.
-            elif command is Command.OPEN:
+            elif command is ReplicaCommand.OPEN:
                 self._open(rollout, replica)
-            elif command is Command.RETRY_LATER:
+            elif command is ReplicaCommand.RETRY_LATER:
                 self._later(replica.pause_s, replica, Rollout.retry)
-            elif command is Command.WAIT_FOR_FIRST:
+            elif command is ReplicaCommand.WAIT_FOR_FIRST:
                 self._later(_WAIT_FOR_FIRST_S, replica, lambda r, _: r.stop_waiting_for_first())
             elif replica.is_probing:
                 self._start_probes(replica)

@@ -14,13 +14,13 @@ from rpcloader.trainer.io.warning_queue import WarningQueue
 from rpcloader.trainer.scheduling.blame import Evidence
 from rpcloader.trainer.scheduling.records import (
     Attempt,
+    AttemptStage,
     DedicatedWorker,
     GiveUp,
     Loss,
     ReceivedResult,
     ReplicaSet,
     Rested,
-    Stage,
     Task,
     Verb,
 )
@@ -122,7 +122,7 @@ class TaskIO:
     def handle(
         self, link: NodeLink, report: messages.Ready | messages.Crashed | messages.Returned
     ) -> None:
-        attempt = self._scheduler.find(link, report.attempt, Stage.COMPUTING)
+        attempt = self._scheduler.find(link, report.attempt, AttemptStage.COMPUTING)
         if attempt is None:
             return  # A second reply to one attempt.
         if isinstance(report, messages.Ready):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rpcloader.net.messages import Cost, Stage, Timing, Trace
+from rpcloader.net.messages import PartCost, Stage, Timing, Trace
 from rpcloader.system.text import plain
 
 _MAX_PRINTED_ROWS = 12
@@ -46,12 +46,12 @@ class LoaderProfile:
     def __init__(self, batches: list[TracedBatch]) -> None:
         self._batches = batches
         self.samples = sum(batch.timing.samples for batch in batches)
-        costs: defaultdict[tuple[Stage, str], list[Cost]] = defaultdict(list)
+        costs: defaultdict[tuple[Stage, str], list[PartCost]] = defaultdict(list)
         for batch in batches:
             for cost in (
                 *batch.trace.costs,
-                Cost("coding", "compressing and copying", running_s=batch.timing.pack_s),
-                Cost("transfer", "network", waiting_s=batch.transfer_s),
+                PartCost("coding", "compressing and copying", running_s=batch.timing.pack_s),
+                PartCost("transfer", "network", waiting_s=batch.transfer_s),
             ):
                 costs[cost.stage, cost.name].append(cost)
         rows = (

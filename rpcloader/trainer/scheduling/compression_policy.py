@@ -14,7 +14,7 @@ _SETTLED_WINDOWS = 4
 
 
 @dataclass
-class _Window:
+class _TransferWindow:
     started_at: float
     busy_s: float = 0.0
     cpu_s: float = 0.0
@@ -28,7 +28,7 @@ class CompressionPolicy:
 
     def __init__(self) -> None:
         self.on = False
-        self._window: _Window | None = None
+        self._window: _TransferWindow | None = None
         self._last_at = 0.0
         self._uncoded_bytes_per_s = 0.0
         self._coded_windows = 0
@@ -40,7 +40,7 @@ class CompressionPolicy:
     ) -> None:
         began = now - busy_s
         if self._window is None or began - self._last_at > _PAUSE_S:
-            self._window = _Window(began)
+            self._window = _TransferWindow(began)
         window, self._last_at = self._window, now
         window.busy_s += busy_s
         window.cpu_s += cpu_s
@@ -51,9 +51,9 @@ class CompressionPolicy:
         length_s = _WINDOW_S * (4 if self.on else 1)
         if now - window.started_at >= length_s and window.transfers > 1 and window.busy_s > 0:
             self._decide(window, now)
-            self._window = _Window(now)
+            self._window = _TransferWindow(now)
 
-    def _decide(self, window: _Window, now: float) -> None:
+    def _decide(self, window: _TransferWindow, now: float) -> None:
         elapsed_s = now - window.started_at
         delivered = window.decoded_bytes / elapsed_s
         link = window.wire_bytes / window.busy_s

@@ -5,11 +5,11 @@ from collections import deque
 from rpcloader.payload.stored_steps import Step
 from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec
 from rpcloader.trainer.scheduling.rollout import (
-    Command,
     ConnectedNode,
     Phase,
     Replica,
     ReplicaAction,
+    ReplicaCommand,
     ReplicaOrder,
     Rollout,
 )
@@ -72,7 +72,7 @@ class Deployments:
         for rollout, replica in here:
             if rollout.closing and rollout.spec not in needed:
                 rollout.remove(node, "it was closed")
-                self.actions.append(ReplicaOrder(Command.CLOSE, replica))
+                self.actions.append(ReplicaOrder(ReplicaCommand.CLOSE, replica))
         self._forget_closed()
 
     def awaited_build(self, spec: DeploymentSpec) -> Replica | None:

@@ -206,7 +206,7 @@ class Task:
     outcome: Any = None
 
 
-class Stage(enum.Enum):
+class AttemptStage(enum.Enum):
     COMPUTING = enum.auto()
     READY = enum.auto()
     TRANSFERRING = enum.auto()
@@ -222,7 +222,7 @@ class Attempt:
     # The consumer is waiting for it, so it may exceed the node's memory budget.
     urgent: bool
     number: int = field(default_factory=next_number)
-    stage: Stage = Stage.COMPUTING
+    stage: AttemptStage = AttemptStage.COMPUTING
     may_inline: bool = False
     # Its result is no longer wanted, but its node has yet to answer.
     dropped: bool = False
@@ -243,7 +243,7 @@ class Verb(enum.Enum):
     RELEASE = enum.auto()
 
 
-class Order(NamedTuple):
+class AttemptOrder(NamedTuple):
     """Something to tell an attempt's node."""
 
     verb: Verb
@@ -264,4 +264,4 @@ class Rested(NamedTuple):
     reason: str
 
 
-Action = Order | GiveUp | Rested
+Action = AttemptOrder | GiveUp | Rested

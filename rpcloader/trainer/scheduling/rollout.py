@@ -80,7 +80,7 @@ class Replica:
     pause_s: float = 0.0
 
 
-class Command(enum.Enum):
+class ReplicaCommand(enum.Enum):
     OPEN = enum.auto()
     CLOSE = enum.auto()
     START_PROBES = enum.auto()
@@ -93,7 +93,7 @@ class Command(enum.Enum):
 class ReplicaOrder(NamedTuple):
     """Something to tell a replica's node."""
 
-    command: Command
+    command: ReplicaCommand
     replica: Replica
 
 
@@ -189,7 +189,7 @@ class Rollout:
     def open(self, replica: Replica) -> None:
         self.builds[replica.node.name] += 1
         self._update(replica, phase=Phase.OPENING)
-        self._act(ReplicaOrder(Command.OPEN, replica))
+        self._act(ReplicaOrder(ReplicaCommand.OPEN, replica))
 
     def opened(self, replica: Replica, workers: int, description: Description | None) -> None:
         replica.load = self._new_load(replica, workers)
@@ -210,7 +210,7 @@ class Rollout:
         if self._ever_served:
             self._update(replica, phase=Phase.WAITING, crashes=0)
         else:
-            self._act(ReplicaOrder(Command.RETRY_LATER, replica))
+            self._act(ReplicaOrder(ReplicaCommand.RETRY_LATER, replica))
 
     def stop_waiting_for_first(self) -> None:
         """The first replica may be stuck in its probes. It is now held to another's samples."""
@@ -261,7 +261,7 @@ class Rollout:
                 self._note_samples(replica)
         self._advance(replica)
         if replica in self._held:
-            self._act(ReplicaOrder(Command.WAIT_FOR_FIRST, replica))
+            self._act(ReplicaOrder(ReplicaCommand.WAIT_FOR_FIRST, replica))
         self._release_held()
 
     # Checks
@@ -310,7 +310,7 @@ class Rollout:
             return
         if self.spec.probes:
             self._update(replica, phase=Phase.PROBING, is_probing=True)
-            self._act(ReplicaOrder(Command.START_PROBES, replica))
+            self._act(ReplicaOrder(ReplicaCommand.START_PROBES, replica))
         else:
             self._admit(replica)
 
@@ -370,7 +370,7 @@ class Rollout:
     def _leave_out_unverified(self, replica: Replica, error: str, reference: Sampled) -> None:
         who = "it once could" if reference.node == replica.node.name else f"{reference.node} can"
         text = f"it can't load samples that {who}, and failed with {error}"
-        self._act(ReplicaOrder(Command.CLOSE, replica))
+        self._act(ReplicaOrder(ReplicaCommand.CLOSE, replica))
         whole = f"{replica.node.name} is left out, and too few nodes remain: {text}"
         self._leave_out(replica, Problem(text, partial(RpcLoaderError, whole)))
 
@@ -393,7 +393,7 @@ class Rollout:
     def _mismatch(self, replica: Replica, finding: str) -> None:
         text = f"{finding} {_SAME_DATA}"
         problem = Problem(text, partial(DatasetMismatchError, text))
-        self._act(ReplicaOrder(Command.CLOSE, replica))
+        self._act(ReplicaOrder(ReplicaCommand.CLOSE, replica))
         if replica.is_initial:  # Nothing tells which of the two is right, so the user must.
             self._problem = self._problem or problem
         self._leave_out(replica, problem)
@@ -407,7 +407,7 @@ class Rollout:
         self._failure = problem if self._ever_served else self._failure or problem
         if self._problem:
             return
-        self._act(ReplicaOrder(Command.RETRY_LATER, replica))
+        self._act(ReplicaOrder(ReplicaCommand.RETRY_LATER, replica))
         name = replica.node.name
         text = f"{name} is left out, and will be tried again: {problem.summary}"
         report = self._act if self._ever_served else self._unreported.append
@@ -427,7 +427,7 @@ class Rollout:
     def _stop_probes(self, replica: Replica) -> None:
         if replica.is_probing:
             self._update(replica, is_probing=False)
-            self._act(ReplicaOrder(Command.STOP_PROBES, replica))
+            self._act(ReplicaOrder(ReplicaCommand.STOP_PROBES, replica))
 
     def _warn_once(self, topic: str, text: str) -> None:
         """Once for all nodes and all versions of the dataset."""

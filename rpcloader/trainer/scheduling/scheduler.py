@@ -24,14 +24,14 @@ from rpcloader.trainer.scheduling.health import HINT, PROOF, Condition
 from rpcloader.trainer.scheduling.records import (
     Action,
     Attempt,
+    AttemptOrder,
+    AttemptStage,
     FailedAttempt,
     GiveUp,
     Loss,
-    Order,
     ReceivedResult,
     ReplicaLoad,
     Rested,
-    Stage,
     Task,
     TaskQueue,
     Verb,
@@ -114,7 +114,7 @@ class Scheduler:
 
     # Events from the nodes
 
-    def find(self, node: Hashable, number: int, stage: Stage) -> Attempt | None:
+    def find(self, node: Hashable, number: int, stage: AttemptStage) -> Attempt | None:
         attempt = self.attempts.get(node, {}).get(number)
         return attempt if attempt and attempt.stage is stage else None
 
@@ -125,7 +125,7 @@ class Scheduler:
             self._end(attempt)
             return False
         attempt.size, attempt.moved_at = size, now
-        self._move(attempt, Stage.READY)
+        self._move(attempt, AttemptStage.READY)
         replica.has_served |= task.needs_slot
         if task.worker is None:
             placement.record_work(replica, task_s)
@@ -135,14 +135,14 @@ class Scheduler:
         # A transfer can't be called off, and on an unwell node this one may never end.
         if replica.health.condition is Condition.HEALTHY:
             for rival in [other for other in task.attempts if other is not attempt]:
-                if rival.stage is not Stage.TRANSFERRING:
+                if rival.stage is not AttemptStage.TRANSFERRING:
                     self._overtake(rival, attempt, now)
         heappush(task.queue.unpulled, (task.position, attempt.number, attempt))
         return False
 
     def arrived(self, attempt: Attempt, transfer_s: float, now: float) -> bool:
         """True if this completes the task."""
-        self._actions.append(Order(Verb.RELEASE, attempt))
+        self._actions.append(AttemptOrder(Verb.RELEASE, attempt))
         if attempt.dropped:
             self._end(attempt)
             return False
@@ -152,8 +152,8 @@ class Scheduler:
     def rejected(self, attempt: Attempt) -> None:
         """The attempt can't be sent or received here, and the consumer is being told so."""
         task = attempt.task
-        if attempt.stage is not Stage.COMPUTING:
-            self._actions.append(Order(Verb.RELEASE, attempt))
+        if attempt.stage is not AttemptStage.COMPUTING:
+            self._actions.append(AttemptOrder(Verb.RELEASE, attempt))
         self._end(attempt)
         self._finish(task)
 
@@ -232,9 +232,9 @@ class Scheduler:
             if wanted:
                 queue.pulled, task.was_pulled = queue.pulled + (not task.was_pulled), True
                 attempt.sent_at, attempt.moved_at = attempt.sent_at + now - attempt.moved_at, now
-                self._move(attempt, Stage.TRANSFERRING)
+                self._move(attempt, AttemptStage.TRANSFERRING)
                 self._hold(attempt, attempt.size)
-                self._actions.append(Order(Verb.PULL, attempt))
+                self._actions.append(AttemptOrder(Verb.PULL, attempt))
 
     def _send_to_dedicated(self, queue: TaskQueue, due: Task, now: float) -> None:
         while queue.unsent_dedicated:
@@ -323,9 +323,9 @@ class Scheduler:
 
     def _hurry(self, due: Task, now: float) -> None:
         for attempt in due.attempts:
-            if attempt.stage is Stage.COMPUTING and not attempt.urgent:
+            if attempt.stage is AttemptStage.COMPUTING and not attempt.urgent:
                 attempt.urgent = True
-                self._actions.append(Order(Verb.PRIORITIZE, attempt))
+                self._actions.append(AttemptOrder(Verb.PRIORITIZE, attempt))
         newest, replica_set = due.attempts[-1], due.queue.replica_set
         if due.worker or not (due.queue.hedge or due.failures):
             return
@@ -345,7 +345,9 @@ class Scheduler:
         trusted = (r for r in replica_set.idle if not r.health.has_rested_lately)
         replica = next((r for r in trusted if str(r.node) not in tried), None)
         replica, factor = replica or placement.best(replica_set, but=tried), min(count, 4)
-        if replica is None and all(attempt.stage is Stage.COMPUTING for attempt in due.attempts):
+        if replica is None and all(
+            attempt.stage is AttemptStage.COMPUTING for attempt in due.attempts
+        ):
             # One worker may be stuck while the others on its node idle.
             failed_on = {failure.replica for failure in due.failures}
             replica = next((r for r in replica_set.idle if r not in failed_on), None)
@@ -402,7 +404,7 @@ class Scheduler:
                 continue
             del self._overtaken[attempt]
             evidence = blame.Evidence(HINT, "its workers are stuck on batches")
-            if attempt.stage is Stage.TRANSFERRING:
+            if attempt.stage is AttemptStage.TRANSFERRING:
                 evidence = blame.Evidence(PROOF, "its link is stuck in the middle of a batch")
             self.blame_node(attempt.replica, evidence, attempt.sent_at, now)
 
@@ -427,12 +429,14 @@ class Scheduler:
         self.attempts.setdefault(replica.node, {})[attempt.number] = attempt
         replica.computing += 1
         placement.update_room(replica)
-        self._actions.append(Order(Verb.SEND, attempt))
+        self._actions.append(AttemptOrder(Verb.SEND, attempt))
 
-    def _move(self, attempt: Attempt, stage: Stage) -> None:
+    def _move(self, attempt: Attempt, stage: AttemptStage) -> None:
         replica, before = attempt.replica, attempt.stage
-        replica.computing -= before is Stage.COMPUTING
-        replica.transferring += (stage is Stage.TRANSFERRING) - (before is Stage.TRANSFERRING)
+        replica.computing -= before is AttemptStage.COMPUTING
+        replica.transferring += (stage is AttemptStage.TRANSFERRING) - (
+            before is AttemptStage.TRANSFERRING
+        )
         attempt.stage = stage
         placement.update_room(replica)
 
@@ -443,9 +447,9 @@ class Scheduler:
     def _end(self, attempt: Attempt) -> None:
         if attempt.is_late and attempt.dropped:
             self._overtaken.pop(attempt, None)
-            attempt.replica.overtaken_transfers -= attempt.stage is Stage.TRANSFERRING
-        if attempt.stage is not Stage.READY:
-            self._move(attempt, Stage.READY)
+            attempt.replica.overtaken_transfers -= attempt.stage is AttemptStage.TRANSFERRING
+        if attempt.stage is not AttemptStage.READY:
+            self._move(attempt, AttemptStage.READY)
         self._hold(attempt, 0)
         del self.attempts[attempt.replica.node][attempt.number]
         if not attempt.dropped:
@@ -453,23 +457,27 @@ class Scheduler:
 
     def _drop(self, attempt: Attempt) -> None:
         """It keeps its place on the node until that answers, so a frozen node gets no more."""
-        if attempt.stage is not Stage.TRANSFERRING:
-            self._actions.append(Order(Verb.RELEASE, attempt))
+        if attempt.stage is not AttemptStage.TRANSFERRING:
+            self._actions.append(AttemptOrder(Verb.RELEASE, attempt))
         elif attempt.is_late:
             attempt.replica.overtaken_transfers += 1
             placement.update_room(attempt.replica)
         attempt.task.attempts.remove(attempt)
         attempt.dropped = True
-        if attempt.stage is Stage.READY:
+        if attempt.stage is AttemptStage.READY:
             self._end(attempt)
 
     def _overtake(self, loser: Attempt, winner: Attempt, now: float) -> None:
         self._drop(loser)
-        if not loser.is_late or loser.replica is winner.replica or loser.stage is Stage.READY:
+        if (
+            not loser.is_late
+            or loser.replica is winner.replica
+            or loser.stage is AttemptStage.READY
+        ):
             return
         late_s = placement.late_after_s(winner.replica.turnaround)
         self._overtaken[loser] = now + max(_STUCK_AFTER_S, late_s)
-        if loser.stage is Stage.TRANSFERRING and now - loser.moved_at > late_s:
+        if loser.stage is AttemptStage.TRANSFERRING and now - loser.moved_at > late_s:
             evidence = blame.Evidence(HINT, "its link is too slow for batches")
             self.blame_node(loser.replica, evidence, loser.sent_at, now)
 
@@ -550,7 +558,7 @@ def _window_admits(queue: TaskQueue, due: Task, now: float) -> bool:
     if not (may_grow and replica_set.idle and due.attempts):
         return False
     first, usual_s = due.attempts[0], replica_set.turnaround.mean_s or 0.0
-    is_held_up = first.stage is Stage.COMPUTING or (
+    is_held_up = first.stage is AttemptStage.COMPUTING or (
         len(replica_set.serving) > 1 and now - first.sent_at > usual_s
     )
     replica_set.extra_window += is_held_up
@@ -570,7 +578,7 @@ def _may_pin_more(queue: TaskQueue, due: Task, before: int) -> bool:
 
     The limit grows by one for each batch that is due while it is still on its way.
     """
-    is_behind = any(attempt.stage is Stage.TRANSFERRING for attempt in due.attempts)
+    is_behind = any(attempt.stage is AttemptStage.TRANSFERRING for attempt in due.attempts)
     is_full = max(queue.pulled, before) >= queue.pull_ahead
     if is_full and is_behind and queue.widened_for != due.position:
         queue.pull_ahead, queue.widened_for = queue.pull_ahead + 1, due.position

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.utils.data import Dataset
 
-from rpcloader.net.messages import Cost, Span, Stage, Trace
+from rpcloader.net.messages import PartCost, Span, Stage, Trace
 from rpcloader.payload.pickling import pack_result
 from rpcloader.payload.variable_paths import SCRIPT_NAMES
 from rpcloader.usercode.loading.dataset_host import DatasetHost
@@ -32,7 +32,7 @@ _OWN_STAGES: dict[CodeType, tuple[Stage, str]] = {
 
 
 @dataclass
-class _Call:
+class _TracedCall:
     """A part that is running. Its own time leaves out that of the parts inside it."""
 
     frame: FrameType | None
@@ -50,11 +50,11 @@ class Tracer:
     def __init__(self, host: DatasetHost) -> None:
         self._users = {*SCRIPT_NAMES, *(module.__name__ for module in host.user_modules())}
         self._trace = Trace(os.getpid())
-        self._costs: dict[tuple[Stage, str], Cost] = {}
+        self._costs: dict[tuple[Stage, str], PartCost] = {}
 
     def __enter__(self) -> Trace:
         self._at, self._cpu_at = time.time(), time.thread_time()
-        self._calls = [_Call(None, "other", "seeding and the like", None, self._at)]
+        self._calls = [_TracedCall(None, "other", "seeding and the like", None, self._at)]
         self._replaced = sys.getprofile()
         sys.setprofile(self._hear)
         return self._trace
@@ -70,9 +70,9 @@ class Tracer:
             self._leave()
         elif event == "call" and (part := self._part_in(frame, self._calls[-1])):
             self._charge()
-            self._calls.append(_Call(frame, *part, self._at))
+            self._calls.append(_TracedCall(frame, *part, self._at))
 
-    def _part_in(self, frame: FrameType, outer: _Call) -> tuple[Stage, str, object] | None:
+    def _part_in(self, frame: FrameType, outer: _TracedCall) -> tuple[Stage, str, object] | None:
         code, module = frame.f_code, frame.f_globals.get("__name__") or ""
         if code in _OWN_STAGES and outer.frame is None:
             return *_OWN_STAGES[code], None
@@ -111,7 +111,7 @@ class Tracer:
     def _leave(self) -> None:
         self._charge()
         call = self._calls.pop()
-        cost = self._costs.setdefault((call.stage, call.name), Cost(call.stage, call.name))
+        cost = self._costs.setdefault((call.stage, call.name), PartCost(call.stage, call.name))
         cost.calls += 1
         cost.running_s += min(call.own_s, call.own_cpu_s)
         cost.waiting_s += max(0.0, call.own_s - call.own_cpu_s)

@@ -12,7 +12,7 @@ from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec, Problem
 from rpcloader.trainer.scheduling.deployments import Deployments
 from rpcloader.trainer.scheduling.records import next_number
 from rpcloader.trainer.scheduling.replica_check import Sampled
-from rpcloader.trainer.scheduling.rollout import Command, Phase, Warn
+from rpcloader.trainer.scheduling.rollout import Phase, ReplicaCommand, Warn
 
 BROKEN = Problem("it has no files", FileNotFoundError)
 
@@ -80,7 +80,7 @@ def test_the_first_replica_serves_at_once_and_the_others_once_they_match_it():
     pool.probed("a", 1)
     assert pool.serving == "ab"
     pool.probed("c", 2)
-    assert pool.serving == "ab" and (Command.CLOSE, "c") in pool.actions()
+    assert pool.serving == "ab" and (ReplicaCommand.CLOSE, "c") in pool.actions()
     assert isinstance(pool.status.problem.make_error(), DatasetMismatchError)
 
 
@@ -100,14 +100,14 @@ def test_a_node_that_cannot_build_is_tried_again_with_growing_pauses_if_another_
     pool.report("failed", "b", BROKEN)
     pool.report("retry", "b")
     assert (pool.status.failure, pool.status.problem, pool.status.arriving) == (BROKEN, None, 1)
-    assert pool.actions().count((Command.OPEN, "b")) == 1
+    assert pool.actions().count((ReplicaCommand.OPEN, "b")) == 1
     pool.built("a")
     assert pool.actions() == ["b is left out, and will be tried again: it has no files"]
     replica, pauses = pool.deployments.rollouts[pool.spec.number].replicas[pool.nodes["b"]], []
     for _ in range(3):
         pauses.append(replica.pause_s)
         pool.report("retry", "b")
-        assert (Command.OPEN, "b") in pool.actions() and pool.status.arriving == 0
+        assert (ReplicaCommand.OPEN, "b") in pool.actions() and pool.status.arriving == 0
         pool.report("failed", "b", BROKEN)
     assert (pauses, pool.status.unwell) == ([1, 2, 4], {"b": "it has no files"})
     pool.report("retry", "b")
@@ -139,7 +139,7 @@ def test_a_first_replica_that_hangs_in_its_probes_gives_way():
     for name in "ab":
         pool.built(name)
     pool.probed("b", 1)
-    assert pool.serving == "a" and pool.actions()[-1] == (Command.WAIT_FOR_FIRST, "b")
+    assert pool.serving == "a" and pool.actions()[-1] == (ReplicaCommand.WAIT_FOR_FIRST, "b")
     pool.deployments.rollouts[pool.spec.number].stop_waiting_for_first()
     assert pool.serving == "b"
     pool.probed("a", 1)
@@ -165,7 +165,7 @@ def test_the_work_of_deploying_grows_in_step_with_the_nodes():
 def test_a_template_is_built_again_unless_it_keeps_dying_before_a_result(has_served):
     pool = Pool("a")
     for _ in range(MAX_CRASHES):
-        assert pool.actions() == [(Command.OPEN, "a")]
+        assert pool.actions() == [(ReplicaCommand.OPEN, "a")]
         pool.built("a")
         [load] = pool.spec.replica_set.serving
         load.computing, load.has_served = 1, has_served
@@ -179,13 +179,13 @@ def test_a_changed_dataset_waits_for_its_parent_which_stays_open_until_it_is_for
     pool = Pool("a")
     changed = pool.deploy(("build", "assign"))
     pool.deployments.close(pool.spec)
-    assert pool.actions() == [(Command.OPEN, "a")]
+    assert pool.actions() == [(ReplicaCommand.OPEN, "a")]
     pool.built("a")
     [order] = pool.deployments.actions
     assert (order.replica.spec, order.replica.parent) == (changed, pool.spec)
     pool.actions()
     pool.built("a", spec=changed)
-    assert pool.actions() == [(Command.CLOSE, "a")]
+    assert pool.actions() == [(ReplicaCommand.CLOSE, "a")]
     assert [*pool.deployments.rollouts] == [changed.number]
 
 

@@ -14,15 +14,15 @@ from rpcloader.trainer.scheduling import placement
 from rpcloader.trainer.scheduling.blame import MAX_CRASHES, PATIENCE_S
 from rpcloader.trainer.scheduling.health import Condition
 from rpcloader.trainer.scheduling.records import (
+    AttemptOrder,
+    AttemptStage,
     DedicatedWorker,
     GiveUp,
     Loss,
-    Order,
     ReceivedResult,
     ReplicaLoad,
     ReplicaSet,
     Rested,
-    Stage,
     Task,
     TaskQueue,
     Verb,
@@ -90,7 +90,7 @@ class Faults(RuleBasedStateMachine):
                 if isinstance(action, GiveUp):
                     self.check_may_fail(action.task)
                     self.deliver(action.task)
-                elif isinstance(action, Order) and not action.attempt.replica.lost:
+                elif isinstance(action, AttemptOrder) and not action.attempt.replica.lost:
                     self.obey(*action)
 
     def obey(self, verb, attempt):
@@ -165,7 +165,7 @@ class Faults(RuleBasedStateMachine):
             self.holding.add(attempt)
         if self.scheduler.ready(attempt, size, inline, 0.01, self.now):
             self.deliver(attempt.task)
-        assert not self.scheduler.find(attempt.replica.node, attempt.number, Stage.COMPUTING)
+        assert not self.scheduler.find(attempt.replica.node, attempt.number, AttemptStage.COMPUTING)
         self.plan()
 
     @precondition(lambda self: self.computing)

@@ -30,7 +30,7 @@ class Memory(NamedTuple):
     limit_bytes: int
 
 
-class _Trial(NamedTuple):
+class _SlotTrial(NamedTuple):
     """How things stood before the change that is being tried."""
 
     slots: int
@@ -39,7 +39,7 @@ class _Trial(NamedTuple):
 
 
 @dataclass
-class _Window:
+class _SlotWindow:
     started_at: float
     attempts: int = 0
     # Those that ended with others waiting for a slot.
@@ -58,8 +58,8 @@ class SlotTuner:
 
     def reset(self, now: float) -> None:
         self.slots = self._cpus
-        self._window, self._changed_at = _Window(now), now
-        self._trial: _Trial | None = None
+        self._window, self._changed_at = _SlotWindow(now), now
+        self._trial: _SlotTrial | None = None
         self._settled_rate = 0.0
         self._worker_bytes = _MIN_WORKER_BYTES
         self._paused_until, self._pause_s = 0.0, _FIRST_PAUSE_S
@@ -81,10 +81,10 @@ class SlotTuner:
         if memory.used_bytes > _MUST_SHRINK_AT * memory.limit_bytes and self.slots > self._cpus:
             self._undo(self._fewer(), now)
         elif window.attempts >= self.slots and window.work_s > 0:
-            self._window = _Window(now)
+            self._window = _SlotWindow(now)
             self._judge(window, now, memory)
 
-    def _judge(self, window: _Window, now: float, memory: Memory) -> None:
+    def _judge(self, window: _SlotWindow, now: float, memory: Memory) -> None:
         rate = self.slots * window.samples / window.work_s
         waiting = min(1.0, window.blocked_s / window.work_s)
         trial, self._trial = self._trial, None
@@ -108,7 +108,7 @@ class SlotTuner:
         elif waiting > _MOSTLY_WAITING and 2 * window.crowded > window.attempts and not is_paused:
             wanted = self._more(waiting, memory)
         if wanted != self.slots:
-            self._trial = _Trial(self.slots, rate, memory.used_bytes)
+            self._trial = _SlotTrial(self.slots, rate, memory.used_bytes)
             self._change(wanted, now)
 
     def _fewer(self) -> int:
@@ -133,4 +133,4 @@ class SlotTuner:
         self._change(slots, now)
 
     def _change(self, slots: int, now: float) -> None:
-        self.slots, self._window, self._changed_at = slots, _Window(now), now
+        self.slots, self._window, self._changed_at = slots, _SlotWindow(now), now
