@@ -41,7 +41,7 @@ _MOVED: dict[str, dict[str, str]] = {
     "rpcloader.wire.variables": {
         "payload.variable_paths": "NoValue Place:VariablePath Variable shared_globals"
     },
-    "rpcloader.trainer.cursor": {"trainer.epochs.stream_position": "Cursor:StreamPosition"},
+    "rpcloader.trainer.cursor": {"trainer.epochs.stream_cursor": "Cursor:StreamCursor"},
     "rpcloader.trainer.dataset": {
         "trainer.remote_dataset.handle": "RemoteDataset RemoteIterableDataset"
     },
@@ -54,9 +54,12 @@ _MOVED: dict[str, dict[str, str]] = {
         "usercode.capture.change_tracking": "Sent:SentGlobals Stamp:ValueFingerprint"
     },
     "rpcloader.trainer.stats": {"trainer.remote_loader.stats": "LoaderStats"},
-    "rpcloader.trainer.streams": {"trainer.epochs.stream_position": "StreamPlan StreamProgress"},
+    "rpcloader.trainer.streams": {"trainer.epochs.stream_cursor": "StreamPlan StreamProgress"},
     "rpcloader.trainer.timeline": {"trainer.remote_loader.progress": "Timeline:LoaderProgress"},
     "rpcloader.payload.tensors": {"payload.buffers.tensors": "Buffer"},
+    "rpcloader.trainer.epochs.stream_position": {
+        "trainer.epochs.stream_cursor": "StreamPlan StreamPosition:StreamCursor StreamProgress"
+    },
     "rpcloader.compute.module": {"compute.on_trainer.module": "RemoteModule"},
     "rpcloader.compute.stats": {"compute.on_trainer.stats": "Cost ModuleStats"},
 }

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from rpcloader.cache.keys import libraries
 from rpcloader.cache.stores import record
 from rpcloader.cache.stores.disk import DiskStore
-from rpcloader.cache.stores.memory import MemoryStore, Tally
+from rpcloader.cache.stores.memory import CacheCounter, MemoryStore
 from rpcloader.errors import RpcLoaderWarning
 
 
@@ -38,21 +38,21 @@ class NodeCache:
             if self._disk:
                 size = sum(map(len, parts))
                 if size < self._disk.room_bytes():
-                    self._memory.count(Tally.DISK_BYTES, self._disk.put(key, parts))
+                    self._memory.count(CacheCounter.DISK_BYTES, self._disk.put(key, parts))
                 else:
-                    self._memory.count(Tally.REFUSED_DISK_BYTES, size)
+                    self._memory.count(CacheCounter.REFUSED_DISK_BYTES, size)
         except OSError as error:
             _warn("write to", error)
 
     def count(self, is_hit: bool) -> None:
         self.hits += is_hit
         self.misses += not is_hit
-        self._memory.count(Tally.HITS if is_hit else Tally.MISSES)
+        self._memory.count(CacheCounter.HITS if is_hit else CacheCounter.MISSES)
 
     @property
     def held_bytes(self) -> int:
         """What is in memory is on the disk too, as long as that has room."""
-        return max(self._memory.held_bytes, self._memory.total(Tally.DISK_BYTES))
+        return max(self._memory.held_bytes, self._memory.total(CacheCounter.DISK_BYTES))
 
 
 def _warn(action: str, error: OSError) -> None:

@@ -34,7 +34,7 @@ from rpcloader.cache.function import cached
 from rpcloader.cache.keys import files
 from rpcloader.cache.keys.fingerprint import ArgumentsFingerprint, FunctionFingerprint
 from rpcloader.cache.keys.libraries import installed
-from rpcloader.cache.stores.memory import Tally
+from rpcloader.cache.stores.memory import CacheCounter
 
 
 @dataclasses.dataclass(slots=True)
@@ -490,7 +490,7 @@ def test_no_result_is_kept_of_a_file_that_is_still_changing(cache, tmp_path, mon
     cached(read_while_written)(path)
     monkeypatch.setattr(files, "_TICK_NS", 600 * 10**9)
     cached(native_read)(path)
-    assert cache._memory.total(Tally.ENTRIES) == 0
+    assert cache._memory.total(CacheCounter.ENTRIES) == 0
 
 
 def test_locks_and_loggers_are_no_obstacle(cache):

@@ -16,7 +16,7 @@ from rpcloader import RpcLoaderError, RpcLoaderWarning
 from rpcloader.cache.node_cache import NodeCache
 from rpcloader.cache.stores import record
 from rpcloader.cache.stores.disk import DiskStore, open_private_folder
-from rpcloader.cache.stores.memory import Tally
+from rpcloader.cache.stores.memory import CacheCounter
 from rpcloader.node.shared.posix import punch_hole
 from rpcloader.node.supervisor.cache_keeper import DiskKeeper, MemoryKeeper
 from rpcloader.system import limits
@@ -61,7 +61,7 @@ def test_a_full_store_keeps_what_it_has_for_the_running_job(new_store):
         fill(store, range(30), session=1)
         keeper.tend({1: 0}, PLENTY)
         assert store.held_bytes <= MIB and present(store, range(30), 1) == [*range(10)]
-    assert store.total(Tally.ENTRIES) == 10
+    assert store.total(CacheCounter.ENTRIES) == 10
 
 
 def test_it_yields_only_what_no_running_job_has_used(new_store):
@@ -72,7 +72,7 @@ def test_it_yields_only_what_no_running_job_has_used(new_store):
     fill(store, range(3), session=2)
     fill(store, range(3), session=3)
     keeper.tend({2: 0}, PLENTY)
-    assert store.total(Tally.ENTRIES) == 10  # Nobody has asked for room.
+    assert store.total(CacheCounter.ENTRIES) == 10  # Nobody has asked for room.
     for _ in range(3):
         fill(store, range(100, 130), session=2)
         keeper.tend({2: 0}, PLENTY)
@@ -93,7 +93,7 @@ def test_finding_an_entry_stale_is_no_use_of_it(new_store):
 def test_it_stops_growing_and_then_shrinks_as_memory_runs_out(new_store, caplog):
     store = new_store(8 * MIB)
     keeper = MemoryKeeper(store, 8 * MIB, limit_bytes=16 * MIB)
-    store.count(Tally.MISSES)
+    store.count(CacheCounter.MISSES)
 
     def held_beside(others):
         for _ in range(2):
@@ -112,7 +112,7 @@ def test_small_entries_share_pages_and_a_full_index_yields_too(new_store):
     keeper = MemoryKeeper(store, MIB, PLENTY)
     for number in range(1000):
         store.put(key(number), 1, parts(number, 32))
-    assert store.total(Tally.ENTRIES) > 500 and store.held_bytes < MIB // 8
+    assert store.total(CacheCounter.ENTRIES) > 500 and store.held_bytes < MIB // 8
     for _ in range(2):
         keeper.tend({2: 0}, PLENTY)
         for number in range(1000, 1100):
@@ -153,7 +153,7 @@ def test_a_reader_that_wakes_after_a_sweep_has_a_miss(new_store, is_replaced):
 
 HAMMER = """
 import hashlib, random, sys
-from rpcloader.cache.stores.memory import MemoryStore, Tally
+from rpcloader.cache.stores.memory import MemoryStore, CacheCounter
 store = MemoryStore(int(sys.argv[1]))
 print(flush=True)
 while True:
@@ -162,7 +162,7 @@ while True:
     parts = [memoryview(key * size) for size in (1, number * 500, 300)]
     got = store.get(key, 1, lambda sizes: [memoryview(bytearray(size)) for size in sizes], bool)
     assert got is None or list(map(bytes, got)) == list(map(bytes, parts))
-    store.count(Tally.MISSES if got is None else Tally.HITS)
+    store.count(CacheCounter.MISSES if got is None else CacheCounter.HITS)
     if got is None or random.random() < 0.2:
         store.put(key, 1, parts)
 """
@@ -180,9 +180,9 @@ def test_killed_and_frozen_processes_spoil_nothing_and_hold_nobody_up(new_store)
         return process
 
     def others_go_on():
-        goal = store.total(Tally.HITS) + 10
+        goal = store.total(CacheCounter.HITS) + 10
         store.sweep((), 4 * MIB, 0, punch_hole)
-        wait_until(lambda: store.total(Tally.HITS) > goal)
+        wait_until(lambda: store.total(CacheCounter.HITS) > goal)
         store.sweep((), 4 * MIB, 0, punch_hole)
 
     with contextlib.ExitStack() as stack:
@@ -195,7 +195,7 @@ def test_killed_and_frozen_processes_spoil_nothing_and_hold_nobody_up(new_store)
             running.append(victim if step % 6 else start())
     assert {process.returncode for process in everyone} == {-signal.SIGKILL}
     sweep_all(store)
-    assert store.held_bytes < MIB // 4 and store.total(Tally.ENTRIES) == 0
+    assert store.held_bytes < MIB // 4 and store.total(CacheCounter.ENTRIES) == 0
 
 
 @pytest.fixture
@@ -242,8 +242,8 @@ def test_a_full_disk_costs_a_warning_and_leaves_no_file(disk, new_store, tmp_pat
 
 
 def test_a_disk_yields_what_ended_jobs_left(disk, new_store, tmp_path, monkeypatch):
-    tallies = new_store(0)
-    cache, keeper = NodeCache(tallies, disk), DiskKeeper(disk, tallies)
+    counters = new_store(0)
+    cache, keeper = NodeCache(counters, disk), DiskKeeper(disk, counters)
     monkeypatch.setattr(disk, "room_bytes", lambda: 450_000 - sum(f.size for f in disk.files()))
 
     def epoch(numbers):
@@ -260,7 +260,9 @@ def test_a_disk_yields_what_ended_jobs_left(disk, new_store, tmp_path, monkeypat
     assert not any(cache.get(key(stale), allocate, lambda _: False) for stale in (1, 2, 3))
     assert epoch([0, 10, 11, 12]) == [10, 11, 12]
     assert epoch([0, 10, 11, 12]) == [10, 11, 12] and epoch([0, 10, 11, 12]) == []
-    assert tallies.total(Tally.DISK_BYTES) == sum(p.stat().st_size for p in files_in(tmp_path))
+    assert counters.total(CacheCounter.DISK_BYTES) == sum(
+        p.stat().st_size for p in files_in(tmp_path)
+    )
     assert len(files_in(tmp_path)) == 4
 
 

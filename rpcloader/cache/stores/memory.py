@@ -1,6 +1,6 @@
 """The node's entries in memory: one sparse, anonymous file that all of its processes share.
 
-    | settings | tallies | index | log of records ->
+    | settings | counters | index | log of records ->
 
 Any worker may be killed or frozen between any two instructions, so nobody takes a lock.
 
@@ -26,7 +26,7 @@ from itertools import compress
 from rpcloader.cache.stores import record
 
 
-class Tally(enum.IntEnum):
+class CacheCounter(enum.IntEnum):
     HITS = 0
     MISSES = 1
     ENTRIES = 2
@@ -37,10 +37,10 @@ class Tally(enum.IntEnum):
 
 
 # All in words of 8 bytes, which a processor stores in one piece.
-_SLOTS, _ALLOWED_BYTES, _HORIZON, _TALLIES = range(4)
-# A tally has a cell for each process, give or take, as adding to a shared one would lose counts.
+_SLOTS, _ALLOWED_BYTES, _HORIZON, _COUNTERS = range(4)
+# A counter has a cell for each process, give or take, as adding to a shared one would lose counts.
 _CELLS = 256
-_INDEX = _TALLIES + len(Tally) * _CELLS
+_INDEX = _COUNTERS + len(CacheCounter) * _CELLS
 _TAG, _OFFSET, _VOUCHED, _USERS = range(4)
 _SLOT_WORDS = 4
 # An entry may be in any of this many slots, from the one that its key picks.
@@ -97,11 +97,11 @@ class MemoryStore:
     def allowed_bytes(self, size: int) -> None:
         self._words[_ALLOWED_BYTES] = size
 
-    def count(self, tally: Tally, amount: int = 1) -> None:
-        self._words[_TALLIES + tally * _CELLS + os.getpid() % _CELLS] += amount
+    def count(self, counter: CacheCounter, amount: int = 1) -> None:
+        self._words[_COUNTERS + counter * _CELLS + os.getpid() % _CELLS] += amount
 
-    def total(self, tally: Tally) -> int:
-        first = _TALLIES + tally * _CELLS
+    def total(self, counter: CacheCounter) -> int:
+        first = _COUNTERS + counter * _CELLS
         return sum(self._words[first : first + _CELLS])
 
     def get(
@@ -129,7 +129,7 @@ class MemoryStore:
         # A record may straddle one page more than it fills, and its slot may need a page too.
         needed = size + 2 * mmap.PAGESIZE
         if self.held_bytes + needed > self.allowed_bytes or not self._slot_for(key):
-            self.count(Tally.REFUSED_BYTES, needed)
+            self.count(CacheCounter.REFUSED_BYTES, needed)
             return
         offset = os.lseek(self.fd, size, os.SEEK_CUR) - size
         record.write(self.fd, offset, pieces)
@@ -139,7 +139,7 @@ class MemoryStore:
             words[slot + _USERS] = _mark(session)
             words[slot + _OFFSET] = offset
             words[slot + _TAG] = int.from_bytes(key[:8], sys.byteorder, signed=True)
-            self.count(Tally.ENTRIES, is_new)
+            self.count(CacheCounter.ENTRIES, is_new)
 
     def _is_whole(self, slot: int, offset: int) -> bool:
         words = self._words
@@ -173,7 +173,7 @@ class MemoryStore:
         ended sessions are left. Only one thread on the node may sweep.
         """
         words, marks = self._words, set(map(_mark, running))
-        horizon, counted = os.lseek(self.fd, 0, os.SEEK_CUR), self.total(Tally.ENTRIES)
+        horizon, counted = os.lseek(self.fd, 0, os.SEEK_CUR), self.total(CacheCounter.ENTRIES)
         idle: list[tuple[int, int, int]] = []
         in_use: list[tuple[int, int, int]] = []
         for slot in self._used_slots():
@@ -194,7 +194,7 @@ class MemoryStore:
                 words[slot + _VOUCHED] = words[slot + _OFFSET] = 0
                 freed += size
         kept = sorted(idle + in_use)
-        self.count(Tally.ENTRIES, len(kept) - counted)
+        self.count(CacheCounter.ENTRIES, len(kept) - counted)
         for offset, _, slot in kept:
             words[slot + _VOUCHED] = offset
         words[_HORIZON] = horizon

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from rpcloader.cache.stores.disk import UNFINISHED, DiskStore, open_private_folder
-from rpcloader.cache.stores.memory import MemoryStore, Tally
+from rpcloader.cache.stores.memory import CacheCounter, MemoryStore
 from rpcloader.net.messages import CacheStatus
 from rpcloader.node.shared import posix
 from rpcloader.system import limits
@@ -43,14 +43,21 @@ class MemoryKeeper:
         store, held = self._store, self._store.held_bytes
         allowed = max(0, min(self._max_bytes, held + free_bytes - self._reserve_bytes))
         store.allowed_bytes = allowed
-        refused_before, self._refused_bytes = self._refused_bytes, store.total(Tally.REFUSED_BYTES)
+        refused_before, self._refused_bytes = (
+            self._refused_bytes,
+            store.total(CacheCounter.REFUSED_BYTES),
+        )
         refused = self._refused_bytes - refused_before
         is_pressed = free_bytes < self._reserve_bytes // 2
         needed = held - allowed if is_pressed else held - self._max_bytes
-        if allowed < self._max_bytes and store.total(Tally.MISSES) and (refused or not allowed):
+        if (
+            allowed < self._max_bytes
+            and store.total(CacheCounter.MISSES)
+            and (refused or not allowed)
+        ):
             self._tell_once(held)
         may_yield = self._swept_for is None or not self._swept_for <= running.keys()
-        if (needed > 0 and store.total(Tally.ENTRIES) > 0) or (refused > 0 and may_yield):
+        if (needed > 0 and store.total(CacheCounter.ENTRIES) > 0) or (refused > 0 and may_yield):
             wanted = max(0, held - allowed) + max(2 * refused, held // _LEAST_SHARE_FREED)
             has_more = store.sweep(running, wanted if refused else 0, needed, posix.punch_hole)
             self._swept_for = None if has_more else frozenset(running)
@@ -70,19 +77,19 @@ class MemoryKeeper:
 class DiskKeeper:
     """Counts what is on the disk. When that is full, removes what no running session has used."""
 
-    def __init__(self, store: DiskStore, tallies: MemoryStore) -> None:
-        self._store, self._tallies = store, tallies
+    def __init__(self, store: DiskStore, counters: MemoryStore) -> None:
+        self._store, self._counters = store, counters
         self._refused_bytes = 0
         self._has_counted = False
         self._exhausted_since: float | None = None
 
     def tend(self, running: Running) -> None:
         refused_before = self._refused_bytes
-        self._refused_bytes = self._tallies.total(Tally.REFUSED_DISK_BYTES)
+        self._refused_bytes = self._counters.total(CacheCounter.REFUSED_DISK_BYTES)
         refused, since = self._refused_bytes - refused_before, min(running.values(), default=0.0)
         if self._has_counted and (refused <= 0 or since == self._exhausted_since):
             return
-        counted = self._tallies.total(Tally.DISK_BYTES)
+        counted = self._counters.total(CacheCounter.DISK_BYTES)
         held, abandoned_before, idle = 0, time.time() - _ABANDONED_AFTER_S, []
         for file in self._store.files():
             if not file.name.endswith(UNFINISHED):
@@ -97,7 +104,7 @@ class DiskKeeper:
             file = idle.pop()
             self._store.remove(file.name)
             held, wanted = held - file.size, wanted - file.size
-        self._tallies.count(Tally.DISK_BYTES, held - counted)
+        self._counters.count(CacheCounter.DISK_BYTES, held - counted)
         self._has_counted = True
         self._exhausted_since = since if refused > 0 and not idle else None
 
@@ -105,7 +112,7 @@ class DiskKeeper:
 class CacheKeeper:
     """Runs each keeper in its own thread, so that neither a sweep nor a disk holds up the node.
 
-    The supervisor's loop only tells it who is connected, and reads the tallies.
+    The supervisor's loop only tells it who is connected, and reads the counters.
     """
 
     def __init__(self, max_bytes: int, folder: Path | None) -> None:
@@ -140,14 +147,14 @@ class CacheKeeper:
         store = self._store
         if store is None:
             return CacheStatus()
-        entries = max(0, store.total(Tally.ENTRIES))
+        entries = max(0, store.total(CacheCounter.ENTRIES))
         return CacheStatus(
-            hits=store.total(Tally.HITS),
-            misses=store.total(Tally.MISSES),
+            hits=store.total(CacheCounter.HITS),
+            misses=store.total(CacheCounter.MISSES),
             entries=entries,
             memory_bytes=store.held_bytes if entries else 0,
             max_memory_bytes=self._max_bytes,
-            disk_bytes=max(0, store.total(Tally.DISK_BYTES)),
+            disk_bytes=max(0, store.total(CacheCounter.DISK_BYTES)),
         )
 
     def _keep_memory(self, store: MemoryStore) -> None:
@@ -155,7 +162,9 @@ class CacheKeeper:
         while True:
             self._changed.clear()
             keeper.tend(self._running, limits.memory_free())
-            is_busy = self._running and store.total(Tally.MISSES) + store.total(Tally.HITS)
+            is_busy = self._running and store.total(CacheCounter.MISSES) + store.total(
+                CacheCounter.HITS
+            )
             self._changed.wait(_BUSY_INTERVAL_S if is_busy else _IDLE_INTERVAL_S)
 
     def _keep_disk(self, keeper: DiskKeeper) -> None:

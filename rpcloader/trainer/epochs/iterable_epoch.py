@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from rpcloader.payload.buffers.allocators import Allocator
 from rpcloader.trainer.client.deployment import Deployment
 from rpcloader.trainer.client.result_queue import ResultQueue
+from rpcloader.trainer.epochs.stream_cursor import StreamProgress
 from rpcloader.trainer.epochs.stream_moves import StreamMoves
-from rpcloader.trainer.epochs.stream_position import StreamProgress
 from rpcloader.trainer.epochs.stream_worker import StreamWorker
 from rpcloader.trainer.scheduling.blame import Evidence
 from rpcloader.trainer.scheduling.health import PROOF

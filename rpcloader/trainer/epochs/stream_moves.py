@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from rpcloader.trainer.client.deployment import Deployment
 from rpcloader.trainer.client.result_queue import ResultQueue
-from rpcloader.trainer.epochs.stream_position import StreamPlan
+from rpcloader.trainer.epochs.stream_cursor import StreamPlan
 from rpcloader.trainer.epochs.stream_worker import StreamWorker
 from rpcloader.trainer.scheduling.records import DedicatedWorker, ReceivedResult
 

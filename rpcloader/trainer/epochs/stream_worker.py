@@ -10,7 +10,7 @@ from rpcloader.payload.pickling import pack_request
 from rpcloader.payload.requests import Seek
 from rpcloader.trainer.client.deployment import Deployment
 from rpcloader.trainer.client.result_queue import ResultQueue, error_in, loss_error
-from rpcloader.trainer.epochs.stream_position import StreamPlan, StreamPosition
+from rpcloader.trainer.epochs.stream_cursor import StreamCursor, StreamPlan
 from rpcloader.trainer.scheduling import blame
 from rpcloader.trainer.scheduling.records import (
     DedicatedWorker,
@@ -39,7 +39,7 @@ class StreamWorker:
         results: ResultQueue,
         plan: StreamPlan,
         index: int,
-        cursor: StreamPosition,
+        cursor: StreamCursor,
         idle: tuple[DedicatedWorker, int] | None = None,
         queue: TaskQueue | None = None,
     ) -> None:
@@ -48,6 +48,7 @@ class StreamWorker:
         self.worker, self._earlier_reads = idle or (DedicatedWorker(), 0)
         self.reads: deque[Task] = deque()
         self.error: Callable[[], BaseException] | None = None
+        # Its process may not be where the cursor is, so the next read starts it again.
         self.is_torn = True
         # The longest that a read has taken, and all of them together, as a replay would.
         self.longest_read_s = self.replay_s = 0.0

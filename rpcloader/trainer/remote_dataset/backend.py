@@ -20,7 +20,7 @@ from rpcloader.trainer.client.close_group import CloseGroup
 from rpcloader.trainer.client.deployment import Deployment
 from rpcloader.trainer.client.pool import WorkerPool
 from rpcloader.trainer.client.result_queue import unpack
-from rpcloader.trainer.epochs.stream_position import StreamPosition
+from rpcloader.trainer.epochs.stream_cursor import StreamCursor
 from rpcloader.trainer.remote_dataset.edited_copies import EditedCopies
 from rpcloader.trainer.remote_dataset.history import ChangeHistory
 from rpcloader.trainer.scheduling.blame import MAX_CRASHES
@@ -50,7 +50,7 @@ class DatasetBackend:
         self.closed = False
         self.changes: Counter[str] = Counter()
         # For an iterable dataset, by process: the count of its passes, and how the last one stands.
-        self.passes: dict[int, tuple[int, StreamPosition]] = {}
+        self.passes: dict[int, tuple[int, StreamCursor]] = {}
         self._deployment: Deployment | None = None
         self._opened = CloseGroup()
         self._futures: calls.Futures | None = None

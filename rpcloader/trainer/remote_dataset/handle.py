@@ -21,7 +21,7 @@ from rpcloader.trainer.client.deployment import Deployment
 from rpcloader.trainer.client.pool import pool_for
 from rpcloader.trainer.client.result_queue import unpack
 from rpcloader.trainer.epochs.iterable_epoch import IterableEpoch
-from rpcloader.trainer.epochs.stream_position import StreamPlan, StreamPosition, StreamProgress
+from rpcloader.trainer.epochs.stream_cursor import StreamCursor, StreamPlan, StreamProgress
 from rpcloader.trainer.remote_dataset.backend import DatasetBackend, request_seed
 from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec
 
@@ -201,8 +201,8 @@ class RemoteIterableDataset(RemoteDataset, IterableDataset[Any]):
             BuildSteps(), building.pack_object(serve, is_step=True), options
         ).steps
         spec = DeploymentSpec(payloads, "while starting a stream", backend.history)
-        earlier, last = backend.passes.get(os.getpid(), (0, StreamPosition()))
-        cursor = StreamPosition(persistent_state=last.persistent_state)
+        earlier, last = backend.passes.get(os.getpid(), (0, StreamCursor()))
+        cursor = StreamCursor(persistent_state=last.persistent_state)
         if earlier:  # A persistent worker keeps its seed, and each pass starts in a new process.
             cursor.reseed = derive_seed(plan.base_seed, plan.only or 0, earlier)
         backend.passes[os.getpid()] = earlier + 1, cursor

@@ -12,7 +12,7 @@ from rpcloader.trainer.epochs.dealing import Deal
 from rpcloader.trainer.epochs.map_epoch import MAX_LOOKAHEAD, MapPlan
 from rpcloader.trainer.epochs.places import Places
 from rpcloader.trainer.epochs.sampling import EpochIndices, Samplers, whole_number
-from rpcloader.trainer.epochs.stream_position import StreamPlan, StreamPosition, StreamProgress
+from rpcloader.trainer.epochs.stream_cursor import StreamCursor, StreamPlan, StreamProgress
 from rpcloader.trainer.remote_loader.checkpoints.checkpoint_format import Loader, State, rank_of
 
 TORCH_PREFETCH_FACTOR = 2
@@ -112,7 +112,7 @@ def start_streams(
     saved = loaded["streams"] if loaded else None
     cursors = last_epoch.cursors if last_epoch else []
     if saved:
-        cursors = [StreamPosition.from_plain(cursor) for cursor in saved["cursors"]]
+        cursors = [StreamCursor.from_plain(cursor) for cursor in saved["cursors"]]
     if saved and saved["under_way"]:
         plan = _stream_plan(loader, seeds, saved["shared_seed"])
         return StreamProgress(plan, cursors, saved["turn"])

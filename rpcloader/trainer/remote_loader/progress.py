@@ -14,7 +14,7 @@ from rpcloader.trainer.epochs.iterable_epoch import IdleWorkers, IterableEpoch
 from rpcloader.trainer.epochs.map_epoch import MapEpoch
 from rpcloader.trainer.epochs.sampling import EpochIndices, Samplers, from_plain, plain_snapshot
 from rpcloader.trainer.epochs.skipping import SkippedSample
-from rpcloader.trainer.epochs.stream_position import StreamProgress
+from rpcloader.trainer.epochs.stream_cursor import StreamProgress
 from rpcloader.trainer.remote_loader import epoch_start
 from rpcloader.trainer.remote_loader.checkpoints import checkpoint_format, redeal
 from rpcloader.trainer.remote_loader.checkpoints.checkpoint_format import Loader, State, samplers_of

@@ -14,7 +14,7 @@ from rpcloader.trainer.client.deployment import Deployment
 from rpcloader.trainer.client.result_queue import unpack
 from rpcloader.trainer.epochs.iterable_epoch import IterableEpoch
 from rpcloader.trainer.epochs.map_epoch import MapEpoch
-from rpcloader.trainer.epochs.stream_position import StreamPlan, StreamPosition, StreamProgress
+from rpcloader.trainer.epochs.stream_cursor import StreamCursor, StreamPlan, StreamProgress
 from rpcloader.trainer.remote_loader.dataset_versions import LazyDeployment
 from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec
 from rpcloader.trainer.scheduling.records import Task
@@ -28,7 +28,7 @@ class _StreamPlace(NamedTuple):
     """A stream, and its cursor just before the batch."""
 
     plan: StreamPlan
-    cursor: StreamPosition
+    cursor: StreamCursor
 
     @property
     def size(self) -> int:

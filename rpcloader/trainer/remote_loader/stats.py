@@ -61,7 +61,7 @@ class _NodeTotals:
         return self.fetch_s + self.collate_s + self.pack_s
 
 
-class _Stay(NamedTuple):
+class _TimeInPool(NamedTuple):
     node: _NodeTotals
     seconds: float
     has_ended: bool
@@ -135,18 +135,20 @@ class Recorder:
 
     def workers(self) -> int:
         """Of the nodes that are still there."""
-        return sum(stay.node.workers for stay in self.stays().values() if not stay.has_ended)
+        return sum(
+            each.node.workers for each in self.times_in_pool().values() if not each.has_ended
+        )
 
-    def stays(self) -> dict[str, _Stay]:
+    def times_in_pool(self) -> dict[str, _TimeInPool]:
         """Each node's time in the pool. It is not idle before it has joined or once it has left."""
         limit = _ABSENT_AFTER_ROUNDS * sum(node.workers for node in self.nodes.values())
-        stays = {}
+        times = {}
         for name, node in self.nodes.items():
             joined_s = node.first.elapsed_s if node.first and node.first.batches > limit else 0.0
             has_left = self.batches - node.last.batches > limit
             until_s = node.last.elapsed_s if has_left else self.elapsed_s
-            stays[name] = _Stay(node, until_s - joined_s, has_left)
-        return stays
+            times[name] = _TimeInPool(node, until_s - joined_s, has_left)
+        return times
 
 
 class LoaderStats(dict[str, float]):
@@ -171,12 +173,12 @@ class LoaderStats(dict[str, float]):
             self["cache_hits"], self["cache_misses"] = totals.cache_hits, totals.cache_misses
             self["cache_bytes"] = sum(node.cache_bytes for node in totals.nodes.values())
         self.nodes = sorted(totals.nodes)
-        for name, stay in sorted(totals.stays().items()):
-            node = stay.node
+        for name, each in sorted(totals.times_in_pool().items()):
+            node = each.node
             figures = {
                 "workers": node.workers,
                 "samples_per_s": node.samples / elapsed_s,
-                "busy_share": min(1.0, stay.max_workers(node.work_s) / node.workers),
+                "busy_share": min(1.0, each.max_workers(node.work_s) / node.workers),
                 "fetch_s": node.fetch_s,
                 "collate_s": node.collate_s + node.pack_s,
                 "transfer_s": node.transfer_s,
@@ -228,13 +230,13 @@ def _judge(totals: Recorder) -> tuple[Bottleneck, str]:
         return "trainer", "Bound by loading inline, which is for debugging: name nodes instead."
     if advice := _too_few_batches(totals):
         return "trainer", advice
-    stays, streams = totals.stays().values(), totals.streams or math.inf
-    capacity_s = sum(stay.seconds * stay.node.workers for stay in stays)
+    times, streams = totals.times_in_pool().values(), totals.streams or math.inf
+    capacity_s = sum(each.seconds * each.node.workers for each in times)
     work_s = sum(node.work_s for node in nodes)
     all_work_s = work_s + sum(node.rivals_work_s for node in nodes)
     workers_share, streams_share = all_work_s / capacity_s, work_s / streams / totals.elapsed_s
     busy_share = max(workers_share, streams_share)
-    link_share = max(stay.max_workers(stay.node.transfer_s) for stay in stays)
+    link_share = max(each.max_workers(each.node.transfer_s) for each in times)
     if max(busy_share, link_share) < _FULLY_BUSY_SHARE and (advice := _too_far(totals)):
         return "network", advice
     if busy_share < _FULLY_BUSY_SHARE and totals.limits.seeds_samples and _is_short(totals):

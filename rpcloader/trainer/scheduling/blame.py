@@ -13,7 +13,7 @@ MAX_CRASHES = 3
 PATIENCE_S = 30.0
 
 
-class Sequel(enum.Enum):
+class NextStep(enum.Enum):
     """What follows when a task has failed on every node that serves."""
 
     # It is tried on each node once more, when it is due.
@@ -40,20 +40,20 @@ def evidence_of(outcome: ReceivedResult | Loss) -> Evidence:
     return Evidence(PROOF, f"it raised {outcome.failure.summary.splitlines()[0]!r} on a batch")
 
 
-def sequel_for(task: Task, now: float) -> Sequel:
+def next_step_for(task: Task, now: float) -> NextStep:
     """A failure is the task's own only once no node's trouble, nor chance, can explain it."""
     failures, replica_set = task.failures, task.queue.replica_set
     nodes_are_suspect = looks_like_a_nodes_fault(failures)
     if nodes_are_suspect and not task.is_in_last_round and _may_be_a_coincidence(failures):
-        return Sequel.LAST_ROUND
+        return NextStep.LAST_ROUND
     if deserves_another_try([failure.outcome for failure in failures]):
-        return Sequel.ANOTHER_TRY
+        return NextStep.ANOTHER_TRY
     expects_node = replica_set.arriving or (replica_set.missing and nodes_are_suspect)
     if expects_node and now < failures[0].ended_at + PATIENCE_S:
-        return Sequel.ANOTHER_NODE
+        return NextStep.ANOTHER_NODE
     if nodes_are_suspect and task.was_parked and not task.is_in_last_round:
-        return Sequel.LAST_ROUND  # They may have recovered during the wait.
-    return Sequel.ERROR
+        return NextStep.LAST_ROUND  # They may have recovered during the wait.
+    return NextStep.ERROR
 
 
 def deserves_another_try(outcomes: Sequence[ReceivedResult | Loss]) -> bool:

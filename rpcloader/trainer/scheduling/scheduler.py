@@ -19,7 +19,7 @@ from heapq import heappop, heappush
 
 from rpcloader.net.messages import INLINE_BYTES
 from rpcloader.trainer.scheduling import blame, placement
-from rpcloader.trainer.scheduling.blame import PATIENCE_S, Sequel
+from rpcloader.trainer.scheduling.blame import PATIENCE_S, NextStep
 from rpcloader.trainer.scheduling.health import HINT, PROOF, Condition
 from rpcloader.trainer.scheduling.records import (
     Action,
@@ -288,22 +288,22 @@ class Scheduler:
 
     def _failed_everywhere(self, task: Task, is_due: bool, now: float) -> None:
         queue, replica_set = task.queue, task.queue.replica_set
-        match blame.sequel_for(task, now):
-            case Sequel.LAST_ROUND:
+        match blame.next_step_for(task, now):
+            case NextStep.LAST_ROUND:
                 # Nodes fall ill and recover, so what counts is how they are when it is needed.
                 task.failures, task.is_deferred = (), True
                 if is_due:
                     self._start_last_round(task, now)
-            case Sequel.ANOTHER_TRY:
+            case NextStep.ANOTHER_TRY:
                 replica = placement.best(replica_set)
                 assert replica
                 self._send(task, replica, is_due, now)
-            case Sequel.ANOTHER_NODE:
+            case NextStep.ANOTHER_NODE:
                 queue.parked.append(task)
                 task.was_parked = True
                 queue.parked_among = len(replica_set.serving), replica_set.arriving
                 self._plan_again_at(task.failures[0].ended_at + PATIENCE_S)
-            case Sequel.ERROR:
+            case NextStep.ERROR:
                 self._give_up(task, blame.verdict_on(task.failures))
 
     def _start_last_round(self, due: Task, now: float) -> None:

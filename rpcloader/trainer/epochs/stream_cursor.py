@@ -34,8 +34,8 @@ class StreamPlan:
 
 
 @dataclass
-class StreamPosition:
-    """A stream's cursor. It moves only when a batch is delivered."""
+class StreamCursor:
+    """How far a stream has been read. It moves only when a batch is delivered."""
 
     delivered: int = 0
     ended: bool = False
@@ -81,7 +81,7 @@ class StreamPosition:
         return plain | {n: base64.b64encode(plain[n]).decode() for n in _OPAQUE if plain[n]}
 
     @classmethod
-    def from_plain(cls, plain: dict[str, Any]) -> "StreamPosition":
+    def from_plain(cls, plain: dict[str, Any]) -> "StreamCursor":
         decoded: dict[str, Any] = {n: base64.b64decode(plain[n]) for n in _OPAQUE if plain[n]}
         values = plain | decoded
         return cls(persistent_state=values.pop("carry"), **values)
@@ -92,16 +92,16 @@ class StreamProgress:
     """All streams' cursors. It outlives the epoch, for checkpoints."""
 
     plan: StreamPlan
-    cursors: list[StreamPosition]
+    cursors: list[StreamCursor]
     turn: int = 0
     # The stream of the last delivered batch, and its cursor and the turn before that.
-    undo: tuple[int, StreamPosition, int] | None = None
+    undo: tuple[int, StreamCursor, int] | None = None
     # That batch is only half counted, as a signal handler may find it.
     is_committing: bool = False
 
     @classmethod
     def fresh(cls, plan: StreamPlan) -> "StreamProgress":
-        return cls(plan, [StreamPosition() for _ in range(plan.count)])
+        return cls(plan, [StreamCursor() for _ in range(plan.count)])
 
     def before_last(self) -> "StreamProgress":
         if self.undo is None:
