@@ -19,7 +19,7 @@ import re
 import shutil
 import socket
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 import msgspec
 
@@ -40,7 +40,8 @@ Record = TypeVar("Record")
 class PoolOrder(msgspec.Struct, frozen=True):
     """What the user has asked for."""
 
-    provider: Literal["slurm", "ray"]
+    # A key of PROVIDER_KINDS.
+    provider: str
     max_nodes: int
     sbatch_flags: tuple[str, ...] = ()
     cpus: int = 0

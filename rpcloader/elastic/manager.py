@@ -24,7 +24,7 @@ from rpcloader.elastic.policy import (
     TrackRecord,
 )
 from rpcloader.elastic.provider import Job, JobStage, Provider, ProviderError
-from rpcloader.elastic.providers import slurm_provider
+from rpcloader.elastic.providers.kinds import PROVIDER_KINDS
 from rpcloader.net import discovery
 from rpcloader.net.addresses import Address
 
@@ -118,12 +118,7 @@ class Manager:
             cancel_jobs_of(earlier)
             folder.remove_manager(earlier)
         self._pool.withdraw_nodes()
-        if self._spec.order.provider == "slurm":
-            self._provider = slurm_provider.SlurmProvider(self._spec, self._path)
-        else:
-            from rpcloader.elastic.providers.ray_provider import RayProvider
-
-            self._provider = RayProvider(self._spec, self._path)
+        self._provider = PROVIDER_KINDS[self._spec.order.provider].start(self._spec, self._path)
         # Only now, since Ray sets a handler of its own.
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, lambda *_: setattr(self, "_is_signalled", True))
@@ -277,18 +272,10 @@ class Manager:
 
 
 def cancel_jobs_of(manager: Path) -> None:
-    """For a manager that has died. Ray has ended its actors already."""
+    """For a manager that has died."""
     spec = folder.read(manager / "spec", Spec)[0]
-    if spec and spec.order.provider == "slurm":
-        try:
-            slurm_provider.cancel_all(spec.job_name)
-        except ProviderError as error:
-            logger.warning(
-                "the pool's jobs will have to end by themselves, unless you run "
-                "`scancel --name=%s`: %s",
-                spec.job_name,
-                error,
-            )
+    if spec and (cancel := PROVIDER_KINDS[spec.order.provider].cancel_orphans):
+        cancel(spec)
 
 
 def main(path: Path) -> None:

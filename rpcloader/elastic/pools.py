@@ -15,6 +15,7 @@ from rpcloader.elastic.folder import PoolFolder, PoolOrder, Spec
 from rpcloader.elastic.member import Member
 from rpcloader.elastic.meter import Meter
 from rpcloader.elastic.pace import pace_from_environment
+from rpcloader.elastic.providers.kinds import PROVIDER_KINDS
 from rpcloader.elastic.providers.sbatch_flags import parse_sbatch_flags
 from rpcloader.net.addresses import MAX_NODES, WorkerList, parse_workers
 from rpcloader.net.pool_options import PoolOptions
@@ -90,7 +91,7 @@ class ElasticPool(WorkerPool):
 
     def summary(self) -> str:
         order, beside = self.connections.order, self.connections.beside.entries()
-        source = "SLURM" if order.provider == "slurm" else "Ray"
+        source = PROVIDER_KINDS[order.provider].label
         own = f"up to {order.max_nodes} {source} node" + "s" * (order.max_nodes > 1)
         return first_few([own, *beside], 4)
 

@@ -1,5 +1,6 @@
 """The Provider for SLURM: one batch job for each node, through sbatch, squeue and scancel."""
 
+import logging
 import math
 import os
 import re
@@ -17,6 +18,8 @@ from rpcloader.elastic.providers.launcher import last_lines
 from rpcloader.net.addresses import Address
 from rpcloader.system.python_path import python_path
 from rpcloader.system.text import plain
+
+logger = logging.getLogger(__name__)
 
 _COMMAND_TIMEOUT_S = 120.0
 # A trainer's own job leaves these behind, and they would shape the pool's jobs or hide them.
@@ -146,6 +149,18 @@ class SlurmProvider:
     def close(self) -> None:
         self._jobs.clear()
         cancel_all(self._spec.job_name)
+
+
+def cancel_orphans(spec: folder.Spec) -> None:
+    try:
+        cancel_all(spec.job_name)
+    except ProviderError as error:
+        logger.warning(
+            "the pool's jobs will have to end by themselves, unless you run "
+            "`scancel --name=%s`: %s",
+            spec.job_name,
+            error,
+        )
 
 
 def cancel_all(job_name: str) -> None:
