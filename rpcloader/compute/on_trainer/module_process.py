@@ -109,11 +109,11 @@ def _close(deployment: Deployment, result_queues: list[ResultQueue]) -> None:
 def _place(deployment: Deployment, device: torch.device) -> tuple[str, DedicatedWorker]:
     """Asks the nodes in the order named. Each tries the device in the process that would use it."""
     question = pack_request(requests.Call(hosted_module.device_problem, (device,), {}))
-    what, reasons, states = f"the check for {device}", [], deployment.status.states
+    what, reasons, replicas = f"the check for {device}", [], deployment.status.replicas
     serving = deployment.serving_nodes
     for node in deployment.nodes:
         if node.name not in serving:
-            reasons.append(f"{node.name}: {states.get(node.name, node.state)}")
+            reasons.append(f"{node.name}: {replicas.get(node.name, node.state)}")
             continue
         worker = DedicatedWorker(node.name)
         outcome = calls.exchange(deployment, question, what, worker)

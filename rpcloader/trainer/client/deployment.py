@@ -17,9 +17,8 @@ from rpcloader.trainer.client.result_queue import ResultQueue
 from rpcloader.trainer.io.output_queue import log_levels
 from rpcloader.trainer.io.status import NodeStatus
 from rpcloader.trainer.scheduling.blame import Evidence
-from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec, DeploymentStatus
+from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec, DeploymentStatus, Phase
 from rpcloader.trainer.scheduling.records import DedicatedWorker, Task
-from rpcloader.trainer.scheduling.rollout import Phase
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +65,7 @@ class Deployment:
 
     @property
     def serving_nodes(self) -> set[str]:
-        return {name for name, state in self.status.states.items() if state == Phase.SERVING.value}
+        return {name for name, each in self.status.replicas.items() if each.phase is Phase.SERVING}
 
     @property
     def has_failed(self) -> bool:
@@ -275,7 +274,7 @@ class Deployment:
         wanted = "a node" if needed == 1 else f"{needed} nodes (min_nodes)"
         if now_s >= limit_s:
             status = self.status
-            if status.failure and any(s.startswith("left out") for s in status.states.values()):
+            if status.failure and any(r.phase is Phase.LEFT_OUT for r in status.replicas.values()):
                 raise status.failure.make_error()
             refusals = [node.refusal for node in self.nodes if node.refusal]
             kind = type(refusals[0]) if refusals and not self.connections.has_run else None
@@ -289,9 +288,9 @@ class Deployment:
             logger.warning("waiting%s for %s. Nodes:\n%s", how_long, wanted, self._node_states())
 
     def _node_states(self) -> str:
-        nodes, states = self.nodes, self.status.states
+        nodes, replicas = self.nodes, self.status.replicas
         lines = [
-            f"{node.name}: {states.get(node.name, node.state)}"
+            f"{node.name}: {replicas.get(node.name, node.state)}"
             for node in nodes[:_MAX_LISTED_NODES]
         ]
         if len(nodes) > _MAX_LISTED_NODES:

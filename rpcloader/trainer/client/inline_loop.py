@@ -19,9 +19,13 @@ from rpcloader.trainer.io.output_queue import OutputQueue
 from rpcloader.trainer.io.status import NodeStatus, PoolStatus
 from rpcloader.trainer.io.warning_queue import WarningQueue
 from rpcloader.trainer.scheduling.blame import Evidence
-from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec, DeploymentStatus
+from rpcloader.trainer.scheduling.deployment_spec import (
+    DeploymentSpec,
+    DeploymentStatus,
+    Phase,
+    ReplicaStatus,
+)
 from rpcloader.trainer.scheduling.records import DedicatedWorker, Loss, Task, TaskQueue
-from rpcloader.trainer.scheduling.rollout import Phase
 
 _NODE = NodeStatus(INLINE, listed=True, connected=True, tried=True, state="connected")
 
@@ -55,9 +59,9 @@ class InlineLoop:
         with self._lock:
             description = self._worker(replica, None).description
         self._replicas[spec.number] = replica
-        states = {INLINE: Phase.SERVING.value}
+        replicas = {INLINE: ReplicaStatus(Phase.SERVING)}
         status = DeploymentStatus(
-            has_served=True, description=description, serving=1, states=states
+            has_served=True, description=description, serving=1, replicas=replicas
         )
         self.status = replace(
             self.status, deployments={**self.status.deployments, spec.number: status}

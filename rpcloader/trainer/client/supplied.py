@@ -1,15 +1,14 @@
 """The I/O thread of a pool whose nodes something else supplies, and what that supply may see."""
 
 import os
-from collections import Counter
+from collections import Counter, deque
 from typing import NamedTuple, Protocol
 
 from rpcloader.net.addresses import WorkerList
 from rpcloader.net.pool_options import PoolOptions
 from rpcloader.trainer.io.loop import IOLoop
-from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec
+from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec, Phase
 from rpcloader.trainer.scheduling.records import Task
-from rpcloader.trainer.scheduling.rollout import Phase
 
 
 class Supply(Protocol):
@@ -39,7 +38,8 @@ class SuppliedLoop(IOLoop):
         # The dataset of each open deployment. All ranks number them alike, by first use.
         self._datasets: dict[int, int] = {}
         self._numbers: dict[tuple[int, int | None], int] = {}
-        self._taken: list[int] = []
+        # The deployment of each result, on its way from the caller's thread to the supply's.
+        self._taken: deque[int] = deque()
         self._busiest = 0
         super().__init__(workers, options)
         try:
@@ -78,23 +78,24 @@ class SuppliedLoop(IOLoop):
 
     def busiest_dataset(self) -> int:
         """The one of which most results were taken since the last call, or else as then."""
-        taken, self._taken = self._taken, []
+        taken = [self._taken.popleft() for _ in range(len(self._taken))]
         for deployment, _ in Counter(taken).most_common(1):
             self._busiest = self._datasets.get(deployment, self._busiest)
         return self._busiest
 
     def node_conditions(self) -> NodeConditions:
         status = self.status
-        served = [d.states for d in status.deployments.values() if d.serving or d.arriving]
+        served = [d.replicas for d in status.deployments.values() if d.serving or d.arriving]
         ready, troubles, refusal = [], {}, None
         for node in status.nodes:
-            states = [each.get(node.name, "") for each in served]
-            left_out = [state for state in states if state.startswith(Phase.LEFT_OUT.value)]
+            replicas = [each[node.name] for each in served if node.name in each]
+            left_out = [replica for replica in replicas if replica.phase is Phase.LEFT_OUT]
+            serving = sum(replica.phase is Phase.SERVING for replica in replicas)
             refusal = str(node.refusal) if node.refusal and not node.listed else refusal
             if not node.connected:
                 troubles[node.name] = f"{node.name} can't be reached: {node.state}"
-            elif left_out and len(left_out) == len(states):
+            elif left_out and len(left_out) == len(served):
                 troubles[node.name] = f"{node.name} is {left_out[0]}"
-            elif states.count(Phase.SERVING.value) + len(left_out) == len(states):
+            elif serving + len(left_out) == len(served):
                 ready.append(node.name)
         return NodeConditions(ready, troubles, refusal)

@@ -17,7 +17,7 @@ from rpcloader.torch_compat.library_versions import library_versions
 from rpcloader.torch_compat.seeding import derive_seed
 from rpcloader.trainer.io.node_link import NodeLink
 from rpcloader.trainer.io.warning_queue import WarningQueue
-from rpcloader.trainer.scheduling.deployment_spec import Problem
+from rpcloader.trainer.scheduling.deployment_spec import Phase, Problem
 from rpcloader.trainer.scheduling.deployments import Deployments
 from rpcloader.trainer.scheduling.records import (
     DedicatedWorker,
@@ -27,7 +27,7 @@ from rpcloader.trainer.scheduling.records import (
     TaskQueue,
 )
 from rpcloader.trainer.scheduling.replica_check import Sampled
-from rpcloader.trainer.scheduling.rollout import Phase, Replica, ReplicaCommand, Rollout, Warn
+from rpcloader.trainer.scheduling.rollout import Replica, ReplicaCommand, Rollout, Warn
 from rpcloader.trainer.scheduling.scheduler import Scheduler
 
 _PROBE_WAIT_S = 15.0

@@ -1,5 +1,6 @@
 """What the caller's thread asks for when it deploys a dataset, and what it is told in return."""
 
+import enum
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -70,6 +71,26 @@ class DeploymentSpec:
         return self.replica_set.number
 
 
+class Phase(enum.Enum):
+    WAITING = "waiting for an earlier version of the dataset"
+    OPENING = "building the dataset"
+    BUILT = "waiting for other nodes to build the dataset"
+    PROBING = "comparing its samples with other nodes'"
+    SERVING = "serving"
+    LEFT_OUT = "left out"
+
+
+class ReplicaStatus(NamedTuple):
+    """One that has failed counts as left out until it serves again, also while it is tried."""
+
+    phase: Phase
+    reason: str = ""
+
+    def __str__(self) -> str:
+        is_left_out = self.phase is Phase.LEFT_OUT
+        return f"{self.phase.value}: {self.reason}" if is_left_out else self.phase.value
+
+
 @dataclass(frozen=True, eq=False)
 class DeploymentStatus:
     """Where a deployment stood when the I/O thread last published it."""
@@ -87,7 +108,7 @@ class DeploymentStatus:
     arriving: int = 0
     arriving_initial: int = 0
     probing: int = 0
-    # Each node's phase, in words, by the node's name.
-    states: Mapping[str, str] = field(default_factory=dict)
+    # By the node's name.
+    replicas: Mapping[str, ReplicaStatus] = field(default_factory=dict)
     # Why each node that is resting or left out is so.
     unwell: Mapping[str, str] = field(default_factory=dict)

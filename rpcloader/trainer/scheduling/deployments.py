@@ -3,10 +3,9 @@
 from collections import deque
 
 from rpcloader.payload.stored_steps import Step
-from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec
+from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec, Phase
 from rpcloader.trainer.scheduling.rollout import (
     ConnectedNode,
-    Phase,
     Replica,
     ReplicaAction,
     ReplicaCommand,

@@ -19,7 +19,13 @@ from rpcloader.net.messages import Description
 from rpcloader.payload.stored_steps import Step
 from rpcloader.trainer.scheduling import placement
 from rpcloader.trainer.scheduling.blame import MAX_CRASHES
-from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec, DeploymentStatus, Problem
+from rpcloader.trainer.scheduling.deployment_spec import (
+    DeploymentSpec,
+    DeploymentStatus,
+    Phase,
+    Problem,
+    ReplicaStatus,
+)
 from rpcloader.trainer.scheduling.health import FIRST_PAUSE_S, MAX_PAUSE_S
 from rpcloader.trainer.scheduling.records import Loss, ReplicaLoad
 from rpcloader.trainer.scheduling.replica_check import (
@@ -42,15 +48,6 @@ class ConnectedNode(Protocol):
     number: int
 
     def __hash__(self) -> int: ...
-
-
-class Phase(enum.Enum):
-    WAITING = "waiting for an earlier version of the dataset"
-    OPENING = "building the dataset"
-    BUILT = "waiting for other nodes to build the dataset"
-    PROBING = "comparing its samples with other nodes'"
-    SERVING = "serving"
-    LEFT_OUT = "left out"
 
 
 _ARRIVING = (Phase.WAITING, Phase.OPENING, Phase.BUILT, Phase.PROBING)
@@ -146,7 +143,7 @@ class Rollout:
         self._held: dict[Replica, None] = {}
         self._gates_seen = (False, False)
         self._counts: Counter[str] = Counter()
-        self._states: dict[str, str] = {}
+        self._statuses: dict[str, ReplicaStatus] = {}
         self._status: DeploymentStatus | None = None
 
     def status(self) -> DeploymentStatus:
@@ -164,7 +161,7 @@ class Rollout:
                 counts["arriving"],
                 counts["arriving_initial"],
                 counts["probing"],
-                self._states.copy(),
+                self._statuses.copy(),
                 {**unwell, **self._left_out},
             )
         return self._status
@@ -182,7 +179,7 @@ class Rollout:
         if replica := self.replicas.pop(node, None):
             self._stop_serving(replica, reason)
             self._count(replica, -1)
-            del self._states[node.name]
+            del self._statuses[node.name]
             self._left_out.pop(node.name, None)
             self._release_held()
 
@@ -453,10 +450,10 @@ class Rollout:
         self.spec.replica_set.arriving, self._status = counts["arriving"], None
         if replica.problem:
             self._left_out[name] = replica.problem.summary
-            self._states[name] = f"left out: {replica.problem.summary}"
+            self._statuses[name] = ReplicaStatus(Phase.LEFT_OUT, replica.problem.summary)
         else:
             self._left_out.pop(name, None)
-            self._states[name] = phase.value
+            self._statuses[name] = ReplicaStatus(phase)
 
 
 def _not_repeatable(sampled: Sampled, difference: Difference) -> str:

@@ -8,11 +8,11 @@ import pytest
 from rpcloader import DatasetMismatchError, WorkerCrashError
 from rpcloader.net.messages import Description, Fingerprint, SampleField
 from rpcloader.trainer.scheduling.blame import MAX_CRASHES
-from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec, Problem
+from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec, Phase, Problem
 from rpcloader.trainer.scheduling.deployments import Deployments
 from rpcloader.trainer.scheduling.records import next_number
 from rpcloader.trainer.scheduling.replica_check import Sampled
-from rpcloader.trainer.scheduling.rollout import Phase, ReplicaCommand, Warn
+from rpcloader.trainer.scheduling.rollout import ReplicaCommand, Warn
 
 BROKEN = Problem("it has no files", FileNotFoundError)
 
@@ -89,7 +89,7 @@ def test_a_late_node_is_held_to_an_initial_one_and_only_left_out():
     pool.start_training()
     pool.join("b")
     pool.built("b", length=11)
-    assert pool.status.states["b"] == Phase.BUILT.value
+    assert pool.status.replicas["b"].phase is Phase.BUILT
     pool.built("a")
     assert (pool.serving, pool.status.problem) == ("a", None)
     assert "tried again: the dataset has length 11 on b but 10 on a" in pool.actions()[-1]
@@ -195,5 +195,5 @@ def test_a_published_status_never_changes():
     assert pool.status is before
     pool.built("a")
     pool.deployments.node_left(pool.nodes["b"], "a test")
-    assert (before.serving, before.arriving, len(before.states)) == (0, 2, 2)
-    assert (pool.status.serving, pool.status.arriving, [*pool.status.states]) == (1, 0, ["a"])
+    assert (before.serving, before.arriving, len(before.replicas)) == (0, 2, 2)
+    assert (pool.status.serving, pool.status.arriving, [*pool.status.replicas]) == (1, 0, ["a"])
