@@ -157,7 +157,7 @@ def call_through(
 
 
 class _CachedCall:
-    """Has its key from the start. `run` is for a miss."""
+    """One call of a cached function. Has its key from the start. `run` is for a miss."""
 
     def __init__(self, function: _Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._function, self._args, self._kwargs = function, args, kwargs

@@ -13,7 +13,10 @@ from rpcloader.errors import RpcLoaderWarning
 
 
 class NodeCache:
-    """Memory first, then any disk. A store that fails costs a miss and a warning."""
+    """A child process's way to the node's stores.
+
+    Memory first, then any disk. A store that fails costs a miss and a warning.
+    """
 
     def __init__(self, memory: MemoryStore, disk: DiskStore | None) -> None:
         self._memory, self._disk = memory, disk

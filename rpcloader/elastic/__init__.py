@@ -10,5 +10,6 @@ uses the pool. The first member starts the **manager**, which alone submits and 
 is a process of its own, so it cancels them however the members end, and it needs no signal
 handler in the user's program. It imports no torch.
 
-`load`, `sizing` and `policy` make the decisions, and have no files, threads or clock.
+`load`, `sizing` and `policy` make the decisions, and have no files, threads or clock. `provider`
+is what a scheduler must do, and `providers/` has SLURM and Ray.
 """

@@ -120,6 +120,8 @@ class Clock:
 
 
 class PoolFolder:
+    """One pool's folder. It keeps no state of its own, since other processes change it."""
+
     def __init__(self, path: Path) -> None:
         self.path, self.members, self.nodes = path, path / "members", path / "nodes"
 

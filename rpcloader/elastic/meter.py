@@ -9,7 +9,10 @@ from rpcloader.trainer.scheduling.records import ReceivedResult
 
 
 class Meter:
-    """It takes no lock: a reading that is off by part of one batch is put right by the next."""
+    """One process's running totals, which loaders add to and the member's thread reads.
+
+    It takes no lock: a reading that is off by part of one batch is put right by the next.
+    """
 
     def __init__(self) -> None:
         self._totals = Totals()

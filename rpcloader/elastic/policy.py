@@ -69,7 +69,10 @@ class _History:
 
 
 class Policy:
-    """The caller carries out each action, and reports back with `submitted` or `refused`."""
+    """Keeps as many jobs as the Sizer wants, and replaces those that expire or fail.
+
+    The caller carries out each action, and reports back with `submitted` or `refused`.
+    """
 
     def __init__(
         self,

@@ -77,7 +77,10 @@ class _Bound:
 
 
 class Sizer:
-    """`target` stays between `least` and `most`, and changes only with a Decision."""
+    """Finds how many nodes keep the trainer fed, and judges each step by what follows it.
+
+    `target` stays between `least` and `most`, and changes only with a Decision.
+    """
 
     def __init__(self, least: int, most: int, pace: Pace) -> None:
         self.target = least

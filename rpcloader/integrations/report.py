@@ -11,7 +11,10 @@ from rpcloader.trainer.remote_loader.stats import LoaderStats, Recorder
 
 
 class ServingReport:
-    """Goes by loaders' names, since many programs build the same loader anew for each epoch."""
+    """The summary, printed at the end, of which loaders were served and which stayed local.
+
+    Goes by loaders' names, since many programs build the same loader anew for each epoch.
+    """
 
     def __init__(self, on_first_loader: Callable[[], None]) -> None:
         self.served: dict[str, Recorder] = {}

@@ -59,7 +59,10 @@ class _Attachment(StaysInTrainer):
 
 
 class Installation:
-    """In force from its creation until `close()`, which also prints its report."""
+    """What `install` returns: the patch that has the nodes serve torch's own loaders.
+
+    In force from its creation until `close()`, which also prints its report.
+    """
 
     def __init__(
         self,

@@ -20,7 +20,10 @@ def split(views: Iterable[memoryview]) -> Iterator[bytes]:
 
 
 class ChunkStream:
-    """Both directions. The receiver must `expect` bytes before their chunks arrive."""
+    """Bulk bytes over the control connection, in chunks that the receiver acknowledges.
+
+    Both directions. The receiver must `expect` bytes before their chunks arrive.
+    """
 
     def __init__(self, send: Callable[[Message], None]) -> None:
         self._send = send

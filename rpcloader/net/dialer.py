@@ -66,7 +66,10 @@ class Connection:
 
 
 class Dialer:
-    """Blocks. Setting `stop` makes it give up within a moment."""
+    """Turns an address into a Connection, or into the reason why there is none.
+
+    Blocks. Setting `stop` makes it give up within a moment.
+    """
 
     def __init__(
         self, context: sockets.Context, key: Key, options: PoolOptions, stop: threading.Event

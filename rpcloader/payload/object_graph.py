@@ -1,4 +1,4 @@
-"""Walks from an object to its parts, for everything that has to look into a user's objects.
+"""Walks from an object to its parts, to find things in a user's objects.
 
 The walk runs none of the user's code, so it can neither raise nor change anything: types are asked
 with `type()`, which no `__class__` can fake, and containers are read with their base's methods.

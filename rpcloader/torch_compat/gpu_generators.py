@@ -23,6 +23,8 @@ class _State:
 
 
 class GpuGenerators:
+    """All of CUDA's default generators, as one that can be seeded, saved and loaded."""
+
     def seed(self, seed: int) -> None:
         if _existing():
             _seed_existing(seed)

@@ -1,4 +1,4 @@
-"""Every use of a private torch name. Its tests notice when torch moves one."""
+"""The loader's uses of private torch names. Its tests notice when torch moves one."""
 
 import contextlib
 import functools

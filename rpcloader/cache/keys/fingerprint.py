@@ -27,7 +27,10 @@ _MAX_FIELDS = 16
 
 
 class ArgumentsFingerprint(CodeDigest):
-    """Made for every call. Any string in the arguments may name a file."""
+    """The half of a key that stands for the arguments.
+
+    Made for every call. Any string in the arguments may name a file.
+    """
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         super().__init__()
@@ -39,7 +42,10 @@ class ArgumentsFingerprint(CodeDigest):
 
 
 class FunctionFingerprint(CodeDigest):
-    """Made once, and again when its watch says so. It may hold a dataset's whole list of files."""
+    """The half of a key that stands for the function: its code, and the values that it reads.
+
+    Made once, and again when its watch says so. It may hold a dataset's whole list of files.
+    """
 
     def __init__(self, function: object) -> None:
         super().__init__()

@@ -63,7 +63,10 @@ def _name(key: bytes) -> str:
 
 
 class DiskStore:
-    """Any number of processes may use one folder, those of other launchers too."""
+    """The entries in one folder.
+
+    Any number of processes may use one folder, those of other launchers too.
+    """
 
     def __init__(self, fd: int) -> None:
         self.fd = fd

@@ -66,7 +66,7 @@ def _log_start(slots: int) -> int:
 
 
 class MemoryStore:
-    """One process's view of that file."""
+    """One process's view of the node's entries in memory. It takes no lock."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd

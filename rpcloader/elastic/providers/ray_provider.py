@@ -65,6 +65,8 @@ class _Actor:
 
 
 class RayProvider:
+    """A pool's jobs on Ray. A released one gets a moment to hand its work back, and is killed."""
+
     def __init__(self, spec: folder.Spec, manager: Path) -> None:
         self._spec = spec
         self._actors: dict[str, _Actor] = {}

@@ -43,7 +43,9 @@ _RUNNING = ("RUNNING", "COMPLETING", "SIGNALING", "STAGE_OUT", "STOPPED", "RESIZ
 
 
 class SlurmProvider:
-    """All its jobs bear one name that no others have, and every command is limited to that name.
+    """A pool's jobs on SLURM.
+
+    All its jobs bear one name that no others have, and every command is limited to that name.
 
     Whatever else is found under it is cancelled: an sbatch that timed out may yet have submitted.
     """

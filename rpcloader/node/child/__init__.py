@@ -1,4 +1,4 @@
-"""The processes that run the user's code. Each has one thread, which runs a CommandLoop.
+"""The processes that run the user's code. The main thread of each runs a CommandLoop.
 
 The fork server has torch imported and nothing else. A fork of it that has applied a deployment's
 build steps is a template, and holds the dataset in its NodeHost. A fork of a template becomes a

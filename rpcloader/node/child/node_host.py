@@ -27,6 +27,8 @@ _MAX_KNOWN_DEPTH, _MAX_KNOWN_PARTS = 5, 20_000
 
 
 class NodeHost(DatasetHost):
+    """A DatasetHost that applies the trainer's settings, and notes the threads a build starts."""
+
     def __init__(self) -> None:
         super().__init__()
         self._threads: set[str] = set()

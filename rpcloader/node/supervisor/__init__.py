@@ -1,10 +1,11 @@
-"""The supervisor: the launcher's own process, with one thread that never blocks.
+"""The supervisor: the launcher's own process, whose main thread never blocks.
 
 It owns the ports and has a Session for each trainer. A session holds a NodeReplica for each of that
 trainer's deployments, which is first building and then ready. A NodeAttempt waits, runs on a
-worker, and then holds its result in a SharedRegion until the trainer releases it.
+worker, and then holds its result in a SharedRegion until the trainer releases it. `scheduling`
+decides what runs when.
 
-Two pure classes make the decisions: FairShare says which attempt starts next on the node, and each
-replica's WorkerGroup says on which worker. The supervisor imports no torch and runs no user code,
-so it starts at once and always answers.
+Whatever can block has a thread that touches no session: the CacheKeeper's evicting, each answer of
+the MetricsPort, and the launcher's Announcement. The supervisor imports no torch and runs no user
+code, so it starts at once and always answers.
 """

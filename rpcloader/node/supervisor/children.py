@@ -43,7 +43,10 @@ def fork_server_environment() -> dict[str, str]:
 
 
 class ChildProcess:
-    """Calls `on_exit` once if it ends by itself, and nothing after `kill()`."""
+    """The supervisor's handle on the fork server, a template or a worker.
+
+    Calls `on_exit` once if it ends by itself, and nothing after `kill()`.
+    """
 
     def __init__(
         self,
@@ -183,7 +186,7 @@ def _duplicates(descriptors: Sequence[int]) -> list[int]:
 
 
 class ChildProcesses:
-    """All of them, and the fork server, which is replaced if it dies."""
+    """Every process below the supervisor. The fork server is replaced if it dies."""
 
     def __init__(self, event_loop: EventLoop, cache_descriptors: Sequence[int] = ()) -> None:
         self.event_loop = event_loop

@@ -92,7 +92,9 @@ class _FileSpan(NamedTuple):
 
 
 class DataConnection:
-    """Never blocks. Transfers go in the order in which they were asked for, with no framing.
+    """The node's end of one trainer's data connection.
+
+    Never blocks. Transfers go in the order in which they were asked for, with no framing.
 
     With `keys` they are encrypted, a piece at a time as the socket takes them.
     """

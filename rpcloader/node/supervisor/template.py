@@ -45,7 +45,9 @@ class Owner(Protocol):
 
 
 class Template:
-    """Tells its owner once that it is built, or that it has failed or exited.
+    """The building of one replica's template process.
+
+    Tells its owner once that it is built, or that it has failed or exited.
 
     An isolated replica's has no process. It only keeps the steps, which each worker applies.
     """

@@ -4,4 +4,7 @@ A WorkerPool holds PoolConnections, which start and stop that thread. BuildSteps
 version of a dataset, and a Deployment puts them on all nodes until it is closed or collected. Tasks
 go in through a ResultQueue, and their outcomes are unpickled here. It all runs on the caller's
 thread, except that a thread of its own resolves Futures.
+
+Two classes can take the IOLoop's place: an InlineLoop loads in this process, and a SuppliedLoop
+gets its nodes from `elastic`.
 """

@@ -38,7 +38,7 @@ class _Replica:
 
 
 class InlineLoop:
-    """Has IOLoop's public methods."""
+    """Takes IOLoop's place, and runs each task on the thread that waits for it."""
 
     local = None
 

@@ -14,7 +14,10 @@ from rpcloader.trainer.scheduling.records import Loss, ReceivedResult, ReplicaSe
 
 
 class ResultQueue:
-    """Results stay on their tasks until taken, so a wait that Ctrl-C breaks off loses nothing."""
+    """One consumer's tasks, as the caller's thread sees them.
+
+    Results stay on their tasks until taken, so a wait that Ctrl-C breaks off loses nothing.
+    """
 
     def __init__(
         self,

@@ -31,7 +31,10 @@ class NodeConditions(NamedTuple):
 
 
 class SuppliedLoop(IOLoop):
-    """Its local node only stands in for the others, and so yields its CPUs to the trainer."""
+    """An IOLoop whose nodes come from a Supply, which starts and stops with it.
+
+    Its local node only stands in for the others, and so yields its CPUs to the trainer.
+    """
 
     def __init__(self, workers: WorkerList, options: PoolOptions, supply: Supply) -> None:
         self._supply = supply

@@ -36,7 +36,10 @@ class _Move:
 
 
 class StreamMoves:
-    """It replaces workers in `streams`, so call `advance` only between two batches."""
+    """One epoch's moves of streams to nodes that have joined.
+
+    It replaces workers in `streams`, so call `advance` only between two batches.
+    """
 
     def __init__(
         self,

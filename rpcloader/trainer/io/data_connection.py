@@ -124,7 +124,7 @@ class _Pump:
 
 
 class Transfers:
-    """One node's downloads and uploads, each kind in the order asked for."""
+    """The trainer's end of a data connection. Downloads go in order, and so do uploads."""
 
     def __init__(
         self,

@@ -60,7 +60,10 @@ _DRAINING = "it is shutting down"
 
 
 class IOLoop:
-    """Each turn runs the queued commands, acts on the scheduler's plan, publishes and sleeps."""
+    """A pool's I/O thread, which alone touches its control sockets and its scheduler.
+
+    Each turn runs the queued commands, acts on the scheduler's plan, publishes and sleeps.
+    """
 
     def __init__(self, workers: WorkerList, options: PoolOptions) -> None:
         key = load_key(options.key_file)

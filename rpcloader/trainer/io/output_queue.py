@@ -14,7 +14,10 @@ _COUNT_INTERVAL_S = 5.0
 
 
 class OutputQueue:
-    """The I/O thread adds to it. The caller's thread writes, so a slow terminal stalls no node."""
+    """The nodes' printed and logged lines, until they are shown.
+
+    The I/O thread adds to it. The caller's thread writes, so a slow terminal stalls no node.
+    """
 
     def __init__(self) -> None:
         self.pending: deque[tuple[str, Printed | Logged]] = deque()

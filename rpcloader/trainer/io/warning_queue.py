@@ -15,7 +15,10 @@ _MAX_REMEMBERED = 10_000
 
 
 class WarningQueue:
-    """Any thread may add to it. The caller's thread raises them, where its filters apply."""
+    """Warnings that wait to be shown.
+
+    Any thread may add to it. The caller's thread raises them, where its filters apply.
+    """
 
     def __init__(self) -> None:
         self.pending: deque[str | Warned] = deque()

@@ -72,7 +72,10 @@ class _TimeInPool(NamedTuple):
 
 @dataclass
 class Recorder:
-    """Rates leave out the wait for the very first batch, and the time between epochs."""
+    """One loader's running totals, from which its LoaderStats are made.
+
+    Rates leave out the wait for the very first batch, and the time between epochs.
+    """
 
     batches: int = 0
     samples: int = 0

@@ -24,7 +24,7 @@ class _TransferWindow:
 
 
 class CompressionPolicy:
-    """Pure: finished transfers in, a verdict out."""
+    """Says whether one node should compress. Finished transfers in, a verdict out."""
 
     def __init__(self) -> None:
         self.on = False

@@ -42,6 +42,8 @@ class NodeRecords:
 
 @dataclass(eq=False)
 class Health:
+    """The evidence against one node, and the rest that it is given once there is enough."""
+
     node: str = ""
     records: NodeRecords = field(default_factory=NodeRecords)
     condition: Condition = Condition.HEALTHY

@@ -202,7 +202,8 @@ class Task:
     duplicates: int = 0
     held_bytes: int = 0
     was_pulled: bool = False
-    # Set once by the I/O thread, for the consumer: a ReceivedResult, a Loss or an exception.
+    # For the consumer: a ReceivedResult, a Loss or an exception. The I/O thread sets it once, and
+    # clears it when the task is taken.
     outcome: Any = None
 
 

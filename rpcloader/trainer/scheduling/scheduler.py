@@ -48,7 +48,9 @@ _MIN_SLOW_TRANSFER_S = 0.05
 
 
 class Scheduler:
-    """Each submitted task is completed or given up exactly once, unless it is taken first.
+    """Decides which replica tries which task, and which results to pull. Events in, actions out.
+
+    Each submitted task is completed or given up exactly once, unless it is taken first.
 
     `held_bytes` counts results that are here or on their way, from the pull until they are taken.
     """

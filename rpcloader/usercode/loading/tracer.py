@@ -45,7 +45,10 @@ class _TracedCall:
 
 
 class Tracer:
-    """A context manager, whose Trace is complete once it has been left."""
+    """Times the parts of a pipeline while a batch is made.
+
+    A context manager, whose Trace is complete once it has been left.
+    """
 
     def __init__(self, host: DatasetHost) -> None:
         self._users = {*SCRIPT_NAMES, *(module.__name__ for module in host.user_modules())}

@@ -74,7 +74,10 @@ class Reservation:
 
 
 class FairShare:
-    """A reservation is added, started, finished and released, or withdrawn before it starts."""
+    """Shares the node's CPU slots and memory among its trainers' attempts.
+
+    A reservation is added, started, finished and released, or withdrawn before it starts.
+    """
 
     def __init__(self, slots: int, budget_bytes: int) -> None:
         self.slots = slots

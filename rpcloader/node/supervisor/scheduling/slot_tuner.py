@@ -50,7 +50,10 @@ class _SlotWindow:
 
 
 class SlotTuner:
-    """`slots` stays between the node's CPUs and `most`."""
+    """Tries more workers while they mostly wait, and keeps them only if that pays.
+
+    `slots` stays between the node's CPUs and `most`.
+    """
 
     def __init__(self, cpus: int, most: int) -> None:
         self._cpus, self._most = cpus, max(cpus, min(most, cpus * MAX_WORKERS_PER_CPU))

@@ -19,7 +19,7 @@ These may be absent:
     abandoned   between epochs: the `draws` of the one before, if it cut a stateful sampler short
     dealer      between epochs: as in `draws`, to tell whether the rank's share has changed
     own_epoch   between epochs: the `epoch` of a sampler that advances it by itself
-    persistent_validation   whether Lightning had a validation loader with persistent workers
+    persistent_validation   an integration's own: see integrations/lightning.py
 
 Version 1 lacks those keys of `draws` that `_upgraded` adds.
 """
