@@ -1,10 +1,7 @@
 import contextlib
 import gc
-import os
 import signal
 import sys
-import threading
-from pathlib import Path
 
 import psutil
 import pytest
@@ -12,7 +9,8 @@ from hypothesis import HealthCheck, settings
 
 import rpcloader  # Its names import torch, which the process that starts the runners is spared.
 from rpcloader.node.shared.posix import collapse_into_huge_pages
-from tests.nodes import PRELOADING, Launcher, local_nodes, wait_until
+from tests import leaks
+from tests.nodes import PRELOADING, Launcher, local_nodes
 
 settings.register_profile(
     "seeded",
@@ -113,37 +111,11 @@ def start_node():
         yield lambda *flags, **options: started.enter_context(Launcher(*flags, **options))
 
 
-def _threads(*names):
-    return {t for t in threading.enumerate() if t.name.startswith(names)}
-
-
-def _descriptors():
-    """Of the kinds that a pool opens. torch keeps a Unix socket that has a name."""
-    named = {c.fd for c in psutil.Process().net_connections("unix") if c.laddr}
-    found = set()
-    for link in Path("/proc/self/fd").iterdir():
-        with contextlib.suppress(FileNotFoundError):  # The listing's own.
-            target = os.readlink(link)
-            if target.startswith(("socket:", "anon_inode:", "/memfd:")):
-                found.add((int(link.name), target))
-    return {(number, target) for number, target in found if number not in named}
-
-
-@contextlib.contextmanager
-def _no_new(find):
-    before = find()
-    yield
-    if find() - before:
-        with contextlib.suppress(AssertionError):  # The one below says what is left.
-            wait_until(lambda: gc.collect() is not None and not find() - before, 10)
-        assert not find() - before
-
-
 @pytest.fixture(autouse=True)
 def no_pool_left_behind():
     """Fails a test whose pools, once unreferenced, leave their I/O thread or a local node."""
     earlier = set(psutil.pids())
-    with _no_new(lambda: _threads("rpcloader-io", "rpcloader-dial") | local_nodes(but=earlier)):
+    with leaks.no_new(lambda: leaks.pools_threads() | local_nodes(but=earlier)):
         yield
 
 
@@ -159,7 +131,7 @@ def cuda_set_up():
 @pytest.fixture(scope="module", autouse=True)
 def nothing_left_behind(cuda_set_up):
     """For a whole file, as the pool that its tests share starts threads when it needs them."""
-    with _no_new(lambda: _threads("rpcloader-") | _descriptors()):
+    with leaks.no_new(lambda: leaks.threads() | leaks.descriptors(), leaks.childrens_streams):
         yield
     gc.collect()
     gc.freeze()  # As after the collection, for what the tests have imported since.
