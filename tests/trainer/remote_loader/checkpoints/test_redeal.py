@@ -222,7 +222,7 @@ def test_another_ranks_unordered_state_warns_even_without_gaps(job):
 
 
 def stored(release):
-    return torch.load(Path(__file__).parents[2] / f"stored/samples/{release}/redeal.pt")
+    return torch.load(Path(__file__).parents[3] / f"stored/samples/{release}/redeal.pt")
 
 
 @pytest.mark.parametrize("name", LOADERS)
