@@ -19,7 +19,7 @@ import re
 import shutil
 import socket
 from pathlib import Path
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import msgspec
 
@@ -41,7 +41,7 @@ class PoolOrder(msgspec.Struct, frozen=True):
     """What the user has asked for."""
 
     # A key of PROVIDER_KINDS.
-    provider: str
+    provider: Literal["slurm", "ray"]
     max_nodes: int
     sbatch_flags: tuple[str, ...] = ()
     cpus: int = 0

@@ -80,6 +80,9 @@ class PartCost(Record):
     waiting_s: float = 0.0
 
 
+Cost = PartCost  # Pickled profiles name it so.
+
+
 class Span(Record):
     """One call of such a part."""
 

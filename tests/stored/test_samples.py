@@ -58,3 +58,8 @@ def test_a_pickled_object_opens(nodes, key_file, shapes, tmp_path, monkeypatch, 
     monkeypatch.chdir(tmp_path)
     shapes.SETTINGS["scale"], shapes.adjust = 3, shapes.make_offset(0.5)
     assert_same(read_through(pickle.loads(sample["pickle"].numpy().tobytes())), sample["gives"])
+
+
+def test_a_pickled_profile_opens():
+    profile = pickle.loads((HERE / "samples/objects-v2/profile.pickle").read_bytes())
+    assert profile.samples == 8 and "collating" in repr(profile)

@@ -1,4 +1,4 @@
-"""All that the rest of `elastic` knows about each scheduler."""
+"""Each scheduler's label, how a manager starts its provider, and how orphaned jobs end."""
 
 from collections.abc import Callable
 from pathlib import Path

@@ -2,5 +2,5 @@
 
 `tensors` takes them apart and puts them together, `plain_batch` does so for the usual batch with no
 pickler, `palette` compresses them, and `allocators` has the memory in which they arrive. A worker
-packs them. In the trainer a receiving thread fills and decodes them, and the caller's unpacks.
+packs them. In the trainer, `io`'s threads fill and decode them, and the caller's unpacks.
 """
