@@ -12,7 +12,8 @@ from tests.nodes import wait_until
 
 
 def threads():
-    return set(threading.enumerate())
+    # tqdm keeps one from its first progress bar on.
+    return {t for t in threading.enumerate() if t.name != "tqdm_monitor"}
 
 
 def pools_threads():
