@@ -267,7 +267,7 @@ class Scheduler:
                     return
                 replica = placement.pick(replica_set)
                 # Nodes may be full of later tasks that wait for memory until this one is taken.
-                if replica is None and task is due and (task.started or queue.retry):
+                if replica is None and task is due:
                     replica = placement.best(replica_set)
                 if replica is None:
                     return

@@ -258,6 +258,16 @@ TestFaults = Faults.TestCase
 TestFaults.settings = settings(max_examples=100, stateful_step_count=60)
 
 
+def test_a_due_call_does_not_wait_behind_a_stalled_consumer():
+    state = Faults()
+    state.start(budget=0, prefetch_factor=None, kinds=["calls", "batches"])
+    state.abandon(pick=0)
+    state.die(pick=0)
+    state.submit(pick=0, count=1)
+    state.teardown()
+    assert state.consumers[0].taken == [0]
+
+
 @dataclass(eq=False, repr=False)  # The scheduler tells nodes apart by their text.
 class Node:
     """Its workers take tasks from one queue, and its link carries one result at a time."""
