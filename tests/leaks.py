@@ -25,7 +25,7 @@ def descriptors():
     named = {c.fd for c in psutil.Process().net_connections("unix") if c.laddr}
     return {
         (number, target)
-        for number, target in _open_in("self")
+        for number, target in open_in("self")
         if target.startswith(("socket:", "anon_inode:", "pipe:")) or target.endswith("(deleted)")
         if number not in named
     }
@@ -33,29 +33,34 @@ def descriptors():
 
 def childrens_streams():
     """Our ends of the pipes and logs of running children, such as the shared launchers."""
-    theirs = {target for child in psutil.Process().children() for _, target in _open_in(child.pid)}
+    theirs = set()
+    for child in psutil.Process().children():
+        with contextlib.suppress(FileNotFoundError, PermissionError):  # It has ended.
+            theirs.update(target for _, target in open_in(child.pid))
     return {
         (number, target)
-        for number, target in _open_in("self")
+        for number, target in open_in("self")
         if target in theirs and not target.startswith(("socket:", "anon_inode:", "/memfd:"))
     }
 
 
-def _open_in(pid):
-    with contextlib.suppress(FileNotFoundError, PermissionError):  # It has ended.
-        for link in list(Path(f"/proc/{pid}/fd").iterdir()):
-            with contextlib.suppress(FileNotFoundError):  # Closed since, as the listing's own is.
-                yield int(link.name), os.readlink(link)
+def open_in(pid):
+    """Each of a process's descriptors, and what it points to."""
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # Closed since, as the listing's own is.
+            yield int(link.name), os.readlink(link)
 
 
 @contextlib.contextmanager
 def no_new(find, excused=set):
     def left():
-        return find() - before - excused()
+        new = find() - before
+        return new and new - excused()
 
     before = find()
     yield
     if left():
         with contextlib.suppress(AssertionError):  # The one below says what is left.
             wait_until(lambda: gc.collect() is not None and not left(), 10)
-        assert not left(), f"left behind: {left()}"
+        remaining = left()
+        assert not remaining, f"left behind: {remaining}"

@@ -10,7 +10,6 @@ import zlib
 from collections import Counter
 from functools import partial
 from itertools import chain, islice, repeat
-from pathlib import Path
 
 import psutil
 import pytest
@@ -18,6 +17,7 @@ import torch
 
 from rpcloader import RemoteDataLoader, RemoteDataset, WorkerPool
 from rpcloader.trainer.scheduling.health import MAX_PAUSE_S
+from tests.leaks import open_in
 from tests.nodes import is_running, wait_until
 from tests.relay import Relay
 from tests.toys import BULKY, Augmented, die
@@ -149,11 +149,7 @@ def checksums(loader):
 
 def descriptors(process):
     """Counted by whether they hold a batch. A node has those for as long as it is far ahead."""
-    holds_batch = Counter()
-    for link in Path(f"/proc/{process.pid}/fd").iterdir():
-        with contextlib.suppress(FileNotFoundError):  # Closed since it was listed.
-            holds_batch[os.readlink(link).startswith("/memfd:rpcloader")] += 1
-    return holds_batch
+    return Counter(target.startswith("/memfd:rpcloader") for _, target in open_in(process.pid))
 
 
 def footprint(process):
