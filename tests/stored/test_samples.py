@@ -12,7 +12,11 @@ from tests.stored.loaders import LOADERS, epochs, seed
 from tests.stored.write_samples import read_through
 from tests.toys import assert_same
 
-pytestmark = pytest.mark.filterwarnings("error::rpcloader.RpcLoaderWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "error::rpcloader.RpcLoaderWarning",
+    "ignore:an iterable dataset with num_workers=0",
+    "ignore:iterating the dataset changed",
+)
 
 HERE = Path(__file__).parent
 
@@ -30,6 +34,7 @@ def shapes(monkeypatch):
     monkeypatch.syspath_prepend(HERE)
     yield importlib.import_module("shapes")
     del sys.modules["shapes"]
+    sys.modules.pop("drawing_shapes", None)
 
 
 @pytest.mark.parametrize(("name", "run"), stored_in("runs.pt"))

@@ -77,7 +77,8 @@ def main(target):
     target.mkdir()
     project = Path(tempfile.gettempdir()) / "project"
     project.mkdir()
-    shutil.copy(Path(__file__).with_name("shapes.py"), project)
+    for name in ("shapes.py", "drawing_shapes.py"):
+        shutil.copy(Path(__file__).with_name(name), project)
     os.chdir(project)
     sys.path.insert(0, str(project))
     sys.argv[:] = ["train.py"]
@@ -91,6 +92,7 @@ def main(target):
             launcher.stdout.readline()
             with WorkerPool(f"@{NODES}", key_file=KEY) as pool:
                 runs = {n: run_of(lambda m=make: m(shapes, pool)) for n, make in LOADERS.items()}
+                del sys.modules["drawing_shapes"]
                 pickles = {n: pickle.dumps(made) for n, made in objects_of(shapes, pool).items()}
             objects = {
                 name: {"pickle": torch.tensor(list(data), dtype=torch.uint8)}
