@@ -52,7 +52,7 @@ def _sbatch_flags(text: str) -> list[str]:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def _node_count(text: str) -> int:
+def _count(text: str) -> int:
     if not text.isdecimal() or not 1 <= int(text) <= MAX_NODES:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {MAX_NODES}")
     return int(text)
@@ -90,8 +90,16 @@ def _build_parser() -> _Parser:
     )
     run_parser.add_argument(
         "--seeding",
-        choices=("batch", "sample"),
-        help="'sample' seeds each sample by itself, so workers can share a batch (default: batch)",
+        choices=("auto", "batch", "sample", "worker"),
+        help="'worker' gives torch's very draws, on num_workers workers; 'batch' uses the whole "
+        "pool; 'sample' also lets workers share a batch (default: auto, which is 'worker' for a "
+        "dataset that depends on its worker, and otherwise 'batch')",
+    )
+    run_parser.add_argument(
+        "--num-workers",
+        type=_count,
+        metavar="N",
+        help="replaces every loader's num_workers: the number of streams, or of torch's workers",
     )
     run_parser.add_argument(
         "--slurm",
@@ -101,7 +109,7 @@ def _build_parser() -> _Parser:
         "'-p cpu -c 16 --mem 32G -t 1:00:00'; --workers serve beside them",
     )
     run_parser.add_argument(
-        "--max-nodes", type=_node_count, metavar="N", help="the most nodes to get with --slurm"
+        "--max-nodes", type=_count, metavar="N", help="the most nodes to get with --slurm"
     )
     run_parser.add_argument("words", nargs=argparse.REMAINDER, metavar="-- COMMAND")
 
@@ -184,6 +192,7 @@ def _run(parser: _Parser, arguments: argparse.Namespace) -> NoReturn:
         arguments.all_loaders,
         arguments.env,
         arguments.seeding,
+        arguments.num_workers,
         arguments.slurm,
         arguments.max_nodes,
         os.getpid(),

@@ -105,7 +105,8 @@ class Installation:
         attachment = vars(loader).get(_ATTRIBUTE)
         if attachment is None or attachment.installation is not self:
             attachment = vars(loader)[_ATTRIBUTE] = _Attachment(self, holds_handle(loader.dataset))
-        if not (loader.num_workers or self._all_loaders or attachment.is_remote_data):
+        num_workers = self._options.get("num_workers") or loader.num_workers
+        if not (num_workers or self._all_loaders or attachment.is_remote_data):
             self._report.leave_local(unserved.name_of(loader), _NO_WORKERS)
             return None
         if attachment.is_refused:

@@ -9,7 +9,7 @@ from typing import Literal
 
 import msgspec
 
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5
 PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 TOKEN_BYTES = 32
 

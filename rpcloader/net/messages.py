@@ -166,6 +166,10 @@ class Description(Record):
     # Whether its samples are loaded one by one, and whether several workers may share a batch.
     loads_singly: bool = False
     divides_batches: bool = False
+    # If its last step was a constructor: a pickle of the global generators' states that it changed.
+    states_after_constructor: bytes = b""
+    # Whether any constructor drew other numbers than it would have from generators seeded with 0.
+    follows_trainers_seed: bool = False
 
 
 class SampleField(Record):

@@ -58,6 +58,14 @@ class Setup(NamedTuple):
     digest: int
 
 
+class SeedConstructor(NamedTuple):
+    """The trainer's global generators, for the Construct step that comes next to draw from."""
+
+    # Seeds CUDA's generators, whose states are not sent.
+    initial_seed: int
+    states: dict[str, Any]
+
+
 class Construct(NamedTuple):
     dataset: Callable[..., Any]
     args: tuple[Any, ...]
@@ -92,6 +100,8 @@ class Serve(NamedTuple):
     batch_size: int | None
     drop_last: bool
     seeds_samples: bool = False
+    # The loader's own. 0 leaves the workers' ids to each node.
+    num_workers: int = 0
 
 
 # The datasets that StoreDataset has put aside in this process.

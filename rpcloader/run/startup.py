@@ -27,6 +27,7 @@ class Options(NamedTuple):
     all_loaders: bool
     env: list[str]
     seeding: str | None
+    num_workers: int | None
     sbatch_flags: list[str] | None
     max_nodes: int | None
     # Of the command itself.
@@ -51,7 +52,8 @@ def _address() -> str:
 def _install(options: Options, _torch: object) -> None:
     from rpcloader.integrations.serving import Installation
 
-    loader_options = {"seeding": options.seeding} if options.seeding else {}
+    given = {"seeding": options.seeding, "num_workers": options.num_workers}
+    loader_options = {name: value for name, value in given.items() if value is not None}
     Installation(_pool(options), options.all_loaders, loader_options, _tell_outermost)
 
 

@@ -70,6 +70,15 @@ def set_global_states(states: dict[str, Any]) -> None:
         gpu_generators.load(states["cuda"])
 
 
+def changed_generators(before: dict[str, Any], after: dict[str, Any]) -> set[str]:
+    """The names of the generators whose states differ."""
+    return {
+        name
+        for name, state in before.items()
+        if not (torch.equal(state, after[name]) if torch.is_tensor(state) else state == after[name])
+    }
+
+
 def plain_number(value: Any) -> Any:
     """A NumPy scalar, or a tensor or array of no dimensions, as Python's own. Else `value`."""
     if issubclass(type(value), np.generic | np.ndarray | torch.Tensor) and not value.shape:

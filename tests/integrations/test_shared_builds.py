@@ -1,6 +1,7 @@
 """One build on a node serves all ranks of a job."""
 
 import pytest
+import torch
 
 from rpcloader import RemoteDataset, WorkerPool
 from tests.integrations.programs.shared_builds import Built
@@ -12,7 +13,9 @@ def seen(nodes, tmp_path_factory):
     return run_ranks("shared_builds", 2, nodes, tmp_path_factory.mktemp("shared_builds"))
 
 
-@pytest.mark.parametrize("case", ["nothing", "our own import", "WORLD_SIZE", "plain"])
+@pytest.mark.parametrize(
+    "case", ["nothing", "our own import", "WORLD_SIZE", "plain", "seeded alike"]
+)
 def test_ranks_share_a_build_and_each_loads_as_itself(seen, case):
     first, second = seen[case]
     assert first[0] == second[0]
@@ -22,6 +25,11 @@ def test_ranks_share_a_build_and_each_loads_as_itself(seen, case):
 @pytest.mark.parametrize("case", ["RANK", "a copy of the environment", "get_rank", "a program"])
 def test_a_build_that_reads_the_rank_is_that_ranks_own(seen, case):
     assert [sample[1] for sample in seen[case]] == [0, 1]
+
+
+def test_a_build_that_draws_is_shared_only_by_ranks_with_its_seed(seen):
+    own = [torch.rand((), generator=torch.Generator().manual_seed(rank)).item() for rank in (0, 1)]
+    assert [sample[1] for sample in seen["seeded by rank"]] == own
 
 
 def test_builds_that_wait_for_one_another_run_side_by_side(seen):

@@ -264,7 +264,12 @@ def _needs_importing(module: str | None) -> bool:
 
 
 def extend(base: BuildSteps, step: PackedObject, options: PoolOptions) -> BuildSteps:
-    """`base`, then the datasets of the handles in `step`, the code that it needs, and `step`."""
+    """`base`, then all that `step` needs, and `step`."""
+    return prepared_for(base, step, options).followed_by(step.snapshot(options))
+
+
+def prepared_for(base: BuildSteps, step: PackedObject, options: PoolOptions) -> BuildSteps:
+    """`base`, then the datasets of the handles in `step`, and the code that it needs."""
     ready = base
     needed = [handle for handle in step.handles if handle.key not in base.stored]
     if needed and base.steps:
@@ -279,7 +284,7 @@ def extend(base: BuildSteps, step: PackedObject, options: PoolOptions) -> BuildS
         ready = ready.followed_by(pack_request(restore_base))
     coded = _with_code(ready, step.referenced, options, watch=True)
     _warn_of_old_code(ready.modules if base.steps or needed else {}, coded.modules)
-    return coded.followed_by(step.snapshot(options))
+    return coded
 
 
 def _joined(first: BuildSteps, second: BuildSteps) -> BuildSteps:

@@ -78,11 +78,3 @@ def after_seed_draws(state: torch.Tensor, count: int) -> torch.Tensor:
 
 def only(states: States, names: set[str]) -> States:
     return {name: state for name, state in states.items() if name in names}
-
-
-def changed(before: States, after: States) -> set[str]:
-    return {
-        name
-        for name, state in before.items()
-        if not (torch.equal(state, after[name]) if torch.is_tensor(state) else state == after[name])
-    }

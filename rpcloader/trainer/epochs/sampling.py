@@ -23,7 +23,7 @@ from rpcloader.errors import RpcLoaderError, warn_user
 from rpcloader.payload.object_graph import is_stateful, optional_attribute
 from rpcloader.payload.pickling import Payload
 from rpcloader.torch_compat.lengths import length_of
-from rpcloader.torch_compat.seeding import plain_number
+from rpcloader.torch_compat.seeding import changed_generators, plain_number
 from rpcloader.trainer.epochs import rng_states
 from rpcloader.trainer.epochs.dealing import Deal
 from rpcloader.trainer.epochs.places import Places
@@ -193,7 +193,7 @@ class EpochIndices:
             self._snapshots.append((self.drawn, snapshot))
 
     def _used_since(self, before: States) -> set[str]:
-        return rng_states.changed(before, self.samplers.generators.states())
+        return changed_generators(before, self.samplers.generators.states())
 
     @contextmanager
     def first_draws(self) -> Iterator[None]:

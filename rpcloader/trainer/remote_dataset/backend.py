@@ -1,6 +1,7 @@
 """What is behind a RemoteDataset. Kept apart so that none of its names hide the dataset's own."""
 
 import itertools
+import pickle
 from collections import Counter
 from concurrent.futures import Future
 from typing import Any
@@ -10,10 +11,11 @@ import torch
 from rpcloader.errors import RpcLoaderError, warn_user
 from rpcloader.net.messages import Description
 from rpcloader.payload import requests, steps
-from rpcloader.payload.pickling import Payload
+from rpcloader.payload.pickling import Payload, pack_request
+from rpcloader.payload.stored_steps import Step
 from rpcloader.stored_names import PICKLE_VERSION, check_pickle_version
-from rpcloader.torch_compat.ranks import rank_and_world_size
-from rpcloader.torch_compat.seeding import derive_seed, plain_number
+from rpcloader.torch_compat.ranks import job_name, rank_and_world_size
+from rpcloader.torch_compat.seeding import cpu_states, derive_seed, plain_number, set_global_states
 from rpcloader.trainer.client import building, calls
 from rpcloader.trainer.client.building import BuildSteps
 from rpcloader.trainer.client.close_group import CloseGroup
@@ -69,8 +71,27 @@ class DatasetBackend:
 
     @classmethod
     def build(cls, pool: WorkerPool, construct: steps.Construct) -> "DatasetBackend":
-        backend = cls(pool, BuildSteps(), Description())
-        backend.change(construct, _BUILDING)
+        """The constructor draws from this process's generators, as if it ran here."""
+        backend, options = cls(pool, BuildSteps(), Description()), pool.connections.options
+        packed, states = building.pack_object(construct, is_step=True), cpu_states()
+        prepared = building.prepared_for(BuildSteps(), packed, options)
+        seeding = pack_request(steps.SeedConstructor(torch.initial_seed(), states)).snapshot()
+        constructing = packed.snapshot(options)
+
+        def deploy(shared_if_equal: list[str]) -> dict[str, Any]:
+            """Ranks share the build if those generators of theirs are in equal states."""
+            compared = pack_request([states[name] for name in shared_if_equal])
+            seeded = prepared.followed_by(seeding, same_on_all_ranks=compared)
+            backend._adopt(seeded.followed_by(constructing), _BUILDING, None)
+            pickled = backend.description.states_after_constructor
+            return dict(pickle.loads(pickled)) if pickled else {}
+
+        # Most constructors draw nothing, and then ranks with any seeds can share one build.
+        drawn_from = deploy([])
+        if drawn_from and job_name():
+            drawn_from = deploy(sorted(drawn_from))  # The first build may have been another rank's.
+        set_global_states(drawn_from)
+        backend._change_history.note(backend.build_steps, None)
         return backend
 
     def twin(self) -> "DatasetBackend":
@@ -116,16 +137,21 @@ class DatasetBackend:
     def change(self, step: object, activity: str) -> None:
         """Leaves the dataset as it was if the step raises."""
         connections, before = self.pool.connections, self.build_steps
-        current = self.deployment() if before.steps else None
+        current = self.deployment()
         packed = building.pack_object(step, is_step=True)
         extended = building.extend(before, packed, connections.options)
         assigned = step.name if isinstance(step, steps.Assign) and not packed.handles else None
         changed = self._change_history.without_replaced(extended, assigned)
-        shortcut = (current.spec.number, extended.steps[len(before.steps) :]) if current else None
+        self._adopt(changed, activity, (current.spec.number, extended.steps[len(before.steps) :]))
+        self._change_history.note(changed, assigned if self.description.assigned_plainly else None)
+
+    def _adopt(
+        self, changed: BuildSteps, activity: str, shortcut: tuple[int, tuple[Step, ...]] | None
+    ) -> None:
         spec = DeploymentSpec(
             changed.steps, activity, self.history, shortcut=shortcut, sharing=changed.sharing()
         )
-        deployment = Deployment(connections, spec)
+        deployment = Deployment(self.pool.connections, spec)
         self._opened.add(deployment)
         try:
             deployment.wait_until_started()
@@ -137,7 +163,6 @@ class DatasetBackend:
         assert description
         self.build_steps, self.description = changed, description
         self._use(deployment)
-        self._change_history.note(changed, assigned if description.assigned_plainly else None)
 
     def _prepare(self, request: object) -> tuple[Deployment, Payload]:
         self.edited_copies.check_latest()

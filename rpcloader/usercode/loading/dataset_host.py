@@ -4,6 +4,7 @@ import abc
 import contextlib
 import importlib
 import inspect
+import pickle
 import reprlib
 import threading
 import time
@@ -21,7 +22,14 @@ from rpcloader.torch_compat import torch_internals
 from rpcloader.torch_compat.lengths import map_style_length
 from rpcloader.torch_compat.library_versions import library_versions
 from rpcloader.torch_compat.ranks import rank_and_world_size
-from rpcloader.torch_compat.seeding import plain_number, seed_all
+from rpcloader.torch_compat.seeding import (
+    changed_generators,
+    cpu_states,
+    plain_number,
+    seed_all,
+    seed_torch,
+    set_global_states,
+)
 from rpcloader.usercode.loading import inspect_dataset
 from rpcloader.usercode.loading.held_generators import HeldGenerators
 
@@ -46,6 +54,9 @@ class DatasetHost(abc.ABC):
         self._change_finder: inspect_dataset.ChangeFinder | None = None
         self._held_generators: HeldGenerators | None = None
         self._assigned_plainly = False
+        self._constructors_seeds: steps.SeedConstructor | None = None
+        self._states_after_constructor = b""
+        self._follows_trainers_seed = False
 
     @abc.abstractmethod
     def enter(self, environment: steps.Environment) -> None:
@@ -62,7 +73,8 @@ class DatasetHost(abc.ABC):
         self._assigned_plainly = isinstance(step, steps.Assign) and _is_plain_attribute(
             self.dataset, step.name
         )
-        # The same on every node, rank and run, so that a split made in a constructor is too.
+        self._states_after_constructor = b""
+        # What a step draws must be the same on every node.
         seed_all(getattr(step, "seed", 0))
         with contextlib.ExitStack() as stack:
             if isinstance(step, _CHANGES) and isinstance(self.dataset, IterableDataset):
@@ -82,10 +94,10 @@ class DatasetHost(abc.ABC):
                     # If the later step does need it, that raises the same error.
                     with contextlib.suppress(ImportError):
                         importlib.import_module(name)
+            case steps.SeedConstructor():
+                self._constructors_seeds = step
             case steps.Construct():
-                self.dataset = step.dataset(*step.args, **step.kwargs)
-                _check_is_dataset(self.dataset, step.dataset)
-                self._orders |= inspect_dataset.orders(self.dataset)
+                self._construct(step)
             case steps.Assign():
                 setattr(self.dataset, step.name, step.value)
             case steps.Delete():
@@ -101,6 +113,22 @@ class DatasetHost(abc.ABC):
             case _:
                 raise TypeError(f"not a step: {type(step).__name__}")
 
+    def _construct(self, step: steps.Construct) -> None:
+        seeds, self._constructors_seeds = self._constructors_seeds, None
+        seeded_with_zero = cpu_states()
+        if seeds:
+            seed_torch(seeds.initial_seed)
+            set_global_states(seeds.states)
+        before = cpu_states()
+        self.dataset = step.dataset(*step.args, **step.kwargs)
+        _check_is_dataset(self.dataset, step.dataset)
+        self._orders |= inspect_dataset.orders(self.dataset)
+        after = cpu_states()
+        if drawn_from := changed_generators(before, after):
+            self._states_after_constructor = pickle.dumps({n: after[n] for n in drawn_from})
+            if drawn_from & changed_generators(before, seeded_with_zero):
+                self._follows_trainers_seed = True
+
     def describe(self) -> Description:
         loader, iterable = self.loader, isinstance(self.dataset, IterableDataset)
         seeds_samples = bool(loader and loader.batched and loader.seeds_samples and not iterable)
@@ -114,6 +142,8 @@ class DatasetHost(abc.ABC):
             assigned_plainly=self._assigned_plainly,
             loads_singly=self.loads_singly,
             divides_batches=seeds_samples and self.loads_singly,
+            states_after_constructor=self._states_after_constructor,
+            follows_trainers_seed=self._follows_trainers_seed,
         )
 
     def start_worker(self, worker: int, workers: int, seed: int) -> None:

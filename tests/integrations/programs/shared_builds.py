@@ -5,6 +5,7 @@ import os
 import subprocess
 import uuid
 
+import torch
 import torch.distributed as dist
 
 from rpcloader import RemoteDataLoader, RemoteDataset, WorkerPool
@@ -71,6 +72,10 @@ def scenarios(job):
     with WorkerPool(job.nodes[0], verify=False) as pool:
         for name, read in WAYS.items():
             yield name, first_sample(RemoteDataset(pool, Built, read), pool)
+        for name, seed in ("seeded alike", 7), ("seeded by rank", job.rank):
+            torch.manual_seed(seed)
+            drawing = RemoteDataset(pool, Built, lambda: torch.rand(()).item())
+            yield name, first_sample(drawing, pool)
         yield "plain", first_sample(Plain(), pool)
         yield (
             "waiting",

@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import ConcatDataset, get_worker_info
 
 from rpcloader import RemoteDataLoader, RemoteDataset, RpcLoaderWarning, WorkerPool
+from rpcloader.torch_compat.seeding import seed_all
 from tests.nodes import wait_until
 from tests.toys import Made, Numbers, die, draws, first_time, log_line, read_log
 
@@ -226,3 +227,22 @@ def test_what_cannot_be_made_repeatable_gets_one_warning(nodes, kind, advice):
     assert len(caught) == 1
     with WorkerPool(nodes, verify=False) as pool:
         assert len(list(RemoteDataLoader(kind(), 4, workers=pool))) == len(loader)
+
+
+class Split(Numbers):
+    def __init__(self):
+        super().__init__(8)
+        self.drawn = draws().tolist()
+
+    def __getitem__(self, index):
+        return self.drawn
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_a_constructor_draws_as_it_would_in_the_trainer_on_every_node(pool, seed):
+    seed_all(seed)
+    expected = Split().drawn, draws().tolist()
+    seed_all(seed)
+    handle = RemoteDataset(pool, Split)
+    assert (handle.drawn, draws().tolist()) == expected
+    assert all(sample == expected[0] for sample in RemoteDataLoader(handle, None))
