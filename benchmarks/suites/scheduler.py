@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from benchmarks.bench import Bench
 from benchmarks.results import Row, Table, Target
-from rpcloader.trainer.epochs.map_epoch import MAX_LOOKAHEAD
+from rpcloader.trainer.epochs.map_style.batch_requests import MAX_LOOKAHEAD
 from rpcloader.trainer.scheduling import placement
 from rpcloader.trainer.scheduling.records import ReplicaLoad, ReplicaSet, Task, TaskQueue, Verb
 from rpcloader.trainer.scheduling.scheduler import Scheduler

@@ -75,12 +75,13 @@ def save(loader: Loader, progress: LoaderProgress) -> State | None:
     except (AttributeError, TypeError) as error:
         _warn_unsupported(error)
         return None
-    if read_ahead and in_step:
-        warn_user(
-            "this checkpoint is from the middle of a step, on a loader with no length, so a run "
-            "that resumes from it skips that step's batch. Save when the step has ended."
-        )
     saved = progress.save(loader, before_last_batch=untrained)
+    if read_ahead and in_step:
+        saved["refusal"] = (
+            "it is from the middle of a step, on a loader with no length, so a resumed run would "
+            "skip that step's batch. Use a checkpoint that was saved when a step had ended."
+        )
+        warn_user(f"this checkpoint can't be resumed from: {saved['refusal']}")
     # A resumed run leaves that validation out.
     states = saved["generators"]
     states["torch"] = rng_states.after_seed_draws(states["torch"], skipped)

@@ -149,6 +149,17 @@ class StreamReport(Record):
     persistent_names: tuple[str, ...] = ()
 
 
+class GeneratorState(Record):
+    """A random generator, as torch's worker 0 would have it before its first batch."""
+
+    # Stands for the place where it was found, which is the same in every worker.
+    name: str
+    digest: int
+    # What gave it that state: the dataset as it came, a later change to a RemoteDataset, or
+    # `worker_init_fn`.
+    origin: Literal["dataset", "change", "worker_init_fn"]
+
+
 class Description(Record):
     """What a template knows about its dataset without loading a sample."""
 
@@ -170,6 +181,8 @@ class Description(Record):
     states_after_constructor: bytes = b""
     # Whether any constructor drew other numbers than it would have from generators seeded with 0.
     follows_trainers_seed: bool = False
+    # For a loader of a map-style dataset. None if only `worker_init_fn` can tell their states.
+    generators: list[GeneratorState] | None = None
 
 
 class SampleField(Record):
@@ -190,8 +203,8 @@ class Fingerprint(Record):
     length: int | None
     # By the text of their index. For a sample that raised, the text of its exception.
     samples: dict[str, list[SampleField] | str]
-    # The dataset's attributes that loading them changed.
-    changed: list[str] = []
+    # What a `collate_fn` of the user's made of each sample. Only one node's workers compare these.
+    collated: dict[str, list[SampleField] | str] = {}
 
 
 # Both directions
@@ -242,7 +255,7 @@ class OpenReplica(Message):
     eager: bool
     # No template: every worker applies the steps itself.
     isolated: bool
-    # Its workers' seeds are derived from this.
+    # Seeds its workers until a request gives them other seeds.
     seed: int
     # More steps follow, in an AddSteps for each NeedSteps.
     has_more: bool = False
@@ -298,6 +311,13 @@ class CloseDedicatedWorker(Message):
     dedicated_worker: int
 
 
+class RenewWorkers(Message):
+    """Replaces the replica's shared workers that have done any work. Gets one WorkersEnded."""
+
+    replica: int
+    number: int
+
+
 class AskStack(Message):
     """Asks where the replica's process that has been busy longest is. Gets one Stack."""
 
@@ -328,6 +348,13 @@ class Resized(Message):
 
     replica: int
     workers: Annotated[int, msgspec.Meta(ge=1)]
+
+
+class WorkersEnded(Message):
+    """The workers that were renewed or closed so far have exited, and so hold no file or lock."""
+
+    # That of the RenewWorkers.
+    number: int
 
 
 class NeedSteps(Message):
@@ -476,6 +503,7 @@ ToNode = (
     | Pull
     | Release
     | CloseDedicatedWorker
+    | RenewWorkers
     | AskStack
     | AskStatus
     | Echo
@@ -486,6 +514,7 @@ ToTrainer = (
     | Goodbye
     | Opened
     | Resized
+    | WorkersEnded
     | NeedSteps
     | OpenFailed
     | ReplicaLost

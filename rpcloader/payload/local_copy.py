@@ -40,6 +40,9 @@ class LocalCopy:
             error.__class__ = pickling.classes_by_token()[pickling.token_of(type(error))]
 
     def _unpack(self, head: bytes, data: list[Any]) -> Any:
+        if head.startswith(pickling.SEEDED_BATCH):
+            seeds, head = pickling.split_seeds(head)
+            return self._unpack(head, data)._replace(seeds=seeds)
         if head.startswith(pickling.PLAIN_BATCH):
             return pickling.unpack_request(head, ())
         own: dict[object, object] = {

@@ -38,6 +38,9 @@ from rpcloader.torch_compat.seeding import GLOBAL_GENERATORS, global_generator
 _MAX_BUFFERS = 100_000
 # Marks the commonest request, whose pickle then needs no class looked up on either side.
 PLAIN_BATCH = b"B"
+# Marks a batch's request that has its epoch's seeds, and their length, in front of it.
+SEEDED_BATCH = b"S"
+_SEEDS_START = len(SEEDED_BATCH) + 4
 _GENERATOR_NAMES = {id(generator): name for name, generator in GLOBAL_GENERATORS.items()}
 _CODE = (types.FunctionType, type, types.ModuleType, reducers.CACHED_FUNCTION)
 
@@ -356,7 +359,25 @@ def pack_batch(seed: int, indices: Any, places: Sequence[int] | None = None) -> 
     return pack_request(Batch(seed, indices, places)).snapshot()
 
 
+def with_seeds(batch: Payload, seeds: bytes) -> Payload:
+    """Indices are packed as they are drawn, which may be before the epoch's seeds are known."""
+    if batch.head.startswith(SEEDED_BATCH):
+        return batch
+    head = b"".join((SEEDED_BATCH, len(seeds).to_bytes(4, "little"), seeds, batch.head))
+    return Payload(head, batch.buffers, batch.classes)
+
+
+def split_seeds(head: bytes) -> tuple[bytes, bytes]:
+    """The seeds that `with_seeds` has added, and the head of the request itself."""
+    end = _SEEDS_START + int.from_bytes(head[len(SEEDED_BATCH) : _SEEDS_START], "little")
+    return head[_SEEDS_START:end], head[end:]
+
+
 def unpack_request(head: bytes, buffers: Sequence[Storage]) -> Any:
+    if head.startswith(SEEDED_BATCH):
+        seeds, head = split_seeds(head)
+        seed, indices, places, _ = unpack_request(head, buffers)
+        return Batch(seed, indices, places, seeds)
     if head.startswith(PLAIN_BATCH):
         return Batch(*pickle.loads(head[len(PLAIN_BATCH) :]))
     file = io.BytesIO(head)

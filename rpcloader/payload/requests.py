@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from rpcloader.net.messages import InlinePayload
 from rpcloader.stored_names import pickled_under
 
 
@@ -11,19 +12,42 @@ def unchanged(sample: Any) -> Any:
     return sample
 
 
+class WorkerSeeds(NamedTuple):
+    """What all batches of one epoch have in common. Each request carries it as a pickle."""
+
+    base_seed: int
+    # A batch seeds each generator from its own seed and this number, which stands for the state
+    # that the generator has in torch's worker 0. One that is not listed follows `base_seed`.
+    # None: a run that began under state format 2, which seeds from the batch's seed alone.
+    keys: dict[str, int] | None
+
+
 class Batch(NamedTuple):
     seed: int
     indices: Any
     # With seeding="sample": each sample's place in the epoch's order over all ranks. `seed` is then
-    # the epoch's, and a sample's own is derive_seed(seed, place).
+    # the same for the whole epoch.
     places: Sequence[int] | None = None
+    # The pickled WorkerSeeds. A batch that belongs to no epoch, such as a profile's, has none.
+    seeds: bytes = b""
 
 
 class TrySample(NamedTuple):
     """Loads one sample of a batch that has failed, to see whether that was the cause."""
 
-    seed: int
-    index: Any
+    batch: Batch
+
+
+class BeginEpoch(NamedTuple):
+    """Has a worker run `worker_init_fn` now, and not just before its first batch."""
+
+    seeds: bytes
+
+
+class FindGenerators(NamedTuple):
+    """Answered by a new worker that starts as torch's worker 0, with a list of GeneratorState."""
+
+    base_seed: int
 
 
 class GetItem(NamedTuple):
@@ -69,7 +93,7 @@ class Probe(NamedTuple):
     keys: list[Any]
     # Probe evenly over the dataset's length instead, if it has one.
     spread: bool
-    # Start the worker with another seed and load other samples first, to see if that matters.
+    # Give the worker another id, and have it load another sample first, to see if that matters.
     warm_up: bool
 
 
@@ -82,30 +106,61 @@ class Seek(NamedTuple):
     chain_after: int = 0
     first_digest: int | None = None
     next_digest: int | None = None
+    # How many of the skipped batches come before those that the checksums cover.
+    unchecked: int = 0
+
+
+class AbandonedPass(NamedTuple):
+    """A pass that the training loop left early. The next one starts from where it has read to."""
+
+    number: int
+    reseed: int | None
+    shared_seed: int
+    # How many batches it was asked for, those that were prefetched included.
+    reads: int
+    # For a map-style dataset: the requests for those batches.
+    batches: tuple[InlinePayload, ...] = ()
+    # A shortcut for a new process: the dataset's own state, and how many reads lie before that.
+    state: bytes | None = None
+    reads_before_state: int = 0
 
 
 class StreamPass(NamedTuple):
-    """One stream's pass over an iterable dataset."""
+    """What one of torch's workers would read in one epoch."""
 
     stream: int
     # 0 means one stream, for which get_worker_info() is None.
     streams: int
     base_seed: int
+    shared_seed: int = 0
+    # Counts the loader's epochs.
+    number: int = 0
     # Replaces the generators' state, which otherwise runs on from the last pass.
-    reseed: int | None
-    shared_seed: int
-    # Whether this pass's leftovers matter to the next one, and those of the last one.
-    continued: bool
-    persistent_state: bytes | None
-    # How far an abandoned pass in this process was asked to read ahead.
-    earlier_reads: int
+    reseed: int | None = None
+    # Whether what this pass leaves in its process matters to the next one.
+    continued: bool = False
+    # What earlier passes have left there, and the passes that came after that was recorded.
+    persistent_state: bytes | None = None
+    abandoned: tuple[AbandonedPass, ...] = ()
+    # Whether a new process must refuse to go on if `persistent_state` is known to be incomplete.
+    must_be_exact: bool = False
     # How many of its batches have been delivered, and how to get past them.
-    position: int
-    seek: Seek
+    position: int = 0
+    seek: Seek = Seek()
+    # For a map-style dataset: the requests for the batches that `seek` skips.
+    skipped_batches: tuple[InlinePayload, ...] = ()
 
 
 class Read(NamedTuple):
     begin: StreamPass | None
+    # For a map-style dataset: the request for the batch. None ends the pass.
+    batch: InlinePayload | None = None
+
+
+class FinishPasses(NamedTuple):
+    """Asks a stream's worker for what its abandoned passes leave, before it is replaced."""
+
+    abandoned: tuple[AbandonedPass, ...]
 
 
 class Profiled(NamedTuple):

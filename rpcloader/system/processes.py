@@ -1,5 +1,6 @@
 """Tells a process from a later one that has its id."""
 
+import os
 from pathlib import Path
 
 
@@ -10,3 +11,8 @@ def start_of(pid: int) -> str:
     except (FileNotFoundError, ProcessLookupError):
         return ""
     return "" if fields[0] == b"Z" else fields[19].decode()
+
+
+def is_present(pid: int) -> bool:
+    """True until the process has exited and its parent has reaped it."""
+    return os.path.exists(f"/proc/{pid}")

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from rpcloader.stored_names import pickled_under
+from rpcloader.torch_compat import torch_internals
 from rpcloader.torch_compat.gpu_generators import gpu_generators
 
 GLOBAL_GENERATORS: dict[str, object] = {
@@ -36,10 +37,21 @@ def seed_torch(seed: int) -> None:
 
 
 def seed_all(seed: int) -> None:
-    seed_torch(seed)
+    seed_each(seed, seed, seed)
+
+
+def seed_each(for_torch: int, for_numpy: int, for_random: int) -> None:
+    seed_torch(for_torch)
     # torch uses the low 32 bits in the same algorithm, so NumPy gets others or would draw alike.
-    np.random.seed((seed >> 31) & 0xFFFFFFFF)
-    random.seed(seed)
+    np.random.seed((for_numpy >> 31) & 0xFFFFFFFF)
+    random.seed(for_random)
+
+
+def seed_as_worker(base_seed: int, worker_id: int) -> None:
+    """As torch seeds that worker, before it calls `worker_init_fn`."""
+    random.seed(base_seed + worker_id)
+    seed_torch(base_seed + worker_id)
+    np.random.seed(torch_internals.numpy_worker_seed(base_seed, worker_id))
 
 
 def global_states() -> dict[str, Any]:

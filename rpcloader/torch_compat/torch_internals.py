@@ -3,12 +3,21 @@
 import contextlib
 import functools
 import importlib
+import multiprocessing
+import types
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, Dataset, IterDataPipe, MapDataPipe, graph_settings
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    IterDataPipe,
+    MapDataPipe,
+    graph_settings,
+)
 
 Sample = TypeVar("Sample", covariant=True)
 
@@ -39,17 +48,26 @@ def set_worker_info(worker_id: int, count: int, seed: int, dataset: object) -> N
     )
 
 
+def name_process_as_worker(worker_id: int) -> None:
+    """Libraries such as transformers ask for a worker's id only outside of "MainProcess"."""
+    multiprocessing.current_process().name = f"Process-{worker_id + 1}"
+
+
 @contextlib.contextmanager
 def as_a_worker(info: object) -> Iterator[None]:
     """Lets this process play a worker, which has `info` so far, and then be itself again."""
     own_info, _worker._worker_info = _worker._worker_info, info
+    process = multiprocessing.current_process()
+    own_name = process.name
+    if info is not None:
+        name_process_as_worker(_worker._worker_info.id)
     collations = _collate.default_collate_fn_map
     own_collation = collations.get(torch.Tensor)
     replace_tensor_collation(lambda batch, **_: stock_tensor_collation(batch))
     try:
         yield
     finally:
-        _worker._worker_info = own_info
+        _worker._worker_info, process.name = own_info, own_name
         if own_collation:
             collations[torch.Tensor] = own_collation
 
@@ -138,6 +156,14 @@ def layer_records(state_dict: object) -> dict[str, Any] | None:
 
 def set_layer_records(state_dict: Any, records: dict[str, Any]) -> None:
     state_dict._metadata = records
+
+
+def running_sampler(iterator: object) -> tuple[object, object] | None:
+    """If torch's own code runs this iterator: its sampler, and the one that it batches, if any."""
+    frame = iterator.gi_frame if isinstance(iterator, types.GeneratorType) else None
+    if frame is None or frame.f_globals.get("__name__") != BatchSampler.__module__:
+        return None
+    return frame.f_locals["self"], frame.f_locals.get("sampler_iter")
 
 
 def is_datapipe(dataset: object) -> bool:

@@ -1,4 +1,4 @@
-"""What earlier releases stored still opens, and their random draws still come out the same."""
+"""What earlier releases stored still opens, and goes on with the same batches."""
 
 import importlib
 import pickle
@@ -10,7 +10,7 @@ import torch
 
 from tests.stored.loaders import LOADERS, epochs, seed
 from tests.stored.write_samples import read_through
-from tests.toys import assert_same
+from tests.toys import assert_same, through_a_file
 
 pytestmark = pytest.mark.filterwarnings(
     "error::rpcloader.RpcLoaderWarning",
@@ -19,6 +19,7 @@ pytestmark = pytest.mark.filterwarnings(
 )
 
 HERE = Path(__file__).parent
+DRAWING_CONSTRUCTOR = "handle whose constructor draws"
 
 
 def stored_in(file):
@@ -37,8 +38,10 @@ def shapes(monkeypatch):
     sys.modules.pop("drawing_shapes", None)
 
 
-@pytest.mark.parametrize(("name", "run"), stored_in("runs.pt"))
-def test_a_seed_gives_the_same_draws(pool, shapes, name, run):
+@pytest.mark.parametrize(
+    ("name", "run"), [each for each in stored_in("runs.pt") if "stream" in each.values[0]]
+)
+def test_a_seed_gives_a_stream_the_same_draws(pool, shapes, name, run):
     seed(7)
     assert_same(epochs(LOADERS[name](shapes, pool), 3), run["batches"])
 
@@ -46,11 +49,23 @@ def test_a_seed_gives_the_same_draws(pool, shapes, name, run):
 @pytest.mark.parametrize("when", ["between epochs", "in the second epoch"])
 @pytest.mark.parametrize(("name", "run"), stored_in("runs.pt"))
 def test_a_checkpoint_resumes(pool, shapes, name, run, when):
-    seed(7)
+    seed(0 if name == DRAWING_CONSTRUCTOR else 7)  # The upgrade step for such a dataset.
     loader = LOADERS[name](shapes, pool)
+    seed(7)
     loader.load_state_dict(run[when])
     delivered = len(run["batches"]) // 3 + (3 if when == "in the second epoch" else 0)
-    assert_same(epochs(loader, 2), run["batches"][delivered:])
+    batches = epochs(loader, 1)
+    loader.load_state_dict(through_a_file(loader.state_dict()))  # Now in the present format.
+    assert_same(batches + epochs(loader, 1), run["batches"][delivered:])
+
+
+def test_a_checkpoint_is_refused_if_its_dataset_would_be_built_with_other_draws(pool, shapes):
+    run = torch.load(HERE / "samples/0f676bb/runs.pt", weights_only=True)[DRAWING_CONSTRUCTOR]
+    seed(7)
+    loader = LOADERS[DRAWING_CONSTRUCTOR](shapes, pool)
+    loader.load_state_dict(run["between epochs"])
+    with pytest.raises(ValueError, match=r"constructor draws.*Seed torch, NumPy and random with 0"):
+        iter(loader)
 
 
 @pytest.mark.parametrize(("name", "sample"), stored_in("objects.pt"))
@@ -62,7 +77,13 @@ def test_a_pickled_object_opens(nodes, key_file, shapes, tmp_path, monkeypatch, 
     (tmp_path / "nodes").write_text("\n".join(nodes))
     monkeypatch.chdir(tmp_path)
     shapes.SETTINGS["scale"], shapes.adjust = 3, shapes.make_offset(0.5)
-    assert_same(read_through(pickle.loads(sample["pickle"].numpy().tobytes())), sample["gives"])
+    batches, expected = (
+        read_through(pickle.loads(sample["pickle"].numpy().tobytes())),
+        sample["gives"],
+    )
+    if name.startswith("handle"):  # A new loader reads it, whose draws may have changed since.
+        batches, expected = ([batch[:-1] for batch in each] for each in (batches, expected))
+    assert_same(batches, expected)
 
 
 def test_a_pickled_profile_opens():

@@ -27,7 +27,7 @@ from rpcloader.payload import requests
 from rpcloader.payload.buffers.allocators import Bytes
 from rpcloader.payload.buffers.palette import PaletteEncoder
 from rpcloader.payload.pickling import Payload
-from rpcloader.torch_compat.seeding import derive_seed
+from rpcloader.torch_compat.seeding import derive_seed, seed_all
 from rpcloader.usercode.loading.responder import Responder, load_in_turn
 
 _SCHEDULER_STATISTICS = "/proc/self/schedstat"
@@ -71,11 +71,7 @@ class Worker:
         self._clock = _BlockedClock()
         # A worker that could not start answers every request with the reason.
         self._failure = failure
-        if failure is None:
-            try:
-                self._responder.start(derive_seed(*role.seed))
-            except Exception as error:
-                self._failure = capture_failure(error)
+        seed_all(derive_seed(*role.seed))
 
     def run(
         self, run: RunAttempt, unpack: Callable[[], Any], board: SampleBoard | None
@@ -115,7 +111,7 @@ class Worker:
             if board and isinstance(request, requests.Batch) and request.places:
                 load = responder.sample_loader(request)
                 board.help(len(request.places), load, self._host.known_to_collate)
-        elif isinstance(request, requests.Probe):
+        elif isinstance(request, requests.Probe | requests.FindGenerators):
             with self._output.quiet(), node_cache.bypassed():
                 self._place(responder.answer(request, ready), run, done)
         else:

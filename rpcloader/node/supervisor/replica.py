@@ -32,11 +32,15 @@ from rpcloader.node.supervisor.shared_memory import SharedRegion, SpareRegions, 
 from rpcloader.node.supervisor.template import Template, for_child
 from rpcloader.system import limits
 from rpcloader.system.event_loop import EventLoop, Timer
+from rpcloader.system.processes import is_present
 
 logger = logging.getLogger(__name__)
 
 # A SampleBoard's offset is the count of its claimed samples.
 _ALL_CLAIMED = 1 << 40
+# A process that is stuck in the kernel, on a mount that hangs, may never exit.
+_EXIT_WAIT_S = 0.5
+_EXIT_POLL_S = 0.001
 _NEVER_STARTED = "a failure to fork (a limit on memory, processes or open files?)"
 
 
@@ -127,6 +131,8 @@ class NodeReplica:
         self._workers: dict[WorkerState, _WorkerProcess] = {}
         self._timer: tuple[float, Timer] | None = None
         self._serials = itertools.count()
+        # The pids of workers that have been killed, and may still hold their files.
+        self._exiting: list[int] = []
         # The SampleBoard of each divided attempt, and the helpers' work that is yet to be reported.
         self._boards: dict[NodeAttempt, int] = {}
         self._help: Timing | None = None
@@ -222,6 +228,23 @@ class NodeReplica:
         self._group.close_dedicated(number, time.monotonic())
         self._act()
 
+    def renew_workers(self, on_ended: Callable[[], None]) -> None:
+        self._group.retire_used_workers(time.monotonic())
+        self._act()
+        self._await_exits(on_ended, time.monotonic() + _EXIT_WAIT_S)
+
+    def _await_exits(self, on_ended: Callable[[], None], until: float) -> None:
+        """New workers are forked afterwards, as a template that is forking reaps no child."""
+        self._exiting = list(filter(is_present, self._exiting))
+        if self._exiting and time.monotonic() < until:
+            self._node.event_loop.after(_EXIT_POLL_S, partial(self._await_exits, on_ended, until))
+            return
+        self._exiting.clear()
+        on_ended()
+        if self._request.eager and self.ready and self.queue in self._node.replicas:
+            self._group.start_all_workers()
+            self._act()
+
     def resize(self, workers: int) -> None:
         """Unless its trainer has asked for a number."""
         if not self._request.max_workers:
@@ -306,6 +329,7 @@ class NodeReplica:
         # Rather than try for ever, make do with fewer.
         if self.queue.workers > 1:
             self.queue.workers -= 1
+            self._client.send(messages.Resized(self.number, self.queue.workers))
         else:
             self._client.lost(self, messages.ReplicaLost(self.number, reason, True))
 
@@ -372,6 +396,7 @@ class NodeReplica:
         child = self._workers.pop(worker)
         logger.debug("stopping worker %s after %s", child.process.pid, reason)
         child.process.kill()
+        self._exiting = list(filter(is_present, [*self._exiting, child.process.pid or 0]))
         self._node.spare_regions.forget(child.process)
         if child.lent_region:
             child.lent_region.close()

@@ -7,6 +7,7 @@ import socket
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from rpcloader.net import messages
 from rpcloader.net.chunk_stream import ChunkStream, split
@@ -168,6 +169,12 @@ class Session:
             case messages.CloseDedicatedWorker():
                 if replica := self.replicas.get(message.replica):
                     replica.close_dedicated(message.dedicated_worker)
+            case messages.RenewWorkers():
+                reply = partial(self.send, messages.WorkersEnded(message.number))
+                if replica := self.replicas.get(message.replica):
+                    replica.renew_workers(reply)
+                else:
+                    reply()
             case messages.AskStack():
                 self._send_stack(message.replica)
             case messages.Compress():

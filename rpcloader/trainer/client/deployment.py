@@ -7,6 +7,7 @@ import time
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from rpcloader.errors import NodeUnavailableError, RpcLoaderError
@@ -14,6 +15,7 @@ from rpcloader.payload.tracebacks import readable_stack
 from rpcloader.system.text import plain
 from rpcloader.trainer.client.connections import Loop, PoolConnections
 from rpcloader.trainer.client.result_queue import ResultQueue
+from rpcloader.trainer.client.shared_workers import SharedWorkers
 from rpcloader.trainer.io.output_queue import log_levels
 from rpcloader.trainer.io.status import NodeStatus
 from rpcloader.trainer.scheduling.blame import Evidence
@@ -53,6 +55,7 @@ class Deployment:
         self._io_loop = connections.acquire()
         self.started = self._has_answered = False
         self.close = weakref.finalize(self, _close, connections, self._io_loop, spec)
+        self.shared_workers = SharedWorkers(partial(self._io_loop.renew_workers, spec))
         self._io_loop.open_deployment(spec)
 
     @property
@@ -66,6 +69,11 @@ class Deployment:
     @property
     def serving_nodes(self) -> set[str]:
         return {name for name, each in self.status.replicas.items() if each.phase is Phase.SERVING}
+
+    @property
+    def workers(self) -> int:
+        """On all the nodes that serve it."""
+        return self.spec.replica_set.workers
 
     @property
     def has_failed(self) -> bool:
@@ -133,13 +141,8 @@ class Deployment:
             allowance_s,
             needed,
         )
-        now = time.monotonic()
-        grace_ends = now + min(_MAX_GRACE_S, max(_MIN_GRACE_S, now - began))
-        self.wait(
-            results,
-            lambda: not self._nodes_are_close_behind() or time.monotonic() > grace_ends,
-            self._describe_start,
-        )
+        grace_s = min(_MAX_GRACE_S, max(_MIN_GRACE_S, time.monotonic() - began))
+        self.wait_briefly(lambda: not self._nodes_are_close_behind(), grace_s)
         self._check_refusals()
         if not self.connections.has_run:
             self._warn_of_absent_nodes()
@@ -167,16 +170,18 @@ class Deployment:
 
     def wait_for_probes(self) -> None:
         """Once for a dataset. What a later version's probes find is told in its next epoch."""
-        ends = time.monotonic() + _MIN_GRACE_S
         history = self.spec.history
         is_first, history.has_ended_an_epoch = not history.has_ended_an_epoch, True
         if self.status.probing and is_first:
-            self.wait(
-                self.result_queue(),
-                lambda: not self.status.probing or time.monotonic() > ends,
-                self._describe_start,
-            )
+            self.wait_briefly(lambda: not self.status.probing, _MIN_GRACE_S)
         self.check()
+
+    def wait_briefly(self, is_done: Callable[[], object], limit_s: float) -> None:
+        """For a change in its status."""
+        ends = time.monotonic() + limit_s
+        self.wait(
+            self.result_queue(), lambda: is_done() or time.monotonic() > ends, self._describe_start
+        )
 
     def _nodes_are_close_behind(self) -> bool:
         if self.status.arriving_initial:

@@ -5,7 +5,7 @@ breakpoint in the dataset stops inside the `next()` that asked for the batch.
 """
 
 import os
-import secrets
+import pickle
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -13,8 +13,8 @@ from dataclasses import dataclass, field, replace
 from rpcloader.errors import RpcLoaderError
 from rpcloader.net.addresses import INLINE
 from rpcloader.net.pool_options import PoolOptions
-from rpcloader.torch_compat.seeding import derive_seed
-from rpcloader.trainer.client.inline_worker import InlineWorker
+from rpcloader.system.forks import ForkedCall
+from rpcloader.trainer.client.inline_worker import GeneratorRestorers, InlineWorker
 from rpcloader.trainer.io.output_queue import OutputQueue
 from rpcloader.trainer.io.status import NodeStatus, PoolStatus
 from rpcloader.trainer.io.warning_queue import WarningQueue
@@ -25,7 +25,13 @@ from rpcloader.trainer.scheduling.deployment_spec import (
     Phase,
     ReplicaStatus,
 )
-from rpcloader.trainer.scheduling.records import DedicatedWorker, Loss, Task, TaskQueue
+from rpcloader.trainer.scheduling.records import (
+    DedicatedWorker,
+    Loss,
+    ReceivedResult,
+    Task,
+    TaskQueue,
+)
 
 _NODE = NodeStatus(INLINE, listed=True, connected=True, tried=True, state="connected")
 
@@ -35,6 +41,8 @@ class _Replica:
     spec: DeploymentSpec
     # The shared one is under None.
     workers: dict[DedicatedWorker | None, InlineWorker] = field(default_factory=dict)
+    # The generators' states as the first worker's build left them.
+    states_as_built: GeneratorRestorers | None = None
 
 
 class InlineLoop:
@@ -107,6 +115,8 @@ class InlineLoop:
             return  # It has been closed, as whoever waits for the task is about to find.
         if dedicated and dedicated.lost:
             task.outcome = dedicated.lost
+        elif dedicated and dedicated.is_disposable:
+            task.outcome = self._answer_in_fork(replica, task)
         else:
             if dedicated:  # Until it has answered. Ctrl-C would leave its stream at no known place.
                 dedicated.lost = Loss(INLINE, "it was interrupted")
@@ -117,15 +127,30 @@ class InlineLoop:
         self.take(task, can_wait=False)
         task.queue.deliver(task)
 
+    def _answer_in_fork(self, replica: _Replica, task: Task) -> ReceivedResult | Loss:
+        """So that a debugger stops only for the batches that the program has asked for."""
+
+        def answer() -> bytes:
+            unused = replica.workers.get(None)
+            worker = unused if unused and not unused.is_used else self._worker(replica, task.worker)
+            return pickle.dumps(replace(worker.answer(task.request), error=None))
+
+        with self._lock:
+            pickled = ForkedCall(answer).result()
+        return pickle.loads(pickled) if pickled else Loss(INLINE, "an unknown cause", crashes=1)
+
+    def renew_workers(self, spec: DeploymentSpec, on_ended: Callable[[], None]) -> None:
+        replica = self._replicas.get(spec.number)
+        if replica and None in replica.workers and replica.workers[None].is_used:
+            with self._lock:
+                replica.workers.pop(None).close()
+        on_ended()
+
     def _worker(self, replica: _Replica, dedicated: DedicatedWorker | None) -> InlineWorker:
         worker = replica.workers.get(dedicated)
         if worker is None:
-            spec = replica.spec
-            seed = secrets.randbits(63) if spec.seed is None else derive_seed(spec.seed, INLINE)
-            worker = replica.workers[dedicated] = InlineWorker(
-                spec.steps, self._options.env, seed, is_shared=dedicated is None
-            )
-            worker.start_like(replica.workers[None])
+            worker = InlineWorker(replica.spec.steps, self._options.env, replica.states_as_built)
+            replica.workers[dedicated], replica.states_as_built = worker, worker.states_as_built
         return worker
 
     def check_alive(self) -> None:

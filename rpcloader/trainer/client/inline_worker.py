@@ -3,6 +3,7 @@
 import bdb
 import contextlib
 import os
+import secrets
 import sys
 import time
 from collections.abc import Callable, Iterator, MutableMapping
@@ -31,6 +32,7 @@ from rpcloader.usercode.loading.dataset_host import DatasetHost
 from rpcloader.usercode.loading.held_generators import find_generators
 from rpcloader.usercode.loading.responder import Responder
 
+GeneratorRestorers = list[Callable[[], object]]
 # By their digests. A pool's `setup` runs once in each process, and here all are one.
 _setups_run: set[int] = set()
 
@@ -96,10 +98,13 @@ class _InlineHost(DatasetHost):
 class InlineWorker:
     """Builds its own copy of the dataset. Between requests, the trainer has its own state back."""
 
-    def __init__(self, build_steps: tuple[Step, ...], env: Env, seed: int, is_shared: bool) -> None:
+    def __init__(
+        self, build_steps: tuple[Step, ...], env: Env, earlier_states: GeneratorRestorers | None
+    ) -> None:
+        """It starts from the `states_as_built` of an earlier worker, as a template's fork would."""
         self._host = host = _InlineHost(env)
         self._generators = list(GLOBAL_GENERATORS.values())
-        self._own_states: list[Callable[[], object]] = []
+        self._own_states: GeneratorRestorers = []
         self._info: object = None
         try:
             for step in build_steps:
@@ -108,9 +113,9 @@ class InlineWorker:
             steps.stored_datasets.clear()
         with self._in_its_place():
             self.description: Description = host.describe()
-        self._states_as_built = self._own_states
-        self._responder = Responder(host, 0 if is_shared else None, 1)
-        self._seed: int | None = seed
+        self.states_as_built = self._own_states = earlier_states or self._own_states
+        self.is_used = False
+        self._responder = Responder(host, 0, 1)
 
     def _apply(self, packed: Step) -> None:
         host, known = self._host, len(self._host.copy.modules_named)
@@ -125,18 +130,14 @@ class InlineWorker:
         with self._in_its_place():
             host.apply(step)
 
-    def start_like(self, first: "InlineWorker") -> None:
-        """As a fork of one template would, whatever the trainer has drawn since that was built."""
-        self._own_states = first._states_as_built
-
     def answer(self, request: Payload) -> InlineResult:
         ready, started = Ready(0, Failure("", "", b""), Timing()), time.perf_counter()
         result = InlineResult(INLINE, sys.executable, 1, ready.timing, None)
         try:
             with self._in_its_place():
-                if self._seed is not None:
-                    self._responder.start(self._seed)
-                    self._seed = None
+                if not self.is_used:
+                    self.is_used = True
+                    seed_all(secrets.randbits(63))
                 payload = self._responder.answer(self._host.copy.unpack(request), ready)
         except bdb.BdbQuit:
             raise  # The user has quit the debugger, which is no fault of a sample's.

@@ -2,17 +2,22 @@
 
 import copy
 import logging
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from rpcloader.payload.buffers.allocators import Allocator
+from rpcloader.payload.pickling import pack_request
+from rpcloader.payload.requests import FinishPasses
+from rpcloader.trainer.client import calls
 from rpcloader.trainer.client.deployment import Deployment
-from rpcloader.trainer.client.result_queue import ResultQueue
+from rpcloader.trainer.client.result_queue import ResultQueue, unpack
 from rpcloader.trainer.epochs.stream_cursor import StreamProgress
 from rpcloader.trainer.epochs.stream_moves import StreamMoves
 from rpcloader.trainer.epochs.stream_worker import StreamWorker
 from rpcloader.trainer.scheduling.blame import Evidence
+from rpcloader.trainer.scheduling.deployment_spec import DatasetHistory
 from rpcloader.trainer.scheduling.health import PROOF
 from rpcloader.trainer.scheduling.records import DedicatedWorker, ReceivedResult, Task
 
@@ -29,20 +34,31 @@ class IdleWorkers:
     """Streams' processes between two epochs."""
 
     deployment: Deployment | None = None
-    # Each with the number of reads that its last pass was asked for.
-    workers: list[tuple[DedicatedWorker, int]] = field(default_factory=list)
+    workers: list[DedicatedWorker] = field(default_factory=list)
     retired: bool = False
     # The nodes that there were when they were last spread out.
     nodes: set[str] = field(default_factory=set)
 
-    def take(self, deployment: Deployment) -> list[tuple[DedicatedWorker, int]]:
+    def take(self, deployment: Deployment, progress: StreamProgress) -> list[DedicatedWorker]:
         """None of those that hold an outdated version of the dataset."""
-        taken = self.workers if self.deployment is deployment else []
+        old, taken = self.deployment, self.workers if self.deployment is deployment else []
+        if old and old.usable and not taken:
+            self._finish_passes(old, progress)
         self.deployment, self.workers = None, []
         return taken
 
+    def _finish_passes(self, deployment: Deployment, progress: StreamProgress) -> None:
+        """Asks the old workers where abandoned passes ended, which spares new ones a replay."""
+        for worker, cursor in zip(self.workers, progress.cursors, strict=False):
+            if cursor.abandoned:
+                request, what = pack_request(FinishPasses(cursor.abandoned)), "an epoch's end"
+                outcome = calls.exchange(deployment, request, what, worker)
+                has_answered = isinstance(outcome, ReceivedResult) and not outcome.failure
+                if has_answered and (state := unpack(outcome, what)):
+                    cursor.persistent_state, cursor.abandoned = state, ()
+
     def retire(self) -> None:
-        for worker, _ in self.workers:
+        for worker in self.workers:
             assert self.deployment
             self.deployment.close_dedicated(worker)
         self.deployment, self.workers, self.retired = None, [], True
@@ -62,8 +78,9 @@ class _Wait:
 class IterableEpoch:
     """Delivers the streams' batches in turn.
 
-    A stream that seems stuck keeps its worker, since it may only be slow. A standby on another node
-    finds its way to the same place, and whichever has the batch first goes on.
+    A stream that seems stuck keeps its worker, since it may only be slow. If it is safe to read
+    twice, a standby on another node finds its way to the same place, and whichever has the batch
+    first goes on.
     """
 
     def __init__(
@@ -101,6 +118,14 @@ class IterableEpoch:
         if stream and stream.error:
             raise stream.error()
         return stream.reads[0] if stream else None
+
+    def request_more(self, positions: Iterable[int] | None) -> None:
+        """The feed has the batches at these positions now. None: it has come to its end."""
+        streams = self._streams
+        if streams and positions is not None:
+            streams = [streams[position % len(streams)] for position in positions]
+        for stream in streams:
+            stream.request_more()
 
     def ready_after(self, task: Task) -> Task | None:
         """The next one, unless its stream starts again first. It changes nothing."""
@@ -144,18 +169,19 @@ class IterableEpoch:
         if self._deployment is None or self._results is None:
             self._deployment = self._deploy()
             self._results = self._deployment.result_queue(allocator=self._allocator)
-        deployment, results, plan = self._deployment, self._results, self.progress.plan
+        deployment, results, progress = self._deployment, self._results, self.progress
         if not self._streams:
             # First, so that the streams are spread over all the nodes and not just the quickest.
-            deployment.wait_until_started(plan.timeout_s)
-            idle = dict(enumerate(self._idle.take(deployment) if self._idle else []))
+            deployment.wait_until_started(progress.plan.timeout_s)
+            idle = dict(enumerate(self._idle.take(deployment, progress) if self._idle else []))
+            progress.has_begun = True
             self._streams = [
-                StreamWorker(deployment, results, plan, index, cursor, idle.get(index))
+                StreamWorker(deployment, results, progress, index, cursor, idle.get(index))
                 for index, cursor in enumerate(self.progress.cursors)
             ]
             nodes = self._nodes_at_start = deployment.serving_nodes
             placed_among = self._placed_among = self._idle.nodes if self._idle and idle else nodes
-            self._moves = StreamMoves(deployment, results, plan, self._streams, placed_among)
+            self._moves = StreamMoves(deployment, results, progress, self._streams, placed_among)
             for stream in self._streams:
                 stream.has_batch()  # Starts its reads.
         return deployment, results
@@ -196,10 +222,20 @@ class IterableEpoch:
             wait.nodes_tried.update(deployment.locate(worker.reads[0]) if worker.reads else ())
         if not deployment.serving_nodes - wait.nodes_tried or any(s.error for s in wait.standbys):
             return
+        if not stream.may_run_twice:
+            wait.next_standby_at = math.inf
+            logger.warning(
+                "stream %d seems stuck. It is not started on another node too, as a second reader "
+                "could use up its samples. If that is safe, pass trust_state=True.",
+                stream.index,
+            )
+            return
         logger.warning("stream %d seems stuck, and is started on another node too", stream.index)
-        idle = DedicatedWorker(avoid=frozenset(wait.nodes_tried)), 0
-        cursor, plan, queue = copy.copy(stream.cursor), self.progress.plan, results.another_queue()
-        standby = StreamWorker(deployment, results, plan, stream.index, cursor, idle, queue)
+        process = DedicatedWorker(avoid=frozenset(wait.nodes_tried))
+        cursor, queue = copy.copy(stream.cursor), results.another_queue()
+        standby = StreamWorker(
+            deployment, results, self.progress, stream.index, cursor, process, queue
+        )
         standby.avoid |= wait.nodes_tried
         wait.standbys.append(standby)
         standby.has_batch()
@@ -254,6 +290,13 @@ class IterableEpoch:
         task = min(heads, key=lambda task: task.position)
         return self.describe(task) + self._deployment.whereabouts(task)
 
+    def _note_repetition(self, history: DatasetHistory) -> None:
+        """Two whole passes that are equal show that reading the source doesn't use it up."""
+        if self.progress.finished and self.progress.delivered:
+            chains = [cursor.chain for cursor in self.progress.cursors]
+            history.streams_repeat |= chains == history.last_pass
+            history.last_pass = chains
+
     def close(self) -> None:
         self._end_race()
         moves, self._moves = self._moves, None
@@ -266,6 +309,7 @@ class IterableEpoch:
             self._results.close()
         if deployment is None or not streams:
             return
+        self._note_repetition(deployment.spec.history)
         idle, is_whole = self._idle, not any(stream.is_torn for stream in streams)
         if (
             idle
@@ -275,7 +319,9 @@ class IterableEpoch:
         ):
             idle.deployment = deployment
             idle.nodes = self._nodes_at_start if is_settled else self._placed_among
-            idle.workers = [(s.worker, s.cursor.delivered + len(s.reads)) for s in streams]
+            idle.workers = [stream.worker for stream in streams]
             return
         for stream in streams:
             deployment.close_dedicated(stream.worker)
+        if deployment.usable:
+            deployment.shared_workers.release(self)  # Which waits for those to exit, too.

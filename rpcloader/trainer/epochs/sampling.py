@@ -14,12 +14,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from itertools import islice
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
 
-from rpcloader.errors import RpcLoaderError, warn_user
+from rpcloader.errors import RpcLoaderError
 from rpcloader.payload.object_graph import is_stateful, optional_attribute
 from rpcloader.payload.pickling import Payload
 from rpcloader.torch_compat.lengths import length_of
@@ -34,7 +34,7 @@ _SNAPSHOT_BYTES_PER_BATCH = 16 << 10
 _ARRAY_TAG = "rpcloader.ndarray"
 _INNER_SAMPLERS = ("batch_sampler", "sampler", "_sampler")
 
-
+Seeding = Literal["auto", "batch", "sample", "worker"]
 # Turns a position, its indices and their places into a request.
 Keep = Callable[[int, Any, Sequence[int] | None], Payload]
 
@@ -113,6 +113,12 @@ class Samplers:
     def epoch(self) -> int | None:
         return whole_number(self.epochal, "epoch")
 
+    @property
+    def runs_users_code(self) -> bool:
+        kinds = (type(sampler).__module__ for sampler in self.all)
+        is_generator = any(isinstance(sampler, Iterator) for sampler in self.all)
+        return is_generator or not all(k.startswith(("torch.", "builtins")) for k in kinds)
+
     def snapshot(self) -> bytes | None:
         """None if there is no state, or none to be had just now, which must not stop an epoch."""
         try:
@@ -143,14 +149,29 @@ def plain_snapshot(snapshot: bytes | None) -> list[Any] | None:
     return list(to_plain(pickle.loads(snapshot))) if snapshot else None
 
 
+def plain_keys(keys: dict[str, int] | None) -> list[tuple[str, int]] | None:
+    """As pairs, so that a state's own keys don't depend on the dataset."""
+    return None if keys is None else sorted(keys.items())
+
+
 class EpochIndices:
     """One epoch's indices. It outlives the epoch's iterator, for `state_dict()` after a break."""
 
     def __init__(
-        self, samplers: Samplers, places: Places | None = None, deal: Deal | None = None
+        self,
+        samplers: Samplers,
+        seeding: Seeding = "batch",
+        places: Places | None = None,
+        deal: Deal | None = None,
     ) -> None:
-        """With `places`, each sample is seeded by itself. A `deal` replaces the samplers."""
+        """`places` go with `seeding="sample"`. A `deal` replaces the samplers."""
         self.samplers, self._places, self.deal = samplers, places, deal
+        # "auto" gives way to the epoch's choice before its first batch is delivered.
+        self.seeding = seeding
+        # What the batches' seeds are made from, once that is known. See generator_keys.py.
+        self.generator_keys: dict[str, int] | None = None
+        # Whether the loop has asked for a batch. The first draws may come before that.
+        self.is_read = False
         self.drawn = 0
         self.exhausted = False
         # What the sampler raised, to be raised in turn once the batches before it are out.
@@ -165,12 +186,13 @@ class EpochIndices:
         self.used_generators: set[str] = set()
         # Whether the sampler has advanced its own `epoch`, so that no loop needs to.
         self.counts_epochs = False
-        self._iterator: Iterator[Any] = iter(())
+        self.iterator: Iterator[Any] = iter(())
         self._at_iter: States = {}
         self._at_first_draw: States = {}
         self._sampler_epoch: int | None = None
         self._last_delivered: int | None = None
         self._snapshots: deque[tuple[int, bytes]] = deque()
+        self._snapshot_at_start: bytes | None = None
         self._checksums, self._checksums_from = array("I"), 0
         # How many places the rank had used before each position, from `_checksums_from` on.
         self._places_before = array("Q", [0])
@@ -180,8 +202,9 @@ class EpochIndices:
         self._snapshots = deque()
         if self.deal is None:
             self._take_snapshot()
+        self._snapshot_at_start = self._snapshots[0][1] if self._snapshots else None
         epoch = self.samplers.epoch
-        self._iterator = iter(self.deal or self.samplers.outermost)
+        self.iterator = iter(self.deal or self.samplers.outermost)
         self.counts_epochs |= self.samplers.epoch != epoch
         self.used_generators |= self._used_since(self._at_iter)
 
@@ -214,8 +237,14 @@ class EpochIndices:
                 "one: loader.load_state_dict(loader.state_dict())."
             )
         self.is_torn = True  # A generator that Ctrl-C went through would just end.
+        if self._snapshots:
+            # Just before the draw, so that it holds what the sampler has heard from training.
+            position, snapshot = self._snapshots[-1]
+            earned_bytes = (self.drawn - position) * _SNAPSHOT_BYTES_PER_BATCH
+            if earned_bytes >= (len(snapshot) if position else 1):
+                self._take_snapshot()
         try:
-            indices = next(self._iterator)
+            indices = next(self.iterator)
             if isinstance(indices, Iterator):
                 indices = list(indices)
             places = self._places.of(indices, self._places_before[-1]) if self._places else None
@@ -229,15 +258,10 @@ class EpochIndices:
             self._checksums.append(_checksum(indices))
             self._places_before.append(self._places_before[-1] + len(places or ()))
             self.drawn += 1
-            if self._snapshots:
-                position, snapshot = self._snapshots[-1]
-                earned_bytes = (self.drawn - position) * _SNAPSHOT_BYTES_PER_BATCH
-                if not position or earned_bytes >= len(snapshot):
-                    self._take_snapshot()
         self.is_torn = False
 
     def stop(self) -> None:
-        self._iterator = iter(())
+        self.iterator = iter(())
 
     def is_delivered(self, position: int) -> bool:
         return position < self.delivered or position in self.ahead
@@ -291,14 +315,17 @@ class EpochIndices:
             snapshot and self.drawn == self.delivered and not (self.exhausted or self.is_torn)
         )
         # A sampler that reacts to training may have changed since it was last drawn from.
-        if is_level and (latest := self.samplers.snapshot()):
+        if self.seeding == "worker":  # Its workers need all of the epoch's indices again.
+            position, snapshot = 0, self._snapshot_at_start
+        elif is_level and (latest := self.samplers.snapshot()):
             position, snapshot = self.drawn, latest
         return {
             "delivered": self.delivered,
             "ahead": sorted(self.ahead),
             "drawn": self.drawn + self.exhausted,
             "replay_from": position,
-            "seeding": "sample" if self._places else "batch",
+            "seeding": self.seeding,
+            "generator_keys": plain_keys(self.generator_keys),
             "places_before": self._places_before[position - self._checksums_from]
             if snapshot
             else 0,
@@ -314,7 +341,7 @@ class EpochIndices:
         }
 
     def replay(self, saved: dict[str, Any], keep: Keep) -> dict[int, Payload]:
-        """Draws as far as the saved run had, and returns what that run had not delivered."""
+        """Draws as far as the saved run had, and returns the requests that are still needed."""
         samplers = self.samplers
         self._match_epoch(saved["sampler_epoch"])
         self.delivered, self.ahead = saved["delivered"], set(saved["ahead"])
@@ -332,7 +359,7 @@ class EpochIndices:
             samplers.generators.set_states(saved["at_first_draw"])
             with self.first_draws():
                 while self.drawn < saved["drawn"] and not self.exhausted:
-                    if self.is_delivered(self.drawn):
+                    if self.is_delivered(self.drawn) and self.seeding != "worker":
                         self.draw(_discard, {})
                     else:
                         self.draw(keep, undelivered)
@@ -352,10 +379,10 @@ class EpochIndices:
                 "that keeps state of its own state_dict() and load_state_dict()."
             )
         if saved.get("next_checksum") not in (None, self._next_checksum()):
-            warn_user(
-                "the sampler does not go on as it did in the saved run, so samples may be repeated "
-                "or skipped. Have its state_dict() hold its place in the epoch. If it reacts to "
-                "training, pass lookahead=0."
+            raise ValueError(
+                "can't resume: the sampler does not go on as it did in the saved run, so samples "
+                "would be repeated or skipped. Have its state_dict() hold its place in the epoch, "
+                "and until then resume from a state that was saved between epochs."
             )
         return undelivered
 
@@ -363,9 +390,11 @@ class EpochIndices:
         """Leaves stateful samplers as the saved run did. Their state alone would resume a pass."""
         samplers, announced = self.samplers, self.samplers.epoch
         if saved["replay_from"] == saved["drawn"]:
-            warn_user(
-                "the checkpoint is from an epoch that was cut short, and with lookahead=0 a "
-                "stateful sampler may go on with that epoch where the unbroken run began a new one."
+            raise ValueError(
+                "can't resume: the checkpoint is from an epoch that was cut short, and with "
+                "lookahead=0 the sampler's state would go on with that epoch where the unbroken "
+                "run began a new one. Resume from a checkpoint that was saved inside an epoch, and "
+                "raise lookahead for later ones."
             )
         samplers.announce_epoch_of(saved)
         self.replay(saved, _discard)

@@ -8,7 +8,6 @@ from typing import Any
 
 from rpcloader.payload import requests
 from rpcloader.payload.pickling import pack_request
-from rpcloader.torch_compat.seeding import derive_seed
 from rpcloader.trainer.client.deployment import Deployment
 from rpcloader.trainer.scheduling.records import Loss, ReceivedResult, Task
 
@@ -38,11 +37,11 @@ def find_bad_samples(
 ) -> dict[int, str]:
     """By their row in the batch, with their causes. Each is tried by itself, on every node."""
     results = deployment.result_queue(retry_errors=True)
-    places = batch.places or count()
-    trials = (
-        pack_request(requests.TrySample(derive_seed(batch.seed, place), index)).snapshot()
-        for place, index in zip(places, batch.indices, strict=False)
+    alone = (
+        batch._replace(indices=[index], places=[place])
+        for place, index in zip(batch.places or count(), batch.indices, strict=False)
     )
+    trials = (pack_request(requests.TrySample(each)).snapshot() for each in alone)
     tasks = [Task(results.queue, row, request) for row, request in enumerate(trials)]
     causes = {}
     try:

@@ -1,15 +1,21 @@
 """How far each stream has been delivered, and the ways to get a new worker to that point."""
 
 import base64
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
-from rpcloader.net.messages import StreamReport
+import msgspec
+
+from rpcloader.net.messages import InlinePayload, StreamReport
 from rpcloader.payload.comparison.checksums import extend_chain
-from rpcloader.payload.requests import Seek
+from rpcloader.payload.requests import AbandonedPass, Seek
 from rpcloader.stored_names import with_renamed_fields
 
 _OPAQUE = ("state", "previous_state", "carry")
+_NOT_SAVED = ("is_loaded", "anchor")
+# Not pickle, since the trainer must be able to load a stranger's checkpoint safely.
+_encode = msgspec.msgpack.encode
+_decode_passes = msgspec.msgpack.Decoder(tuple[AbandonedPass, ...]).decode
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,10 @@ class StreamPlan:
     continued: bool = False
     in_order: bool = True
     timeout_s: float = 0
+    # Counts the loader's epochs.
+    number: int = 0
+    # Whether the user vouches for the dataset's `state_dict`.
+    trusts_state: bool = False
 
     @property
     def count(self) -> int:
@@ -50,6 +60,14 @@ class StreamCursor:
     # What earlier passes left in the stream's process; once it has ended, this pass as well.
     persistent_state: bytes | None = None
     reseed: int | None = None
+    # The passes that were left early since `persistent_state` was recorded.
+    abandoned: tuple[AbandonedPass, ...] = ()
+    # How many of the first batches `chain` leaves out, as the checkpoint was another rank's.
+    unchecked: int = 0
+    # The rest is in no checkpoint. Whether it comes from one, and has given no batch since.
+    is_loaded: bool = False
+    # If its worker started from a state of the dataset's: that state, its position and its chain.
+    anchor: tuple[bytes, int, int] | None = None
 
     __setstate__ = with_renamed_fields(carry="persistent_state")
 
@@ -61,30 +79,62 @@ class StreamCursor:
         self.next_digest = None
         self.delivered += 1
 
-    def recovery_plans(self) -> list[Seek]:
-        """Best first. A dataset's own state is checked too: many omit their shuffle buffer."""
+    def recovery_plans(self, trusts_state: bool) -> list[Seek]:
+        """Best first.
+
+        A state may leave out samples that the dataset is holding back, as in a shuffle buffer, and
+        no check of the next batch can rule that out. So it is used only if the user has vouched
+        for it, or has loaded it. Otherwise the delivered batches are made again and compared.
+        """
         if not self.delivered:
             return [Seek()]
-        chain, plans = self.chain, []
-        if self.state and self.next_digest is not None:
-            plans.append(Seek(self.state, 0, chain, chain, next_digest=self.next_digest))
-        elif self.previous_state:
-            plans.append(Seek(self.previous_state, 1, self.previous_chain, chain))
-        plans.append(Seek(None, self.delivered, 0, chain, self.first_digest))
-        if self.state:
-            plans.append(Seek(self.state))
-        return plans
+        chain = self.chain
+        replay = Seek(None, self.delivered, 0, chain, self.first_digest, unchecked=self.unchecked)
+        if self.state and (trusts_state or self.is_loaded):
+            plans = [replay, Seek(self.state)]
+            if self.next_digest is not None:
+                plans.insert(0, Seek(self.state, 0, chain, chain, next_digest=self.next_digest))
+            elif self.previous_state:
+                plans.insert(0, Seek(self.previous_state, 1, self.previous_chain, chain))
+            return plans
+        if self.anchor:
+            state, position, chain_before = self.anchor
+            skip, next_digest = self.delivered - position, self.next_digest
+            return [Seek(state, skip, chain_before, chain, next_digest=next_digest), replay]
+        return [replay]
+
+    def note_arrival(self, seek: Seek) -> None:
+        """A new worker has found its way here by `seek`."""
+        is_bare_state = seek == Seek(seek.state)
+        chain = self.chain if is_bare_state else seek.chain_before
+        self.anchor = (seek.state, self.delivered - seek.skip, chain) if seek.state else None
+        self.is_loaded = False
 
     def to_plain(self) -> dict[str, Any]:
-        plain = {field.name: getattr(self, field.name) for field in fields(self)}
+        plain = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in _NOT_SAVED}
         plain["carry"] = plain.pop("persistent_state")  # Its name in checkpoints.
-        return plain | {n: base64.b64encode(plain[n]).decode() for n in _OPAQUE if plain[n]}
+        plain["abandoned"] = _as_text(_encode(self.abandoned))
+        return plain | {name: _as_text(plain[name]) for name in _OPAQUE if plain[name]}
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "StreamCursor":
         decoded: dict[str, Any] = {n: base64.b64decode(plain[n]) for n in _OPAQUE if plain[n]}
+        if "abandoned" in plain:
+            decoded["abandoned"] = _decode_passes(base64.b64decode(plain["abandoned"]))
         values = plain | decoded
-        return cls(persistent_state=values.pop("carry"), **values)
+        return cls(persistent_state=values.pop("carry"), is_loaded=True, **values)
+
+
+def _as_text(data: bytes) -> str:
+    return base64.b64encode(data).decode()
+
+
+@dataclass
+class BatchFeed:
+    """For a map-style dataset: the requests of the epoch's batches, as far as they are drawn."""
+
+    batches: list[InlinePayload] = field(default_factory=list)
+    is_complete: bool = False
 
 
 @dataclass
@@ -98,18 +148,36 @@ class StreamProgress:
     undo: tuple[int, StreamCursor, int] | None = None
     # That batch is only half counted, as a signal handler may find it.
     is_committing: bool = False
-
-    @classmethod
-    def fresh(cls, plan: StreamPlan) -> "StreamProgress":
-        return cls(plan, [StreamCursor() for _ in range(plan.count)])
+    # None for an iterable dataset.
+    feed: BatchFeed | None = None
+    # Whether any worker has been asked to read.
+    has_begun: bool = False
 
     def before_last(self) -> "StreamProgress":
         if self.undo is None:
             return self
         index, cursor, turn = self.undo
-        return StreamProgress(
-            self.plan, [*self.cursors[:index], cursor, *self.cursors[index + 1 :]], turn
-        )
+        cursors = [*self.cursors[:index], cursor, *self.cursors[index + 1 :]]
+        return StreamProgress(self.plan, cursors, turn, feed=self.feed, has_begun=self.has_begun)
+
+    @property
+    def delivered(self) -> int:
+        return sum(cursor.delivered for cursor in self.cursors)
+
+    def abandoned_passes(self, index: int) -> tuple[AbandonedPass, ...]:
+        """What lies between that stream's `persistent_state` and the start of the next pass."""
+        cursor, plan = self.cursors[index], self.plan
+        if cursor.ended or not (self.has_begun or self.delivered):
+            return cursor.abandoned
+        reads = cursor.delivered + plan.depth
+        shared_seed = plan.base_seed if plan.shared_seed is None else plan.shared_seed
+        this = AbandonedPass(plan.number, cursor.reseed, shared_seed, reads)
+        if self.feed:
+            batches = tuple(self.feed.batches[index :: plan.count][:reads])
+            this = this._replace(reads=len(batches), batches=batches)
+        elif cursor.state and (plan.trusts_state or cursor.is_loaded):
+            this = this._replace(state=cursor.state, reads_before_state=cursor.delivered)
+        return (*cursor.abandoned, this)
 
     @property
     def finished(self) -> bool:

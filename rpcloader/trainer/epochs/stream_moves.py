@@ -2,7 +2,7 @@
 
 The stream keeps its worker while a second one, on the new node, finds its way to the same place and
 follows. That one takes over once it has made the very batches that were delivered meanwhile. If
-anything else happens, it is dropped. What a dataset's state omits shows only if it bears on those.
+anything else happens, it is dropped. A stream that is not known to be safe to read twice stays.
 """
 
 import copy
@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from rpcloader.trainer.client.deployment import Deployment
 from rpcloader.trainer.client.result_queue import ResultQueue
-from rpcloader.trainer.epochs.stream_cursor import StreamPlan
+from rpcloader.trainer.epochs.stream_cursor import StreamProgress
 from rpcloader.trainer.epochs.stream_worker import StreamWorker
 from rpcloader.trainer.scheduling.records import DedicatedWorker, ReceivedResult
 
@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 # A follower that is no quicker than the stream would never catch up, unless the epoch waits for it.
 _MAX_WAIT_S = 2.0
 _GIVE_UP_AFTER_S = 300.0
+_MAX_REPLAY_S = 60.0
 
 
 @dataclass
@@ -45,12 +46,12 @@ class StreamMoves:
         self,
         deployment: Deployment,
         results: ResultQueue,
-        plan: StreamPlan,
+        progress: StreamProgress,
         streams: list[StreamWorker],
         placed_among: set[str],
     ) -> None:
         """`placed_among` are the nodes that there were when the streams got their workers."""
-        self._deployment, self._results, self._plan = deployment, results, plan
+        self._deployment, self._results, self._progress = deployment, results, progress
         self._streams, self._known_nodes = streams, placed_among
         self._status: object = None
         self._moves: dict[int, _Move] = {}
@@ -64,15 +65,15 @@ class StreamMoves:
     def advance(self) -> None:
         status = self._deployment.status
         if status is not self._status and all(s.node or s.cursor.ended for s in self._streams):
-            is_first, self._status = self._status is None, status
+            self._status = status
             nodes = self._deployment.serving_nodes
             if nodes - self._known_nodes:
-                self._even_out(nodes - status.unwell.keys(), at_start=is_first)
+                self._even_out(nodes - status.unwell.keys())
             self._known_nodes = nodes
         for index, move in list(self._moves.items()):
             self._advance(index, move)
 
-    def _even_out(self, nodes: set[str], at_start: bool) -> None:
+    def _even_out(self, nodes: set[str]) -> None:
         live = [stream for stream in self._streams if not stream.cursor.ended]
         if not (live and nodes):
             return
@@ -83,12 +84,12 @@ class StreamMoves:
         def load(node: str, more: int = 0) -> float:
             return (counts[node] + more) / workers.get(node, usual)
 
-        # Without a state, the way back is a replay, which is short only as an epoch starts.
         movable = [
             stream
             for stream in live
             if stream.index not in self._moves
-            and (stream.cursor.state or (at_start and stream.cursor.delivered <= self._plan.depth))
+            and stream.may_run_twice
+            and (stream.can_jump or stream.replay_s < _MAX_REPLAY_S)
         ]
         while movable:
             stream = max(movable, key=lambda stream: load(stream.node))
@@ -101,10 +102,10 @@ class StreamMoves:
             self._set_out(stream, node)
 
     def _set_out(self, stream: StreamWorker, node: str) -> None:
-        cursor, worker = copy.copy(stream.cursor), (DedicatedWorker(node=node), 0)
+        cursor, worker = copy.copy(stream.cursor), DedicatedWorker(node=node)
         queue = self._results.another_queue()
         follower = StreamWorker(
-            self._deployment, self._results, self._plan, stream.index, cursor, worker, queue
+            self._deployment, self._results, self._progress, stream.index, cursor, worker, queue
         )
         gives_up_at = time.monotonic() + _GIVE_UP_AFTER_S
         self._moves[stream.index] = _Move(follower, node, cursor.delivered, gives_up_at)
@@ -134,6 +135,7 @@ class StreamMoves:
         elif is_done and not stream.is_torn:
             logger.info("stream %d moves from %s to %s", index, stream.node, move.node)
             del self._moves[index]
+            stream.cursor.anchor = follower.cursor.anchor
             follower.cursor, follower.replay_s = stream.cursor, stream.replay_s
             self._streams[index] = follower
             stream.stop()
@@ -144,6 +146,7 @@ class StreamMoves:
         # Ctrl-C may have torn it, or had the stream take a batch back.
         move.has_failed |= follower.is_torn or follower.cursor.delivered > stream.cursor.delivered
         while not move.has_failed and follower.cursor.delivered < stream.cursor.delivered:
+            follower.request_more()
             outcome = follower.reads[0].outcome
             if outcome is None:
                 return False

@@ -1,5 +1,6 @@
 """One stream's dedicated worker, and how it is replaced when it dies, fails or diverges."""
 
+import logging
 from collections import deque
 from collections.abc import Callable
 
@@ -10,7 +11,7 @@ from rpcloader.payload.pickling import pack_request
 from rpcloader.payload.requests import Seek
 from rpcloader.trainer.client.deployment import Deployment
 from rpcloader.trainer.client.result_queue import ResultQueue, error_in, loss_error
-from rpcloader.trainer.epochs.stream_cursor import StreamCursor, StreamPlan
+from rpcloader.trainer.epochs.stream_cursor import StreamCursor, StreamProgress
 from rpcloader.trainer.scheduling import blame
 from rpcloader.trainer.scheduling.records import (
     DedicatedWorker,
@@ -20,9 +21,21 @@ from rpcloader.trainer.scheduling.records import (
     TaskQueue,
 )
 
+logger = logging.getLogger(__name__)
+
 _READ_ON = pack_request(requests.Read(None))
 # An exception that is no OSError is tried elsewhere only if getting there takes less than this.
 _CHEAP_REPLAY_S = 10.0
+# After a resume, only the number of batches tells whether a replay is long.
+_CHEAP_REPLAY_BATCHES = 100
+_FOR_UNREPEATABLE_STREAMS = (
+    "Make the dataset depend only on its files and on seeded generators. Or give it a state_dict() "
+    "and load_state_dict() that leave out no sample it holds back, and pass trust_state=True."
+)
+_FOR_UNREPEATABLE_BATCHES = (
+    "Seed every generator that the dataset uses, and keep times and process ids out of its "
+    'samples. If they don\'t depend on their worker, seeding="batch" needs no replay.'
+)
 
 
 class StreamWorker:
@@ -37,15 +50,15 @@ class StreamWorker:
         self,
         deployment: Deployment,
         results: ResultQueue,
-        plan: StreamPlan,
+        progress: StreamProgress,
         index: int,
         cursor: StreamCursor,
-        idle: tuple[DedicatedWorker, int] | None = None,
+        worker: DedicatedWorker | None = None,
         queue: TaskQueue | None = None,
     ) -> None:
-        """`idle` is a worker from the last epoch, and the number of reads that it was asked for."""
+        """`worker` is one from the last epoch, or one that is to run on a chosen node."""
         self.index, self.cursor = index, cursor
-        self.worker, self._earlier_reads = idle or (DedicatedWorker(), 0)
+        self.worker = worker or DedicatedWorker()
         self.reads: deque[Task] = deque()
         self.error: Callable[[], BaseException] | None = None
         # Its process may not be where the cursor is, so the next read starts it again.
@@ -59,15 +72,32 @@ class StreamWorker:
         self.avoid: set[str] = set()
         self._failures: list[ReceivedResult | Loss] = []
         self._accepted: Task | None = None
-        self._deployment, self._results, self._plan = deployment, results, plan
+        self._deployment, self._results = deployment, results
+        self._plan, self._feed = progress.plan, progress.feed
         self._queue = queue or results.queue
         self._plans: list[Seek] = []
         self._has_begun = False
+        # How its pass begins, until the first read has been sent. Then that read, until it is back.
+        self._begin: requests.StreamPass | None = None
+        self._first_read: Task | None = None
+
+    @property
+    def can_jump(self) -> bool:
+        """Whether a new worker may start from the dataset's own state, with no replay."""
+        return self._plan.trusts_state and self.cursor.state is not None
+
+    @property
+    def may_run_twice(self) -> bool:
+        """Whether a second worker may read it meanwhile, which would use up a queue's messages."""
+        has_repeated = self._deployment.spec.history.streams_repeat
+        return self._feed is not None or self._plan.trusts_state or has_repeated
 
     def has_batch(self) -> bool:
-        """Or an error for the user. Deals with all else: a lost worker, a failure, the end."""
-        if self.is_torn:
-            self._restart(self.cursor.recovery_plans())
+        """True also for an error that is the user's to see.
+
+        It deals with all else itself: a lost worker, a failure on one node, the stream's end.
+        """
+        self.request_more()
         task = self.reads[0] if self.reads else None
         if self.error or task is None or task.outcome is None:
             return bool(self.error)
@@ -76,6 +106,14 @@ class StreamWorker:
             self._examine(task, task.outcome)
             self.is_torn = False
         return bool(self.error) or task is self._accepted
+
+    def request_more(self) -> None:
+        if self.is_torn:
+            self._start_again()
+        elif len(self.reads) < self._plan.depth:
+            self.is_torn = True
+            self._top_up()
+            self.is_torn = False
 
     def _examine(self, task: Task, outcome: ReceivedResult | Loss | Exception) -> None:
         if isinstance(outcome, Exception):
@@ -98,8 +136,10 @@ class StreamWorker:
             for failure in (each for each in self._failures if each.node != result.node):
                 self._deployment.blame_node(failure.node, blame.evidence_of(failure))
         if report:
-            kept = report.persistent_at_end or report.persistent_at_start
-            cursor.persistent_state = kept or cursor.persistent_state
+            if task is self._first_read:
+                self._note_arrival(self._plans[0])
+            if kept := report.persistent_at_end or report.persistent_at_start:
+                cursor.persistent_state, cursor.abandoned = kept, ()
             cursor.next_digest = None if report.ended else report.digest
             if report.persistent_names and not self._plan.streams:
                 self._warn_of_persistent_state(report.persistent_names)
@@ -107,6 +147,11 @@ class StreamWorker:
             self._end()
         else:
             self._accepted = task
+
+    def _note_arrival(self, seek: Seek) -> None:
+        if seek.skip and seek.state is None:
+            self._deployment.spec.history.streams_repeat = True
+        self.cursor.note_arrival(seek)
 
     def _recover(self, task: Task, loss: Loss) -> None:
         if loss.crashes:
@@ -117,17 +162,17 @@ class StreamWorker:
                 self.error = lambda: loss_error(loss._replace(crashes=crashes), what)
                 return
         self.retries += 1
-        self._restart(self.cursor.recovery_plans())
+        self._start_again()
 
     def _try_elsewhere(self, result: ReceivedResult) -> bool:
-        is_cheap = self.cursor.state is not None or self.replay_s < _CHEAP_REPLAY_S
+        is_cheap = self.can_jump or self.replay_s < _CHEAP_REPLAY_S
         if not (is_cheap or blame.is_os_error(result) or self._failures):
             return False
         self._note_failure(result)
         if not self._other_nodes() and not blame.deserves_another_try(self._failures):
             return False
         self.retries += 1
-        self._restart(self.cursor.recovery_plans())
+        self._start_again()
         return True
 
     def _note_failure(self, failure: ReceivedResult | Loss) -> None:
@@ -144,7 +189,7 @@ class StreamWorker:
             return
         plans = self._plans[1:]
         finding = (
-            f"stream {self.index} does not repeat on {node}: its first {self.cursor.delivered} "
+            f"{self._name} does not repeat on {node}: its first {self.cursor.delivered} "
             "batches came out differently when made again"
         )
         raised = [each for each in self._failures if isinstance(each, ReceivedResult)]
@@ -153,15 +198,11 @@ class StreamWorker:
             self.error = lambda: error_in(raised[0], what)
         elif not plans:
             cause = f", with {report.raised}" if report.raised else ""
+            remedy = _FOR_UNREPEATABLE_BATCHES if self._feed else _FOR_UNREPEATABLE_STREAMS
             self.error = lambda: DatasetMismatchError(
-                f"{finding}{cause}, so going on would repeat or skip samples. Make the dataset "
-                "depend only on its files and the global generators, or give it state_dict() and "
-                "load_state_dict()."
+                f"{finding}{cause}, so going on would repeat or skip samples. {remedy}"
             )
         else:
-            if plans[0] == Seek(self.cursor.state):
-                text = f"{finding}. It goes on from the dataset's own state_dict(), unchecked."
-                self._deployment.warn_once("unchecked", text)
             self._restart(plans)
 
     def _warn_of_persistent_state(self, names: tuple[str, ...]) -> None:
@@ -183,13 +224,19 @@ class StreamWorker:
             self.last_read_s = outcome.timing.total_s
             self.retries, self.avoid, self._failures = 0, set(), []
             self._drop_oldest_read()
-            self._request(_READ_ON)
+            self._top_up()
         else:
             self._end()  # It failed outside the dataset's code, and its place is unknown.
         self.is_torn = False
 
     def describe(self, task: Task) -> str:
+        if self._feed:
+            return f"batch {task.position}"
         return f"batch {task.position // self._plan.count} of stream {self.index}"
+
+    @property
+    def _name(self) -> str:
+        return f"{'worker' if self._feed else 'stream'} {self.index}"
 
     def stop(self) -> None:
         self._drop_reads()
@@ -202,37 +249,74 @@ class StreamWorker:
         else:
             self.stop()
 
+    def _start_again(self) -> None:
+        self._restart(self.cursor.recovery_plans(self._plan.trusts_state))
+
     def _restart(self, plans: list[Seek]) -> None:
-        if self._has_begun:
+        was_running = self._has_begun
+        if was_running:
             self.stop()
             self.worker = DedicatedWorker(avoid=frozenset(self.avoid))
         self._has_begun, self._plans = True, plans
         if not self.cursor.ended:
-            self._request(pack_request(requests.Read(self._pass(plans[0]))))
-            for _ in range(self._plan.depth - 1):
-                self._request(_READ_ON)
+            self._begin = self._pass(plans[0], was_running or self.cursor.is_loaded)
+            self._tell_of_long_replay(plans[0].skip)
+            self._top_up()
         self.is_torn = False
 
-    def _pass(self, seek: Seek) -> requests.StreamPass:
+    def _tell_of_long_replay(self, batches: int) -> None:
+        took_s = self.replay_s * batches / max(1, self.cursor.delivered)
+        if took_s > _CHEAP_REPLAY_S or (not took_s and batches > _CHEAP_REPLAY_BATCHES):
+            remedy = " A complete state_dict() and trust_state=True would spare it that."
+            logger.warning(
+                "%s makes %d batches again to get back to its place, which takes %s.%s",
+                self._name,
+                batches,
+                f"about {took_s:.0f} s" if took_s else "as long as it did before",
+                "" if self._feed else remedy,
+            )
+
+    def _pass(self, seek: Seek, is_recovery: bool) -> requests.StreamPass:
         plan, cursor = self._plan, self.cursor
+        stream = self.index if plan.only is None else plan.only
+        batches = self._feed.batches[stream :: self._stride][: seek.skip] if self._feed else []
         return requests.StreamPass(
-            stream=self.index if plan.only is None else plan.only,
+            stream=stream,
             streams=plan.streams,
             base_seed=plan.base_seed,
-            reseed=cursor.reseed,
             shared_seed=plan.base_seed if plan.shared_seed is None else plan.shared_seed,
+            number=plan.number,
+            reseed=cursor.reseed,
             continued=plan.continued,
             persistent_state=cursor.persistent_state,
-            earlier_reads=self._earlier_reads,
+            abandoned=cursor.abandoned,
+            must_be_exact=is_recovery and not plan.trusts_state,
             position=cursor.delivered,
             seek=seek,
+            skipped_batches=tuple(batches),
         )
 
-    def _request(self, request: object) -> None:
-        # In the order of delivery, so that the scheduler knows which one is due.
-        position = (self.cursor.delivered + len(self.reads)) * self._plan.count + self.index
-        self.reads.append(Task(self._queue, position, request, self.worker))
-        self._results.submit_soon([self.reads[-1]])
+    @property
+    def _stride(self) -> int:
+        return max(1, self._plan.streams)
+
+    def _top_up(self) -> None:
+        plan, feed = self._plan, self._feed
+        while len(self.reads) < plan.depth and not self.cursor.ended:
+            count, batch = self.cursor.delivered + len(self.reads), None
+            if feed:
+                place = count * self._stride + (self.index if plan.only is None else plan.only)
+                if place < len(feed.batches):
+                    batch = feed.batches[place]
+                elif not feed.is_complete or place - self._stride >= len(feed.batches):
+                    return  # The sampler has yet to give it, or the pass's end has been asked for.
+            begin, self._begin = self._begin, None
+            request = pack_request(requests.Read(begin, batch)) if begin or batch else _READ_ON
+            # In the order of delivery, so that the scheduler knows which one is due.
+            task = Task(self._queue, count * plan.count + self.index, request, self.worker)
+            self._first_read = task if begin else self._first_read
+            self.reads.append(task)
+            self._results.submit_soon([task])
 
     def _drop_oldest_read(self) -> None:
         self._results.take(self.reads[0])

@@ -126,6 +126,9 @@ class IOLoop:
     def set_prefetch_factor(self, spec: DeploymentSpec, prefetch_factor: int | None) -> None:
         self._post(placement.set_prefetch_factor, spec.replica_set, prefetch_factor)
 
+    def renew_workers(self, spec: DeploymentSpec, on_ended: Callable[[], None]) -> None:
+        self._post(self._replica_io.renew_workers, spec, on_ended)
+
     def submit(self, tasks: list[Task]) -> None:
         self._post(self._task_io.submit, tasks)
 
@@ -326,6 +329,8 @@ class IOLoop:
                 | messages.ReplicaLost()
             ):
                 self._replica_io.handle(link, message)
+            case messages.WorkersEnded():
+                self._replica_io.workers_ended(link, message.number)
             case messages.Warned():
                 self.warning_queue.relay(message)
             case messages.Printed() | messages.Logged() | messages.Dropped():
@@ -370,6 +375,7 @@ class IOLoop:
         self._close_link(link)
         self._deployments.node_left(link, reason)
         self._replica_io.act()
+        self._replica_io.workers_ended(link)
         self._scheduler.node_lost(link, Loss(link.name, reason))
         self._membership.lost(link.node, reason)
 

@@ -14,10 +14,9 @@ from rpcloader.net.messages import Description, Fingerprint, InlinePayload
 from rpcloader.payload import exceptions
 from rpcloader.system.event_loop import EventLoop, Timer
 from rpcloader.torch_compat.library_versions import library_versions
-from rpcloader.torch_compat.seeding import derive_seed
 from rpcloader.trainer.io.node_link import NodeLink
 from rpcloader.trainer.io.warning_queue import WarningQueue
-from rpcloader.trainer.scheduling.deployment_spec import Phase, Problem
+from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec, Phase, Problem
 from rpcloader.trainer.scheduling.deployments import Deployments
 from rpcloader.trainer.scheduling.records import (
     DedicatedWorker,
@@ -25,6 +24,7 @@ from rpcloader.trainer.scheduling.records import (
     ReceivedResult,
     Task,
     TaskQueue,
+    next_number,
 )
 from rpcloader.trainer.scheduling.replica_check import Sampled
 from rpcloader.trainer.scheduling.rollout import Replica, ReplicaCommand, Rollout, Warn
@@ -52,7 +52,7 @@ class _Probes(NamedTuple):
 
 
 class ReplicaIO:
-    """Carries out what `Deployments` decides. Its only state is the probes that are running."""
+    """Carries out what `Deployments` decides. It keeps only what awaits a node's answer."""
 
     def __init__(
         self,
@@ -64,6 +64,27 @@ class ReplicaIO:
         self._deployments, self._scheduler = deployments, scheduler
         self._event_loop, self._warning_queue = event_loop, warning_queue
         self._probes: dict[Replica, _Probes] = {}
+        # By the renewal's number: the nodes that have yet to answer, and whom to tell then.
+        self._renewals: dict[int, tuple[set[NodeLink], Callable[[], None]]] = {}
+
+    def renew_workers(self, spec: DeploymentSpec, on_ended: Callable[[], None]) -> None:
+        rollout, number = self._deployments.rollouts.get(spec.number), next_number()
+        links = (
+            {_link(each) for each in rollout.replicas.values() if each.load} if rollout else set()
+        )
+        for link in links:
+            link.send(messages.RenewWorkers(spec.number, number))
+        self._renewals[number] = links, on_ended
+        self.workers_ended(None, number)
+
+    def workers_ended(self, link: NodeLink | None, number: int | None = None) -> None:
+        """For one renewal, or for all if the node is lost."""
+        for each, (waiting, on_ended) in list(self._renewals.items()):
+            if number in (None, each):
+                waiting.discard(link)
+                if not waiting:
+                    del self._renewals[each]
+                    on_ended()
 
     def act(self) -> None:
         actions = self._deployments.actions
@@ -136,9 +157,6 @@ class ReplicaIO:
             rollout.failed(replica, Problem(text, partial(RpcLoaderError, text)))
             self._deployments.advance(link)
             return
-        seed = secrets.randbits(63)
-        if spec.seed is not None:
-            seed = derive_seed(spec.seed, link.name, rollout.builds[link.name])
         sharing = None if spec.isolated else spec.sharing
         link.send(
             messages.OpenReplica(
@@ -148,7 +166,7 @@ class ReplicaIO:
                 spec.max_workers,
                 spec.eager,
                 spec.isolated,
-                seed,
+                secrets.randbits(63),
                 has_more=bool(replica.unsent_steps),
                 build_key=sharing.build_key if sharing else "",
                 rank_step=sharing.rank_step.inline() if sharing else None,

@@ -1,8 +1,11 @@
 """Keeps a loader's dataset and collate_fn on the nodes, and sends them again when they change."""
 
+import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+
+from torch.utils.data import IterableDataset
 
 from rpcloader.errors import warn_user
 from rpcloader.net.pool_options import PoolOptions
@@ -16,8 +19,12 @@ from rpcloader.trainer.client.building import BuildSteps
 from rpcloader.trainer.client.close_group import CloseGroup
 from rpcloader.trainer.client.deployment import Deployment
 from rpcloader.trainer.client.pool import WorkerPool, Workers, pool_for
+from rpcloader.trainer.epochs.map_style.plan import VersionFindings
+from rpcloader.trainer.epochs.sampling import Seeding
 from rpcloader.trainer.remote_dataset.handle import backend_of
 from rpcloader.trainer.scheduling.deployment_spec import DatasetHistory, DeploymentSpec
+from rpcloader.usercode.capture import user_modules
+from rpcloader.usercode.loading.held_generators import digest_of_state, find_generators
 
 _ACTIVITY = "while setting up the loader's dataset"
 _SLOW_CHECK_S = 1.0
@@ -52,24 +59,31 @@ class LazyDeployment:
     # Kept until this one is connected, so that an implied pool's local node stays up in between.
     predecessor: Deployment | None = None
     imports: _Imports | None = None
+    # Whether a RemoteDataset in it has a constructor whose draws follow the trainer's seed.
+    follows_trainers_seed: bool = False
+    findings: VersionFindings = field(default_factory=VersionFindings)
     deployment: Deployment | None = field(default=None, init=False)
 
-    def deploy(self, probe: requests.Probe | None = None, seed: int | None = None) -> Deployment:
+    def deploy(
+        self, probe: requests.Probe | None = None, seeding: Seeding | None = None
+    ) -> Deployment:
+        """An epoch over a map-style dataset gives both arguments."""
         if self.deployment is None or not self.deployment.usable:
-            probes = []
-            if probe and probe.keys and self.pool.connections.options.verify:
-                probes = [probe, probe._replace(warm_up=True)]
+            if not (probe and probe.keys and self.pool.connections.options.verify):
+                probe = None
+            probes = [probe, probe._replace(warm_up=True)] if probe else []
             self._deploy_imports()
             spec = DeploymentSpec(
                 self.build_steps.steps,
                 _ACTIVITY,
                 self.history,
                 self.max_workers,
-                eager=probe is not None,
+                eager=seeding not in (None, "worker"),
                 isolated=self.isolated,
+                probe=probe,
                 probes=tuple(pack_request(request).snapshot() for request in probes),
                 expected_length=self.length,
-                seed=seed,
+                warns_if_unrepeatable=seeding in ("batch", "sample"),
                 sharing=self.build_steps.sharing(),
             )
             self.deployment, self.predecessor = Deployment(self.pool.connections, spec), None
@@ -85,10 +99,38 @@ class LazyDeployment:
             self.opened.add(imports.deployment)
 
 
+class EpochVersion:
+    """The version that one epoch loads from. Calling it settles which that is.
+
+    A sampler may change the dataset as it starts, so the dataset may have to be looked at again.
+    """
+
+    def __init__(
+        self, at_start: LazyDeployment, look_again: Callable[[], LazyDeployment] | None
+    ) -> None:
+        self.latest, self._look_again = at_start, look_again
+
+    def __call__(self) -> LazyDeployment:
+        if self._look_again:
+            self.latest, self._look_again = self._look_again(), None
+        return self.latest
+
+
+def _generators_in(dataset: object, collate_fn: object) -> set[int]:
+    """The digests of the states of those that would be sent to the nodes, and of some more."""
+    if isinstance(dataset, IterableDataset):
+        return set()
+    modules = [sys.modules[name] for name in user_modules.loaded_modules()]
+    roots = {"dataset": dataset, "collate_fn": collate_fn}
+    not_sent = building.Handle, building.StaysInTrainer, WorkerPool, DatasetVersions
+    return {digest_of_state(each) for _, each in find_generators(roots, modules, not_sent)}
+
+
 class DatasetVersions:
     """Reuses the last epoch's deployment for as long as nothing that it holds has changed."""
 
-    def __init__(self) -> None:
+    def __init__(self, dataset: object, collate_fn: object) -> None:
+        self._generators_as_given = _generators_in(dataset, collate_fn)
         self._version: LazyDeployment | None = None
         self._opened = CloseGroup()
         self._workers: Workers = None
@@ -140,7 +182,10 @@ class DatasetVersions:
             self._opened,
             (last.deployment or last.predecessor) if last else None,
             imports,
+            any(backend.description.follows_trainers_seed for backend in backends),
         )
+        generators = _generators_in(serve.dataset, serve.collate_fn)
+        self._version.findings.changed_in_trainer = generators - self._generators_as_given
         return self._version
 
     def _advise_if_slow(self, took_s: float) -> None:

@@ -18,11 +18,18 @@ from rpcloader.plugins import hook_frameworks
 from rpcloader.stored_names import PICKLE_VERSION, check_pickle_version
 from rpcloader.torch_compat import torch_internals
 from rpcloader.trainer.client.pool import WorkerPool, Workers
+from rpcloader.trainer.epochs.map_style.epoch import NO_SKIPPING, MapEpoch
+from rpcloader.trainer.epochs.sampling import Seeding
 from rpcloader.trainer.epochs.skipping import SkippedSample
 from rpcloader.trainer.remote_loader import profiling, training_loops
-from rpcloader.trainer.remote_loader.dataset_versions import DatasetVersions, LazyDeployment
+from rpcloader.trainer.remote_loader.checkpoints.checkpoint_format import samplers_of
+from rpcloader.trainer.remote_loader.dataset_versions import (
+    DatasetVersions,
+    EpochVersion,
+    LazyDeployment,
+)
 from rpcloader.trainer.remote_loader.device_transfer import DeviceTransfer
-from rpcloader.trainer.remote_loader.epoch_start import MapOptions, Seeding
+from rpcloader.trainer.remote_loader.epoch_start import EpochOptions
 from rpcloader.trainer.remote_loader.iterator import LoaderIterator
 from rpcloader.trainer.remote_loader.profile_report import LoaderProfile
 from rpcloader.trainer.remote_loader.progress import LoaderProgress
@@ -35,7 +42,15 @@ _REPLAY_ADVICE = "To make this batch again in this process: loader.replay({posit
 # For a plain DataLoader that is served, and has no such method.
 _INLINE_ADVICE = 'To load in this process: --workers inline, or install(workers="inline")'
 # The options that a plain DataLoader lacks.
-OWN_OPTIONS = ("workers", "device", "device_transform", "lookahead", "skip_errors", "seeding")
+OWN_OPTIONS = (
+    "workers",
+    "device",
+    "device_transform",
+    "lookahead",
+    "skip_errors",
+    "seeding",
+    "trust_state",
+)
 
 
 class RemoteDataLoader(torch_internals.LoaderSeam[Sample]):
@@ -46,14 +61,20 @@ class RemoteDataLoader(torch_internals.LoaderSeam[Sample]):
             $RPCLOADER_WORKERS, else a node on this machine.
         device: Batches are yielded on it. For CUDA, they are copied one ahead on a side stream.
         device_transform: Applied to each batch once it is on the device.
-        lookahead: The most batches that the sampler may be drawn ahead of the delivered ones.
+        lookahead: The most batches that the sampler may be drawn ahead of the delivered ones. By
+            default, one that could react to training is drawn only as far as the workers need.
         skip_errors: How many samples an epoch may fail on every node, and be left out.
-        seeding: "sample" seeds each sample by itself, which lets several workers share a batch.
+        seeding: "worker" runs torch's own `num_workers` workers on the nodes, for its very draws.
+            "batch" lets any worker make any batch, and "sample" lets several share one. "auto" is
+            "worker" for a dataset that depends on its worker, and otherwise "batch".
+        trust_state: Declares that a stream's `state_dict` leaves out no sample, so that the stream
+            may be moved and recovered by that, with no replay.
     """
 
     # For loaders that were pickled before these existed.
     skip_errors = 0
     seeding: Seeding = "batch"
+    trust_state = False
     # Our options whose names a library's subclass uses for something else. See `make_remote`.
     _hidden_options: Mapping[str, Any] = MappingProxyType({})
 
@@ -84,7 +105,8 @@ class RemoteDataLoader(torch_internals.LoaderSeam[Sample]):
         device_transform: Callable[[Any], Any] | None = None,
         lookahead: int | None = None,
         skip_errors: int = 0,
-        seeding: Seeding = "batch",
+        seeding: Seeding = "auto",
+        trust_state: bool = False,
     ) -> None:
         if prefetch_factor is not None and prefetch_factor < 1:
             raise ValueError(f"prefetch_factor must be at least 1, or None; got {prefetch_factor}")
@@ -92,9 +114,9 @@ class RemoteDataLoader(torch_internals.LoaderSeam[Sample]):
             raise ValueError(f"lookahead must be a number of batches, or None; got {lookahead!r}")
         if type(skip_errors) is not int or skip_errors < 0:
             raise ValueError(f"skip_errors must be a number of samples; got {skip_errors!r}")
-        _check_seeding(seeding)
-        if isinstance(dataset, IterableDataset):
-            _refuse_skipping_in_streams(skip_errors)
+        if type(trust_state) is not bool:
+            raise ValueError(f"trust_state must be True or False; got {trust_state!r}")
+        _check_seeding(dataset, seeding, skip_errors)
         if workers is not None and not isinstance(workers, WorkerPool):
             workers = workers if isinstance(workers, str | int) else list(workers)
             parse_workers(workers)
@@ -125,12 +147,13 @@ class RemoteDataLoader(torch_internals.LoaderSeam[Sample]):
         self.lookahead = lookahead
         self.skip_errors = skip_errors
         self.seeding = seeding
+        self.trust_state = trust_state
         self._progress = LoaderProgress()
         self._start_afresh()
 
     def _start_afresh(self) -> None:
         hook_frameworks()
-        self._versions = DatasetVersions()
+        self._versions = DatasetVersions(self.dataset, self.collate_fn)
         self._recorder = Recorder()
         self._iterators: weakref.WeakSet[LoaderIterator] = weakref.WeakSet()
         self._history: BatchHistory | None = None
@@ -163,6 +186,7 @@ class RemoteDataLoader(torch_internals.LoaderSeam[Sample]):
             batch_size=self.batch_size,
             drop_last=self.drop_last,
             seeds_samples=self._option("seeding") == "sample",
+            num_workers=self.num_workers,
         )
         context = self.multiprocessing_context
         isolated = context is not None and context.get_start_method() != "fork"
@@ -171,11 +195,13 @@ class RemoteDataLoader(torch_internals.LoaderSeam[Sample]):
     def _start_epoch(
         self, transfer: DeviceTransfer, version: LazyDeployment, measured: DataLoader[Any]
     ) -> LoaderIterator:
-        lookahead, skip_errors, seeding = map(self._option, ("lookahead", "skip_errors", "seeding"))
-        _check_seeding(seeding)
-        options = MapOptions(lookahead, skip_errors, seeding, measured)
-        if isinstance(self.dataset, IterableDataset):
-            _refuse_skipping_in_streams(options.skip_errors)
+        own = {name: self._option(name) for name in EpochOptions._fields if name != "measured"}
+        options = EpochOptions(**own, measured=measured)
+        _check_seeding(self.dataset, options.seeding, options.skip_errors)
+        may_change_dataset = False
+        if not isinstance(self.dataset, IterableDataset):
+            may_change_dataset = samplers_of(self).runs_users_code
+        else:
             self._recorder.streams = max(1, self.num_workers)
             if not self.num_workers and not self._warned_of_one_stream:
                 self._warned_of_one_stream = True
@@ -183,13 +209,20 @@ class RemoteDataLoader(torch_internals.LoaderSeam[Sample]):
                     "an iterable dataset with num_workers=0 is one stream, on one worker. For "
                     "more, set num_workers=N on a dataset that shards itself by get_worker_info()."
                 )
-        epoch = self._progress.start_epoch(self, options, version, transfer.allocator)
-        on_read = self._progress.read_listener(self)
+        used = EpochVersion(version, self._current_version if may_change_dataset else None)
+        epoch = self._progress.start_epoch(self, options, used, transfer.allocator)
+        on_progress, recorder = self._progress.read_listener(self), self._recorder
+        limits = Limits(self.prefetch_factor, options.lookahead, options.seeding == "sample")
+
+        def on_read(at_end: bool) -> None:
+            on_progress(at_end)
+            if isinstance(epoch, MapEpoch) and not at_end:  # By now it has chosen its workers.
+                recorder.streams = epoch.own_workers
+                recorder.limits = limits._replace(is_held_back=epoch.drawn.is_held_back)
+
         length = torch_internals.reported_stream_length(self)
-        self._history = BatchHistory(
-            version, _REPLAY_ADVICE if measured is self else _INLINE_ADVICE
-        )
-        self._recorder.start_epoch(Limits(self.prefetch_factor, lookahead, seeding == "sample"))
+        self._history = BatchHistory(used, _REPLAY_ADVICE if measured is self else _INLINE_ADVICE)
+        recorder.start_epoch(limits)
         iterator = LoaderIterator(
             epoch,
             transfer,
@@ -269,13 +302,12 @@ class RemoteDataLoader(torch_internals.LoaderSeam[Sample]):
         """torch compares num_workers with this machine's CPUs, which are not the ones in use."""
 
 
-def _check_seeding(seeding: object) -> None:
+def _check_seeding(dataset: object, seeding: object, skip_errors: int) -> None:
     if seeding not in get_args(Seeding):
-        raise ValueError(f'seeding must be "batch" or "sample"; got {seeding!r}')
-
-
-def _refuse_skipping_in_streams(skip_errors: int) -> None:
-    if skip_errors:
+        raise ValueError(f'seeding must be "auto", "batch", "sample" or "worker"; got {seeding!r}')
+    if skip_errors and seeding == "worker":
+        raise ValueError(NO_SKIPPING)
+    if skip_errors and isinstance(dataset, IterableDataset):
         raise ValueError(
             "skip_errors needs a map-style dataset, since an iterator that has raised can't be "
             "trusted to go on. Catch the error inside __iter__ instead."

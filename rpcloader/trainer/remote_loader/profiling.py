@@ -40,9 +40,11 @@ def profile(loader: Loader, version: LazyDeployment, batches: int, skips: bool) 
     with contextlib.ExitStack() as stack:
         deployment = version.deployment
         if deployment is None or not deployment.usable:
-            # One of its own, as an epoch's gets that epoch's seed and probes.
+            # One of its own, as an epoch's gets that epoch's probes.
             deployment = replace(version, history=DatasetHistory(), imports=None).deploy()
             stack.callback(deployment.close)
+        deployment.shared_workers.share(stack)
+        stack.callback(deployment.shared_workers.release, stack)
         for worker in {worker for _, worker in work if worker}:
             stack.callback(deployment.close_dedicated, worker)
         return LoaderProfile(list(_trace(deployment, work, loader.timeout, skips)))
@@ -79,8 +81,7 @@ def _reads(streams: int, count: int) -> Iterator[_Work]:
     for position in range(count):
         begin = None
         if position < len(workers):
-            seek = requests.Seek()
-            begin = requests.StreamPass(position, streams, 0, None, 0, False, None, 0, 0, seek)
+            begin = requests.StreamPass(position, streams, base_seed=0)
         yield _profiled(requests.Read(begin)), workers[position % len(workers)]
 
 

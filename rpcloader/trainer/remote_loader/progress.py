@@ -11,8 +11,15 @@ from rpcloader.errors import warn_user
 from rpcloader.payload.buffers.allocators import Allocator
 from rpcloader.trainer.epochs import rng_states
 from rpcloader.trainer.epochs.iterable_epoch import IdleWorkers, IterableEpoch
-from rpcloader.trainer.epochs.map_epoch import MapEpoch
-from rpcloader.trainer.epochs.sampling import EpochIndices, Samplers, from_plain, plain_snapshot
+from rpcloader.trainer.epochs.map_style.epoch import Carried, MapEpoch
+from rpcloader.trainer.epochs.map_style.generator_keys import GeneratorKeys
+from rpcloader.trainer.epochs.sampling import (
+    EpochIndices,
+    Samplers,
+    from_plain,
+    plain_keys,
+    plain_snapshot,
+)
 from rpcloader.trainer.epochs.skipping import SkippedSample
 from rpcloader.trainer.epochs.stream_cursor import StreamProgress
 from rpcloader.trainer.remote_loader import epoch_start
@@ -20,7 +27,7 @@ from rpcloader.trainer.remote_loader.checkpoints import checkpoint_format, redea
 from rpcloader.trainer.remote_loader.checkpoints.checkpoint_format import Loader, State, samplers_of
 from rpcloader.trainer.remote_loader.checkpoints.epoch_numbers import EpochNumbers
 from rpcloader.trainer.remote_loader.checkpoints.resume import PendingResume
-from rpcloader.trainer.remote_loader.dataset_versions import LazyDeployment
+from rpcloader.trainer.remote_loader.dataset_versions import EpochVersion
 from rpcloader.trainer.remote_loader.epoch_start import EpochSeeds
 
 
@@ -52,10 +59,16 @@ class LoaderProgress:
             "_loaded": self.resume and self.resume.state,
             "_generators_run_on": bool(self.resume and self.resume.generators_run_on),
             "_streams": self._streams,
+            "_first_keys": dict(self._seeds.keys.first_keys),
+            "_has_old_seeding": self._seeds.has_old_seeding,
         }  # fmt: skip
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._seeds = EpochSeeds(state["_next_epoch"], state["_base_seed"])
+        keys, is_old = (
+            GeneratorKeys(state.get("_first_keys", {})),
+            state.get("_has_old_seeding", True),
+        )
+        self._seeds = EpochSeeds(state["_next_epoch"], state["_base_seed"], keys, is_old)
         self._streams = state["_streams"]
         if state["_loaded"]:
             loaded = checkpoint_format.checked(state["_loaded"])
@@ -74,37 +87,44 @@ class LoaderProgress:
     def start_epoch(
         self,
         loader: Loader,
-        options: epoch_start.MapOptions,
-        version: LazyDeployment,
+        options: epoch_start.EpochOptions,
+        version: EpochVersion,
         allocator: Allocator | None,
     ) -> MapEpoch | IterableEpoch:
         samplers, loaded = samplers_of(loader), None
         self._skipped_earlier = self.skipped()
         if self.resume:
+            state = self.resume.state
+            checkpoint_format.check_constructors(state, version.latest.follows_trainers_seed)
             # The resumed epoch lists its own again, and later ones are yet to come.
-            epoch_number = self.resume.state["epoch"]
-            self._skipped_earlier = [s for s in self._skipped_earlier if s.epoch < epoch_number]
-            self._seeds = EpochSeeds(self.resume.state["epoch"], self.resume.state["base_seed"])
+            self._skipped_earlier = [s for s in self._skipped_earlier if s.epoch < state["epoch"]]
+            keys = GeneratorKeys(dict(state["first_keys"]))
+            self._seeds = EpochSeeds(state["epoch"], state["base_seed"], keys, state["old_seeding"])
             self._indices = self._streams = None
             self.drop_idle_workers()
             loaded = self.resume.restore(loader, samplers)
         self._announced = None
         self._at_start = loaded or self._between_epochs(loader, samplers, self._streams)
+        seeds, last = self._seeds, self._streams
         epoch: MapEpoch | IterableEpoch
         if isinstance(loader.dataset, IterableDataset):
-            self._streams = epoch_start.start_streams(loader, self._seeds, self._streams, loaded)
-            epoch = IterableEpoch(version.deploy, self._streams, allocator, self.idle_workers)
+            self._streams = epoch_start.start_streams(loader, seeds, options, last, loaded)
+            epoch = IterableEpoch(version().deploy, self._streams, allocator, self.idle_workers)
         else:
             saved = loaded["draws"] if loaded else None
-            self._indices = epoch_start.new_indices(loader, samplers, options.seeding, saved)
-            deal = self._indices.deal
+            indices = epoch_start.new_indices(loader, samplers, options.seeding, seeds, saved)
+            self._indices, deal = indices, indices.deal
             length = deal.end if deal else epoch_start.epoch_length(options.measured, samplers)
             if saved is None:
-                epoch_start.start_sampler(loader, self._indices, self._seeds)
-            plan = epoch_start.map_plan(loader, samplers, self._seeds, options, length)
+                epoch_start.start_sampler(loader, indices, seeds)
+            plan = epoch_start.map_plan(loader, samplers, seeds, options, length)
+            self._streams = epoch_start.start_streams(loader, seeds, options, last, loaded)
+            carried = Carried(seeds.keys, self._streams, self.idle_workers)
             may_start_spent = bool(loaded and loaded["samplers"])
-            epoch = MapEpoch(version.deploy, self._indices, plan, allocator, saved, may_start_spent)
-        self._seeds.next_epoch += 1
+            epoch = MapEpoch(version, indices, plan, carried, allocator, saved, may_start_spent)
+            if loader.num_workers and saved is None and not seeds.has_old_seeding:
+                epoch.prime()
+        seeds.next_epoch += 1
         self._epoch = weakref.ref(epoch)
         return epoch
 
@@ -149,15 +169,19 @@ class LoaderProgress:
         if self.resume:
             return copy.deepcopy(self.resume.current_state(loader))
         epoch, indices, streams = self._epoch and self._epoch(), self._indices, self._streams
-        if isinstance(epoch, IterableEpoch):
+        if epoch:
             epoch.look_ahead()
-        is_untouched = indices and not (indices.drawn or indices.exhausted)
+        is_untouched = indices and not (indices.is_read and (indices.drawn or indices.exhausted))
         is_torn_at_start = indices and indices.is_torn and not (indices.delivered or indices.ahead)
         dealer = {"dealer": redeal.describe(loader)}
         if (is_untouched or is_torn_at_start) and self._at_start:
             return dealer | copy.deepcopy(self._at_start)
-        if before_last_batch or (streams and streams.is_committing):
+        if before_last_batch:
             indices, streams = indices and indices.before_last(), streams and streams.before_last()
+        elif streams and (
+            streams.is_committing or (indices and streams.delivered > indices.delivered)
+        ):
+            streams = streams.before_last()  # A signal handler has come in the middle of next().
         samplers = samplers_of(loader)
         saved, seeds = self._between_epochs(loader, samplers, streams), self._seeds
         if samplers.snapshot_error:
@@ -167,10 +191,12 @@ class LoaderProgress:
             )
         under_way = {"epoch": seeds.next_epoch - 1, "base_seed": seeds.base_seed}
         under_way |= {"samplers": None, "own_epoch": None}
-        if streams and not streams.finished:
+        if streams and not indices and not streams.finished:
             saved["streams"]["under_way"] = True
             return saved | under_way
         if indices and not indices.finished:
+            if indices.seeding == "worker":
+                saved["streams"] = _plain_streams(streams) | {"under_way": True}
             return saved | under_way | {"draws": indices.to_plain() | dealer}
         return saved | dealer | {"last_step": copy.copy(self._announced)}
 
@@ -180,12 +206,11 @@ class LoaderProgress:
         rank, world_size = checkpoint_format.rank_of(samplers)
         names = {"torch", *samplers.generators.own_names}
         names |= self._indices.used_generators if self._indices else set()
-        streams = progress and {
-            "under_way": False,
-            "turn": progress.turn,
-            "shared_seed": progress.plan.shared_seed,
-            "cursors": [cursor.to_plain() for cursor in progress.cursors],
-        }
+        # A map-style dataset's matter only if they are torch's own workers, and persist.
+        has_streams = progress and (
+            progress.feed is None
+            or any(cursor.persistent_state or cursor.abandoned for cursor in progress.cursors)
+        )
         return {
             "version": checkpoint_format.VERSION,
             "rank": rank,
@@ -198,5 +223,17 @@ class LoaderProgress:
             "samplers": plain_snapshot(samplers.snapshot()),
             "own_epoch": samplers.epoch if self._indices and self._indices.counts_epochs else None,
             "draws": None,
-            "streams": streams,
+            "streams": _plain_streams(progress) if has_streams else None,
+            "first_keys": plain_keys(self._seeds.keys.first_keys),
+            "old_seeding": self._seeds.has_old_seeding,
         }
+
+
+def _plain_streams(progress: StreamProgress | None) -> dict[str, Any]:
+    assert progress
+    return {
+        "under_way": False,
+        "turn": progress.turn,
+        "shared_seed": progress.plan.shared_seed,
+        "cursors": [cursor.to_plain() for cursor in progress.cursors],
+    }

@@ -13,9 +13,15 @@ from rpcloader.trainer.client.connections import PoolConnections
 from rpcloader.trainer.client.deployment import Deployment
 from rpcloader.trainer.client.result_queue import unpack
 from rpcloader.trainer.epochs.iterable_epoch import IterableEpoch
-from rpcloader.trainer.epochs.map_epoch import MapEpoch
-from rpcloader.trainer.epochs.stream_cursor import StreamCursor, StreamPlan, StreamProgress
-from rpcloader.trainer.remote_loader.dataset_versions import LazyDeployment
+from rpcloader.trainer.epochs.map_style.epoch import MapEpoch
+from rpcloader.trainer.epochs.map_style.worker_batches import WorkerBatches
+from rpcloader.trainer.epochs.stream_cursor import (
+    BatchFeed,
+    StreamCursor,
+    StreamPlan,
+    StreamProgress,
+)
+from rpcloader.trainer.remote_loader.dataset_versions import EpochVersion
 from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec
 from rpcloader.trainer.scheduling.records import Task
 
@@ -29,6 +35,7 @@ class _StreamPlace(NamedTuple):
 
     plan: StreamPlan
     cursor: StreamCursor
+    feed: BatchFeed | None
 
     @property
     def size(self) -> int:
@@ -38,23 +45,24 @@ class _StreamPlace(NamedTuple):
 class BatchHistory:
     """One epoch's delivered batches by position, as many of the latest as fit in its memory."""
 
-    def __init__(self, version: LazyDeployment, advice: str) -> None:
+    def __init__(self, version: EpochVersion, advice: str) -> None:
         """`advice` tells the user how to see a failure here, and may name its `{position}`."""
-        self._build_steps, self._options = version.build_steps, version.pool.connections.options
-        self._advice = advice
+        self._version, self._advice = version, advice
         self._sources: OrderedDict[int, Payload | _StreamPlace] = OrderedDict()
         self._bytes = 0
 
     def note(self, epoch: object, task: Task) -> None:
         """The task has just been committed."""
         position, source = task.position, task.request
+        if isinstance(epoch, MapEpoch) and isinstance(epoch.batches, WorkerBatches):
+            epoch = epoch.batches.streams
         if isinstance(epoch, MapEpoch):
-            position = epoch.delivered - 1  # As the loop counts, also with in_order=False.
+            position = epoch.drawn.delivered - 1  # As the loop counts, also with in_order=False.
         elif isinstance(epoch, IterableEpoch) and (progress := epoch.progress).undo:
             stream, cursor, _ = progress.undo
             others = (c.delivered for n, c in enumerate(progress.cursors) if n != stream)
             position = cursor.delivered + sum(others)
-            source = _StreamPlace(replace(progress.plan, only=stream), cursor)
+            source = _StreamPlace(replace(progress.plan, only=stream), cursor, progress.feed)
         self._sources[position] = source
         self._bytes += source.size + _ENTRY_BYTES
         while self._bytes > _MAX_REMEMBERED_BYTES and len(self._sources) > 1:
@@ -76,14 +84,16 @@ class BatchHistory:
                 "this loader has delivered in its current or last epoch are remembered."
             )
         source, what = self._sources[position], f"the replay of batch {position}"
-        if changed := [
-            where for where in self._build_steps.sent.changed() if where.kind == "module"
-        ]:
+        build_steps, options = (
+            self._version.latest.build_steps,
+            self._version.latest.pool.connections.options,
+        )
+        if changed := [where for where in build_steps.sent.changed() if where.kind == "module"]:
             warn_user(
                 f"{changed[0]} has changed since the epoch began, and {what} sees its new value."
             )
-        connections = PoolConnections(_INLINE, self._options, explicit=False)
-        deployment = Deployment(connections, DeploymentSpec(self._build_steps.steps, f"for {what}"))
+        connections = PoolConnections(_INLINE, options, explicit=False)
+        deployment = Deployment(connections, DeploymentSpec(build_steps.steps, f"for {what}"))
         try:
             if isinstance(source, Payload):
                 return unpack(calls.exchange(deployment, source, what), what)
@@ -94,7 +104,9 @@ class BatchHistory:
 
 def _read_again(deployment: Deployment, place: _StreamPlace, what: str) -> Any:
     cursor = copy.copy(place.cursor)
-    progress = StreamProgress(replace(place.plan, timeout_s=0), [cursor])
+    progress = StreamProgress(
+        replace(place.plan, timeout_s=0, trusts_state=True), [cursor], feed=place.feed
+    )
     cause = (
         "Its stream depends on more than its files and its seeds, such as a generator without a "
         "seed or a large attribute that an earlier epoch changed."

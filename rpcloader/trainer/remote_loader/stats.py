@@ -29,6 +29,8 @@ class Limits(NamedTuple):
     prefetch_factor: int | None = None
     lookahead: int | None = None
     seeds_samples: bool = False
+    # The sampler may react to training, and so is drawn only a little ahead.
+    is_held_back: bool = False
 
 
 class _Moment(NamedTuple):
@@ -240,6 +242,11 @@ def _judge(totals: Recorder) -> tuple[Bottleneck, str]:
     workers_share, streams_share = all_work_s / capacity_s, work_s / streams / totals.elapsed_s
     busy_share = max(workers_share, streams_share)
     link_share = max(each.max_workers(each.node.transfer_s) for each in times)
+    if max(busy_share, link_share) < _FULLY_BUSY_SHARE and totals.limits.is_held_back:
+        return "trainer", (
+            "Bound by lookahead: the sampler could react to training, so it is drawn only as far "
+            "ahead as the workers need. If it doesn't react, pass lookahead=2048."
+        )
     if max(busy_share, link_share) < _FULLY_BUSY_SHARE and (advice := _too_far(totals)):
         return "network", advice
     if busy_share < _FULLY_BUSY_SHARE and totals.limits.seeds_samples and _is_short(totals):

@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 from rpcloader.net.messages import Description
 from rpcloader.payload.pickling import Payload
+from rpcloader.payload.requests import Probe
 from rpcloader.payload.stored_steps import Step
 from rpcloader.trainer.scheduling.health import NodeRecords
 from rpcloader.trainer.scheduling.records import ReplicaSet, next_number
+from rpcloader.trainer.scheduling.replica_check import Sampled
 
 
 class Problem(NamedTuple):
@@ -34,6 +36,11 @@ class DatasetHistory:
     number: int = field(default_factory=next_number)
     started: bool = False
     has_ended_an_epoch: bool = False
+    has_told_of_dependence: bool = False
+    # Whether its streams have been seen to give the same batches when read again, and the
+    # checksums of their last whole pass.
+    streams_repeat: bool = False
+    last_pass: list[int] | None = None
     # The I/O thread's. Other threads only pass it along.
     nodes: NodeRecords = field(default_factory=NodeRecords)
 
@@ -50,20 +57,21 @@ class DeploymentSpec:
     max_workers: int = 0
     eager: bool = False
     isolated: bool = False
-    # Two requests whose answers tell whether replicas agree.
+    # The samples that tell whether replicas agree, and the two requests for them.
+    probe: Probe | None = None
     probes: tuple[Payload, ...] = ()
+    # Whether to warn if a node's two probes differ. If not, the caller looks into that itself.
+    warns_if_unrepeatable: bool = False
     expected_length: int | None = None
     # False: replicas are not compared at all.
     verify: bool = True
-    # Workers' seeds follow from it. None: they are random.
-    seed: int | None = None
     # The number of a deployment that can be forked for this one, and the steps to apply then. It is
     # needed only if that one's steps are not simply the first of these.
     shortcut: tuple[int, tuple[Step, ...]] | None = None
     sharing: Sharing | None = None
     # The levels of the trainer's loggers. None: the nodes keep what the user's code prints.
     log_levels: dict[str, int] | None = None
-    # The scheduler's record of this deployment. Other threads only pass it along.
+    # The scheduler's record of this deployment. Other threads read only its count of workers.
     replica_set: ReplicaSet = field(default_factory=ReplicaSet)
 
     @property
@@ -112,3 +120,5 @@ class DeploymentStatus:
     replicas: Mapping[str, ReplicaStatus] = field(default_factory=dict)
     # Why each node that is resting or left out is so.
     unwell: Mapping[str, str] = field(default_factory=dict)
+    # The first replica's probes that loaded any sample.
+    sampled: Sampled | None = None

@@ -128,6 +128,8 @@ class DedicatedWorker:
     node: str | None = None
     # The names of nodes to use only if there is no other.
     avoid: frozenset[str] = frozenset()
+    # It answers one question of ours, which must leave no trace in the user's program.
+    is_disposable: bool = False
     number: int = field(default_factory=next_number)
     replica: ReplicaLoad | None = None
     lost: Loss | None = None

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from rpcloader.net.messages import Description, Fingerprint, SampleField
 
 _ABSENT = SampleField("", "no such field", -1, -1)
+_Samples = dict[str, list[SampleField] | str]
 
 
 class Difference(NamedTuple):
@@ -45,7 +46,7 @@ class Sampled(NamedTuple):
 
     @property
     def unrepeatable(self) -> Difference | None:
-        return _worst(list(_differences(self.first, self.second)))
+        return _worst(list(_differences(self.first.samples, self.second.samples)))
 
 
 class Disagreement(NamedTuple):
@@ -66,7 +67,7 @@ def unloadable(reference: Sampled, other: Sampled) -> str | None:
 
 
 def compare(ours: Sampled, theirs: Sampled) -> Disagreement | None:
-    found = list(_differences(ours.first, theirs.first))
+    found = list(_differences(ours.first.samples, theirs.first.samples))
     if _only_roots_differ(found, ours.first, theirs.first):
         found = [each for each in found if not _is_of_paths(each)]
     varying = [each for each in (ours.unrepeatable, theirs.unrepeatable) if each]
@@ -78,10 +79,26 @@ def compare(ours: Sampled, theirs: Sampled) -> Disagreement | None:
     return Disagreement(is_certain, worst.describe(f"on {ours.node}", f"on {theirs.node}"))
 
 
-def _differences(ours: Fingerprint, theirs: Fingerprint) -> Iterator[Difference]:
+def differences_on_one_node(ours: Fingerprint, theirs: Fingerprint) -> list[Difference]:
+    return [
+        *_differences(ours.samples, theirs.samples),
+        *_differences(ours.collated, theirs.collated),
+    ]
+
+
+def not_repeatable(sampled: Sampled, difference: Difference) -> str:
+    return (
+        "this run is not repeatable: the same index and seed give different samples. On "
+        f"{sampled.node}, {difference.describe('in one worker', 'in another')}. Seed the dataset's "
+        'generators, and if it depends on its worker leave seeding at "auto". To accept this, '
+        "pass WorkerPool(verify=False)."
+    )
+
+
+def _differences(ours: _Samples, theirs: _Samples) -> Iterator[Difference]:
     """A probe of slow samples stops early, so either may lack some."""
-    for index, fields in ours.samples.items():
-        their_fields = theirs.samples.get(index)
+    for index, fields in ours.items():
+        their_fields = theirs.get(index)
         if isinstance(fields, list) and isinstance(their_fields, list):
             for mine, other in zip_longest(fields, their_fields, fillvalue=_ABSENT):
                 if (mine.label, mine.contents) != (other.label, other.contents):

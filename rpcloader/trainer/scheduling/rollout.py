@@ -29,9 +29,9 @@ from rpcloader.trainer.scheduling.deployment_spec import (
 from rpcloader.trainer.scheduling.health import FIRST_PAUSE_S, MAX_PAUSE_S
 from rpcloader.trainer.scheduling.records import Loss, ReplicaLoad
 from rpcloader.trainer.scheduling.replica_check import (
-    Difference,
     Sampled,
     compare,
+    not_repeatable,
     reordered_list,
     unloadable,
 )
@@ -118,8 +118,6 @@ class Rollout:
         self.spec = spec
         self.closing = False
         self.replicas: dict[ConnectedNode, Replica] = {}
-        # How often it has been built on each node, by the node's name.
-        self.builds: Counter[str] = Counter()
         self._act = act
         self._problem: Problem | None = None
         self._failure: Problem | None = None
@@ -138,6 +136,7 @@ class Rollout:
             self._length = ("the trainer", spec.expected_length)
         self._first_built: tuple[str, Description] | None = None
         self._reference: Sampled | None = None
+        self._first_sampled: Sampled | None = None
         self._ever_served = self._has_results = False
         # Replicas that wait for another one, and the answers of `_gates` when they last looked.
         self._held: dict[Replica, None] = {}
@@ -163,6 +162,7 @@ class Rollout:
                 counts["probing"],
                 self._statuses.copy(),
                 {**unwell, **self._left_out},
+                self._first_sampled,
             )
         return self._status
 
@@ -184,7 +184,6 @@ class Rollout:
             self._release_held()
 
     def open(self, replica: Replica) -> None:
-        self.builds[replica.node.name] += 1
         self._update(replica, phase=Phase.OPENING)
         self._act(ReplicaOrder(ReplicaCommand.OPEN, replica))
 
@@ -250,8 +249,10 @@ class Rollout:
         self._stop_probes(replica)
         replica.sampled = sampled
         if sampled:
-            if difference := sampled.unrepeatable:
-                self._warn_once("not repeatable", _not_repeatable(sampled, difference))
+            if self.spec.warns_if_unrepeatable and (difference := sampled.unrepeatable):
+                self._warn_once("not repeatable", not_repeatable(sampled, difference))
+            if self._first_sampled is None and sampled.has_loaded_any:
+                self._first_sampled, self._status = sampled, None
             length = sampled.first.length
             matches = length is None or self._length_matches(replica, length)
             if matches and replica.phase is Phase.SERVING:
@@ -454,21 +455,3 @@ class Rollout:
         else:
             self._left_out.pop(name, None)
             self._statuses[name] = ReplicaStatus(phase)
-
-
-def _not_repeatable(sampled: Sampled, difference: Difference) -> str:
-    finding = (
-        "this run is not repeatable: the same index and seed give different samples. On "
-        f"{sampled.node}, {difference.describe('in one worker', 'in another')}."
-    )
-    if changed := list(dict.fromkeys(sampled.first.changed + sampled.second.changed))[:3]:
-        return (
-            f"{finding} Loading changes {', '.join(changed)}, so samples may depend on earlier "
-            "calls, and each worker has a copy of its own. If that matters, make each sample from "
-            "its index alone, or use an IterableDataset. For a queue around another loader, make "
-            "that inner loader the remote one."
-        )
-    return (
-        f"{finding} Make its generators in the constructor or in worker_init_fn, where they are "
-        "found and reseeded, or pass WorkerPool(verify=False) to accept this."
-    )

@@ -9,13 +9,13 @@ import reprlib
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Container, Sized
 from types import ModuleType
 from typing import Any
 
 from torch.utils.data import IterableDataset, Subset
 
-from rpcloader.net.messages import Description
+from rpcloader.net.messages import Description, GeneratorState
 from rpcloader.payload import requests, steps
 from rpcloader.payload.object_graph import attributes_of, optional_attribute
 from rpcloader.torch_compat import torch_internals
@@ -57,6 +57,9 @@ class DatasetHost(abc.ABC):
         self._constructors_seeds: steps.SeedConstructor | None = None
         self._states_after_constructor = b""
         self._follows_trainers_seed = False
+        # Digests of generators' states: before the dataset's first change, and those new since.
+        self._generators_as_built: set[int] | None = None
+        self._changed_generators: set[int] = set()
 
     @abc.abstractmethod
     def enter(self, environment: steps.Environment) -> None:
@@ -73,7 +76,9 @@ class DatasetHost(abc.ABC):
         self._assigned_plainly = isinstance(step, steps.Assign) and _is_plain_attribute(
             self.dataset, step.name
         )
-        self._states_after_constructor = b""
+        self._states_after_constructor, self._held_generators = b"", None
+        if isinstance(step, _CHANGES) and self._generators_as_built is None:
+            self._generators_as_built = self._dataset_generators()
         # What a step draws must be the same on every node.
         seed_all(getattr(step, "seed", 0))
         with contextlib.ExitStack() as stack:
@@ -108,6 +113,10 @@ class DatasetHost(abc.ABC):
                 step.fn(self.dataset)
             case steps.StoreDataset():
                 steps.stored_datasets[step.key] = self.dataset
+                if self._generators_as_built is not None:
+                    self._changed_generators |= (
+                        self._dataset_generators() - self._generators_as_built
+                    )
             case steps.Serve():
                 self.dataset, self.loader = step.dataset, step
             case _:
@@ -115,7 +124,7 @@ class DatasetHost(abc.ABC):
 
     def _construct(self, step: steps.Construct) -> None:
         seeds, self._constructors_seeds = self._constructors_seeds, None
-        seeded_with_zero = cpu_states()
+        seeded_with_zero, self._generators_as_built = cpu_states(), None
         if seeds:
             seed_torch(seeds.initial_seed)
             set_global_states(seeds.states)
@@ -132,6 +141,7 @@ class DatasetHost(abc.ABC):
     def describe(self) -> Description:
         loader, iterable = self.loader, isinstance(self.dataset, IterableDataset)
         seeds_samples = bool(loader and loader.batched and loader.seeds_samples and not iterable)
+        knows_generators = loader and loader.worker_init_fn is None and not iterable
         return Description(
             length=map_style_length(self.dataset),
             iterable=iterable,
@@ -144,22 +154,43 @@ class DatasetHost(abc.ABC):
             divides_batches=seeds_samples and self.loads_singly,
             states_after_constructor=self._states_after_constructor,
             follows_trainers_seed=self._follows_trainers_seed,
+            generators=self.generator_states() if knows_generators else None,
         )
+
+    def _dataset_generators(self) -> set[int]:
+        return set(HeldGenerators({"dataset": self.dataset}, self.user_modules()).digests.values())
+
+    def generator_states(self, before_init: Container[int] | None = None) -> list[GeneratorState]:
+        """`before_init` has the digests from before `worker_init_fn` ran, if it has."""
+        states = []
+        for name, digest in self.held_generators.digests.items():
+            state = GeneratorState(name, digest, "dataset")
+            if before_init is not None and digest not in before_init:
+                state.origin = "worker_init_fn"
+            elif digest in self._changed_generators:
+                state.origin = "change"
+            states.append(state)
+        return states
 
     def start_worker(self, worker: int, workers: int, seed: int) -> None:
         """The global generators have been seeded with `seed`."""
         torch_internals.set_worker_info(worker, workers, seed, self.dataset)
+        torch_internals.name_process_as_worker(worker)
         if self.loader and self.loader.worker_init_fn is not None:
+            self._held_generators = None  # It may make new ones, or replace some.
             self.loader.worker_init_fn(worker)
 
-    def reseed(self, seed: int) -> None:
-        """Makes the next samples' draws depend on `seed` alone."""
+    @property
+    def held_generators(self) -> HeldGenerators:
         if self._held_generators is None:
-            # Only now, since worker_init_fn may have made or replaced some.
             collate_fn = self.loader.collate_fn if self.loader else None
             roots = {"dataset": self.dataset, "collate_fn": collate_fn}
             self._held_generators = HeldGenerators(roots, self.user_modules())
-        self._held_generators.reseed(seed)
+        return self._held_generators
+
+    def reseed(self, seed: int) -> None:
+        """Makes the next samples' draws depend on `seed` alone."""
+        self.held_generators.reseed(seed)
         seed_all(seed)
 
     def shard_datapipe(self, stream: int, streams: int) -> None:

@@ -17,7 +17,7 @@ import torch
 from torch.utils.data import Dataset
 
 from rpcloader.payload.object_graph import Parts, code_parts, data_parts, is_a, walk
-from rpcloader.payload.variable_paths import module_of
+from rpcloader.payload.variable_paths import SCRIPT_NAMES, module_of
 from rpcloader.torch_compat.generators import GENERATORS, state_of
 from rpcloader.torch_compat.seeding import GLOBAL_GENERATORS, derive_seed
 
@@ -38,33 +38,46 @@ _MAX_DEPTH = 32
 class HeldGenerators:
     """Those found in `roots` and in the user's modules, at the moment that this is made.
 
-    A generator's seed depends on where it was found, which is the same in every worker. Generators
-    in equal states get the same seed, so that paired transforms stay in step.
+    A generator's name stands for the place where it was found, which is the same in every worker.
     """
 
     def __init__(self, roots: Mapping[str, object], modules: list[types.ModuleType]) -> None:
-        groups: dict[object, tuple[str, list[Callable[[int], object]]]] = {}
+        # By name: the digest of the state that each had, and the function that seeds it.
+        self.digests: dict[str, int] = {}
+        self.seeders: dict[str, Callable[[int], object]] = {}
+        groups: dict[int, tuple[str, list[Callable[[int], object]]]] = {}
         paths: Counter[str] = Counter()
         for path, part in find_generators(roots, modules):
             paths[path] += 1  # Keys that have no name can make two paths alike.
-            name = f"{path} {paths[path]}"
-            groups.setdefault(_stream_of(part), (name, []))[1].append(_seeder(part))
+            place = f"{path} {paths[path]}"
+            name = f"{derive_seed(place):x}"  # Short, as every request for a batch lists them.
+            self.digests[name], self.seeders[name] = digest_of_state(part), _seeder(part)
+            groups.setdefault(self.digests[name], (place, []))[1].append(self.seeders[name])
         self._groups = list(groups.values())
 
     def reseed(self, seed: int) -> None:
-        for name, seeders in self._groups:
-            own_seed = derive_seed(seed, name)
+        """From `seed` alone. Those that were in equal states stay in step, as paired ones must."""
+        for place, seeders in self._groups:
+            own_seed = derive_seed(seed, place)
             for seed_one in seeders:
                 seed_one(own_seed)
 
 
-def find_generators(roots: Mapping[str, object], modules: list[types.ModuleType]) -> Parts:
+def find_generators(
+    roots: Mapping[str, object],
+    modules: list[types.ModuleType],
+    not_inside: tuple[type, ...] = (),
+) -> Parts:
     """Each with its path. The global ones are left out."""
     namespaces = {
         module.__name__: {n: v for n, v in vars(module).items() if n not in _IMPORT_SYSTEMS}
         for module in modules
     }
-    found = walk((roots, namespaces), "", _parts_of, _MAX_DEPTH, _MAX_PARTS)
+
+    def parts_of(obj: object) -> Parts:
+        return iter(()) if issubclass(type(obj), not_inside) else _parts_of(obj)
+
+    found = walk((roots, namespaces), "", parts_of, _MAX_DEPTH, _MAX_PARTS)
     return ((path, part) for path, part in found if _is_held_generator(part))
 
 
@@ -83,7 +96,7 @@ def _parts_of(obj: Any) -> Parts:
     if len(parts) >= _MAX_PLAIN_ITEMS and (_starts_a_pipeline(parts[0][1]) or _is_namespace(obj)):
         parts = list(data_parts(obj, _MAX_PARTS))
     # Globals of code that a node imports are reached through the user's modules, or not at all.
-    is_imported = is_a(obj, types.FunctionType) and module_of(obj) is not None
+    is_imported = is_a(obj, types.FunctionType) and module_of(obj) not in (None, *SCRIPT_NAMES)
     for suffix, part in (*parts, *code_parts(obj, with_globals=not is_imported)):
         if not issubclass(type(part), _LEAVES) and suffix != "['__builtins__']":
             yield suffix, part
@@ -102,13 +115,13 @@ def _is_a_librarys_class(obj: Any) -> bool:
     return is_a(module, str) and str(module).partition(".")[0] in _SKIPPED_PACKAGES
 
 
-def _stream_of(generator: Any) -> object:
-    """Hashable, and equal for two generators that would draw alike."""
+def digest_of_state(generator: Any) -> int:
+    """Equal for two generators that would draw alike."""
     state = state_of(generator)
     if not isinstance(state, dict):
-        return state.tobytes() if isinstance(state, np.ndarray) else state
+        return derive_seed(state.tobytes().hex() if isinstance(state, np.ndarray) else repr(state))
     numbers = (np.asarray(value).tolist() for value in state["state"].values())
-    return repr((state["bit_generator"], *numbers))
+    return derive_seed(repr((state["bit_generator"], *numbers)))
 
 
 def _bits_of(generator: Any) -> Any:

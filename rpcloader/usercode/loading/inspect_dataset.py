@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -40,17 +41,14 @@ def _hash(array: Any) -> int:
     return hash(array.tobytes())
 
 
-def outline_of_parts(dataset: object) -> dict[str, object]:
-    """Quick to make, and differs at the paths of most parts that have been changed."""
-    outline: dict[str, object] = {}
-    for path, part in nearest_parts(dataset):
-        is_sized = type(part) in (list, dict, set, deque)
-        # Small integers and the like are shared, and the walk gives each object only once.
-        for name, value in attributes_of(part).items():
-            outline[f"{path}.{name}"] = value if type(value) in (int, float, bool) else id(value)
-        if is_sized:
-            outline[path] = id(part), len(part)
-    return outline
+def outline_of_contents(value: object) -> list[object]:
+    """Quick to make for any size, and differs after most changes to the containers in `value`."""
+    parts = (part for _, part in nearest_parts(value))
+    return [
+        (len(part), *map(id, islice(part, _SAMPLED_ITEMS)))
+        for part in parts
+        if type(part) in (list, dict, set, deque)
+    ]
 
 
 class ChangeFinder:

@@ -11,19 +11,19 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import default_collate, default_convert
 
 from rpcloader.net.messages import Fingerprint, SampleField
 from rpcloader.payload.comparison.checksums import digest_if_possible
 from rpcloader.payload.object_graph import data_parts, is_a
 from rpcloader.payload.requests import Probe
-from rpcloader.torch_compat import torch_internals
 from rpcloader.torch_compat.lengths import length_of
-from rpcloader.torch_compat.seeding import derive_seed, plain_number, seed_all
+from rpcloader.torch_compat.seeding import derive_seed, plain_number, seed_as_worker
 from rpcloader.usercode.loading.dataset_host import DatasetHost
-from rpcloader.usercode.loading.inspect_dataset import outline_of_parts
 
 # Slow samples are compared in smaller numbers, so that they don't hold up the start.
 _TIME_BUDGET_S = 1.0
+_BASE_SEED = derive_seed("probing worker") >> 1
 _MAX_DEPTH = 8
 _MAX_FIELDS = 500
 _MAX_PATH_CHARACTERS = 1024
@@ -34,43 +34,56 @@ _ADDRESSES = range(1 << 46, 1 << 48, 8)
 
 
 def fingerprint(host: DatasetHost, probe: Probe) -> Fingerprint:
-    worker_seed = derive_seed("probing worker", probe.warm_up)
-    seed_all(worker_seed)
-    host.start_worker(0, 1, worker_seed)
+    assert host.loader
+    workers = host.loader.num_workers or 1 + probe.warm_up
+    worker = min(probe.warm_up, workers - 1)
+    seed_as_worker(_BASE_SEED, worker)
+    host.start_worker(worker, workers, _BASE_SEED + worker)
     length, keys = length_of(host.dataset), probe.keys
     if probe.spread and length:
         # The golden ratio scatters them, so that they don't fall in step with the classes.
         spread = (int(length * (n * 0.618034 % 1)) for n in range(1, len(keys) + 1))
         keys = list(dict.fromkeys(spread))
     if probe.warm_up:
-        _load(host, keys[-1], derive_seed("warm-up"))
-    result, before = Fingerprint(length, {}), outline_of_parts(host.dataset)
+        _load(host, keys[-1], derive_seed("warm-up"), "", Fingerprint(length, {}))
+    result = Fingerprint(length, {})
     deadline = time.monotonic() + _TIME_BUDGET_S
     for place, key in enumerate(keys):
         name = repr(key) if type(key) in (int, str) else f"number {place} of the probed ones"
-        result.samples[_text(name)] = _load(host, key, derive_seed("probe"))
+        # A seed for each, so that a transform which is applied by chance shows in some of them.
+        _load(host, key, derive_seed("probe", place), _text(name), result)
         if time.monotonic() > deadline:
             break
-    after = outline_of_parts(host.dataset)
-    result.changed = [_text(path) for path, was in before.items() if after.get(path) != was]
     return result
 
 
-def _load(host: DatasetHost, key: Any, seed: int) -> list[SampleField] | str:
+def _load(host: DatasetHost, key: Any, seed: int, name: str, into: Fingerprint) -> None:
     assert host.loader
     host.reseed(seed)
-    torch_internals.set_worker_info(0, 1, seed, host.dataset)
     try:
-        sample = host.fetch([key] if host.loader.batched else key)
+        fetched = host.fetch([key] if host.loader.batched else key)
     except Exception as error:
-        return _text(f"{type(error).__name__}: {error}")[:_MAX_PATH_CHARACTERS]
-    if host.loader.batched and type(sample) is list and len(sample) == 1:
-        [sample] = sample
+        into.samples[name] = _summary(error)
+        return
+    is_list_of_one = host.loader.batched and type(fetched) is list and len(fetched) == 1
+    into.samples[name] = fields_of(fetched[0] if is_list_of_one else fetched, "sample")
+    if host.loader.collate_fn not in (default_collate, default_convert):
+        try:
+            into.collated[name] = fields_of(host.collate(fetched, will_be_sent=False), "batch")
+        except Exception as error:  # It may well need more than one sample.
+            into.collated[name] = _summary(error)
+
+
+def _summary(error: Exception) -> str:
+    return _text(f"{type(error).__name__}: {error}")[:_MAX_PATH_CHARACTERS]
+
+
+def fields_of(value: object, name: str) -> list[SampleField]:
     fields: list[SampleField] = []
     try:
-        fields += islice(_fields(sample, "sample", _MAX_DEPTH, is_label=True), _MAX_FIELDS)
+        fields += islice(_fields(value, name, _MAX_DEPTH, is_label=True), _MAX_FIELDS)
     except Exception as error:  # Only collate_fn has to be able to read a sample.
-        fields.append(SampleField("sample", type(error).__name__, 0, 0))
+        fields.append(SampleField(name, type(error).__name__, 0, 0))
     return fields
 
 

@@ -9,8 +9,8 @@ import msgspec
 from rpcloader.net.messages import Ready, StreamReport
 from rpcloader.payload import exceptions, requests
 from rpcloader.payload.pickling import Payload, pack_result
-from rpcloader.torch_compat import torch_internals
-from rpcloader.torch_compat.seeding import derive_seed, seed_all
+from rpcloader.torch_compat.seeding import seed_all
+from rpcloader.usercode.loading.batch_seeder import BatchSeeder, find_states
 from rpcloader.usercode.loading.dataset_host import DatasetHost
 from rpcloader.usercode.loading.probe import fingerprint
 from rpcloader.usercode.loading.stream_reader import StreamReader
@@ -28,14 +28,9 @@ class Responder:
     """One worker's use of a dataset. `worker` is its index, or None for a dedicated one."""
 
     def __init__(self, host: DatasetHost, worker: int | None, workers: int) -> None:
-        self._host, self._worker, self._workers = host, worker, workers
+        self._host, self._seeder = host, BatchSeeder(host, worker or 0, workers)
         self._stream = StreamReader(host)
         self._is_warm = False
-
-    def start(self, seed: int) -> None:
-        seed_all(seed)
-        if self._host.loader and self._worker is not None:
-            self._host.start_worker(self._worker, self._workers, seed)
 
     def answer(self, request: object, ready: Ready, gather: Gather = load_in_turn) -> Payload:
         """Fills in what `ready` says beside the result, even if the user's code raises."""
@@ -57,12 +52,18 @@ class Responder:
             case requests.Batch():
                 result = self._make_batch(request, gather)
             case requests.TrySample():
-                self._seed(request.seed)
-                host.fetch([request.index])
+                self._fetch(request.batch, load_in_turn)
                 result, host.samples = None, 0
+            case requests.BeginEpoch():
+                self._seeder.enter(request.seeds)
+                result = None
+            case requests.FindGenerators():
+                result = msgspec.msgpack.encode(find_states(host, request.base_seed))
             case requests.Read():
                 ready.stream_report = StreamReport()
-                return self._stream.read(request.begin, ready.stream_report)
+                return self._stream.read(request, ready.stream_report)
+            case requests.FinishPasses():
+                result = self._stream.finish_passes(request.abandoned)
             case requests.Call():
                 started = time.perf_counter()
                 result = request.fn(*request.args, **request.kwargs)
@@ -96,23 +97,25 @@ class Responder:
     def _warm_up(self, batch: requests.Batch) -> None:
         """A worker's first sample pays for imports and the like, which a profile is not about."""
         assert self._host.loader
-        self._seed(batch.seed)
+        self._seeder.seed_batch(batch)
         self._host.fetch(list(batch.indices)[:1] if self._host.loader.batched else batch.indices)
 
     def _make_batch(self, batch: requests.Batch, gather: Gather) -> Any:
-        host, self._is_warm = self._host, True
+        self._is_warm = True
+        samples = self._fetch(batch, gather)
+        if batch.places is not None:
+            self._seeder.seed(batch, batch.indices, "collate", *batch.places[:1])
+        return self._host.collate(samples)
+
+    def _fetch(self, batch: requests.Batch, gather: Gather) -> Any:
+        host = self._host
         assert host.loader
-        if batch.places is None:
-            self._seed(batch.seed)
-            return host.collate(host.fetch(batch.indices))
-        if host.loader.batched and host.loads_singly:
+        if batch.places is not None and host.loader.batched and host.loads_singly:
+            self._seeder.enter(batch.seeds)
             host.samples = len(batch.places)
-            samples = gather(host.samples, self.sample_loader(batch))
-        else:
-            self._seed(derive_seed(batch.seed, *batch.places[:1]))
-            samples = host.fetch(batch.indices)
-        self._seed(derive_seed(batch.seed, "collate", *batch.places[:1]))
-        return host.collate(samples)
+            return gather(host.samples, self.sample_loader(batch))
+        self._seeder.seed_batch(batch)
+        return host.fetch(batch.indices)
 
     def sample_loader(self, batch: requests.Batch) -> Callable[[int], Any]:
         """For a batch whose samples have seeds of their own, so that any worker may load any."""
@@ -120,11 +123,7 @@ class Responder:
 
         def load(number: int) -> Any:
             place, index = samples[number]
-            self._seed(derive_seed(batch.seed, place))
+            self._seeder.seed(batch, index, place)
             return self._host.get_item(index)
 
         return load
-
-    def _seed(self, seed: int) -> None:
-        self._host.reseed(seed)
-        torch_internals.set_worker_info(self._worker or 0, self._workers, seed, self._host.dataset)

@@ -1,24 +1,32 @@
-"""One worker's passes over an iterable dataset, seeded and batched as torch does it."""
+"""One of torch's workers: its passes over a dataset, seeded and batched as torch does it.
+
+An iterable dataset decides what they hold. With `seeding="worker"`, the trainer sends the indices.
+"""
 
 import contextlib
 import pickle
-import random
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
+from torch.utils.data import IterableDataset
 
 from rpcloader.errors import RpcLoaderWarning
-from rpcloader.net.messages import MAX_FRAME_BYTES, StreamReport
+from rpcloader.net.messages import MAX_FRAME_BYTES, InlinePayload, StreamReport
 from rpcloader.payload import reducers
 from rpcloader.payload.comparison.checksums import digest_if_possible, digest_of, extend_chain
 from rpcloader.payload.object_graph import attributes_of, is_a, is_stateful, nearest_parts
-from rpcloader.payload.pickling import Payload, pack_result
-from rpcloader.payload.requests import Seek, StreamPass
+from rpcloader.payload.pickling import Payload, pack_result, unpack_request
+from rpcloader.payload.requests import AbandonedPass, Read, Seek, StreamPass
 from rpcloader.torch_compat import torch_internals
-from rpcloader.torch_compat.seeding import global_states, seed_all, seed_torch, set_global_states
+from rpcloader.torch_compat.seeding import (
+    global_states,
+    seed_all,
+    seed_as_worker,
+    set_global_states,
+)
 from rpcloader.usercode.loading.dataset_host import DatasetHost
 from rpcloader.usercode.loading.stream_state import PersistentState
 
@@ -44,22 +52,35 @@ class StreamReader:
     def __init__(self, host: DatasetHost) -> None:
         self._host = host
         self._items: Iterator[Any] = iter(())
-        self._pass: StreamPass | None = None
+        # For a map-style dataset: the requests for the batches that come next.
+        self._batches: deque[InlinePayload] = deque()
+        # The number of the latest pass that has begun in this process.
+        self._number: int | None = None
         self._ended = False
         self._reads = 0
         self._next_digest: int | None = None
+        self._start_error: Exception | None = None
         self._persistent_state: PersistentState | None = None
         # Where the dataset keeps the state that this pass started from, and that state's digest.
         self._kept_state: list[tuple[dict[str, Any], str, int | None]] = []
 
-    def read(self, begin: StreamPass | None, stream_report: StreamReport) -> Payload:
+    @property
+    def _is_map_style(self) -> bool:
+        return not isinstance(self._host.dataset, IterableDataset)
+
+    def read(self, request: Read, stream_report: StreamReport) -> Payload:
         """Fills in the report even if the dataset raises, as a stream goes on after an error."""
-        if begin:
+        if request.begin:
             try:
-                self._begin(begin, stream_report)
+                self._begin(request.begin, stream_report)
             except Exception as error:
-                self._ended, stream_report.digest = True, _digest_of_error(error)
+                self._ended, self._start_error = True, error
+                stream_report.digest = _digest_of_error(error)
                 raise
+        if self._start_error and request.batch:  # Its batches are each owed an answer.
+            stream_report.digest = _digest_of_error(self._start_error)
+            raise self._start_error
+        self._batches = deque([request.batch] if request.batch else [])
         if stream_report.diverged:
             return pack_result(None)
         try:
@@ -85,28 +106,42 @@ class StreamReader:
         self._next_digest = None
         stream_report.state = self._state()
 
+    def finish_passes(self, abandoned: Sequence[AbandonedPass]) -> bytes | None:
+        """What they leave for the next pass, or None if this process has begun none."""
+        if self._persistent_state is None:
+            return None
+        self._catch_up(abandoned)
+        return self._persistent_state.pack()[0]
+
     def _begin(self, begin: StreamPass, stream_report: StreamReport) -> None:
-        self._catch_up(begin.earlier_reads)
-        self._forget_loaded_state()
-        is_first, self._pass, self._reads = self._pass is None, begin, 0
-        dataset = self._host.dataset
-        self._ended = False
-        if is_first:
+        if self._number is None:
             self._start_process(begin)
-        if begin.reseed is not None:
-            seed_all(begin.reseed)
+        self._catch_up(begin.abandoned)
+        self._open(begin.number, begin.reseed)
         if self._persistent_state:
             stream_report.persistent_at_start, stream_report.persistent_names = (
                 self._persistent_state.pack()
             )
-        torch_internals.seed_datapipe(dataset, begin.shared_seed)
-        if begin.seek.state is None:
-            self._items, is_restored = iter(dataset), True
-        else:
-            is_restored = self._restore(pickle.loads(begin.seek.state), begin.seek)
+        self._batches = deque(begin.skipped_batches)
+        is_restored = self._iterate(begin.shared_seed, begin.seek)
         stream_report.diverged = not (is_restored and self._skip(begin.seek, stream_report))
         self._reads = begin.position
         self._next_digest = begin.seek.next_digest
+
+    def _open(self, number: int, reseed: int | None) -> None:
+        self._number, self._reads, self._ended, self._start_error = number, 0, False, None
+        if reseed is not None:
+            seed_all(reseed)
+
+    def _iterate(self, shared_seed: int, seek: Seek) -> bool:
+        """False if the state in `seek` can't be loaded."""
+        dataset = self._host.dataset
+        torch_internals.seed_datapipe(dataset, shared_seed)
+        if seek.state is not None:
+            return self._restore(pickle.loads(seek.state), seek)
+        if not self._is_map_style:
+            self._items = iter(dataset)
+        return True
 
     def _restore(self, state: dict[str, Any], seek: Seek) -> bool:
         """In torchdata's order: the dataset's state, then iter(), then the iterator's state."""
@@ -134,27 +169,38 @@ class StreamReader:
             if digest_if_possible(held.get(name)) == digest:  # Or it is the state in use.
                 held[name] = None
 
-    def _catch_up(self, reads: int) -> None:
-        """Does the reads that were cancelled, so that timing can't decide what comes next."""
-        while self._pass and not self._ended and self._reads < reads:
-            with contextlib.suppress(Exception):  # Nobody wants these batches, or their errors.
-                self._next_batch(will_be_sent=False)
+    def _catch_up(self, abandoned: Sequence[AbandonedPass]) -> None:
+        """Reads as far as each pass was asked to, so that timing can't decide what comes next."""
+        for each in abandoned:
+            if self._number is not None and each.number < self._number:
+                continue
+            if each.number != self._number:
+                self._open(each.number, each.reseed)
+                self._iterate(each.shared_seed, Seek(each.state))
+                self._reads = each.reads_before_state
+            self._batches = deque(each.batches[self._reads :])
+            while not self._ended and self._reads < each.reads:
+                with contextlib.suppress(Exception):  # Nobody wants these batches, or their errors.
+                    self._next_batch(will_be_sent=False)
+            self._forget_loaded_state()
 
     def _start_process(self, begin: StreamPass) -> None:
-        host, seed = self._host, begin.base_seed + begin.stream
-        random.seed(seed)
-        seed_torch(seed)
-        np.random.seed(torch_internals.numpy_worker_seed(begin.base_seed, begin.stream))
+        host = self._host
+        seed_as_worker(begin.base_seed, begin.stream)
         host.shard_datapipe(begin.stream, max(1, begin.streams))
         if begin.streams:
-            host.start_worker(begin.stream, begin.streams, seed)
+            host.start_worker(begin.stream, begin.streams, begin.base_seed + begin.stream)
         if begin.continued:
             self._persistent_state = PersistentState(host)
             if begin.persistent_state:
-                self._persistent_state.unpack(begin.persistent_state)
+                # Batches that are made again and compared show whether a missing part matters.
+                is_unproved = begin.must_be_exact and not (begin.seek.skip or begin.seek.state)
+                self._persistent_state.unpack(begin.persistent_state, must_be_whole=is_unproved)
 
     def _state(self) -> bytes | None:
         """A dataset that is its own iterator counts as the iterator, which iter() may rewind."""
+        if self._is_map_style:
+            return None
         dataset, items = self._host.dataset, self._items
         holders: dict[str, Any] = {"iterator": items} | (
             {} if items is dataset else {"dataset": dataset}
@@ -184,7 +230,8 @@ class StreamReader:
                 digest = digest_of(payload)
             if count == 0 and seek.first_digest not in (None, digest):
                 return False
-            chain = extend_chain(chain, digest)
+            if count >= seek.unchecked:
+                chain = extend_chain(chain, digest)
         return chain == seek.chain_after
 
     def _next_batch(self, will_be_sent: bool) -> Payload | None:
@@ -193,6 +240,8 @@ class StreamReader:
         if self._ended:
             return None
         self._reads += 1
+        if self._is_map_style:
+            return self._next_requested_batch(will_be_sent)
         samples: list[Any] = []
         try:
             # Only next(), as in torch. A loop over it would call __iter__, which may rewind.
@@ -204,6 +253,14 @@ class StreamReader:
             return None
         host.samples = len(samples)
         return pack_result(host.collate(samples if loader.batched else samples[0], will_be_sent))
+
+    def _next_requested_batch(self, will_be_sent: bool) -> Payload | None:
+        if not self._batches:
+            self._ended = True
+            return None
+        request = self._batches.popleft()
+        indices = unpack_request(request.head, request.buffers).indices
+        return pack_result(self._host.collate(self._host.fetch(indices), will_be_sent))
 
 
 def _digest_of_error(error: Exception) -> int:

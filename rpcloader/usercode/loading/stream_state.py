@@ -3,20 +3,25 @@
 import io
 import pickle
 import types
-import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
-from rpcloader.errors import RpcLoaderWarning
+from rpcloader.errors import DatasetMismatchError
 from rpcloader.payload import reducers
 from rpcloader.payload.comparison.checksums import digest_if_possible
-from rpcloader.payload.object_graph import attributes_of, is_a
+from rpcloader.payload.object_graph import attributes_of, data_parts, is_a, nearest_parts
 from rpcloader.torch_compat.generators import set_state, state_of
 from rpcloader.torch_compat.seeding import global_states, set_global_states
 from rpcloader.usercode.loading.dataset_host import DatasetHost
 from rpcloader.usercode.loading.held_generators import find_generators
+from rpcloader.usercode.loading.inspect_dataset import outline_of_contents
 
 _MAX_ATTRIBUTE_BYTES = 256 << 10
+_COLLATE_FN = "collate_fn."
+_REMEDY = (
+    "Keep the position in a small, plain attribute, or use num_workers of 1 or more without "
+    "persistent_workers, so that each epoch starts afresh."
+)
 
 
 def _digest(value: object) -> int | None:
@@ -30,27 +35,71 @@ def _is_under_way(value: Any) -> bool:
     return is_a(value, Iterator) and not is_a(value, io.IOBase)
 
 
+def _iterators_in(value: object) -> Iterator[str]:
+    """The paths, from `value`, of the attributes that hold an iterator which can't be carried."""
+    for path, part in nearest_parts(value):
+        for name, inner in attributes_of(part).items():
+            if _is_under_way(inner) and _digest(inner) is None:
+                yield f"{path}.{name}"
+
+
+class _LostIterator:
+    """Takes the place of an iterator that stayed behind in another process.
+
+    A dataset that makes a new one for each pass just replaces this. One that goes on with the old
+    one would start over, and repeat its samples.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __iter__(self) -> "_LostIterator":
+        return self
+
+    def __next__(self) -> NoReturn:
+        raise DatasetMismatchError(
+            f"a stream has to go on in a new process, but the dataset's iterator {self._name!r} "
+            f"can't be pickled, and starting it over would repeat samples. {_REMEDY}"
+        )
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("it stands for an iterator that can't be pickled")
+
+
 class PersistentState:
-    """The generators' states, and the small attributes that iterating has changed.
+    """The generators' states, and the small attributes that loading has changed.
 
     Make it before the first pass, so that it sees the dataset as the trainer gave it.
     """
 
     def __init__(self, host: DatasetHost) -> None:
         self._host = host
-        self._attributes = attributes_of(host.dataset)
+        collate_fn = host.loader and host.loader.collate_fn
+        self._holders = {"": attributes_of(host.dataset), _COLLATE_FN: attributes_of(collate_fn)}
+        attributes = self._attributes()
+        self._pristine = {name: _digest(value) for name, value in attributes.items()}
+        self._outlines = {name: outline_of_contents(value) for name, value in attributes.items()}
+        # Iterators that the trainer or worker_init_fn made count only once a pass has used them.
         self._has_passed = False
-        self._pristine = {name: _digest(value) for name, value in self._attributes.items()}
+        self._too_large: set[str] = set()
         # Also those in modules and in large attributes, but none that the trainer has assigned.
-        roots = {n: value for n, value in self._attributes.items() if not host.assignments[n]}
-        roots |= {
-            "its class": type(host.dataset),
-            "collating": host.loader and host.loader.collate_fn,
-        }
+        roots = {n: value for n, value in self._holders[""].items() if not host.assignments[n]}
+        roots |= {"its class": type(host.dataset), "collating": collate_fn}
         self._held = {
             (path, _digest(state_of(generator))): generator
             for path, generator in find_generators(roots, host.user_modules())
         }
+
+    def _attributes(self) -> dict[str, Any]:
+        return {
+            prefix + name: value
+            for prefix, holder in self._holders.items()
+            for name, value in holder.items()
+        }
+
+    def _assign(self, name: str, value: object) -> None:
+        prefix = _COLLATE_FN if name.startswith(_COLLATE_FN) else ""
+        self._holders[prefix][name.removeprefix(prefix)] = value
 
     def _as_given(self, name: str) -> tuple[int | None, int]:
         """Changes whenever the trainer gives the attribute a value, which then wins."""
@@ -58,32 +107,62 @@ class PersistentState:
 
     def pack(self) -> tuple[bytes, tuple[str, ...]]:
         """Also names the attributes that are in it."""
-        changed, lost = {}, []
-        for name, value in self._attributes.items():
+        changed, iterators, inner_iterators = {}, [], []
+        for name, value in self._attributes().items():
             digest, pristine = _digest(value), self._pristine.get(name, 0)
-            if digest is None and _is_under_way(value) and self._has_passed:
-                lost.append(name)
-            elif None not in (digest, pristine) and digest != pristine:
-                changed[name] = (self._as_given(name), reducers.dumps(value))
+            if None not in (digest, pristine):
+                if digest != pristine:
+                    changed[name] = (self._as_given(name), reducers.dumps(value))
+            elif self._has_passed and digest is None and _is_under_way(value):
+                iterators.append(name)
+            elif self._has_passed:
+                inner_iterators += [(name, path) for path in _iterators_in(value)]
+                if self._has_changed_contents(name, value):
+                    self._too_large.add(name)
         self._has_passed = True  # It is first packed as the first pass starts.
         held = {key: state_of(generator) for key, generator in self._held.items()}
-        drawn_from = {key: state for key, state in held.items() if _digest(state) != key[1]}
-        return pickle.dumps((global_states() | {"held": drawn_from}, changed, lost)), tuple(changed)
+        notes = {
+            "held": {key: state for key, state in held.items() if _digest(state) != key[1]},
+            "inner_iterators": inner_iterators,
+            "too_large": sorted(self._too_large),
+        }
+        return pickle.dumps((global_states() | notes, changed, iterators)), tuple(changed)
 
-    def unpack(self, payload: bytes) -> None:
-        generators, changed, lost = pickle.loads(payload)
-        for key, state in generators.get("held", {}).items():
-            if key in self._held:  # Or the trainer has given it another state since.
+    def _has_changed_contents(self, name: str, value: object) -> bool:
+        """An open file or a client is no state to be carried, since each process makes its own."""
+        is_container = is_a(value, list | dict | set | tuple) or hasattr(type(value), "maxlen")
+        was_empty = self._pristine.get(name, 0) is not None
+        if was_empty and not (is_container and _holds_only_data(value)):
+            return False
+        return outline_of_contents(value) != self._outlines.get(name)
+
+    def unpack(self, payload: bytes, must_be_whole: bool) -> None:
+        notes, changed, iterators = pickle.loads(payload)
+        self._too_large.update(notes.get("too_large", ()))
+        if must_be_whole and self._too_large:
+            raise DatasetMismatchError(
+                f"a persistent worker has to go on in a new process, but earlier epochs changed "
+                f"the dataset's {', '.join(sorted(self._too_large))}, which is too large to be "
+                f"carried over, so samples could be repeated or skipped. {_REMEDY} If it is only "
+                "a cache, pass trust_state=True."
+            )
+        for key, state in notes.get("held", {}).items():
+            if key in self._held:  # If not, the trainer has given it another state since.
                 set_state(self._held[key], state)
         for name, (given, pickled) in changed.items():
             if given == self._as_given(name):
-                self._attributes[name] = pickle.loads(pickled)
-        set_global_states(generators)
-        for name in lost:
-            warnings.warn(
-                f"a stream goes on in a new process, where the dataset's iterator {name!r} starts "
-                "over, as it can't be pickled. If epochs go on with it, samples are repeated. Keep "
-                "the position in a plain attribute.",
-                RpcLoaderWarning,
-                stacklevel=1,
-            )
+                self._assign(name, pickle.loads(pickled))
+        set_global_states(notes)
+        for name in iterators:
+            self._assign(name, _LostIterator(name))
+        for name, path in notes.get("inner_iterators", ()):
+            holder_path, _, attribute = path.rpartition(".")
+            holder = dict(nearest_parts(self._attributes().get(name))).get(holder_path)
+            if holder is not None:
+                attributes_of(holder)[attribute] = _LostIterator(f"{name}.{attribute}")
+        self._has_passed = True
+
+
+def _holds_only_data(container: object) -> bool:
+    """Judged by its first item, which tells a buffer of samples from a table of open files."""
+    return all(digest_if_possible(item) is not None for _, item in data_parts(container, 1))

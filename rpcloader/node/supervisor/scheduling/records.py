@@ -45,6 +45,8 @@ class WorkerState:
     # Its place among the replica's shared workers, or None if it is a dedicated one.
     index: int | None
     running: NodeAttempt | None = None
+    # Until its first attempt, its process has run none of the user's code since the fork.
+    is_used: bool = False
     # A dedicated worker's attempts, which wait here for their turn.
     backlog: deque[NodeAttempt] = field(default_factory=deque)
     # A shared worker's next attempts, which its process has been sent already.

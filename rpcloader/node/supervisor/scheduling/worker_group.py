@@ -100,7 +100,14 @@ class WorkerGroup:
     # Events from the trainer
 
     def start_all_workers(self) -> None:
-        self._idle = [self._add_shared() for _ in range(self._queue.workers)][::-1]
+        """Those that are not running yet."""
+        missing = self._queue.workers - len(self._shared)
+        self._idle[:0] = [self._add_shared() for _ in range(missing)][::-1]
+
+    def retire_used_workers(self, now: float) -> None:
+        """Torch ends its workers with the epoch, and programs rely on that."""
+        for worker in [worker for worker in self._shared.values() if worker.is_used]:
+            self.retire(worker, "the end of its epoch", False, now)
 
     def accept(self, attempt: NodeAttempt, now: float) -> None:
         """If its request is still being uploaded, call `enqueue` once that has arrived."""
@@ -161,7 +168,7 @@ class WorkerGroup:
             attempt.worker.backlog.popleft()
         else:
             attempt.worker = self._idle.pop() if self._idle else self._add_shared()
-        attempt.worker.running = attempt
+        attempt.worker.running, attempt.worker.is_used = attempt, True
         self.actions.append(Start(attempt.worker, attempt))
         if self.may_divide and attempt.is_awaited and not attempt.dedicated:
             self._divide(attempt)

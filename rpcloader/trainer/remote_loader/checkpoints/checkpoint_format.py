@@ -1,6 +1,6 @@
 """The format of a loader's saved state, and whether one fits the loader that it is given to.
 
-Version 2 is a dict of plain values and tensors:
+Version 3 is a dict of plain values and tensors:
 
     version, rank, world_size
     shape       what decides the batches: kind, dataset length, batch size, sampler and so on
@@ -11,7 +11,10 @@ Version 2 is a dict of plain values and tensors:
     samplers    between epochs: the states of stateful samplers
     draws       during an epoch of a map-style dataset: see EpochIndices.to_plain, and for its
                 `dealer`, redeal.describe
-    streams     for an iterable dataset: a cursor for each stream, and whose turn it is
+    streams     for an iterable dataset, and for `seeding="worker"`: a cursor for each stream, and
+                whose turn it is
+    first_keys  pairs of a generator's name and its key: see generator_keys.py
+    old_seeding whether the run began under version 1 or 2, and so keeps their seeds
 
 These may be absent:
 
@@ -20,8 +23,9 @@ These may be absent:
     dealer      between epochs: as in `draws`, to tell whether the rank's share has changed
     own_epoch   between epochs: the `epoch` of a sampler that advances it by itself
     persistent_validation   an integration's own: see integrations/lightning.py
+    refusal     why a run that resumed from it would repeat or skip samples, and what to do
 
-Version 1 lacks those keys of `draws` that `_upgraded` adds.
+Versions 1 and 2 lack the keys that `_upgraded` adds.
 """
 
 from collections.abc import Iterable, Mapping
@@ -35,9 +39,10 @@ from rpcloader.torch_compat.lengths import map_style_length
 from rpcloader.torch_compat.ranks import rank_and_world_size
 from rpcloader.trainer.epochs import rng_states
 from rpcloader.trainer.epochs.sampling import Samplers, whole_number
+from rpcloader.trainer.epochs.stream_cursor import StreamCursor
 from rpcloader.trainer.remote_loader.checkpoints import redeal
 
-VERSION = 2
+VERSION = 3
 State = dict[str, Any]
 Loader = DataLoader[Any]
 
@@ -109,6 +114,7 @@ def fit(given: Mapping[str, Any], loader: Loader, samplers: Samplers) -> State:
     state, (rank, world_size) = checked(given), rank_of(samplers)
     shape = shape_of(loader, samplers)
     _compare(state, shape, _DATASET if is_mid_epoch(state) else ["kind"])
+    _check_resumable(state, loader)
     changes = _changes(state, loader, shape, rank, world_size)
     try:
         draws = redeal.rest_of(state, loader, samplers, rank, world_size) if changes else None
@@ -134,6 +140,41 @@ def fit(given: Mapping[str, Any], loader: Loader, samplers: Samplers) -> State:
     if is_own_state:
         return state
     return _for_other_rank(state, rank, loader, samplers) | {"rank": rank, "world_size": world_size}
+
+
+def _check_resumable(state: State, loader: Loader) -> None:
+    streams, is_map_style = state["streams"], state["shape"]["kind"] == "map-style"
+    cursors = streams["cursors"] if streams and is_map_style else []
+    if state.get("refusal"):
+        reason = state["refusal"]
+    elif is_mid_epoch(state) and cursors and len(cursors) != max(1, loader.num_workers):
+        reason = (
+            f"it is from the middle of an epoch on {len(cursors)} of torch's own workers, whose "
+            "batches depend on their number. Set num_workers as the saved run did."
+        )
+    elif (
+        loader.persistent_workers
+        and not is_mid_epoch(state)
+        and any(cursor["delivered"] and not cursor["ended"] for cursor in cursors)
+    ):
+        reason = (
+            "it is from an epoch that was cut short, on torch's own workers with "
+            "persistent_workers=True, and doesn't show where those had got to. Resume from a "
+            "checkpoint inside an epoch, or with persistent_workers=False."
+        )
+    else:
+        return
+    raise ValueError(f"can't load this state: {reason}")
+
+
+def check_constructors(state: State, follow_trainers_seed: bool) -> None:
+    if state["old_seeding"] and follow_trainers_seed:
+        raise ValueError(
+            "can't resume: a RemoteDataset's constructor draws random numbers, and the release "
+            "that began this run seeded it with 0, so it may have chosen other samples. Seed "
+            "torch, NumPy and random with 0 just before you make the dataset, and put their "
+            "states back afterwards."
+        )
 
 
 def _compare(state: State, shape: dict[str, Any], names: Iterable[str]) -> None:
@@ -183,12 +224,12 @@ def checked(given: Mapping[str, Any]) -> State:
             f"can't load this state: it has format version {version}, and this release of "
             f"rpcloader reads up to {VERSION}. Upgrade rpcloader."
         )
-    if version not in (1, VERSION) or any(key not in given for key in _KEYS):
+    if version not in (1, 2, VERSION) or any(key not in given for key in _KEYS):
         raise ValueError(
             "can't load this state: it is not one that RemoteDataLoader.state_dict() returned, or "
             "parts of it are missing."
         )
-    return _upgraded(dict(given)) if version == 1 else dict(given)
+    return _upgraded(dict(given)) if version != VERSION else dict(given)
 
 
 def _upgraded(state: State) -> State:
@@ -198,9 +239,10 @@ def _upgraded(state: State) -> State:
         "skipped": [],
         "deal": None,
         "dealer": {},
+        "generator_keys": None,
     }
     draws = {key: added | state[key] for key in ("draws", "abandoned") if state.get(key)}
-    return state | draws | {"version": VERSION}
+    return state | draws | {"version": VERSION, "first_keys": [], "old_seeding": True}
 
 
 def _for_other_rank(state: State, rank: int, loader: Loader, samplers: Samplers) -> State:
@@ -209,9 +251,14 @@ def _for_other_rank(state: State, rank: int, loader: Loader, samplers: Samplers)
     draws = state["draws"]
     unshared = [s for s in samplers.stateful if not isinstance(s, DistributedSampler)]
     reason = None
+    # Even with no gaps in the saved rank's batches, this rank may have had some.
+    is_in_order = draws and (draws["deal"] or draws["dealer"].get("in_order", loader.in_order))
+    is_by_worker = draws and draws["seeding"] == "worker"
     if is_mid_epoch(state) and draws is None:
         reason = "the positions of that rank's streams"
-    elif draws and draws["ahead"]:
+    elif is_by_worker and (loader.persistent_workers or not shared):
+        reason = "the seeds or the state of that rank's workers"
+    elif draws and (draws["ahead"] or not is_in_order):
         reason = "batches that were delivered out of order"
     elif draws and not set(draws["at_iter"]) <= shared:
         reason = "a shuffle that differs by rank"
@@ -229,14 +276,8 @@ def _for_other_rank(state: State, rank: int, loader: Loader, samplers: Samplers)
             "that state, save one on each rank, and resume at the same world size."
         )
     if draws and rank != state["rank"]:
-        draws = draws | {"skipped": []}
+        draws = draws | {"skipped": [], "generator_keys": None}
     if draws and not draws["deal"]:
-        if not draws["dealer"].get("in_order", loader.in_order):
-            warn_user(
-                f"rank {rank} resumes from rank {state['rank']}'s state, and with in_order=False "
-                "it may have delivered other batches than that rank, so a few may be repeated or "
-                "skipped. Save a state on each rank, and give each rank its own."
-            )
         draws = draws | {"replay_from": 0, "places_before": 0}
         draws |= dict.fromkeys(("samplers", "checksum", "next_checksum"))
     return state | {
@@ -246,5 +287,12 @@ def _for_other_rank(state: State, rank: int, loader: Loader, samplers: Samplers)
         "samplers": None,
         "abandoned": None,
         "draws": draws,
-        "streams": None,
+        "streams": _without_checksums(state["streams"]) if is_by_worker else None,
+        "first_keys": state["first_keys"] if rank == state["rank"] else [],
     }
+
+
+def _without_checksums(streams: dict[str, Any]) -> dict[str, Any]:
+    """This rank's workers have made as many batches, from indices of its own."""
+    counts = [cursor["delivered"] for cursor in streams["cursors"]]
+    return streams | {"cursors": [StreamCursor(n, unchecked=n).to_plain() for n in counts]}

@@ -89,6 +89,8 @@ def rest_of(
     if state["draws"] is None:
         raise CannotDealError("an iterable dataset decides what its streams hold")
     draws, dealer = state["draws"], state["draws"]["dealer"]
+    if draws["seeding"] == "worker":
+        raise CannotDealError("its batches depend on the workers that made the earlier ones")
     sampler = _sampler_of(loader)
     ours = _own_deal(loader, sampler)
     _check_subclass(sampler, ours, samplers, draws["sampler_epoch"] or 0)
@@ -110,7 +112,8 @@ def rest_of(
         shuffle=theirs.shuffle,
         offset=min(ours.length, theirs.offset + each * theirs.replicas),
         first_position=position,
-        first_place=theirs.first_place + each * state["world_size"],
+        first_place=theirs.first_place
+        + each * (state["world_size"] if state["old_seeding"] else theirs.replicas),
     )
     return dict(draws) | {
         "deal": asdict(rest),

@@ -1,0 +1,6 @@
+"""An epoch over a map-style dataset, on the caller's thread.
+
+A MapEpoch has a BatchRequests draw ahead from the sampler. PoolBatches then gives each batch to
+any worker of the pool, with seeds that `generator_keys` works out. For a dataset that depends on
+its worker, as `dependence` finds out, WorkerBatches gives them to torch's own workers in turn.
+"""

@@ -1,0 +1,169 @@
+"""An epoch over a map-style dataset: draws ahead, and chooses which workers make the batches."""
+
+import logging
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from rpcloader.payload.buffers.allocators import Allocator
+from rpcloader.trainer.client.deployment import Deployment
+from rpcloader.trainer.epochs.iterable_epoch import IdleWorkers, IterableEpoch
+from rpcloader.trainer.epochs.map_style.batch_requests import BATCHES_PER_WORKER, BatchRequests
+from rpcloader.trainer.epochs.map_style.dependence import find_dependence
+from rpcloader.trainer.epochs.map_style.generator_keys import GeneratorKeys
+from rpcloader.trainer.epochs.map_style.plan import DatasetVersion, MapPlan
+from rpcloader.trainer.epochs.map_style.pool_batches import PoolBatches
+from rpcloader.trainer.epochs.map_style.worker_batches import WorkerBatches
+from rpcloader.trainer.epochs.sampling import EpochIndices
+from rpcloader.trainer.epochs.stream_cursor import StreamProgress
+from rpcloader.trainer.scheduling.records import Task
+
+logger = logging.getLogger(__name__)
+
+NO_SKIPPING = (
+    "skip_errors can't be used on torch's own workers, since trying a batch's samples again would "
+    'change the worker\'s later batches. Catch the error in the dataset, or pass seeding="batch".'
+)
+
+
+class Carried(NamedTuple):
+    """What an epoch takes over from the loader's earlier ones."""
+
+    keys: GeneratorKeys
+    # Where torch's own workers would start, and their processes if those persist.
+    streams: StreamProgress
+    idle: IdleWorkers
+
+
+class MapEpoch:
+    """Gives each position out once.
+
+    With `seeding="auto"` the pool's workers start on the batches at once, and the first is held
+    back until it is known that the dataset doesn't depend on its worker.
+    """
+
+    def __init__(
+        self,
+        version: Callable[[], DatasetVersion],
+        indices: EpochIndices,
+        plan: MapPlan,
+        carried: Carried,
+        allocator: Allocator | None,
+        saved: dict[str, Any] | None = None,
+        may_start_spent: bool = False,
+    ) -> None:
+        """`version` is called after the first draws, as the sampler may change the dataset."""
+        self.drawn = BatchRequests(indices, plan, saved, may_start_spent)
+        self.batches: PoolBatches | WorkerBatches | None = None
+        self._indices, self._plan, self._carried = indices, plan, carried
+        self._version, self._allocator = version, allocator
+        self._deployment: Deployment | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self._indices.finished
+
+    @property
+    def own_workers(self) -> int | None:
+        """How many of torch's own workers it runs on, if it does."""
+        return self._carried.streams.plan.count if self._indices.seeding == "worker" else None
+
+    def prime(self) -> None:
+        self.drawn.prime()
+        self._version()
+
+    def next_ready(self) -> Task | None:
+        """Waits for the next batch. None at the epoch's end."""
+        indices = self._indices
+        indices.is_read = True
+        self.drawn.fill(self._submit)
+        if self.batches is None and indices.delivered < indices.drawn:
+            self._open()
+        self._submit()
+        task = self.batches.next_ready() if self.batches else None
+        if task is None:
+            error, indices.error = indices.error, None
+            if error:
+                raise error
+            if self._deployment and self._deployment.usable:
+                self._deployment.wait_for_probes()  # So that a short epoch gets its warnings too.
+        elif indices.seeding == "auto":
+            self._choose_seeding(task)
+            return self.next_ready()
+        return task
+
+    def _submit(self) -> None:
+        if self.batches:
+            self.batches.submit()
+
+    def _open(self) -> None:
+        indices, version, plan = self._indices, self._version(), self._plan
+        if indices.seeding == "auto" and version.findings.depends_on_worker is not None:
+            indices.seeding = "worker" if version.findings.depends_on_worker else "batch"
+        deployment = self._deployment = version.deploy(self.drawn.probe(), indices.seeding)
+        if indices.seeding == "worker":
+            if plan.skip_errors:
+                raise ValueError(NO_SKIPPING)
+            _, progress, idle = self._carried
+            self.drawn.needed_ahead = plan.torch_lookahead or BATCHES_PER_WORKER
+            streams = IterableEpoch(lambda: deployment, progress, self._allocator, idle)
+            self.batches = WorkerBatches(streams, indices, self.drawn)
+            return
+        deployment.set_prefetch_factor(plan.prefetch_factor)
+        deployment.wait_until_started(plan.timeout_s)
+        self.batches = PoolBatches(
+            deployment, indices, self.drawn, plan, self._allocator, self._carried.keys, version
+        )
+
+    def _choose_seeding(self, first: Task) -> None:
+        deployment, findings = self._deployment, self._version().findings
+        assert deployment and self.batches
+        keys = self.drawn.keys_in([self.drawn.pending[first.position]])
+        evidence = find_dependence(deployment, keys, self._plan.timeout_s) if keys else None
+        findings.depends_on_worker = evidence is not None
+        if evidence is None:
+            self._indices.seeding = "batch"
+            return
+        batches, self.batches = self.batches, None
+        batches.close()
+        history = deployment.spec.history
+        if not history.has_told_of_dependence:
+            history.has_told_of_dependence = True
+            logger.warning(
+                "rpcloader: %s depends on the worker that loads it, so this loader uses torch's "
+                "own %d worker(s) and not the whole pool. For more, raise num_workers, or pass "
+                "--num-workers to `rpcloader run`.",
+                evidence.ours.path or evidence.theirs.path,
+                self._carried.streams.plan.count,
+            )
+
+    def look_ahead(self) -> None:
+        """For a checkpoint, which must know whether torch's workers have ended their pass."""
+        if isinstance(self.batches, WorkerBatches) and self.finished:
+            self.batches.streams.look_ahead()
+
+    def ready_after(self, task: Task) -> Task | None:
+        assert self.batches
+        return self.batches.ready_after(task)
+
+    def commit(self, task: Task) -> None:
+        assert self.batches
+        self.batches.commit(task)
+
+    def take_back(self, task: Task) -> None:
+        assert self.batches
+        self.batches.take_back(task)
+
+    def explain(self, task: Task, error: Exception) -> None:
+        assert self.batches
+        self.batches.explain(task, error)
+
+    def describe(self, task: Task) -> str:
+        assert self.batches
+        return self.batches.describe(task)
+
+    def close(self) -> None:
+        if self.batches:
+            self.batches.close()
+        self._indices.stop()
+        self._deployment = None
+        self.drawn.pending.clear()
