@@ -88,13 +88,20 @@ class StreamMoves:
             stream
             for stream in live
             if stream.index not in self._moves
-            and stream.may_run_twice
             and (stream.can_jump or stream.replay_s < _MAX_REPLAY_S)
         ]
         while movable:
             stream = max(movable, key=lambda stream: load(stream.node))
             node = min(sorted(nodes), key=lambda node: load(node, 1))
             if load(node, 1) >= load(stream.node):
+                return
+            if not stream.may_run_twice:
+                logger.warning(
+                    "streams stay where they are for this pass, although %s has joined, as a "
+                    "second reader could use up their samples. If that is safe, pass "
+                    "trust_state=True.",
+                    node,
+                )
                 return
             movable.remove(stream)
             counts[stream.node] -= 1

@@ -92,7 +92,7 @@ class BatchHistory:
             warn_user(
                 f"{changed[0]} has changed since the epoch began, and {what} sees its new value."
             )
-        connections = PoolConnections(_INLINE, options, explicit=False)
+        connections = PoolConnections(_INLINE, replace(options, min_nodes=1), explicit=False)
         deployment = Deployment(connections, DeploymentSpec(build_steps.steps, f"for {what}"))
         try:
             if isinstance(source, Payload):

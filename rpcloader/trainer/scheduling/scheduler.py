@@ -174,6 +174,10 @@ class Scheduler:
 
     def crashed(self, attempt: Attempt, loss: Loss, suspect: bool, now: float) -> None:
         task, loss = attempt.task, loss._replace(crashes=int(suspect))
+        if attempt in self._overtaken:
+            # The epoch's end has stopped its worker. In short epochs, that is all we would see.
+            self._overtaken[attempt] = now
+            self._blame_stuck(now)
         if suspect and task.queue.retry and not task.worker:
             self._failed(attempt, loss, now)
         else:

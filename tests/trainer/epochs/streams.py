@@ -27,6 +27,19 @@ class Buffered(Resumable):
         yield from buffer
 
 
+class Buckets(Resumable):
+    """Its state forgets the rare samples that it holds back, which only its last batches show."""
+
+    def __iter__(self):
+        rare = []
+        for sample in super().__iter__():
+            if sample[0] in (2, 3):
+                rare.append(sample)
+            else:
+                yield sample
+        yield from rare
+
+
 def seeded(kind, dataset, *args, seed=0, **options):
     return kind(dataset, *args, generator=torch.Generator().manual_seed(seed), **options)
 

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import warnings
 from itertools import islice
 
 import pytest
@@ -12,8 +11,18 @@ from rpcloader import RemoteDataLoader, WorkerPool
 from rpcloader.net.addresses import parse_address
 from rpcloader.net.discovery import Announcement
 from tests.nodes import wait_until
-from tests.toys import Resumable, Sharded, assert_same, indices_of, log_line, read_log
-from tests.trainer.epochs.streams import Buffered, Counting, epochs, seeded
+from tests.toys import (
+    Augmented,
+    Resumable,
+    Sharded,
+    assert_same,
+    die,
+    first_time,
+    indices_of,
+    log_line,
+    read_log,
+)
+from tests.trainer.epochs.streams import Buckets, Buffered, Counting, epochs, seeded
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:This DataLoader will create", "error::rpcloader.RpcLoaderWarning"
@@ -46,10 +55,11 @@ def share_of(node, loader):
 
 
 @pytest.mark.parametrize("in_order", [True, False])
-def test_streams_with_a_state_move_at_once(growing, nodes, caplog, tmp_path, in_order):
+def test_streams_with_a_trusted_state_move_at_once(growing, nodes, caplog, tmp_path, in_order):
     pool, join = growing
     dataset = Resumable(ENDLESS, lambda index: index < 4 and log_line(tmp_path / "log", index))
-    loader = seeded(RemoteDataLoader, dataset, 2, num_workers=4, in_order=in_order, workers=pool)
+    options = {"num_workers": 4, "in_order": in_order, "trust_state": True}
+    loader = seeded(RemoteDataLoader, dataset, 2, workers=pool, **options)
     iterator = iter(loader)
     batches = read_until(iterator, lambda: loader.stats()["batches"] > 20)
     join(loader)
@@ -76,6 +86,7 @@ def test_streams_without_one_move_at_the_next_epoch(growing, nodes, caplog, pers
     join(loader)
     batches += iterator
     assert loader.stats().nodes == [nodes[0]]
+    loader.trust_state = persistent  # New workers need no second reader, but those that persist do.
     iterator = iter(loader)
     batches += read_until(iterator, lambda: nodes[1] in loader.stats().nodes)
     batches += [*iterator, *loader]
@@ -85,12 +96,52 @@ def test_streams_without_one_move_at_the_next_epoch(growing, nodes, caplog, pers
 def test_an_epoch_too_short_for_a_move_leaves_it_to_the_next(growing, nodes):
     pool, join = growing
     options = {"num_workers": 2, "persistent_workers": True, "workers": pool}
-    loader = RemoteDataLoader(Sharded(ENDLESS), 2, **options)
+    loader = RemoteDataLoader(Sharded(ENDLESS), 2, trust_state=True, **options)
     next(iter(loader))
     join(loader)
     next(iter(loader))
     batches = read_until(iter(loader), lambda: nodes[1] in loader.stats().nodes)
     assert len(set(indices_of(batches))) == 2 * len(batches)
+
+
+def test_a_stream_is_not_read_twice_until_it_has_been_seen_to_repeat(
+    growing, nodes, caplog, tmp_path
+):
+    pool, join = growing
+    dataset = Resumable(ENDLESS, lambda index: log_line(tmp_path / "log", index))
+    loader = RemoteDataLoader(dataset, 2, num_workers=2, workers=pool)
+    iterator = iter(loader)
+    list(islice(iterator, 12))
+    join(loader)
+    read_until(iterator, lambda: "pass trust_state=True" in caplog.text)
+    list(islice(iterator, 12))
+    read = [index for (index,) in read_log(tmp_path / "log")]
+    assert len(set(read)) == len(read) and loader.stats().nodes == [nodes[0]]
+
+
+def test_a_stream_that_has_repeated_moves_by_replay_and_not_by_its_state(growing, caplog, tmp_path):
+    pool, join = growing
+    dataset = Buckets(4000, lambda index: index == 8 and first_time(tmp_path / "died") and die())
+    loader = RemoteDataLoader(dataset, 2, num_workers=2, workers=pool)
+    iterator = iter(loader)
+    batches = list(islice(iterator, 12))
+    join(loader)
+    batches += read_until(iterator, lambda: " moves from " in caplog.text)
+    assert sorted(indices_of([*batches, *iterator])) == [*range(4000)]
+
+
+def test_torchs_own_workers_move_to_a_node_that_joins(growing, caplog):
+    pool, join = growing
+    loader = seeded(
+        RemoteDataLoader, Augmented(ENDLESS), num_workers=2, seeding="worker", workers=pool
+    )
+    iterator = iter(loader)
+    batches = list(islice(iterator, 12))
+    join(loader)
+    batches += read_until(iterator, lambda: " moves from " in caplog.text)
+    batches += islice(iterator, 12)
+    expected = seeded(DataLoader, Augmented(ENDLESS), num_workers=2)
+    assert_same(batches, list(islice(expected, len(batches))))
 
 
 class Unrepeatable(Resumable):
@@ -106,7 +157,7 @@ class FailsElsewhere(Resumable):
 @pytest.mark.parametrize("kind", [Buffered, Unrepeatable, FailsElsewhere])
 def test_a_stream_that_cannot_be_shown_to_repeat_stays(growing, nodes, caplog, kind):
     pool, join = growing
-    loader = RemoteDataLoader(kind(ENDLESS), 2, num_workers=2, workers=pool)
+    loader = RemoteDataLoader(kind(ENDLESS), 2, num_workers=2, workers=pool, trust_state=True)
     iterator = iter(loader)
     batches = list(islice(iterator, 12))
     join(loader)
@@ -121,10 +172,9 @@ def test_a_position_that_only_the_old_process_has_is_not_lost(growing, nodes, ca
         def __iter__(self):
             return vars(self).setdefault("source", (sample for sample in super().__iter__()))
 
-    warnings.filterwarnings("ignore", "a stream goes on in a new process")
     pool, join = growing
     options = {"num_workers": 2, "persistent_workers": True, "workers": pool}
-    loader = RemoteDataLoader(GoesOn(ENDLESS), **options)
+    loader = RemoteDataLoader(GoesOn(ENDLESS), trust_state=True, **options)
     batches = list(islice(loader, 4))
     join(loader)
     batches += read_until(iter(loader), lambda: " stays on " in caplog.text)

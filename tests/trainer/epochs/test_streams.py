@@ -1,5 +1,6 @@
 import copy
 import os
+import re
 import signal
 import time
 from collections import namedtuple
@@ -20,6 +21,7 @@ from rpcloader import (
     WorkerCrashError,
     WorkerPool,
 )
+from rpcloader.trainer.remote_loader.checkpoints.checkpoint_format import end_epoch
 from tests.relay import Relay
 from tests.toys import (
     BULKY,
@@ -33,7 +35,7 @@ from tests.toys import (
     read_log,
     through_a_file,
 )
-from tests.trainer.epochs.streams import Buffered, Counting, epochs, seeded
+from tests.trainer.epochs.streams import Buckets, Buffered, Counting, epochs, seeded
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -95,16 +97,21 @@ def test_an_error_comes_at_its_position_and_the_stream_goes_on(pool):
     assert indices_of(iterator) == [3, 4, 5]
 
 
-@pytest.mark.parametrize("kind", [Sharded, Resumable, Buffered])
-def test_a_stream_whose_process_dies_goes_on_unchanged(pool, tmp_path, kind):
+@pytest.mark.parametrize(
+    ("kind", "trusted"),
+    [(Sharded, False), (Resumable, False), (Buckets, False), (Resumable, True), (Buffered, True)],
+)
+def test_a_stream_whose_process_dies_goes_on_unchanged(pool, tmp_path, kind, trusted):
     def hook(index):
         log_line(tmp_path / "log", index)
         if index == 40 and first_time(tmp_path / "died"):
             die()
 
-    ours = seeded(RemoteDataLoader, kind(50, hook), 2, num_workers=2, workers=pool)
+    ours = seeded(
+        RemoteDataLoader, kind(50, hook), 2, num_workers=2, workers=pool, trust_state=trusted
+    )
     assert_same(list(ours), list(seeded(DataLoader, kind(50), 2, num_workers=2)))
-    assert read_log(tmp_path / "log").count(["0"]) == (1 if kind is Resumable else 2)
+    assert read_log(tmp_path / "log").count(["0"]) == (1 if kind is Resumable and trusted else 2)
 
 
 def test_persistent_streams_survive_their_node_between_and_during_epochs(launchers):
@@ -139,19 +146,48 @@ def unrepeatable(kind, marker):
     return Unrepeatable(30)
 
 
-def test_a_replay_that_differs_is_an_error(pool, tmp_path):
-    loader = RemoteDataLoader(unrepeatable(Sharded, tmp_path / "x"), num_workers=1, workers=pool)
+@pytest.mark.parametrize("kind", [Sharded, Resumable])
+def test_a_replay_that_differs_is_an_error(pool, tmp_path, kind):
+    loader = RemoteDataLoader(unrepeatable(kind, tmp_path / "x"), num_workers=1, workers=pool)
     iterator = iter(loader)
     assert indices_of(islice(iterator, 20)) == [*range(20)]
     for _ in range(2):
-        with pytest.raises(DatasetMismatchError, match=r"repeat or skip.*state_dict"):
+        with pytest.raises(DatasetMismatchError, match=r"repeat or skip.*trust_state"):
             next(iterator)
 
 
-def test_a_dataset_that_cannot_be_checked_goes_on_from_its_state(pool, tmp_path):
+def test_a_stream_that_never_repeats_goes_on_from_a_trusted_state(pool, tmp_path):
+    dataset = unrepeatable(Resumable, tmp_path / "x")
+    loader = RemoteDataLoader(dataset, num_workers=1, workers=pool, trust_state=True)
+    assert indices_of(loader) == [*range(30)]
+
+
+def test_a_stream_that_never_repeats_goes_on_from_a_loaded_state(pool, tmp_path):
+    (tmp_path / "x").touch()
     loader = RemoteDataLoader(unrepeatable(Resumable, tmp_path / "x"), num_workers=1, workers=pool)
-    with pytest.warns(RpcLoaderWarning, match="unchecked"):
-        assert indices_of(loader) == [*range(30)]
+    head = list(islice(loader, 7))
+    loader.load_state_dict(loader.state_dict())
+    assert indices_of([*head, *loader]) == [*range(30)]
+
+
+def test_a_fault_after_a_resume_replays_only_from_the_loaded_state(pool, tmp_path):
+    def hook(index):
+        log_line(tmp_path / "log", index)
+        if index == 40 and first_time(tmp_path / "died"):
+            die()
+
+    loader = seeded(RemoteDataLoader, Resumable(50, hook), 2, num_workers=1, workers=pool)
+    head = list(islice(loader, 5))
+    loader.load_state_dict(loader.state_dict())
+    assert_same([*head, *loader], list(seeded(DataLoader, Resumable(50), 2, num_workers=1)))
+    assert [read_log(tmp_path / "log").count([index]) for index in ("0", "30")] == [1, 2]
+
+
+def test_a_long_replay_says_what_it_costs(pool, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("rpcloader.trainer.epochs.stream_worker._CHEAP_REPLAY_S", 0)
+    dataset = Resumable(30, lambda index: index == 20 and first_time(tmp_path / "x") and die())
+    assert indices_of(RemoteDataLoader(dataset, num_workers=1, workers=pool)) == [*range(30)]
+    assert re.search(r"makes 20 batches again.*about \d+ s.*trust_state=True", caplog.text)
 
 
 def test_a_sample_that_always_crashes_is_an_error(pool):
@@ -211,19 +247,30 @@ def test_a_persistent_loader_can_be_rolled_back_and_copied(pool):
     assert_same(list(twin), second)
 
 
-def test_what_an_abandoned_epoch_read_ahead_is_skipped_whatever_the_timing(pool):
-    class Endless(IterableDataset):
-        position = 0
+class Endless(IterableDataset):
+    position = 0
 
-        def __iter__(self):
-            while True:
-                time.sleep(0.02)
-                self.position += 1
-                yield self.position
+    def __iter__(self):
+        while True:
+            time.sleep(0.005)
+            self.position += 1
+            yield self.position, torch.rand(()).item()
 
-    options = {"num_workers": 1, "persistent_workers": True, "prefetch_factor": 3}
-    loader = RemoteDataLoader(Endless(), None, workers=pool, **options)
-    assert [list(islice(loader, 2)) for _ in range(3)] == [[1, 2], [6, 7], [11, 12]]
+
+@pytest.mark.parametrize("between", ["nothing", "a lost node", "a new version", "a checkpoint"])
+def test_an_abandoned_epoch_leaves_persistent_streams_where_it_leaves_torchs(launchers, between):
+    options = {"num_workers": 2, "persistent_workers": True}
+    torchs = seeded(DataLoader, Endless(), None, **options)
+    with Relay(launchers[0]) as relay, WorkerPool(relay.address) as pool:
+        loader = seeded(RemoteDataLoader, Endless(), None, workers=pool, **options)
+        for count in (3, 1, 4):
+            assert list(islice(loader, count)) == list(islice(torchs, count))
+            if between == "a lost node":
+                relay.cut()
+            elif between == "a new version":
+                loader.dataset.unrelated = count
+            elif between == "a checkpoint":  # As Lightning saves one under limit_train_batches.
+                loader.load_state_dict(through_a_file(end_epoch(loader.state_dict())))
 
 
 def test_torchs_persistent_workers_get_new_draws_from_a_handle(pool):
@@ -276,17 +323,54 @@ def test_passes_over_a_handle_follow_one_another(pool):
         assert [index for _ in range(3) for index, _ in ds] == [1000, 2000, 3000]
 
 
-def test_an_iterator_that_cannot_move_to_a_new_process_gets_a_warning(pool):
-    class GoesOn(IterableDataset):
-        def __iter__(self):
-            vars(self).setdefault("source", (number for number in range(99)))
-            return islice(self.source, 2)
+class GoesOn(IterableDataset):
+    def __iter__(self):
+        vars(self).setdefault("source", (number for number in range(99)))
+        return islice(self.source, 2)
 
-    loader = RemoteDataLoader(GoesOn(), 2, num_workers=1, persistent_workers=True, workers=pool)
-    assert torch.cat(epochs(loader)).tolist() == [0, 1, 2, 3]
+
+class StartsAnew(IterableDataset):
+    def __iter__(self):
+        self.source = (number for number in range(99))
+        return islice(self.source, 2)
+
+
+class Wrapped(IterableDataset):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __iter__(self):
+        return iter(self.inner)
+
+
+class Hoarding(IterableDataset):
+    def __init__(self):
+        self.buffer = []
+
+    def __iter__(self):
+        self.buffer += [os.urandom(200_000) for _ in range(2)]
+        return iter([len(self.buffer)])
+
+
+def in_a_new_process(pool, dataset, **options):
+    options |= {"num_workers": 1, "persistent_workers": True, "workers": pool}
+    loader = RemoteDataLoader(dataset, 2, **options)
+    epochs(loader)
     loader.load_state_dict(loader.state_dict())
-    with pytest.warns(RpcLoaderWarning, match="iterator 'source' starts over"):
-        list(loader)
+    return torch.cat(list(loader)).tolist()
+
+
+@pytest.mark.parametrize("wrap", [lambda dataset: dataset, Wrapped], ids=["bare", "wrapped"])
+def test_an_iterator_that_cannot_move_to_a_new_process_is_an_error_if_it_is_used(pool, wrap):
+    with pytest.raises(DatasetMismatchError, match=r"iterator '.*source' can't be pickled"):
+        in_a_new_process(pool, wrap(GoesOn()))
+    assert in_a_new_process(pool, wrap(StartsAnew())) == [0, 1]
+
+
+def test_a_buffer_that_is_too_large_to_move_is_an_error_unless_it_is_vouched_for(pool):
+    with pytest.raises(DatasetMismatchError, match=r"buffer, which is too large.*trust_state"):
+        in_a_new_process(pool, Hoarding())
+    assert in_a_new_process(pool, Hoarding(), trust_state=True) == [2]
 
 
 def test_a_stream_of_the_scripts_own_classes_resumes_in_another_run(pool):

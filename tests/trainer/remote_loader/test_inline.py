@@ -59,10 +59,14 @@ def note_shard(worker):
     SHARD, os.environ["TEST_SHARD"] = worker, str(worker)
 
 
-def two_epochs(make, workers, **options):
-    """With the trainer's own draws between the batches."""
+def seed_everything():
     torch.manual_seed(0), np.random.seed(0), random.seed(0)
     SHARED_RNG.bit_generator.state = np.random.default_rng(0).bit_generator.state
+
+
+def two_epochs(make, workers, **options):
+    """With the trainer's own draws between the batches."""
+    seed_everything()
     with RemoteDataLoader(make(workers), 4, workers=workers, **options) as loader:
         return [(batch, draws(), SHARED_RNG.random()) for _ in range(2) for batch in loader]
 
@@ -205,13 +209,13 @@ def test_what_inline_cant_do_is_refused():
 def test_replay_makes_a_batch_again_and_disturbs_nothing(node, case):
     make, options = CASES[case]
     expected = [batch for batch, *_ in two_epochs(make, node, **options)]
-    torch.manual_seed(0)
+    seed_everything()
     loader, seen = RemoteDataLoader(make(node), 4, workers=node, **options), []
     for _ in range(2):
         for position, batch in enumerate(loader):
             assert_same(loader.replay(position), batch)
             seen.append(batch)
-            draws()
+            draws(), SHARED_RNG.random()
     assert_same(seen, expected)
     assert_same([loader.replay(0), loader.replay(-1)], [seen[len(seen) // 2], seen[-1]])
 

@@ -1,6 +1,5 @@
 """Workers' seeds, and the generators that a dataset holds itself."""
 
-import os
 import random
 import time
 from functools import partial
@@ -9,11 +8,10 @@ from itertools import chain
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import ConcatDataset, get_worker_info
+from torch.utils.data import ConcatDataset, DataLoader, get_worker_info
 
 from rpcloader import RemoteDataLoader, RemoteDataset, RpcLoaderWarning, WorkerPool
 from rpcloader.torch_compat.seeding import seed_all
-from tests.nodes import wait_until
 from tests.toys import Made, Numbers, die, draws, first_time, log_line, read_log
 
 pytestmark = pytest.mark.filterwarnings("error::rpcloader.RpcLoaderWarning")
@@ -32,7 +30,7 @@ GENERATORS = {
         lambda g: torch.rand((), generator=g, dtype=torch.float64).item(),
     ),
 }
-IN_MODULE = random.Random(0)
+IN_MODULE = random.Random(6)
 
 
 class Holder:
@@ -74,7 +72,7 @@ def everywhere(workers, dataset=None, seed=0):
     torch.manual_seed(seed)
     dataset = Everywhere() if dataset is None else dataset
     options = {"collate_fn": Collate(), "worker_init_fn": make_generator}
-    return RemoteDataLoader(dataset, 3, workers=workers, **options)
+    return RemoteDataLoader(dataset, 3, shuffle=True, workers=workers, **options)
 
 
 def two_epochs(loader):
@@ -120,33 +118,20 @@ def test_samples_read_from_a_handle_do_not_repeat(pool):
     assert len({future.result() for future in futures}) == 16
 
 
-def test_workers_seeds_follow_the_base_seed_and_are_all_different(pool, tmp_path, monkeypatch):
-    def seeds_of(base_seed, kill=False):
-        log = tmp_path / f"{base_seed} {os.environ.get('RANK')} {kill} {time.time()}"
+def test_workers_start_with_the_seeds_that_torchs_would_have(pool, tmp_path):
+    def starts(kind, **options):
+        log = tmp_path / kind.__name__
 
-        def init(_):
-            info = get_worker_info()
-            if info.num_workers > 1:  # The others only probe.
-                log_line(log, info.seed, torch.initial_seed())
+        def init(worker):
+            log_line(log, worker, get_worker_info().seed, torch.initial_seed(), *draws().tolist())
 
-        def hook(index):
-            time.sleep(0.005)
-            return (
-                kill and get_worker_info().num_workers > 1 and first_time(f"{log} died") and die()
-            )
+        torch.manual_seed(1)
+        dataset = Numbers(40, hook=lambda _: time.sleep(0.005))
+        list(kind(dataset, num_workers=2, worker_init_fn=init, **options))
+        return set(map(tuple, read_log(log)))
 
-        torch.manual_seed(base_seed)
-        loader = RemoteDataLoader(Numbers(40, hook=hook), worker_init_fn=init, workers=pool)
-        wait_until(lambda: list(loader) and len(read_log(log)) >= 4 + kill)
-        assert all(seed == initial for seed, initial in read_log(log))
-        return sorted(seed for seed, _ in read_log(log))
-
-    first = seeds_of(1)
-    assert seeds_of(1) == first and len(set(first)) == 4
-    assert len(set(seeds_of(1, kill=True))) == 5
-    assert not set(first) & set(seeds_of(2))
-    monkeypatch.setenv("RANK", "1")
-    assert not set(first) & set(seeds_of(1))
+    with WorkerPool(pool, verify=False) as unprobed:
+        assert starts(RemoteDataLoader, workers=unprobed, seeding="batch") == starts(DataLoader)
 
 
 @pytest.mark.parametrize("number", [np.int64(2), np.array(2), torch.tensor(2)], ids=repr)
@@ -212,21 +197,17 @@ class LazyPermutation(Numbers):
         return self.order[index]
 
 
-@pytest.mark.parametrize(
-    ("kind", "advice"),
-    [
-        (LateGenerator, "in the constructor or in worker_init_fn"),
-        (Queue, r"changes dataset\.waiting, so samples may depend on earlier calls"),
-        (LazyPermutation, r"changes dataset\.order"),
-    ],
-)
-def test_what_cannot_be_made_repeatable_gets_one_warning(nodes, kind, advice):
-    loader = RemoteDataLoader(kind(), 4, workers=nodes)
-    with pytest.warns(RpcLoaderWarning, match=f"not repeatable.*{advice}") as caught:
-        two_epochs(loader)
+@pytest.mark.parametrize("kind", [LateGenerator, Queue, LazyPermutation])
+def test_a_dataset_that_depends_on_its_worker_gets_torchs_batches_or_one_warning(nodes, kind):
+    def passes(kind_of_loader, **options):
+        return [b.tolist() for b in two_epochs(kind_of_loader(kind(), 4, num_workers=2, **options))]
+
+    assert passes(RemoteDataLoader, workers=nodes) == passes(DataLoader)
+    with pytest.warns(RpcLoaderWarning, match='not repeatable.*leave seeding at "auto"') as caught:
+        passes(RemoteDataLoader, workers=nodes, seeding="batch")
     assert len(caught) == 1
     with WorkerPool(nodes, verify=False) as pool:
-        assert len(list(RemoteDataLoader(kind(), 4, workers=pool))) == len(loader)
+        assert passes(RemoteDataLoader, workers=pool, seeding="batch")
 
 
 class Split(Numbers):

@@ -64,6 +64,7 @@ KINDS = [
     drop_last=st.booleans(),
     own_generator=st.booleans(),
     persistent=st.booleans(),
+    has_workers=st.booleans(),
     prefetch_factor=st.none() | st.integers(1, 3),
     width=st.sampled_from([1, BULKY]),
     seed=st.integers(0, 99),
@@ -76,6 +77,7 @@ def test_the_same_batches_and_the_same_use_of_the_generator(
     drop_last,
     own_generator,
     persistent,
+    has_workers,
     prefetch_factor,
     width,
     seed,
@@ -94,8 +96,11 @@ def test_the_same_batches_and_the_same_use_of_the_generator(
             seen += [(batch, torch.rand(1)) for batch in loader]
         return seen, torch.rand(1, generator=generator)
 
-    ours = run(RemoteDataLoader, workers=pool, prefetch_factor=prefetch_factor)
-    assert_same(ours, run(DataLoader, num_workers=int(persistent)))
+    num_workers = int(persistent or has_workers)
+    ours = run(
+        RemoteDataLoader, num_workers=num_workers, workers=pool, prefetch_factor=prefetch_factor
+    )
+    assert_same(ours, run(DataLoader, num_workers=num_workers))
 
 
 def augmented(workers, epochs=2, seed=0, **options):
@@ -106,15 +111,14 @@ def augmented(workers, epochs=2, seed=0, **options):
 
 def test_random_draws_depend_on_the_batch_and_not_on_the_nodes(nodes):
     batches = augmented(nodes)
-    assert_same(augmented(nodes[1], worker_init_fn=np.random.seed), batches)
+    assert_same(augmented(nodes[1], worker_init_fn=id), batches)
     drawn = torch.cat([batch[2].flatten() for batch in batches])
     assert len(drawn.unique()) == len(drawn)
 
 
-@pytest.mark.parametrize("change", ["seed", "rank", "persistent epoch"])
-def test_random_draws_differ_with(pool, monkeypatch, change):
+@pytest.mark.parametrize("change", ["seed", "persistent epoch"])
+def test_random_draws_differ_with(pool, change):
     first = augmented(pool, persistent_workers=True)
-    monkeypatch.setenv("RANK", "1" if change == "rank" else "0")
     other = augmented(pool, seed=int(change == "seed"), persistent_workers=True)
     assert not (first[0][2] == other[8 if change == "persistent epoch" else 0][2]).any()
 
@@ -178,17 +182,19 @@ def test_a_sampler_may_reuse_its_list_and_raises_at_its_position(pool):
     assert not list(iterator)
 
 
-def test_workers_are_set_up_as_in_torch_and_stay_between_epochs(node):
+def test_workers_are_set_up_as_in_torch_and_stay_if_they_are_persistent(node):
     def init(worker_id):
         get_worker_info().dataset.initialised = worker_id
+        get_worker_info().dataset.initial_seed = torch.initial_seed()
 
     def collate(_):
         info = get_worker_info()
         assert info.dataset.initialised == info.id < info.num_workers == 2
-        assert (torch.get_num_threads(), info.seed) == (1, torch.initial_seed())
+        assert (torch.get_num_threads(), info.seed) == (1, info.dataset.initial_seed)
         return os.getpid()
 
-    loader = RemoteDataLoader(Numbers(), collate_fn=collate, worker_init_fn=init, workers=node)
+    options = {"num_workers": 2, "persistent_workers": True, "workers": node}
+    loader = RemoteDataLoader(Numbers(), collate_fn=collate, worker_init_fn=init, **options)
     assert len({pid for _ in range(3) for pid in loader}) <= 2
 
 
@@ -217,7 +223,7 @@ def test_out_of_order_delivery_does_not_wait_for_a_slow_batch(node, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("lookahead", "expected"), [(0, [1, 2, 3]), (5, [6, 7, 8]), (None, [129, 132, 135])]
+    ("lookahead", "expected"), [(0, [1, 2, 3]), (5, [6, 7, 8]), (2048, [129, 132, 135])]
 )
 def test_the_sampler_runs_ahead_by_position_alone(pool, lookahead, expected):
     drawn = []
@@ -227,6 +233,18 @@ def test_the_sampler_runs_ahead_by_position_alone(pool, lookahead, expected):
     )
     assert not drawn
     assert [next(iterator) and len(drawn) for _ in range(3)] == expected
+
+
+@pytest.mark.parametrize("batch_size", [None, 1])
+@pytest.mark.parametrize("order", [list, np.array, torch.tensor])
+def test_an_order_that_is_already_a_list_is_drawn_far_ahead(pool, order, batch_size):
+    class Listed:
+        def __iter__(self):
+            return iter(order(range(1000)))
+
+    loader = RemoteDataLoader(Numbers(1000), batch_size, sampler=Listed(), workers=pool)
+    next(iter(loader))
+    assert loader.state_dict()["draws"]["drawn"] == 129
 
 
 def test_a_new_epoch_after_break_sees_no_old_batch_and_two_can_run_at_once(pool):

@@ -99,7 +99,10 @@ class MapEpoch:
         indices, version, plan = self._indices, self._version(), self._plan
         if indices.seeding == "auto" and version.findings.depends_on_worker is not None:
             indices.seeding = "worker" if version.findings.depends_on_worker else "batch"
-        deployment = self._deployment = version.deploy(self.drawn.probe(), indices.seeding)
+        # The probes start workers as they are started today, and say nothing about old seeding.
+        is_old = plan.has_old_seeding and indices.seeding != "worker"
+        probed_for = "auto" if is_old else indices.seeding
+        deployment = self._deployment = version.deploy(self.drawn.probe(), probed_for)
         if indices.seeding == "worker":
             if plan.skip_errors:
                 raise ValueError(NO_SKIPPING)

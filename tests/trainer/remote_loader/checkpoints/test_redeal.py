@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.utils import data
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
-from rpcloader import RemoteDataLoader, RpcLoaderWarning, WorkerPool
+from rpcloader import RemoteDataLoader, WorkerPool
 from rpcloader.trainer.epochs.dealing import Deal
 from tests.stored.redeal_samples import LOADERS, STEPS
 from tests.toys import CountsEpochs, Made, Sharded, through_a_file
@@ -153,10 +153,10 @@ def test_ranks_that_share_a_model_get_the_same_samples(job):
     head, state = job(4, 3, steps=2, sampler=in_pairs)
     pairs, _ = job(6, 6, state, sampler=in_pairs)
     apart, _ = job(4, 6, state)
-    assert indices(in_turn(pairs[::2])) == indices(in_turn(pairs[1::2]))
+    assert in_turn(pairs[::2]) == in_turn(pairs[1::2])
     for rest in (pairs[::2], apart):
         assert sorted(indices(in_turn(head[::2]) + in_turn(rest))[:LENGTH]) == [*range(LENGTH)]
-    seen = in_turn(head) + in_turn(pairs)
+    seen = in_turn(head[::2]) + in_turn(pairs[::2])
     assert len({each[1:] for each in seen}) == len(seen)
 
 
@@ -215,9 +215,9 @@ def test_so_are_streams_and_a_batch_samplers_own_batches(pool):
             RemoteDataLoader(**make(3)).load_state_dict(loader.state_dict())
 
 
-def test_another_ranks_unordered_state_warns_even_without_gaps(job):
+def test_another_ranks_unordered_state_is_refused_even_without_gaps(job):
     _, state = job(2, 12, steps=1, in_order=False, lookahead=0)
-    with pytest.warns(RpcLoaderWarning, match="in_order=False"):
+    with pytest.raises(ValueError, match="out of order"):
         job(2, 12, state, in_order=False)
 
 

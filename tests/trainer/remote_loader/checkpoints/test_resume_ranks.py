@@ -121,9 +121,9 @@ class SavesNoPlace(DistributedSampler):
         self.epoch = state["epoch"]
 
 
-def test_a_samplers_state_that_lacks_its_place_warns():
+def test_a_samplers_state_that_lacks_its_place_is_refused():
     state = state_after(loader_of(split(0, SavesNoPlace)), 2)
-    with pytest.warns(RpcLoaderWarning, match="hold its place in the epoch"):
+    with pytest.raises(ValueError, match="hold its place in the epoch"):
         resumed(loader_of(split(0, SavesNoPlace)), state)
 
 
