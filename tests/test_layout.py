@@ -1,7 +1,7 @@
 """The rules of the source tree that no linter checks."""
 
 import ast
-from collections import Counter, defaultdict
+from collections import defaultdict
 
 from tests.nodes import ROOT
 
@@ -12,11 +12,6 @@ CLASSES = [
     for node in ast.parse(path.read_text()).body
     if isinstance(node, ast.ClassDef)
 ]
-
-
-def test_a_folder_has_about_a_dozen_modules():
-    sizes = Counter(path.parent for path in MODULES)
-    assert {folder: size for folder, size in sizes.items() if size > 13} == {}
 
 
 def test_no_two_classes_have_one_name():

@@ -31,6 +31,11 @@ class ServingReport:
             self._say(f"serving {name} from {nodes}")
         return self.served[name]
 
+    def withdraw(self, name: str) -> None:
+        """For a loader that goes back to torch. It keeps its line if it has been served at all."""
+        if name in self.served and not self.served[name].batches:
+            del self.served[name]
+
     def leave_local(self, name: str, cause: str) -> bool:
         """False if that is known already."""
         if name in self.local:

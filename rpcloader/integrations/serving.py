@@ -5,11 +5,13 @@ its options at the start of each epoch, and makes the iterator that torch would 
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
-from rpcloader.integrations import rebuild, unserved
+from rpcloader.errors import DatasetMismatchError
+from rpcloader.integrations import fallback, rebuild, unserved
 from rpcloader.integrations.find_handle import holds_handle
 from rpcloader.integrations.report import ServingReport
 from rpcloader.torch_compat import torch_internals
@@ -51,7 +53,7 @@ class _Attachment(StaysInTrainer):
     def __init__(self, installation: "Installation", is_remote_data: bool) -> None:
         self.installation, self.is_remote_data = installation, is_remote_data
         self.remote: RemoteDataLoader[Any] | None = None
-        # Its dataset can't be sent, so it stays with torch.
+        # Its dataset can't be sent, or gives other samples on the nodes, so it stays with torch.
         self.is_refused = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -129,6 +131,19 @@ class Installation:
         remote._recorder = self._report.serve(unserved.name_of(loader), version.pool.summary())
         return remote._start_epoch(remote._device_transfer(), version, loader)
 
+    def fall_back(self, loader: DataLoader[Any], error: DatasetMismatchError) -> Iterator[Any]:
+        """For an epoch that has delivered nothing. Its batches will be exactly torch's."""
+        attachment = vars(loader)[_ATTRIBUTE]
+        # torch's workers would read the same nodes, or would have to meet the other ranks again.
+        if attachment.is_remote_data or torch_internals.is_datapipe(loader.dataset):
+            raise error
+        remote, attachment.remote, attachment.is_refused = attachment.remote, None, True
+        seed_source, indices = remote._progress.give_back()
+        remote.close()
+        self._report.withdraw(unserved.name_of(loader))
+        self._leave_local(loader, str(error))
+        return fallback.on_torchs_workers(loader, seed_source, indices)
+
     def _new_remote(self, loader: DataLoader[Any], workers: Workers) -> RemoteDataLoader[Any]:
         remote: RemoteDataLoader[Any] = RemoteDataLoader(Dataset(), workers=workers)
         if not isinstance(loader.dataset, IterableDataset):
@@ -140,6 +155,8 @@ class Installation:
             unserved.warn(loader, cause)
 
     def _notice_torch_iterator(self, loader: DataLoader[Any]) -> None:
+        if isinstance(loader, fallback.StandInLoader):
+            return
         if get_worker_info() is None and (loader.num_workers or self._all_loaders):
             self._leave_local(loader, unserved.BYPASSES)
 
@@ -151,33 +168,55 @@ def _checked(options: dict[str, Any]) -> dict[str, Any]:
     return {name: getattr(loader, name) for name in options}
 
 
-def _start_epoch(loader: DataLoader[Any]) -> Iterator[Any] | None:
+def _installation() -> Installation | None:
     # A loader inside a dataset belongs to the worker that runs it.
-    is_served = _installed and get_worker_info() is None
-    return _installed[-1].start_epoch(loader) if is_served else None
+    return _installed[-1] if _installed and get_worker_info() is None else None
 
 
 def _new_iterator(loader: DataLoader[Any]) -> Iterator[Any]:
-    iterator = _start_epoch(loader)
-    if iterator is None:
+    installation = _installation()
+    epoch = installation.start_epoch(loader) if installation else None
+    if installation is None or epoch is None:
         return torch_internals.torch_iterator(loader)
-    return _PersistentIterator(iterator) if loader.persistent_workers else iterator
+    return _ServedIterator(epoch, partial(installation.fall_back, loader))
 
 
-class _PersistentIterator(torch_internals.PersistentIteratorSeam, StaysInTrainer, Iterator[Any]):
-    def __init__(self, epoch: Any) -> None:
-        self._epoch = epoch
+class _ServedIterator(torch_internals.PersistentIteratorSeam, StaysInTrainer, Iterator[Any]):
+    """An epoch on the nodes, or on torch's workers once the nodes have failed the first check."""
+
+    def __init__(
+        self, epoch: Any, fall_back: Callable[[DatasetMismatchError], Iterator[Any]] | None
+    ) -> None:
+        self._epoch, self._fall_back = epoch, fall_back
 
     def restart(self, loader: DataLoader[Any]) -> None:
+        if torch_internals.is_torch_iterator(self._epoch):
+            torch_internals.reset_iterator(self._epoch, loader)
+            return
         self.close()
-        epoch = _start_epoch(loader)
-        self._epoch = torch_internals.torch_iterator(loader) if epoch is None else epoch
+        installation = _installation()
+        epoch = installation.start_epoch(loader) if installation else None
+        if installation is None or epoch is None:
+            self._epoch, self._fall_back = torch_internals.torch_iterator(loader), None
+        else:
+            self._epoch, self._fall_back = epoch, partial(installation.fall_back, loader)
 
     def close(self) -> None:
         if not torch_internals.is_torch_iterator(self._epoch):
             self._epoch.close()
 
     def __next__(self) -> Any:
+        if self._fall_back is None:
+            return next(self._epoch)
+        try:
+            return next(self._epoch)
+        except DatasetMismatchError as error:
+            if self._epoch.has_delivered:
+                raise
+            self._epoch, self._fall_back = self._fall_back(error), None
+        finally:
+            if self._fall_back and self._epoch.has_delivered:
+                self._fall_back = None  # It refers to the loader, which may refer to this.
         return next(self._epoch)
 
     def __len__(self) -> int:

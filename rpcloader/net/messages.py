@@ -185,26 +185,47 @@ class Description(Record):
     generators: list[GeneratorState] | None = None
 
 
+class Excerpt(Record):
+    """Some of an array's values, as little-endian doubles. See payload/comparison/closeness.py."""
+
+    kind: Literal["floats", "image", "mask"]
+    values: bytes
+    epsilon: float
+
+
 class SampleField(Record):
     """One value in a probed sample."""
 
     path: str
     # The value in short, for messages. In full if it is a file's path.
     shown: str
-    # Digests: of what must be exactly equal on all nodes (whole numbers, text, shapes), and of all.
+    # Digests: of what must be exactly equal on all machines (labels, text, shapes), and of all.
     label: int
     contents: int
     is_file_path: bool = False
+    # Of the numbers that another machine may round otherwise.
+    excerpt: Excerpt | None = None
 
 
 class Fingerprint(Record):
-    """A few samples of a replica, in a form that can be compared with another's."""
+    """A few samples of a dataset, in a form that can be compared with another process's."""
 
     length: int | None
     # By the text of their index. For a sample that raised, the text of its exception.
     samples: dict[str, list[SampleField] | str]
-    # What a `collate_fn` of the user's made of each sample. Only one node's workers compare these.
+    # What a `collate_fn` of the user's made of each.
     collated: dict[str, list[SampleField] | str] = {}
+    # If the probe asks for an explanation: a digest of each file, or None for one that is missing,
+    # and the version of each package.
+    files: dict[str, int | None] = {}
+    packages: dict[str, str] = {}
+
+    def has_loaded(self, name: str) -> bool:
+        return isinstance(self.samples.get(name), list)
+
+    @property
+    def has_loaded_any(self) -> bool:
+        return any(map(self.has_loaded, self.samples))
 
 
 # Both directions

@@ -90,11 +90,14 @@ class Call(NamedTuple):
 class Probe(NamedTuple):
     """Answered with a Fingerprint."""
 
-    keys: list[Any]
-    # Probe evenly over the dataset's length instead, if it has one.
-    spread: bool
+    # The samples' indices, by the names that messages give them.
+    keys: dict[str, Any]
     # Give the worker another id, and have it load another sample first, to see if that matters.
-    warm_up: bool
+    warm_up: bool = False
+    # Slow samples are compared in smaller numbers, so that they don't hold up the start.
+    budget_s: float = 0.5
+    # Also describe the packages, these files, and those that loading opens.
+    explain: tuple[str, ...] | None = None
 
 
 class Seek(NamedTuple):

@@ -1,45 +1,95 @@
 """Runs a function in a fork of this process, so that nothing it does lasts."""
 
+import contextlib
+import ctypes
+import gc
+import logging
+import math
 import os
+import selectors
 import signal
 import sys
-import traceback
+import threading
+import time
 import warnings
 from collections.abc import Callable
 
+_PR_SET_PDEATHSIG = 1
+_LENGTH_BYTES = 8
+_prctl = ctypes.CDLL(None).prctl
+
 
 class ForkedCall:
-    """Starts at once. It is silent, and stops at no breakpoint."""
+    """Starts at once. It is silent, stops at no breakpoint, and dies with its parent."""
 
     def __init__(self, make: Callable[[], bytes]) -> None:
-        read_end, write_end = os.pipe()
-        with open(write_end, "wb") as pipe:
-            self._pipe = open(read_end, "rb")  # noqa: SIM115
+        self._pipe, write_end = os.pipe()
+        try:
             with warnings.catch_warnings():
                 # torch's own workers are forked from a trainer with threads too.
                 warnings.simplefilter("ignore", DeprecationWarning)
                 self._pid = os.fork()
             if self._pid == 0:
                 try:
-                    _silence()
-                    pipe.write(make())
-                    pipe.flush()
-                except BaseException:
-                    traceback.print_exc(file=sys.__stderr__)
+                    _isolate()
+                    made = make()
+                    with open(write_end, "wb") as pipe:
+                        pipe.write(len(made).to_bytes(_LENGTH_BYTES, "little") + made)
                 finally:
-                    os._exit(0)
-
-    def result(self) -> bytes:
-        """What the function returned, or nothing if it raised or its process died."""
-        try:
-            return self._pipe.read()
+                    os._exit(0)  # The parent learns of a failure from the missing result.
+        except OSError:
+            os.close(self._pipe)
+            raise
         finally:
-            self._pipe.close()
-            os.kill(self._pid, signal.SIGKILL)
-            os.waitpid(self._pid, 0)
+            os.close(write_end)
+
+    def result(self, timeout_s: float = math.inf) -> bytes | None:
+        """What the function returned, or None if it raised or died. Raises TimeoutError."""
+        received, ends = bytearray(), time.monotonic() + timeout_s
+        with contextlib.closing(self), selectors.PollSelector() as selector:
+            selector.register(self._pipe, selectors.EVENT_READ)
+            # By its length, since a process that it has started may keep the pipe open.
+            while len(received) < _LENGTH_BYTES + int.from_bytes(
+                received[:_LENGTH_BYTES], "little"
+            ):
+                if not selector.select(None if ends == math.inf else ends - time.monotonic()):
+                    raise TimeoutError
+                if not (piece := os.read(self._pipe, 1 << 20)):
+                    return None
+                received += piece
+        return bytes(received[_LENGTH_BYTES:])
+
+    def close(self) -> None:
+        """Ends it, and whatever it has started."""
+        pid, self._pid = self._pid, 0
+        if not pid:
+            return
+        os.close(self._pipe)
+        # It may not lead its group yet, or may have been reaped already.
+        for end in (os.killpg, os.kill):
+            with contextlib.suppress(ProcessLookupError):
+                end(pid, signal.SIGKILL)
+        # A large process is slow to exit, and one that is stuck in a mount may never do so.
+        threading.Thread(target=_reap, args=(pid,), name="rpcloader-reaper", daemon=True).start()
 
 
-def _silence() -> None:
+def _reap(pid: int) -> None:
+    with contextlib.suppress(ChildProcessError):  # The program ignores SIGCHLD, or reaps all.
+        os.waitpid(pid, 0)
+
+
+def _isolate() -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    os.setpgid(0, 0)  # The program's handlers must not run here too, on Ctrl-C or at a time limit.
+    signal.set_wakeup_fd(-1)
+    for number in signal.valid_signals():
+        if callable(signal.getsignal(number)):
+            signal.signal(number, signal.SIG_DFL)
+    gc.disable()  # Freeing the parent's garbage could call into CUDA, or close its files.
     sys.settrace(None)
     sys.breakpointhook = lambda *_, **__: None
-    sys.stdin = sys.stdout = sys.stderr = open(os.devnull, "r+")  # noqa: SIM115
+    logging.disable()
+    warnings.simplefilter("ignore")
+    sys.stdin = sys.stdout = sys.stderr = nowhere = open(os.devnull, "r+")  # noqa: SIM115
+    for descriptor in (0, 1, 2):
+        os.dup2(nowhere.fileno(), descriptor)

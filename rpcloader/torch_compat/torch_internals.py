@@ -234,6 +234,11 @@ def new_iterator(loader: DataLoader[Any]) -> Iterator[Any]:
     return loader._get_iterator()
 
 
+def reset_iterator(iterator: Any, loader: DataLoader[Any]) -> None:
+    """Starts the next epoch of torch's own persistent workers."""
+    iterator._reset(loader)
+
+
 def is_torch_iterator(value: object) -> bool:
     return issubclass(type(value), _loader._BaseDataLoaderIter)
 

@@ -165,7 +165,7 @@ def test_an_older_accelerate_does_not_edit_our_state(handle):
     accelerate.install(module)
     prepared = module.prepare_data_loader(RemoteDataLoader(handle, 32), True)
     prepared.adjust_state_dict_for_prefetch()
-    assert prepared.dl_state_dict["version"] == 2
+    assert prepared.dl_state_dict["version"] == 3
 
 
 def test_a_resume_under_an_old_lightning_gets_one_warning(handle, monkeypatch):

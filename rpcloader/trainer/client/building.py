@@ -250,13 +250,18 @@ class CodeForCalls:
 
 def imports_for(step: PackedObject, options: PoolOptions) -> BuildSteps | None:
     """All that comes before `step`, if that is slow to import. Later versions can start there."""
-    code = step.referenced.by_name
-    names = (each.__name__ if is_a(each, types.ModuleType) else each.__module__ for each in code)
-    modules = tuple(dict.fromkeys(name for name in names if _needs_importing(name)))
+    modules = modules_named_in(step)
     if not modules or step.handles:
         return None
     ready = _with_code(_with_setup(BuildSteps(), options, True), step.referenced, options, True)
     return ready.followed_by(pack_request(steps.Import(modules)))
+
+
+def modules_named_in(step: PackedObject) -> tuple[str, ...]:
+    """Apart from those that every node has imported already."""
+    code = step.referenced.by_name
+    names = (each.__name__ if is_a(each, types.ModuleType) else each.__module__ for each in code)
+    return tuple(dict.fromkeys(name for name in names if _needs_importing(name)))
 
 
 def _needs_importing(module: str | None) -> bool:

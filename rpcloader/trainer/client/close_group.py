@@ -16,15 +16,15 @@ class CloseGroup:
 
     def __init__(self) -> None:
         self._members: set[weakref.ref[Closable]] = set()
-        self._is_closed = False
+        self.is_closed = False
 
     def add(self, member: Closable) -> None:
         self._members.add(weakref.ref(member, self._members.discard))
-        if self._is_closed:
+        if self.is_closed:
             member.close()
 
     def close(self) -> None:
-        self._is_closed = True
+        self.is_closed = True
         for reference in self._members.copy():
             if (member := reference()) is not None:
                 member.close()

@@ -21,6 +21,7 @@ from rpcloader.trainer.io.status import NodeStatus
 from rpcloader.trainer.scheduling.blame import Evidence
 from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec, DeploymentStatus, Phase
 from rpcloader.trainer.scheduling.records import DedicatedWorker, Task
+from rpcloader.trainer.scheduling.replica_check import Sampled
 
 logger = logging.getLogger(__name__)
 
@@ -98,6 +99,10 @@ class Deployment:
 
     def blame_node(self, node: str, evidence: Evidence) -> None:
         self._io_loop.blame_node(self.spec, node, evidence)
+
+    def set_standard(self, sampled: Sampled) -> None:
+        """The samples that nodes which join from now on must match."""
+        self._io_loop.set_standard(self.spec, sampled)
 
     def set_prefetch_factor(self, prefetch_factor: int | None) -> None:
         self._io_loop.set_prefetch_factor(self.spec, prefetch_factor)

@@ -12,7 +12,6 @@ from rpcloader.trainer.scheduling.records import (
     Loss,
     ReceivedResult,
     Task,
-    next_number,
 )
 
 # After this long, and then after twice as long each time, one more node is asked as well.
@@ -20,13 +19,19 @@ _LATE_AFTER_S = 2.0
 
 
 def ask_fresh_workers(
-    deployment: Deployment, questions: Sequence[object], what: str, timeout_s: float
+    deployment: Deployment,
+    questions: Sequence[object],
+    what: str,
+    timeout_s: float,
+    turn: int = 0,
+    node: str | None = None,
 ) -> list[Any]:
     """The outcomes of one worker for each question, all on one node.
 
+    That is `node` if it can, or else the one whose `turn` it is.
     If no node can answer them all, they are the outcomes of the last node that was tried.
     """
-    inquiry = _Inquiry(deployment, questions)
+    inquiry = _Inquiry(deployment, questions, turn, node)
     # As at the start, a loader's timeout is for batches, and so gets connect_timeout on top.
     allowance_s = timeout_s and timeout_s + deployment.connections.options.connect_timeout
     try:
@@ -39,10 +44,16 @@ def ask_fresh_workers(
 class _Inquiry:
     """Asks one node, and further ones while those are late, fail or are lost."""
 
-    def __init__(self, deployment: Deployment, questions: Sequence[object]) -> None:
+    def __init__(
+        self,
+        deployment: Deployment,
+        questions: Sequence[object],
+        turn: int,
+        first_choice: str | None,
+    ) -> None:
         self.results = deployment.result_queue(retry=False)
         self.outcomes: list[Any] = []
-        self._deployment = deployment
+        self._deployment, self._turn, self._first_choice = deployment, turn, first_choice
         self._requests = [pack_request(question).snapshot() for question in questions]
         self._asked: dict[str, list[Task]] = {}
         self._failures: dict[str, list[ReceivedResult | Loss]] = {}
@@ -71,8 +82,9 @@ class _Inquiry:
         return bool(serving and not hopeful and not self._deployment.status.arriving)
 
     def _ask(self, nodes: set[str]) -> None:
-        names = sorted(nodes - self._deployment.status.unwell.keys() or nodes)
-        node, queue = names[next_number() % len(names)], self.results.queue
+        healthy = nodes - self._deployment.status.unwell.keys()
+        names = sorted({name for name in nodes if name == self._first_choice} or healthy or nodes)
+        node, queue = names[self._turn % len(names)], self.results.queue
         self._late_at = time.monotonic() + _LATE_AFTER_S * 2 ** len(self._asked)
         self._asked[node] = [
             Task(queue, 0, request, DedicatedWorker(node, is_disposable=True), needs_slot=False)

@@ -32,6 +32,7 @@ from rpcloader.trainer.scheduling.records import (
     Task,
     TaskQueue,
 )
+from rpcloader.trainer.scheduling.replica_check import Sampled
 
 _NODE = NodeStatus(INLINE, listed=True, connected=True, tried=True, state="connected")
 
@@ -166,6 +167,8 @@ class InlineLoop:
     # With one node that can't fail, there is nothing to place, blame or look for.
 
     def complete_initial_nodes(self, spec: DeploymentSpec) -> None: ...
+
+    def set_standard(self, spec: DeploymentSpec, sampled: Sampled) -> None: ...
 
     def blame_node(self, spec: DeploymentSpec, node: str, evidence: Evidence) -> None: ...
 

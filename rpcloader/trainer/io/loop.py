@@ -47,6 +47,7 @@ from rpcloader.trainer.scheduling.records import (
     Task,
     TaskQueue,
 )
+from rpcloader.trainer.scheduling.replica_check import Sampled
 from rpcloader.trainer.scheduling.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
@@ -125,6 +126,9 @@ class IOLoop:
 
     def set_prefetch_factor(self, spec: DeploymentSpec, prefetch_factor: int | None) -> None:
         self._post(placement.set_prefetch_factor, spec.replica_set, prefetch_factor)
+
+    def set_standard(self, spec: DeploymentSpec, sampled: Sampled) -> None:
+        self._post(self._deployments.set_standard, spec, sampled)
 
     def renew_workers(self, spec: DeploymentSpec, on_ended: Callable[[], None]) -> None:
         self._post(self._replica_io.renew_workers, spec, on_ended)

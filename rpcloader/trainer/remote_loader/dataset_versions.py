@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from torch.utils.data import IterableDataset
@@ -25,6 +25,7 @@ from rpcloader.trainer.remote_dataset.handle import backend_of
 from rpcloader.trainer.scheduling.deployment_spec import DatasetHistory, DeploymentSpec
 from rpcloader.usercode.capture import user_modules
 from rpcloader.usercode.loading.held_generators import digest_of_state, find_generators
+from rpcloader.usercode.loading.machine import installed_packages
 
 _ACTIVITY = "while setting up the loader's dataset"
 _SLOW_CHECK_S = 1.0
@@ -62,7 +63,13 @@ class LazyDeployment:
     # Whether a RemoteDataset in it has a constructor whose draws follow the trainer's seed.
     follows_trainers_seed: bool = False
     findings: VersionFindings = field(default_factory=VersionFindings)
+    # For a stream: the trainer's versions of the packages that its pickle names.
+    packages: dict[str, str] = field(default_factory=dict)
     deployment: Deployment | None = field(default=None, init=False)
+
+    @property
+    def sent_modules(self) -> Iterable[str]:
+        return self.build_steps.modules
 
     def deploy(
         self, probe: requests.Probe | None = None, seeding: Seeding | None = None
@@ -83,6 +90,7 @@ class LazyDeployment:
                 probe=probe,
                 probes=tuple(pack_request(request).snapshot() for request in probes),
                 expected_length=self.length,
+                packages=self.packages,
                 warns_if_unrepeatable=seeding in ("batch", "sample"),
                 sharing=self.build_steps.sharing(),
             )
@@ -111,7 +119,8 @@ class EpochVersion:
         self.latest, self._look_again = at_start, look_again
 
     def __call__(self) -> LazyDeployment:
-        if self._look_again:
+        # Once the loader has been closed, a new version would start its workers after all.
+        if self._look_again and not self.latest.opened.is_closed:
             self.latest, self._look_again = self._look_again(), None
         return self.latest
 
@@ -124,6 +133,12 @@ def _generators_in(dataset: object, collate_fn: object) -> set[int]:
     roots = {"dataset": dataset, "collate_fn": collate_fn}
     not_sent = building.Handle, building.StaysInTrainer, WorkerPool, DatasetVersions
     return {digest_of_state(each) for _, each in find_generators(roots, modules, not_sent)}
+
+
+def _versions_of_packages_in(packed: building.PackedObject) -> dict[str, str]:
+    """Another torch or NumPy is common on a CPU node, and gets only a warning."""
+    named = {name.partition(".")[0] for name in building.modules_named_in(packed)}
+    return {name: version for name, version in installed_packages().items() if name in named}
 
 
 class DatasetVersions:
@@ -186,6 +201,15 @@ class DatasetVersions:
         )
         generators = _generators_in(serve.dataset, serve.collate_fn)
         self._version.findings.changed_in_trainer = generators - self._generators_as_given
+        if (
+            backends
+            or options.setup
+            or (pool.connections.workers and pool.connections.workers.inline)
+        ):
+            # The trainer lacks the dataset, or what `setup` does, or makes the batches itself.
+            self._version.findings.trainer_can_load = False
+        if isinstance(serve.dataset, IterableDataset):
+            self._version.packages = _versions_of_packages_in(packed)
         return self._version
 
     def _advise_if_slow(self, took_s: float) -> None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import torch
 from torch.utils.data import IterableDataset
 
 from rpcloader.torch_compat import torch_internals
@@ -48,11 +49,17 @@ class EpochSeeds:
     # A run that began under state format 2 or earlier goes on with the batches that it would have
     # had then, so it keeps that format's seeds, and its way of drawing from the sampler.
     has_old_seeding: bool = False
+    # A copy of the generator as it was just before it gave the base seed.
+    source_of_base_seed: torch.Generator | None = None
 
     def draw_base_seed(self, loader: Loader) -> bool:
         """False if the last one stays."""
         if loader.persistent_workers and self.base_seed is not None:
             return False
+        generator = loader.generator or torch.default_generator
+        self.source_of_base_seed = torch.Generator(generator.device).set_state(
+            generator.get_state()
+        )
         self.base_seed = rng_states.draw_seed(loader.generator)
         return True
 

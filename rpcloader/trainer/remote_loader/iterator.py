@@ -111,6 +111,11 @@ class LoaderIterator(IteratorSeam, StaysInTrainer, Iterator[Any]):
         if self._is_closed:
             self.close()
 
+    @property
+    def has_delivered(self) -> bool:
+        """Whether a batch, or an error in its place, has been ready to go out."""
+        return not self._unread
+
     def __len__(self) -> int:
         return self._length()
 

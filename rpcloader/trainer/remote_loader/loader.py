@@ -19,6 +19,7 @@ from rpcloader.stored_names import PICKLE_VERSION, check_pickle_version
 from rpcloader.torch_compat import torch_internals
 from rpcloader.trainer.client.pool import WorkerPool, Workers
 from rpcloader.trainer.epochs.map_style.epoch import NO_SKIPPING, MapEpoch
+from rpcloader.trainer.epochs.map_style.trainer_check import TrainersDataset
 from rpcloader.trainer.epochs.sampling import Seeding
 from rpcloader.trainer.epochs.skipping import SkippedSample
 from rpcloader.trainer.remote_loader import profiling, training_loops
@@ -176,9 +177,8 @@ class RemoteDataLoader(torch_internals.LoaderSeam[Sample]):
         device = None if self._option("device") is None else torch.device(self._option("device"))
         return DeviceTransfer(device, self._option("device_transform"), self.pin_memory)
 
-    def _current_version(self) -> LazyDeployment:
-        """Pickles the dataset, and raises if it can't be sent. It draws nothing."""
-        serve = steps.Serve(
+    def _serve_step(self) -> steps.Serve:
+        return steps.Serve(
             self.dataset,
             self.collate_fn,
             self.worker_init_fn,
@@ -188,7 +188,10 @@ class RemoteDataLoader(torch_internals.LoaderSeam[Sample]):
             seeds_samples=self._option("seeding") == "sample",
             num_workers=self.num_workers,
         )
-        context = self.multiprocessing_context
+
+    def _current_version(self) -> LazyDeployment:
+        """Pickles the dataset, and raises if it can't be sent. It draws nothing."""
+        serve, context = self._serve_step(), self.multiprocessing_context
         isolated = context is not None and context.get_start_method() != "fork"
         return self._versions.current(serve, self._option("workers"), self.num_workers, isolated)
 
@@ -210,7 +213,8 @@ class RemoteDataLoader(torch_internals.LoaderSeam[Sample]):
                     "more, set num_workers=N on a dataset that shards itself by get_worker_info()."
                 )
         used = EpochVersion(version, self._current_version if may_change_dataset else None)
-        epoch = self._progress.start_epoch(self, options, used, transfer.allocator)
+        dataset = TrainersDataset(self._serve_step(), self._current_version)
+        epoch = self._progress.start_epoch(self, options, used, dataset, transfer.allocator)
         on_progress, recorder = self._progress.read_listener(self), self._recorder
         limits = Limits(self.prefetch_factor, options.lookahead, options.seeding == "sample")
 

@@ -2,9 +2,10 @@
 
 import copy
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch.utils.data import IterableDataset
 
 from rpcloader.errors import warn_user
@@ -13,6 +14,7 @@ from rpcloader.trainer.epochs import rng_states
 from rpcloader.trainer.epochs.iterable_epoch import IdleWorkers, IterableEpoch
 from rpcloader.trainer.epochs.map_style.epoch import Carried, MapEpoch
 from rpcloader.trainer.epochs.map_style.generator_keys import GeneratorKeys
+from rpcloader.trainer.epochs.map_style.trainer_check import TrainersDataset
 from rpcloader.trainer.epochs.sampling import (
     EpochIndices,
     Samplers,
@@ -89,6 +91,7 @@ class LoaderProgress:
         loader: Loader,
         options: epoch_start.EpochOptions,
         version: EpochVersion,
+        own: TrainersDataset,
         allocator: Allocator | None,
     ) -> MapEpoch | IterableEpoch:
         samplers, loaded = samplers_of(loader), None
@@ -121,12 +124,23 @@ class LoaderProgress:
             self._streams = epoch_start.start_streams(loader, seeds, options, last, loaded)
             carried = Carried(seeds.keys, self._streams, self.idle_workers)
             may_start_spent = bool(loaded and loaded["samplers"])
-            epoch = MapEpoch(version, indices, plan, carried, allocator, saved, may_start_spent)
+            epoch = MapEpoch(
+                version, indices, plan, carried, own, allocator, saved, may_start_spent
+            )
             if loader.num_workers and saved is None and not seeds.has_old_seeding:
                 epoch.prime()
         seeds.next_epoch += 1
         self._epoch = weakref.ref(epoch)
         return epoch
+
+    def give_back(self) -> tuple[torch.Generator, Iterator[Any] | None]:
+        """For torch's workers to take over an epoch that has delivered nothing.
+
+        It is a generator that gives the epoch's base seed, and a map-style dataset's indices.
+        """
+        epoch, source = self._epoch and self._epoch(), self._seeds.source_of_base_seed
+        assert source
+        return source, epoch.drawn.give_back() if isinstance(epoch, MapEpoch) else None
 
     def read_listener(self, loader: Loader, empty: bool = False) -> Callable[[bool], None]:
         """What the newest iterator calls at its first read and at its end.

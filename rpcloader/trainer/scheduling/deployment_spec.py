@@ -37,6 +37,8 @@ class DatasetHistory:
     started: bool = False
     has_ended_an_epoch: bool = False
     has_told_of_dependence: bool = False
+    # A fork of the trainer has hung on it, and the next would too.
+    fork_hangs: bool = False
     # Whether its streams have been seen to give the same batches when read again, and the
     # checksums of their last whole pass.
     streams_repeat: bool = False
@@ -63,6 +65,8 @@ class DeploymentSpec:
     # Whether to warn if a node's two probes differ. If not, the caller looks into that itself.
     warns_if_unrepeatable: bool = False
     expected_length: int | None = None
+    # For a stream: the trainer's versions of the packages that its pickle names.
+    packages: dict[str, str] = field(default_factory=dict)
     # False: replicas are not compared at all.
     verify: bool = True
     # The number of a deployment that can be forked for this one, and the steps to apply then. It is
@@ -120,5 +124,5 @@ class DeploymentStatus:
     replicas: Mapping[str, ReplicaStatus] = field(default_factory=dict)
     # Why each node that is resting or left out is so.
     unwell: Mapping[str, str] = field(default_factory=dict)
-    # The first replica's probes that loaded any sample.
+    # The samples that replicas are compared with.
     sampled: Sampled | None = None

@@ -4,6 +4,7 @@ from collections import deque
 
 from rpcloader.payload.stored_steps import Step
 from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec, Phase
+from rpcloader.trainer.scheduling.replica_check import Sampled
 from rpcloader.trainer.scheduling.rollout import (
     ConnectedNode,
     Replica,
@@ -39,6 +40,10 @@ class Deployments:
         if rollout := self.rollouts.get(spec.number):
             rollout.closing = True
             self._advance_all()
+
+    def set_standard(self, spec: DeploymentSpec, sampled: Sampled) -> None:
+        if rollout := self.rollouts.get(spec.number):
+            rollout.set_standard(sampled)
 
     def node_joined(self, node: ConnectedNode) -> None:
         self._nodes[node] = None

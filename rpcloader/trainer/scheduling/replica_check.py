@@ -1,13 +1,13 @@
-"""Judges whether two nodes hold the same dataset, from its lists and from two probes on each."""
+"""Judges whether two processes hold the same dataset, from its lists and from a few samples."""
 
-from collections.abc import Iterator
-from itertools import zip_longest
+import re
+from collections.abc import Container
 from typing import NamedTuple
 
 from rpcloader.net.messages import Description, Fingerprint, SampleField
+from rpcloader.payload.comparison.closeness import are_close
 
 _ABSENT = SampleField("", "no such field", -1, -1)
-_Samples = dict[str, list[SampleField] | str]
 
 
 class Difference(NamedTuple):
@@ -18,23 +18,37 @@ class Difference(NamedTuple):
     theirs: SampleField
 
     @property
-    def is_of_labels(self) -> bool:
-        """Whole numbers, text and shapes, which no library version or CPU can change."""
-        return self.ours.label != self.theirs.label
+    def path(self) -> str:
+        return self.ours.path or self.theirs.path
+
+    @property
+    def field(self) -> str:
+        """The items of an inner list count as one field, since its length may vary."""
+        outer, _, inner = self.path.partition("]")
+        return outer + re.sub(r"\[\d+\]", "", inner)
+
+    @property
+    def is_beyond_rounding(self) -> bool:
+        ours, theirs = self.ours, self.theirs
+        if ours.label != theirs.label:
+            return True
+        return bool(ours.excerpt and theirs.excerpt and not are_close(ours.excerpt, theirs.excerpt))
 
     def describe(self, here: str, there: str) -> str:
         ours, theirs = (
             repr(field.shown) if field.is_file_path else field.shown
             for field in (self.ours, self.theirs)
         )
-        path = self.ours.path or self.theirs.path
         if ours == theirs:
-            return f"at index {self.key}, {path} differs past its start, which is {ours}"
-        return f"at index {self.key}, {path} is {ours} {here} but {theirs} {there}"
+            return (
+                f"at index {self.key}, {self.path} starts as {ours} both {here} and {there}, but "
+                "differs further on"
+            )
+        return f"at index {self.key}, {self.path} is {ours} {here} but {theirs} {there}"
 
 
 class Sampled(NamedTuple):
-    """One replica's answers to the two probes, which load the same samples with one seed."""
+    """One node's answers to two probes. The second worker has another id and another history."""
 
     node: str
     first: Fingerprint
@@ -42,17 +56,11 @@ class Sampled(NamedTuple):
 
     @property
     def has_loaded_any(self) -> bool:
-        return any(isinstance(fields, list) for fields in self.first.samples.values())
+        return self.first.has_loaded_any
 
     @property
-    def unrepeatable(self) -> Difference | None:
-        return _worst(list(_differences(self.first.samples, self.second.samples)))
-
-
-class Disagreement(NamedTuple):
-    # False if rounding or chance may be the cause.
-    is_certain: bool
-    text: str
+    def varying_fields(self) -> set[str]:
+        return {each.field for each in differences(self.first, self.second)}
 
 
 def unloadable(reference: Sampled, other: Sampled) -> str | None:
@@ -66,47 +74,56 @@ def unloadable(reference: Sampled, other: Sampled) -> str | None:
     return errors[0] if errors and len(errors) == len(answers) else None
 
 
-def compare(ours: Sampled, theirs: Sampled) -> Disagreement | None:
-    found = list(_differences(ours.first.samples, theirs.first.samples))
-    if _only_roots_differ(found, ours.first, theirs.first):
+def compare(ours: Sampled, theirs: Sampled) -> str | None:
+    """A field that varies on one node too says nothing about the nodes."""
+    found = real_difference(ours.first, theirs.first, ours.varying_fields | theirs.varying_fields)
+    return found and found.describe(f"on {ours.node}", f"on {theirs.node}")
+
+
+def real_difference(
+    ours: Fingerprint, theirs: Fingerprint, ignored_fields: Container[str]
+) -> Difference | None:
+    """One that neither rounding nor another root folder explains."""
+    found = [each for each in differences(ours, theirs) if each.field not in ignored_fields]
+    if _only_roots_differ(found, ours, theirs):
         found = [each for each in found if not _is_of_paths(each)]
-    varying = [each for each in (ours.unrepeatable, theirs.unrepeatable) if each]
-    worst = _worst(found)
-    if worst is None or any(each.is_of_labels or not worst.is_of_labels for each in varying):
-        return None  # It differs on one node too, which has its own warning.
-    # Samples that vary on one node may have matched labels there by chance.
-    is_certain = worst.is_of_labels and not varying
-    return Disagreement(is_certain, worst.describe(f"on {ours.node}", f"on {theirs.node}"))
+    return next((each for each in found if each.is_beyond_rounding), None)
 
 
-def differences_on_one_node(ours: Fingerprint, theirs: Fingerprint) -> list[Difference]:
+def differences(ours: Fingerprint, theirs: Fingerprint) -> list[Difference]:
+    """Of any bit. A probe of slow samples stops early, so either may lack some."""
+    found = []
+    for mine, others in ((ours.samples, theirs.samples), (ours.collated, theirs.collated)):
+        for key, fields in mine.items():
+            their_fields = others.get(key)
+            if isinstance(fields, list) and isinstance(their_fields, list):
+                found += _differences_in(key, fields, their_fields)
+    return found
+
+
+def _differences_in(
+    key: str, ours: list[SampleField], theirs: list[SampleField]
+) -> list[Difference]:
+    mine, others = ({field.path: field for field in fields} for fields in (ours, theirs))
+    pairs = ((mine.get(path, _ABSENT), others.get(path, _ABSENT)) for path in mine | others)
     return [
-        *_differences(ours.samples, theirs.samples),
-        *_differences(ours.collated, theirs.collated),
+        Difference(key, a, b) for a, b in pairs if (a.label, a.contents) != (b.label, b.contents)
     ]
 
 
-def not_repeatable(sampled: Sampled, difference: Difference) -> str:
+def not_repeatable(node: str, difference: Difference) -> str:
     return (
         "this run is not repeatable: the same index and seed give different samples. On "
-        f"{sampled.node}, {difference.describe('in one worker', 'in another')}. Seed the dataset's "
+        f"{node}, {difference.describe('in one worker', 'in another')}. Seed the dataset's "
         'generators, and if it depends on its worker leave seeding at "auto". To accept this, '
         "pass WorkerPool(verify=False)."
     )
 
 
-def _differences(ours: _Samples, theirs: _Samples) -> Iterator[Difference]:
-    """A probe of slow samples stops early, so either may lack some."""
-    for index, fields in ours.items():
-        their_fields = theirs.get(index)
-        if isinstance(fields, list) and isinstance(their_fields, list):
-            for mine, other in zip_longest(fields, their_fields, fillvalue=_ABSENT):
-                if (mine.label, mine.contents) != (other.label, other.contents):
-                    yield Difference(index, mine, other)
-
-
-def _worst(differences: list[Difference]) -> Difference | None:
-    return max(differences, key=lambda each: each.is_of_labels, default=None)
+def other_package(wanted: dict[str, str], description: Description) -> str | None:
+    """The name of one that the node has in another version."""
+    theirs = description.libraries
+    return next((name for name, ours in wanted.items() if theirs.get(name, ours) != ours), None)
 
 
 def _is_of_paths(difference: Difference) -> bool:

@@ -31,7 +31,9 @@ from rpcloader.trainer.scheduling.records import Loss, ReplicaLoad
 from rpcloader.trainer.scheduling.replica_check import (
     Sampled,
     compare,
+    differences,
     not_repeatable,
+    other_package,
     reordered_list,
     unloadable,
 )
@@ -136,7 +138,6 @@ class Rollout:
             self._length = ("the trainer", spec.expected_length)
         self._first_built: tuple[str, Description] | None = None
         self._reference: Sampled | None = None
-        self._first_sampled: Sampled | None = None
         self._ever_served = self._has_results = False
         # Replicas that wait for another one, and the answers of `_gates` when they last looked.
         self._held: dict[Replica, None] = {}
@@ -162,7 +163,7 @@ class Rollout:
                 counts["probing"],
                 self._statuses.copy(),
                 {**unwell, **self._left_out},
-                self._first_sampled,
+                self._reference,
             )
         return self._status
 
@@ -249,10 +250,8 @@ class Rollout:
         self._stop_probes(replica)
         replica.sampled = sampled
         if sampled:
-            if self.spec.warns_if_unrepeatable and (difference := sampled.unrepeatable):
-                self._warn_once("not repeatable", not_repeatable(sampled, difference))
-            if self._first_sampled is None and sampled.has_loaded_any:
-                self._first_sampled, self._status = sampled, None
+            if self.spec.warns_if_unrepeatable and (found := differences(*sampled[1:])):
+                self._warn_once("not repeatable", not_repeatable(sampled.node, found[0]))
             length = sampled.first.length
             matches = length is None or self._length_matches(replica, length)
             if matches and replica.phase is Phase.SERVING:
@@ -261,6 +260,10 @@ class Rollout:
         if replica in self._held:
             self._act(ReplicaOrder(ReplicaCommand.WAIT_FOR_FIRST, replica))
         self._release_held()
+
+    def set_standard(self, sampled: Sampled) -> None:
+        """The samples that replicas are compared with from now on."""
+        self._reference, self._status = sampled, None
 
     # Checks
 
@@ -303,6 +306,7 @@ class Rollout:
             and not (
                 self._length_matches(replica, description.length)
                 and self._order_will_do(replica, description)
+                and self._packages_match(replica, description)
             )
         ):
             return
@@ -320,6 +324,17 @@ class Rollout:
                 replica, f"the dataset has length {length} on {name} but {expected} on {source}."
             )
         return length == expected
+
+    def _packages_match(self, replica: Replica, description: Description) -> bool:
+        if name := other_package(self.spec.packages, description):
+            finding = (
+                f"the trainer has {name} {self.spec.packages[name]}, and {replica.node.name} has "
+                f"{name} {description.libraries[name]}. A stream can't be compared without using "
+                "up its samples, so nothing shows that the two read it alike."
+            )
+            remedy = "Install the same version there, or pass WorkerPool(verify=False)."
+            self._mismatch(replica, finding, remedy)
+        return name is None
 
     def _order_will_do(self, replica: Replica, description: Description) -> bool:
         """A stream can't be probed: that may take minutes, or use up samples."""
@@ -339,16 +354,8 @@ class Rollout:
             self._leave_out_unverified(replica, error, reference)
             return
         if reference and sampled and (found := compare(reference, sampled)):
-            if found.is_certain:
-                finding = f"the same indices give other labels, strings or shapes: {found.text}."
-                self._mismatch(replica, finding)
-                return
-            self._warn_once(
-                "different samples",
-                f"the same indices give different samples: {found.text}. Other library versions or "
-                f"CPUs can round differently; another order would repeat and skip samples. "
-                f"{_SAME_DATA}",
-            )
+            self._mismatch(replica, f"the same indices give different samples: {found}.")
+            return
         self._admit(replica)
         self._note_samples(replica)
 
@@ -360,7 +367,7 @@ class Rollout:
         if not sampled.has_loaded_any:
             self._unverified[replica] = None  # If it is the dataset's fault, a batch will say why.
             return
-        self._reference = sampled
+        self.set_standard(sampled)
         for other in list(self._unverified):
             assert other.sampled
             self._leave_out_unverified(other, unloadable(sampled, other.sampled) or "", sampled)
@@ -388,8 +395,8 @@ class Rollout:
         health = self.spec.history.nodes.health_of(replica.node.name)
         return ReplicaLoad(self.spec.replica_set, replica.node, workers, health)
 
-    def _mismatch(self, replica: Replica, finding: str) -> None:
-        text = f"{finding} {_SAME_DATA}"
+    def _mismatch(self, replica: Replica, finding: str, remedy: str = _SAME_DATA) -> None:
+        text = f"{finding} {remedy}"
         problem = Problem(text, partial(DatasetMismatchError, text))
         self._act(ReplicaOrder(ReplicaCommand.CLOSE, replica))
         if replica.is_initial:  # Nothing tells which of the two is right, so the user must.

@@ -32,6 +32,7 @@ from rpcloader.torch_compat.seeding import (
 )
 from rpcloader.usercode.loading import inspect_dataset
 from rpcloader.usercode.loading.held_generators import HeldGenerators
+from rpcloader.usercode.loading.machine import installed_packages
 
 _CHANGES = (steps.Assign, requests.CallMethod, steps.Apply)
 
@@ -147,7 +148,7 @@ class DatasetHost(abc.ABC):
             iterable=iterable,
             has_getitems=hasattr(type(self.dataset), "__getitems__"),
             type_name=type(self.dataset).__name__,
-            libraries=library_versions(),
+            libraries=(installed_packages() if loader and iterable else {}) | library_versions(),
             orders=self._orders,
             assigned_plainly=self._assigned_plainly,
             loads_singly=self.loads_singly,

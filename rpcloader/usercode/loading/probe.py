@@ -1,6 +1,5 @@
-"""Fingerprints a few samples, so that the trainer can compare replicas of a dataset."""
+"""Fingerprints a few samples, so that the trainer can compare nodes, workers and its own fork."""
 
-import dataclasses
 import os
 import reprlib
 import time
@@ -13,22 +12,20 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate, default_convert
 
-from rpcloader.net.messages import Fingerprint, SampleField
+from rpcloader.net.messages import Excerpt, Fingerprint, SampleField
 from rpcloader.payload.comparison.checksums import digest_if_possible
+from rpcloader.payload.comparison.closeness import excerpt_of
 from rpcloader.payload.object_graph import data_parts, is_a
 from rpcloader.payload.requests import Probe
 from rpcloader.torch_compat.lengths import length_of
-from rpcloader.torch_compat.seeding import derive_seed, plain_number, seed_as_worker
+from rpcloader.torch_compat.seeding import derive_seed, plain_number, seed_all, seed_as_worker
+from rpcloader.usercode.loading import machine
 from rpcloader.usercode.loading.dataset_host import DatasetHost
 
-# Slow samples are compared in smaller numbers, so that they don't hold up the start.
-_TIME_BUDGET_S = 1.0
 _BASE_SEED = derive_seed("probing worker") >> 1
 _MAX_DEPTH = 8
 _MAX_FIELDS = 500
 _MAX_PATH_CHARACTERS = 1024
-# Larger arrays of bytes are pixels, which two versions of a decoder may round differently.
-_MAX_LABEL_BYTES = 16
 # Where 64-bit Linux puts a process's objects.
 _ADDRESSES = range(1 << 46, 1 << 48, 8)
 
@@ -39,27 +36,28 @@ def fingerprint(host: DatasetHost, probe: Probe) -> Fingerprint:
     worker = min(probe.warm_up, workers - 1)
     seed_as_worker(_BASE_SEED, worker)
     host.start_worker(worker, workers, _BASE_SEED + worker)
-    length, keys = length_of(host.dataset), probe.keys
-    if probe.spread and length:
-        # The golden ratio scatters them, so that they don't fall in step with the classes.
-        spread = (int(length * (n * 0.618034 % 1)) for n in range(1, len(keys) + 1))
-        keys = list(dict.fromkeys(spread))
+    result = Fingerprint(length_of(host.dataset), {})
+    opened = [] if probe.explain is None else machine.watch_opened_files()
     if probe.warm_up:
-        _load(host, keys[-1], derive_seed("warm-up"), "", Fingerprint(length, {}))
-    result = Fingerprint(length, {})
-    deadline = time.monotonic() + _TIME_BUDGET_S
-    for place, key in enumerate(keys):
-        name = repr(key) if type(key) in (int, str) else f"number {place} of the probed ones"
-        # A seed for each, so that a transform which is applied by chance shows in some of them.
-        _load(host, key, derive_seed("probe", place), _text(name), result)
+        _load(host, [*probe.keys.values()][-1], "warm-up", Fingerprint(None, {}))
+    deadline = time.monotonic() + probe.budget_s
+    for name, key in probe.keys.items():
+        _load(host, key, _text(name), result)
         if time.monotonic() > deadline:
             break
+    if probe.explain is not None:
+        result.files = machine.digests_of_files([*probe.explain, *opened])
+        result.packages = machine.installed_packages()
     return result
 
 
-def _load(host: DatasetHost, key: Any, seed: int, name: str, into: Fingerprint) -> None:
+def _load(host: DatasetHost, key: Any, name: str, into: Fingerprint) -> None:
     assert host.loader
-    host.reseed(seed)
+    # One seed for all generators, since the trainer may find them by other paths than a node does.
+    seed = derive_seed("probe", name)
+    for seed_one in host.held_generators.seeders.values():
+        seed_one(seed)
+    seed_all(seed)
     try:
         fetched = host.fetch([key] if host.loader.batched else key)
     except Exception as error:
@@ -81,59 +79,76 @@ def _summary(error: Exception) -> str:
 def fields_of(value: object, name: str) -> list[SampleField]:
     fields: list[SampleField] = []
     try:
-        fields += islice(_fields(value, name, _MAX_DEPTH, is_label=True), _MAX_FIELDS)
+        fields += islice(_fields(value, name, _MAX_DEPTH), _MAX_FIELDS)
     except Exception as error:  # Only collate_fn has to be able to read a sample.
         fields.append(SampleField(name, type(error).__name__, 0, 0))
     return fields
 
 
-def _fields(value: Any, path: str, depth: int, is_label: bool) -> Iterator[SampleField]:
-    """`is_label` is False inside objects of unknown classes, which may hold anything."""
-    value = os.fspath(value) if is_a(value, os.PathLike) else plain_number(value)
+def _fields(value: Any, path: str, depth: int) -> Iterator[SampleField]:
+    value = os.fspath(value) if is_a(value, os.PathLike) else _as_number(value)
     if is_a(value, str) and os.sep in value and len(value) <= _MAX_PATH_CHARACTERS:
         digest = _digest(value)
-        yield SampleField(_text(path), _text(value), digest * is_label, digest, is_file_path=True)
+        yield SampleField(_text(path), _text(value), digest, digest, is_file_path=True)
     elif type(value) is int and value in _ADDRESSES:
         return  # An id(), such as MONAI notes of each transform that it applies.
-    elif value is None or is_a(value, int | float | str):
-        label = 0 if is_a(value, float) else _digest(value)
-        yield SampleField(_text(path), reprlib.repr(value), label * is_label, _digest(value))
+    elif is_a(value, float):
+        yield SampleField(_text(path), repr(value), 0, _digest(value), excerpt=_floats([value]))
+    elif value is None or is_a(value, int | str | bytes):
+        yield SampleField(_text(path), _text(reprlib.repr(value)), _digest(value), _digest(value))
     elif is_a(value, torch.Tensor) or hasattr(type(value), "__array_interface__"):
-        shown, label, contents = _describe_array(value)
-        yield SampleField(_text(path), shown, label * is_label, contents)
+        yield _array_field(_text(path), value)
     elif is_a(value, list | tuple) and value and all(type(x) in (int, float) for x in value):
         numbers = [x for x in value if type(x) is float or x not in _ADDRESSES]
         label = _digest([len(value), *(x for x in numbers if type(x) is int)])
-        yield SampleField(_text(path), reprlib.repr(value), label * is_label, _digest(numbers))
+        excerpt = _floats([x for x in numbers if type(x) is float])
+        yield SampleField(
+            _text(path), reprlib.repr(value), label, _digest(numbers), excerpt=excerpt
+        )
     elif depth:
-        is_label &= is_a(value, Mapping | list | tuple) or dataclasses.is_dataclass(type(value))
         parts = list(data_parts(value, _MAX_FIELDS))
         if is_a(value, Mapping):
             parts = [(f"[{key!r}]", value[key]) for key in sorted(value, key=str)]
         if is_a(value, list | tuple):
             shown = f"{len(value)} items"
-            yield SampleField(_text(path), shown, _digest(shown) * is_label, _digest(shown))
+            yield SampleField(_text(path), shown, _digest(shown), _digest(shown))
         elif not parts:
+            # Equal objects may pickle otherwise in two processes, so only one node's compare this.
             yield SampleField(_text(path), type(value).__name__, 0, digest_if_possible(value) or 0)
         for suffix, part in parts:
-            yield from _fields(part, path + suffix, depth - 1, is_label)
+            yield from _fields(part, path + suffix, depth - 1)
 
 
-def _describe_array(array: Any) -> tuple[str, int, int]:
-    """Its text, its label and its contents. What else a subclass holds is bookkeeping."""
+def _as_number(value: Any) -> Any:
+    """Short floats stay arrays, which remember how coarsely they are rounded."""
+    number = plain_number(value)
+    return value if is_a(number, float) else number
+
+
+def _floats(values: list[float]) -> Excerpt | None:
+    return excerpt_of(np.array(values, np.float64))
+
+
+def _array_field(path: str, array: Any) -> SampleField:
+    """What else a subclass holds is bookkeeping."""
+    epsilon = 0.0
     if is_a(array, torch.Tensor):
         array = torch.Tensor.as_subclass(array, torch.Tensor).detach()
         if array.layout is not torch.strided or array.is_nested or array.is_quantized:
-            return "a tensor", 0, digest_if_possible(array) or 0
-        array = (array.float() if array.is_floating_point() else array).cpu().numpy()
+            return SampleField(path, "a tensor", 0, digest_if_possible(array) or 0)
+        if array.is_floating_point():  # NumPy has no bfloat16.
+            epsilon = torch.finfo(array.dtype).eps
+            array = array if array.dtype is torch.float64 else array.float()
+        array = array.cpu().numpy()
     array = np.asarray(array)
     if array.dtype.hasobject:
-        return f"shape {array.shape}", _digest(array.shape), _digest(array.shape)
-    contents = zlib.crc32(array.tobytes())
-    is_pixels = array.dtype == np.uint8 and array.size > _MAX_LABEL_BYTES
-    is_exact = array.dtype.kind in "biuU" and not is_pixels
+        return SampleField(path, f"shape {array.shape}", _digest(array.shape), _digest(array.shape))
+    contents, excerpt = zlib.crc32(array.tobytes()), excerpt_of(array, epsilon)
     shown = f"{reprlib.repr(array.ravel()[:8].tolist())} of shape {array.shape}"
-    return shown, _digest((array.shape, contents * is_exact)), contents
+    label = _digest((array.shape, 0 if excerpt else contents))
+    return SampleField(
+        path, shown if array.shape else repr(array.item()), label, contents, excerpt=excerpt
+    )
 
 
 def _digest(value: object) -> int:

@@ -173,7 +173,9 @@ def test_a_late_transfer_is_made_again_elsewhere(launchers, bytes_per_s):
 def test_a_stream_moves(pool, nodes, monkeypatch, kind, fault):
     def streams(workers, hook=None):
         torch.manual_seed(0)
-        return RemoteDataLoader(kind(60, hook), 2, num_workers=4, workers=workers)
+        return RemoteDataLoader(
+            kind(60, hook), 2, num_workers=4, workers=workers, trust_state=fault is hang
+        )
 
     monkeypatch.setattr(iterable_epoch, "_STUCK_AFTER_S", 0.5)
     with pytest.warns(RpcLoaderWarning, match=f"{nodes[1]} is rested") as caught:

@@ -229,7 +229,7 @@ def test_an_initial_node_that_cannot_build_the_dataset_is_an_error_if_it_is_need
 @pytest.mark.parametrize("label", [int, str, torch.tensor, np.int64, torch.ones])
 def test_copies_in_another_order_are_an_error(nodes, label):
     ds = RemoteDataset(nodes, Made, 100, lambda i: (0.5, label(99 - i if on_b() else i)))
-    with pytest.raises(DatasetMismatchError, match="other labels, strings or shapes"):
+    with pytest.raises(DatasetMismatchError, match="the same indices give different samples"):
         list(RemoteDataLoader(ds, collate_fn=len))
 
 
@@ -247,11 +247,15 @@ def test_lists_in_another_order_are_noticed_without_a_loaders_probes(nodes):
         ds.fetch(0).result()
 
 
-def test_replicas_that_differ_only_in_floats_get_one_warning(nodes):
-    ds = RemoteDataset(nodes, Made, 10, lambda i: (i, torch.tensor(1.0 + 1e-6 * on_b())))
-    with pytest.warns(RpcLoaderWarning, match=r"different samples: .* sample\[1\] is 1\.0") as seen:
-        assert indices_of(RemoteDataLoader(ds)) == [*range(10)]
-    assert len(seen) == 1
+@pytest.mark.filterwarnings("error::rpcloader.RpcLoaderWarning")
+def test_nodes_whose_floats_differ_beyond_rounding_are_an_error(nodes):
+    def indices(error):
+        ds = RemoteDataset(nodes, Made, 10, lambda i: (i, torch.tensor(1.0 + error * on_b())))
+        return indices_of(RemoteDataLoader(ds))
+
+    assert indices(2.6e-4) == [*range(10)]
+    with pytest.raises(DatasetMismatchError, match=r"different samples: .* sample\[1\] is 1\.[05]"):
+        indices(0.5)
 
 
 @pytest.mark.filterwarnings("error::rpcloader.RpcLoaderWarning")

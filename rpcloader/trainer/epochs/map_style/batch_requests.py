@@ -1,7 +1,8 @@
 """Draws from the sampler as far ahead as can't change the order, and packs each request."""
 
 import reprlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +22,8 @@ MAX_LOOKAHEAD = 2048
 # Enough to keep a worker busy: the batch that it is making, and its next one.
 BATCHES_PER_WORKER = 2
 _DRAWS_PER_SUBMISSION = 8
-_PROBED_SAMPLES = 6
+_SCATTERED_SAMPLES = 6
+_MAX_PROBED_OF_BATCH = 16
 _POSITION_BITS = 40
 _LIST_ITERATORS = {type(iter([0])), type(iter(())), type(iter(range(0)))}
 _ARRAY_ITERATOR = type(iter(np.empty(0)))
@@ -70,6 +72,11 @@ class BatchRequests:
         self._saved, self._may_start_spent = saved, may_start_spent
         self._has_begun = False
         self._order: _Order | None = None
+
+    def give_back(self) -> Iterator[Any]:
+        """All of the epoch's indices, for another loader. No batch may have been delivered."""
+        drawn = [batch_in(self.pending[position]).indices for position in sorted(self.pending)]
+        return _followed_by_error(chain(drawn, self._indices.iterator), self._indices.error)
 
     @property
     def delivered(self) -> int:
@@ -164,28 +171,51 @@ class BatchRequests:
         seed = plan.epoch << _POSITION_BITS if plan.persistent else 0
         return pack_batch(seed + position if places is None else seed, indices, places)
 
-    def probe(self) -> requests.Probe:
-        """A few of the samples, for the nodes to compare."""
-        first = [self.pending[p] for p in sorted(self.pending) if p >= self._indices.delivered]
-        keys = self.keys_in(first[:: max(1, len(first) // _PROBED_SAMPLES)])
+    def probe(self, dataset_length: int | None) -> requests.Probe:
+        """The samples to compare: the first batch's, and in turn with them some from all over."""
+        first, *later = (
+            self.pending[p] for p in sorted(self.pending) if p >= self._indices.delivered
+        )
+        own = self._keys_in(first)
         # A resumed epoch must load none of the samples that it skips.
-        spread = self._saved is None and all(type(key) is int for key in keys)
-        if spread:  # Then only their number counts.
-            keys = (keys * _PROBED_SAMPLES)[: self._samples_to_probe(len(keys))]
-        return requests.Probe(keys, spread, warm_up=False)
+        if self._saved is None and dataset_length and all(type(key) is int for key in own):
+            # The golden ratio scatters them, so that they don't fall in step with the classes.
+            shares = (n * 0.618034 % 1 for n in range(1, _SCATTERED_SAMPLES))
+            others = [dataset_length - 1, *(int(dataset_length * share) for share in shares)]
+        else:
+            picked = later[:: max(1, len(later) // _SCATTERED_SAMPLES)][:_SCATTERED_SAMPLES]
+            others = [key for request in picked for key in self._keys_in(request)[:1]]
+        both = min(len(own), len(others))
+        return _probe_of([*chain(*zip(own, others, strict=False)), *own[both:], *others[both:]])
 
-    def _samples_to_probe(self, drawn: int) -> int:
-        return drawn if self._indices.exhausted else _PROBED_SAMPLES
+    def probe_of_batch(self, position: int) -> requests.Probe:
+        return _probe_of(self._keys_in(self.pending[position]))
 
-    def keys_in(self, batches: list[Payload]) -> list[Any]:
-        """A few of their samples' indices."""
-        picked = [batch_in(request).indices for request in batches]
-        keys = [key for indices in picked for key in indices] if self._plan.batched else picked
-        return keys[:: max(1, len(keys) // _PROBED_SAMPLES)][:_PROBED_SAMPLES]
+    def _keys_in(self, request: Payload) -> list[Any]:
+        indices = batch_in(request).indices
+        if not self._plan.batched:
+            return [indices]
+        # A dataset's `__getitems__` may take any key, such as a slice.
+        return list(islice(indices, _MAX_PROBED_OF_BATCH)) if isinstance(indices, Iterable) else []
 
     def describe(self, position: int, request: Payload) -> str:
         shown = _INDICES.repr(batch_in(request).indices)
         return f"batch {position} ({'indices' if self._plan.batched else 'index'} {shown})"
+
+
+def _followed_by_error(indices: Iterator[Any], error: Exception | None) -> Iterator[Any]:
+    yield from indices
+    if error:
+        raise error
+
+
+def _probe_of(keys: list[Any]) -> requests.Probe:
+    return requests.Probe(
+        {
+            repr(key) if type(key) in (int, str) else f"number {place} of the probed ones": key
+            for place, key in enumerate(keys)
+        }
+    )
 
 
 def batch_in(request: Payload) -> requests.Batch:

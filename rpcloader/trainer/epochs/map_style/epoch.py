@@ -1,21 +1,25 @@
 """An epoch over a map-style dataset: draws ahead, and chooses which workers make the batches."""
 
+import contextlib
 import logging
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from rpcloader.payload.buffers.allocators import Allocator
 from rpcloader.trainer.client.deployment import Deployment
 from rpcloader.trainer.epochs.iterable_epoch import IdleWorkers, IterableEpoch
+from rpcloader.trainer.epochs.map_style import probing
 from rpcloader.trainer.epochs.map_style.batch_requests import BATCHES_PER_WORKER, BatchRequests
-from rpcloader.trainer.epochs.map_style.dependence import find_dependence
 from rpcloader.trainer.epochs.map_style.generator_keys import GeneratorKeys
 from rpcloader.trainer.epochs.map_style.plan import DatasetVersion, MapPlan
 from rpcloader.trainer.epochs.map_style.pool_batches import PoolBatches
+from rpcloader.trainer.epochs.map_style.trainer_check import TrainerCheck, TrainersDataset
 from rpcloader.trainer.epochs.map_style.worker_batches import WorkerBatches
 from rpcloader.trainer.epochs.sampling import EpochIndices
 from rpcloader.trainer.epochs.stream_cursor import StreamProgress
 from rpcloader.trainer.scheduling.records import Task
+from rpcloader.trainer.scheduling.replica_check import Difference
 
 logger = logging.getLogger(__name__)
 
@@ -37,8 +41,8 @@ class Carried(NamedTuple):
 class MapEpoch:
     """Gives each position out once.
 
-    With `seeding="auto"` the pool's workers start on the batches at once, and the first is held
-    back until it is known that the dataset doesn't depend on its worker.
+    The workers start on the batches at once. The first is held back until a node's samples have
+    matched the trainer's and, with `seeding="auto"`, are known not to depend on their worker.
     """
 
     def __init__(
@@ -47,6 +51,7 @@ class MapEpoch:
         indices: EpochIndices,
         plan: MapPlan,
         carried: Carried,
+        own: TrainersDataset,
         allocator: Allocator | None,
         saved: dict[str, Any] | None = None,
         may_start_spent: bool = False,
@@ -57,6 +62,10 @@ class MapEpoch:
         self._indices, self._plan, self._carried = indices, plan, carried
         self._version, self._allocator = version, allocator
         self._deployment: Deployment | None = None
+        # Both are dropped once the epoch has been checked.
+        self._own: TrainersDataset | None = own
+        self._check: TrainerCheck | None = None
+        self._needs_check = True
 
     @property
     def finished(self) -> bool:
@@ -79,6 +88,10 @@ class MapEpoch:
         if self.batches is None and indices.delivered < indices.drawn:
             self._open()
         self._submit()
+        if self._own and self._deployment:
+            self._start_check(self._deployment)
+            if self._check and not self._check.is_first:
+                self._run_check(self._check.compare_again)
         task = self.batches.next_ready() if self.batches else None
         if task is None:
             error, indices.error = indices.error, None
@@ -86,10 +99,45 @@ class MapEpoch:
                 raise error
             if self._deployment and self._deployment.usable:
                 self._deployment.wait_for_probes()  # So that a short epoch gets its warnings too.
-        elif indices.seeding == "auto":
-            self._choose_seeding(task)
+        elif self._own:
+            self._examine_samples(task)
+            self._own = None
             return self.next_ready()
         return task
+
+    def _start_check(self, deployment: Deployment) -> None:
+        version, plan = self._version(), self._plan
+        findings = version.findings
+        # Persistent workers would not see a change in torch either.
+        is_due = deployment.spec.probe and not (plan.persistent and findings.checked)
+        is_possible = findings.trainer_can_load and not deployment.spec.history.fork_hangs
+        if self._own and self._needs_check and not self._check and is_due and is_possible:
+            self._check = TrainerCheck(self._own, version, deployment, plan)
+
+    def _run_check(self, compare: Callable[[], None]) -> None:
+        """A check that has raised or was interrupted is made anew by the next call."""
+        check, self._check = self._check, None
+        assert check
+        with contextlib.closing(check):
+            compare()
+        self._needs_check = False
+
+    def _examine_samples(self, first: Task) -> None:
+        """The first batch is ready, so its samples are known not to hang."""
+        deployment, is_open = self._deployment, self._indices.seeding == "auto"
+        assert deployment
+        if not (is_open or self._check):
+            return
+        loadable = self.drawn.probe_of_batch(first.position)
+        evidence = None
+        if loadable.keys:
+            probe, sampled = probing.first_samples(deployment, loadable, self._plan.timeout_s)
+            if self._check:
+                self._run_check(partial(self._check.compare_first, probe, sampled))
+            if is_open:
+                evidence = probing.find_dependence(deployment, probe, sampled, self._plan.timeout_s)
+        if is_open:
+            self._choose_seeding(deployment, evidence)
 
     def _submit(self) -> None:
         if self.batches:
@@ -102,7 +150,9 @@ class MapEpoch:
         # The probes start workers as they are started today, and say nothing about old seeding.
         is_old = plan.has_old_seeding and indices.seeding != "worker"
         probed_for = "auto" if is_old else indices.seeding
-        deployment = self._deployment = version.deploy(self.drawn.probe(), probed_for)
+        deployment = self._deployment = version.deploy(self.drawn.probe(version.length), probed_for)
+        if not deployment.started:
+            self._start_check(deployment)  # The fork works while the nodes build.
         if indices.seeding == "worker":
             if plan.skip_errors:
                 raise ValueError(NO_SKIPPING)
@@ -117,12 +167,9 @@ class MapEpoch:
             deployment, indices, self.drawn, plan, self._allocator, self._carried.keys, version
         )
 
-    def _choose_seeding(self, first: Task) -> None:
-        deployment, findings = self._deployment, self._version().findings
-        assert deployment and self.batches
-        keys = self.drawn.keys_in([self.drawn.pending[first.position]])
-        evidence = find_dependence(deployment, keys, self._plan.timeout_s) if keys else None
-        findings.depends_on_worker = evidence is not None
+    def _choose_seeding(self, deployment: Deployment, evidence: Difference | None) -> None:
+        assert self.batches
+        self._version().findings.depends_on_worker = evidence is not None
         if evidence is None:
             self._indices.seeding = "batch"
             return
@@ -135,7 +182,7 @@ class MapEpoch:
                 "rpcloader: %s depends on the worker that loads it, so this loader uses torch's "
                 "own %d worker(s) and not the whole pool. For more, raise num_workers, or pass "
                 "--num-workers to `rpcloader run`.",
-                evidence.ours.path or evidence.theirs.path,
+                evidence.path,
                 self._carried.streams.plan.count,
             )
 
@@ -165,8 +212,10 @@ class MapEpoch:
         return self.batches.describe(task)
 
     def close(self) -> None:
+        if self._check:
+            self._check.close()
         if self.batches:
             self.batches.close()
         self._indices.stop()
-        self._deployment = None
+        self._deployment = self._own = self._check = None
         self.drawn.pending.clear()

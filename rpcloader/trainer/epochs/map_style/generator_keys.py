@@ -53,7 +53,7 @@ class GeneratorKeys:
         if findings.generators and findings.generators[0] == plan.base_seed:
             return findings.generators[1]
         asked = [requests.FindGenerators(plan.base_seed)] * (2 if self.unseeded is None else 1)
-        outcomes = ask_fresh_workers(deployment, asked, _WHAT, plan.timeout_s)
+        outcomes = ask_fresh_workers(deployment, asked, _WHAT, plan.timeout_s, plan.rank)
         answers = [
             msgspec.msgpack.decode(unpack(outcome, _WHAT), type=list[GeneratorState])
             for outcome in outcomes

@@ -1,5 +1,6 @@
 """What an epoch over a map-style dataset is given as it starts."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -41,9 +42,19 @@ class VersionFindings:
     generators: tuple[int, list[GeneratorState]] | None = None
     # The digests of the generators that the trainer has reseeded or drawn from, and then sent.
     changed_in_trainer: set[int] = field(default_factory=set)
+    # The samples on which a node has agreed with a fork of the trainer, and the fields that vary
+    # too much to be compared.
+    checked: requests.Probe | None = None
+    ignored_fields: set[str] = field(default_factory=set)
+    # False once it is known that only the nodes can, or if they are not meant to match it.
+    trainer_can_load: bool = True
 
 
 class DatasetVersion(Protocol):
     findings: VersionFindings
+    length: int | None
+
+    @property
+    def sent_modules(self) -> Iterable[str]: ...
 
     def deploy(self, probe: requests.Probe, seeding: Seeding) -> Deployment: ...

@@ -1,0 +1,47 @@
+"""Gives an epoch back to torch's own workers, when the nodes turn out unable to serve it.
+
+By then the base seed has been drawn, and the first indices. torch's iterator is given both again,
+so its batches are those that it would have made had it been there from the start.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from rpcloader.torch_compat import torch_internals
+
+
+class _Resuming:
+    """A sampler whose first pass is one that has been begun already."""
+
+    def __init__(self, begun: Iterator[Any], sampler: Iterable[Any]) -> None:
+        self._begun: Iterator[Any] | None = begun
+        self._sampler = sampler
+
+    def __iter__(self) -> Iterator[Any]:
+        # A generator, as torch calls this twice and draws only from the second.
+        begun, self._begun = self._begun, None
+        yield from self._sampler if begun is None else begun
+
+    def __len__(self) -> int:
+        return len(self._sampler)  # type: ignore[arg-type]
+
+
+class StandInLoader(DataLoader[Any]):
+    """A copy of a loader that is meant to run on torch's workers, and so needs no warning."""
+
+
+def on_torchs_workers(
+    loader: DataLoader[Any], seed_source: torch.Generator, indices: Iterator[Any] | None
+) -> Iterator[Any]:
+    """`seed_source` gives the epoch's base seed. `indices` is None for an iterable dataset."""
+    stand_in = StandInLoader(Dataset(), sampler=[])
+    torch_internals.copy_loader_fields(loader, stand_in)
+    fields = vars(stand_in)
+    fields["generator"] = seed_source
+    if indices is not None:
+        name = "sampler" if stand_in.batch_sampler is None else "batch_sampler"
+        fields[name] = _Resuming(indices, fields[name])
+    return torch_internals.torch_iterator(stand_in)

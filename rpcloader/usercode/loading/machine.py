@@ -1,0 +1,55 @@
+"""Describes a process's files and packages, to explain why its samples differ from another's."""
+
+import os
+import sys
+import zlib
+from collections.abc import Iterable
+from types import ModuleType
+
+from rpcloader.payload.object_graph import is_a
+
+_MAX_FILES = 64
+_COMPARED_BYTES = 1 << 20
+_NO_DATA = ("/proc/", "/sys/", "/dev/")
+_CODE = (".py", ".pyc", ".so")
+
+
+def watch_opened_files() -> list[str]:
+    """A list that grows by each file which Python code opens, for the rest of this process."""
+    opened: list[str] = []
+
+    def note(event: str, arguments: tuple[object, ...]) -> None:
+        if event == "open" and isinstance(arguments[0], str | os.PathLike):
+            path = os.path.abspath(os.fsdecode(arguments[0]))
+            if path.isprintable() and not (path.startswith(_NO_DATA) or path.endswith(_CODE)):
+                opened.append(path)
+
+    sys.addaudithook(note)
+    return opened
+
+
+def digests_of_files(paths: Iterable[str]) -> dict[str, int | None]:
+    return {path: _digest_of_file(path) for path in list(dict.fromkeys(paths))[:_MAX_FILES]}
+
+
+def _digest_of_file(path: str) -> int | None:
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+        return None
+    with open(path, "rb") as file:
+        return 1 + zlib.crc32(file.read(_COMPARED_BYTES)) + os.fstat(file.fileno()).st_size
+
+
+def installed_packages() -> dict[str, str]:
+    """The version of each that is imported. One that states none is known by its first file."""
+    versions = {}
+    for name, module in list(sys.modules.items()):
+        if "." in name or name in sys.stdlib_module_names or not is_a(module, ModuleType):
+            continue
+        variables = object.__getattribute__(module, "__dict__")  # getattr would wake a lazy one.
+        version, path = variables.get("__version__"), str(variables.get("__file__"))
+        if is_a(version, str):
+            # The part after + names the build, and CPU nodes may well have another.
+            versions[name] = str(version).partition("+")[0]
+        elif f"-packages{os.sep}" in path and path.endswith(".py"):
+            versions[name] = f"with the checksum {_digest_of_file(path) or 0:x}"
+    return versions
