@@ -34,7 +34,7 @@ def albumentations_loader(workers, hook):
     steps = albumentations.Compose([albumentations.OneOf([albumentations.GaussNoise(p=1)], p=1)])
     image = np.full((8, 8, 3), 0.5, np.float32)
     dataset = Made(SAMPLES, lambda _: hook({"x": steps(image=image)["image"]}))
-    return RemoteDataLoader(dataset, 4, workers=workers)
+    return RemoteDataLoader(dataset, 4, shuffle=True, workers=workers)
 
 
 @pytest.mark.timeout(300)
@@ -53,19 +53,22 @@ def test_augmentations_never_repeat_and_survive_pools_faults_and_resumes(
         return [tuple(x.flatten().tolist()) for batch in batches for x in batch["x"]]
 
     def dying(sample):
-        if torch.utils.data.get_worker_info().num_workers > 1 and first_time(tmp_path / "died"):
-            die()
-        return sample
+        return die() if (tmp_path / "armed").exists() and first_time(tmp_path / "died") else sample
 
+    # Each new pipeline has new generators, which these libraries seed from the system's entropy.
     whole = loader(nodes)
-    expected = noise([*whole, *whole])
-    assert len({*expected, *noise(loader(nodes[0], seed=1))}) == 3 * SAMPLES
-    first = loader(nodes[1], hook=dying)
-    iterator = iter(first)
-    head, state = noise([next(iterator), next(iterator)]), first.state_dict()
-    second = loader(nodes[0], seed=5)
-    second.load_state_dict(state)
-    assert head + noise([*second, *second]) == expected and (tmp_path / "died").exists()
+    iterator = iter(whole)
+    head, state = noise([next(iterator), next(iterator)]), whole.state_dict()
+    rest = noise([*iterator, *whole])
+    assert len({*head, *rest, *noise(loader(nodes[0], seed=1))}) == 3 * SAMPLES
+    resumed = loader(nodes[1], seed=5, hook=dying)
+    resumed.lookahead = 2  # So that batches are still to be made once the fault is armed.
+    resumed.load_state_dict(state)
+    batches = [*resumed]
+    iterator = iter(resumed)
+    batches.append(next(iterator))
+    (tmp_path / "armed").touch()
+    assert noise([*batches, *iterator]) == rest and (tmp_path / "died").exists()
 
 
 @pytest.mark.filterwarnings("ignore:register_new_resolver")

@@ -11,7 +11,7 @@ from PIL import Image
 from torch.utils import data
 from torch.utils.data import DataLoader, default_collate, get_worker_info
 
-from rpcloader import RemoteDataLoader, RemoteDataset
+from rpcloader import RemoteDataLoader, RemoteDataset, WorkerPool
 from tests.toys import BULKY, Augmented, Made, Numbers, assert_same, await_file, indices_of
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -154,8 +154,9 @@ def test_getitems_and_collate_fn_run_on_the_node(pool):
     def collate(samples):
         return samples, "NODE_NAME" in os.environ
 
-    loader = RemoteDataLoader(Many(4), 2, collate_fn=collate, workers=pool)
-    assert list(loader) == [([0, 10], True), ([20, 30], True)]
+    with WorkerPool(pool, verify=False) as unchecked:  # The trainer's fork would say False.
+        loader = RemoteDataLoader(Many(4), 2, collate_fn=collate, workers=unchecked)
+        assert list(loader) == [([0, 10], True), ([20, 30], True)]
 
 
 def test_keys_need_not_be_integers(pool):
