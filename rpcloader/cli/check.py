@@ -170,7 +170,7 @@ def _bandwidth(visit: Visit) -> Finding:
         ) or took_s >= _LONG_DOWNLOAD_S:
             break
         size = min(size * 4, _MAX_DOWNLOAD_BYTES)
-    text = byte_rate(best) + (", encrypted" if visit.data_problem else "")
+    text = f"{byte_rate(best)}, encrypted"
     if best >= _SLOW_BYTES_PER_S:
         return Finding("bandwidth", Verdict.OK, text)
     remedy = (

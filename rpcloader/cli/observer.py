@@ -11,11 +11,12 @@ import zmq
 from rpcloader.errors import AuthenticationError, VersionMismatchError
 from rpcloader.net import messages, sockets
 from rpcloader.net.addresses import Address
-from rpcloader.net.chunk_stream import CHUNK_BYTES
 from rpcloader.net.dialer import Connection, Dialer, Unreachable
+from rpcloader.net.encryption import RECORD_BYTES, ciphers
 from rpcloader.net.keys import Key
 from rpcloader.net.pool_options import PoolOptions
 from rpcloader.system import limits
+from rpcloader.system.vectored_io import move_all
 
 _ANSWER_WAIT_S = 5.0
 _SLICE_MS = 50
@@ -32,6 +33,7 @@ class Visit:
         self.welcome, self.data_problem = connection.welcome, connection.data_problem
         self._connection, self._stop = connection, stop
         self._messages = self._read_messages()
+        _, self._decryptor = ciphers(connection.data_keys, "trainer")
         if connection.data:
             connection.data.settimeout(_ANSWER_WAIT_S)
 
@@ -42,14 +44,17 @@ class Visit:
     def download(self, size: int) -> None:
         """Takes `size` bytes from the node, by the route that tensors would take."""
         self._send(messages.Echo(size))
-        data, room = self._connection.data, bytearray(min(size, CHUNK_BYTES))
-        while size > 0:
-            if data is None:
+        data = self._connection.data
+        if data is None:
+            while size > 0:
                 size -= len(self._receive(messages.Chunk).data)
                 self._send(messages.Ack())
-            elif count := data.recv_into(room):
-                size -= count
-            else:
+            return
+        assert self._decryptor  # The dialer opens no data connection without keys.
+        scrap = memoryview(bytearray(min(size, RECORD_BYTES)))
+        views = (scrap[: size - done] for done in range(0, size, RECORD_BYTES))
+        for room in self._decryptor.decrypt(views):
+            if not move_all([room], lambda rest, _: data.recv_into(rest[0])):
                 raise Unreachable("answer", "it closed the data connection; see the launcher's log")
 
     def _send(self, message: messages.Message) -> None:
