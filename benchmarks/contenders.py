@@ -39,7 +39,7 @@ def open_rpcloader(
     *,
     launchers: Sequence[Server] | None = None,
     compress: bool | str = "auto",
-    encrypt: bool = False,
+    encrypt: bool | None = None,
     **loader_options: Any,
 ) -> Iterator[Iterable]:
     addresses = [server.address for server in launchers or bench.servers.launchers(workload.nodes)]

@@ -33,12 +33,12 @@ def _row(bench: Bench, label: str, contenders: dict, bound: float, warm_up_s: fl
 
 
 def encrypted(bench: Bench) -> Iterator[Row]:
-    """The bulk workload with encrypt=True, against plain."""
+    """The bulk workload as it is sent by default, against encrypt=False."""
     contenders = {
-        RPCLOADER: open_rpcloader(bench, BULK, encrypt=True),
-        f"{RPCLOADER}, plain": open_rpcloader(bench, BULK),
+        RPCLOADER: open_rpcloader(bench, BULK),
+        f"{RPCLOADER}, plain": open_rpcloader(bench, BULK, encrypt=False),
     }
-    yield _row(bench, "encrypted: bulk with encrypt=True", contenders, 0.4, WARM_UP_S)
+    yield _row(bench, "encrypted: bulk, against encrypt=False", contenders, 0.4, WARM_UP_S)
 
 
 def far(bench: Bench) -> Iterator[Row]:

@@ -68,13 +68,20 @@ class Connection:
 class Dialer:
     """Turns an address into a Connection, or into the reason why there is none.
 
-    Blocks. Setting `stop` makes it give up within a moment.
+    Blocks. Setting `stop` makes it give up within a moment. `own_node` gives the address of the
+    node that the pool has started on this machine, if there is one.
     """
 
     def __init__(
-        self, context: sockets.Context, key: Key, options: PoolOptions, stop: threading.Event
+        self,
+        context: sockets.Context,
+        key: Key,
+        options: PoolOptions,
+        stop: threading.Event,
+        own_node: Callable[[], Address | None] = lambda: None,
     ) -> None:
         self._context, self._key, self._options, self._stop = context, key, options, stop
+        self._own_node = own_node
 
     def dial(
         self,
@@ -83,6 +90,10 @@ class Dialer:
         data_port: bool = True,
     ) -> Connection:
         """Raises Unreachable, AuthenticationError or VersionMismatchError."""
+        encrypt = self._options.encrypt
+        if encrypt is None:
+            # Any other loopback address may be the near end of a tunnel.
+            encrypt = address != self._own_node()
         hello = Hello(
             PROTOCOL_VERSION,
             PYTHON_VERSION,
@@ -90,7 +101,7 @@ class Dialer:
             _own_name(),
             int(min(self._options.max_message_bytes, sys.maxsize)),
             0 if math.isinf(self._options.node_timeout) else self._options.node_timeout,
-            self._options.encrypt,
+            encrypt,
         )
         for _ in range(_HANDSHAKES):
             target = self._find_launcher(address)
@@ -101,7 +112,7 @@ class Dialer:
                 control, monitor, reply = greeted
                 connection = Connection(_check(reply, address, role), control, monitor)
                 if data_port:
-                    self._open_data(target, connection, undo)
+                    self._open_data(target, connection, encrypt, undo)
                 configure = messages.Configure(connection.data is not None)
                 try:
                     control.send(messages.encode_frames([configure])[0], sockets.NOBLOCK)
@@ -233,8 +244,10 @@ class Dialer:
         dealer.heartbeat_timeout = int(wait_ms) if wait_ms <= _MAX_HEARTBEAT_TIMEOUT_MS else 0
         return dealer
 
-    def _open_data(self, target: Address, connection: Connection, undo: ExitStack) -> None:
-        welcome, encrypt = connection.welcome, self._options.encrypt
+    def _open_data(
+        self, target: Address, connection: Connection, encrypt: bool, undo: ExitStack
+    ) -> None:
+        welcome = connection.welcome
         if encrypt and len(welcome.data_keys) != 2 * KEY_BYTES:
             return  # Never in the clear, whatever the node offers.
         data = undo.enter_context(_tcp_socket(target))
@@ -245,7 +258,7 @@ class Dialer:
                 raise ConnectionError(errno.EPROTO, "something else answered")
         except OSError as error:
             problem = f"data port {welcome.data_port}: {error.strerror}"
-            if encrypt:
+            if self._options.encrypt:  # An explicit True accepts a single port.
                 logger.info("using only the control port of %s; %s", target, problem)
             else:
                 connection.data_problem = problem

@@ -7,6 +7,7 @@ replayed, reordered or left out fails its tag.
 """
 
 import itertools
+import mmap
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
@@ -17,12 +18,12 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDFExpand
 
 KEY_BYTES = 32
 TAG_BYTES = 16
-# Part of the wire protocol. Large, because each record costs a new key.
-RECORD_BYTES = 32 << 20
+# Part of the wire protocol. Each record costs a new key and a wait for the GIL, so it is large. A
+# receiver holds whole records outside its memory budget, so it is no larger.
+RECORD_BYTES = 8 << 20
 _NONCE_BYTES = 12
-# Both stay in the processor's cache. The first is larger, as each costs a system call.
+# Small enough to stay in the processor's cache until it has been sent.
 _SEND_PIECE_BYTES = 1 << 20
-_DECRYPT_PIECE_BYTES = 128 << 10
 
 
 class AlteredRecord(ConnectionError):
@@ -58,12 +59,12 @@ class Encryptor(_Direction):
 
     def __init__(self, key: bytes) -> None:
         super().__init__(key)
-        self._scratch = memoryview(b"")
+        self._scratch = _room(_SEND_PIECE_BYTES + TAG_BYTES)
 
     def encrypt(self, views: Iterable[memoryview]) -> Iterator[memoryview]:
         """Yields the bytes to send for a transfer. Each piece is overwritten by the next."""
-        scratch = self._scratch = self._scratch or _scratch(_SEND_PIECE_BYTES)
-        for record in _regrouped(views, RECORD_BYTES):
+        scratch = self._scratch
+        for record in records_of(views):
             context, used = self._next_cipher().encryptor(), 0
             for piece in _regrouped(record, _SEND_PIECE_BYTES):
                 if used:
@@ -81,39 +82,65 @@ class Decryptor(_Direction):
 
     def __init__(self, key: bytes) -> None:
         super().__init__(key)
-        # cryptography refuses to decrypt in place.
-        self._scratch = _scratch(_DECRYPT_PIECE_BYTES)
+        self._scratch = record_room()
+        # cryptography refuses to decrypt in place, so `decrypt` has each record received here.
+        self._received = record_room()
 
-    def decrypt(self, views: Iterable[memoryview]) -> Iterator[list[memoryview]]:
+    def decrypt(self, views: Iterable[memoryview]) -> Iterator[memoryview]:
         """Yields room for each record, which the caller fills from the wire before going on.
 
         `views` can be trusted only once this has ended without raising AlteredRecord.
         """
-        for room in rooms_for_records(views):
-            yield room
-            self.decrypt_record(room)
+        for record in records_of(views):
+            sealed = self._received[: wire_size(record)]
+            yield sealed
+            self.decrypt_record(sealed, record)
 
-    def decrypt_record(self, room: list[memoryview]) -> None:
-        """In place. `room` has been filled with the next record that came over the wire."""
-        *record, tag = room
-        scratch, context = self._scratch, self._next_cipher().decryptor()
-        for view in itertools.chain.from_iterable(_regrouped(record, _DECRYPT_PIECE_BYTES)):
-            view[:] = scratch[: context.update_into(view, scratch)]
+    def decrypt_record(self, sealed: memoryview, record: list[memoryview]) -> None:
+        """Fills `record` from `sealed`, the next record that came over the wire.
+
+        Each sizeable call into cryptography gives up the GIL, and a training step that is busy in
+        Python then keeps it for 5 ms. So the record's largest view is decrypted in one call,
+        straight into place. All views before it share one more call, and so do all after it.
+        """
+        context, start = self._next_cipher().decryptor(), 0
+        largest = max(range(len(record)), key=lambda index: len(record[index]))
+        for views in filter(None, (record[:largest], [record[largest]], record[largest + 1 :])):
+            end = start + sum(map(len, views))
+            if len(views) == 1:
+                context.update_into(sealed[start:end], views[0])
+            else:
+                context.update_into(sealed[start:end], self._scratch)
+                _scatter(self._scratch, views)
+            start = end
         try:
-            context.finalize_with_tag(bytes(tag))
+            context.finalize_with_tag(bytes(sealed[start:]))
         except InvalidTag as error:
             raise AlteredRecord from error
 
 
-def rooms_for_records(views: Iterable[memoryview]) -> list[list[memoryview]]:
-    """For each record of a transfer into `views`, its part of them and then room for its tag."""
-    records = _regrouped(views, RECORD_BYTES)
-    return [[*record, memoryview(bytearray(TAG_BYTES))] for record in records]
+def records_of(views: Iterable[memoryview]) -> Iterator[list[memoryview]]:
+    """For each record of a transfer, its part of `views`."""
+    return _regrouped(views, RECORD_BYTES)
 
 
-def _scratch(size: int) -> memoryview:
-    """With one block to spare, which `update_into` asks for and which a tag fills."""
-    return memoryview(bytearray(size + TAG_BYTES))
+def wire_size(record: list[memoryview]) -> int:
+    return sum(map(len, record)) + TAG_BYTES
+
+
+def record_room() -> memoryview:
+    """Room for any record as it comes over the wire."""
+    return _room(RECORD_BYTES + TAG_BYTES)
+
+
+def _room(size: int) -> memoryview:
+    """Unlike a bytearray, a mapping takes memory only as far as it has been written to."""
+    return memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
+
+
+def _scatter(source: memoryview, views: list[memoryview]) -> None:
+    for view in views:
+        view[:], source = source[: len(view)], source[len(view) :]
 
 
 def _regrouped(views: Iterable[memoryview], size: int) -> Iterator[list[memoryview]]:

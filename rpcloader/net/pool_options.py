@@ -36,7 +36,8 @@ class PoolOptions:
     """WorkerPool's options. It is hashable, so that equal pools can be shared."""
 
     key_file: Path
-    encrypt: bool = False
+    # None: encrypts, except to a node that the pool itself has started on this machine.
+    encrypt: bool | None = None
     compress: CompressOption = "auto"
     min_nodes: int = 1
     connect_timeout: float = DEFAULT_CONNECT_TIMEOUT_S
@@ -51,6 +52,8 @@ class PoolOptions:
     forward_output: bool = True
 
     def __post_init__(self) -> None:
+        if not isinstance(self.encrypt, bool | None):
+            raise ValueError(f"encrypt must be None, True or False, not {self.encrypt!r}")
         if self.compress != "auto" and not isinstance(self.compress, bool):
             raise ValueError(f"compress must be 'auto', True or False, not {self.compress!r}")
         if self.setup is not None and not callable(self.setup):

@@ -1,5 +1,6 @@
 import itertools
 import random
+from types import SimpleNamespace
 
 import pytest
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -20,7 +21,6 @@ WIRE_BYTES = RECORD_BYTES + TAG_BYTES
 def small_records(monkeypatch):
     monkeypatch.setattr(encryption, "RECORD_BYTES", RECORD_BYTES)
     monkeypatch.setattr(encryption, "_SEND_PIECE_BYTES", 25)
-    monkeypatch.setattr(encryption, "_DECRYPT_PIECE_BYTES", 7)
 
 
 def cut(data, places=()):
@@ -34,7 +34,7 @@ def encrypted(encryptor, data, places=()):
 
 def decrypted(decryptor, wire, size, places=()):
     data = bytearray(size)
-    for room in itertools.chain.from_iterable(decryptor.decrypt(cut(data, places))):
+    for room in decryptor.decrypt(cut(data, places)):
         room[:], wire = wire[: len(room)], wire[len(room) :]
     assert not wire
     return data
@@ -51,6 +51,22 @@ def test_transfers_arrive_however_each_end_divides_its_memory(transfers):
         data = random.Random(size).randbytes(size)
         wire = encrypted(encryptor, data, senders_places)
         assert decrypted(decryptor, wire, size, receivers_places) == data
+
+
+@pytest.mark.parametrize(
+    ("places", "expected"), [((), [100]), ((98,), [98, 2]), ((1, 2, 3, 90, 95), [3, 87, 10])]
+)
+def test_the_number_of_calls_grows_neither_with_a_records_size_nor_with_its_views(places, expected):
+    decryptor, sizes = ciphers(KEYS, "trainer")[1], []
+    context = decryptor._next_cipher().decryptor()
+    counting = SimpleNamespace(
+        update_into=lambda data, room: sizes.append(context.update_into(data, room)),
+        finalize_with_tag=context.finalize_with_tag,
+    )
+    decryptor._next_cipher = lambda: SimpleNamespace(decryptor=lambda: counting)
+    data = bytes(range(100))
+    assert decrypted(decryptor, encrypted(ciphers(KEYS, "node")[0], data), 100, places) == data
+    assert sizes == expected
 
 
 def test_records_are_as_the_protocol_page_says():

@@ -7,7 +7,6 @@ import socket
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import chain
 from typing import NamedTuple
 
 from rpcloader.net.encryption import AlteredRecord, ciphers
@@ -143,8 +142,8 @@ class DataConnection:
         if not room:
             when_full()
             return
-        records = self._decryptor.decrypt([room]) if self._decryptor else [[room]]
-        self._incoming.append((chain.from_iterable(records), when_full))
+        rooms = self._decryptor.decrypt([room]) if self._decryptor else iter([room])
+        self._incoming.append((rooms, when_full))
         self._find_room()
         self._early = False
         self._watch()

@@ -40,7 +40,7 @@ class WorkerPool(Executor):
         workers: "Workers" = None,
         *,
         key_file: str | os.PathLike[str] | None = None,
-        encrypt: bool = False,
+        encrypt: bool | None = None,
         compress: CompressOption = "auto",
         min_nodes: int = 1,
         connect_timeout: float | None = None,

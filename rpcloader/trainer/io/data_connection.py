@@ -2,8 +2,8 @@
 
 Each direction has a thread that makes one blocking call per batch. It needs the GIL once a batch,
 so a training step that is busy in Python can't starve it, and a node that stops halfway through a
-batch holds up no other. With encryption, each piece sent is a call, and a third thread decrypts, so
-that the node can send the next batch meanwhile.
+batch holds up no other. With encryption, each record received and each piece sent is a call, and a
+third thread decrypts, so that the node can send the next record meanwhile.
 """
 
 import contextlib
@@ -14,12 +14,11 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from itertools import chain
 
 import numpy as np
 import torch
 
-from rpcloader.net.encryption import ciphers, rooms_for_records
+from rpcloader.net.encryption import ciphers, record_room, records_of, wire_size
 from rpcloader.net.messages import HeldResult, ProtocolError
 from rpcloader.payload.buffers import palette
 from rpcloader.payload.buffers.allocators import Allocator, Bytes, bytes_of
@@ -139,6 +138,12 @@ class Transfers:
         self._decrypting = _Pump("rpcloader-decrypt", on_error)
         self._outbound = _Pump("rpcloader-send", on_error)
         self._free_at = 0.0
+        # One record is received while another is decrypted. None: the connection is closing.
+        self._free_rooms: queue.SimpleQueue[memoryview | None] = queue.SimpleQueue()
+        for _ in range(2 if self._decryptor else 0):
+            self._free_rooms.put(record_room())
+        # The decrypting thread's CPU seconds since it last completed a download.
+        self._decrypting_s = 0.0
         if data:
             seconds, fraction = divmod(min(stall_s, _MAX_STALL_S), 1)
             limit = struct.pack("ll", int(seconds), int(fraction * 1e6))
@@ -150,12 +155,14 @@ class Transfers:
 
         def receive() -> None:
             started_at, cpu_started = time.perf_counter(), time.thread_time()
-            records = self._receive(download.tensor_room) if self._data else []
+            if self._data:
+                self._receive(download.tensor_room)
             download.cpu_s = time.thread_time() - cpu_started
-            self._after_receiving(partial(complete, records, started_at))
+            self._after_receiving(partial(complete, started_at))
 
-        def complete(records: list[list[memoryview]], started_at: float) -> None:
-            download.cpu_s += self._decrypt(records)
+        def complete(started_at: float) -> None:
+            download.cpu_s += self._decrypting_s
+            self._decrypting_s = 0.0
             # It may have been received while the one before was decrypted. That time counts once.
             download.started_at = max(started_at, self._free_at)
             download.ended_at = self._free_at = time.perf_counter()
@@ -165,23 +172,27 @@ class Transfers:
         self._inbound.put(receive)
 
     def receive_byte(self) -> None:
-        def receive() -> None:
-            records = self._receive([memoryview(bytearray(1))])
-            self._after_receiving(partial(self._decrypt, records))
-
-        self._inbound.put(receive)
+        self._inbound.put(lambda: self._receive([memoryview(bytearray(1))]))
 
     def upload(self, views: list[memoryview]) -> None:
         self._outbound.put(lambda: self._send(views))
 
-    def _receive(self, views: list[memoryview]) -> list[list[memoryview]]:
-        """Returns the records that must be decrypted before `views` can be trusted."""
+    def _receive(self, views: list[memoryview]) -> None:
+        """`views` can be trusted only by what is then passed to `_after_receiving`."""
+        if not self._decryptor:
+            self._fill(views)
+            return
+        for record in records_of(views):
+            room = self._free_rooms.get()
+            if room is None:
+                raise ConnectionError("its data connection closed")
+            self._fill([room[: wire_size(record)]])
+            self._decrypting.put(partial(self._decrypt, room, record))
+
+    def _fill(self, views: list[memoryview]) -> None:
         data = self._data
         assert data
-        records = rooms_for_records(views) if self._decryptor else []
-        room = list(chain.from_iterable(records)) if self._decryptor else views
-        _move(room, lambda rest: data.recvmsg_into(rest, 0, socket.MSG_WAITALL)[0])
-        return records
+        _move(views, lambda rest: data.recvmsg_into(rest, 0, socket.MSG_WAITALL)[0])
 
     def _after_receiving(self, rest: Callable[[], object]) -> None:
         if self._decryptor:
@@ -189,13 +200,12 @@ class Transfers:
         else:
             rest()
 
-    def _decrypt(self, records: list[list[memoryview]]) -> float:
-        """Returns the CPU seconds that it took."""
+    def _decrypt(self, room: memoryview, record: list[memoryview]) -> None:
+        assert self._decryptor
         cpu_started = time.thread_time()
-        for record in records:
-            assert self._decryptor
-            self._decryptor.decrypt_record(record)
-        return time.thread_time() - cpu_started
+        self._decryptor.decrypt_record(room[: wire_size(record)], record)
+        self._decrypting_s += time.thread_time() - cpu_started
+        self._free_rooms.put(room)
 
     def _send(self, views: list[memoryview]) -> None:
         assert self._data
@@ -209,6 +219,7 @@ class Transfers:
         if self._data:
             with contextlib.suppress(OSError):  # It is down already.
                 self._data.shutdown(socket.SHUT_RDWR)
+        self._free_rooms.put(None)  # After an altered record, no room ever comes free.
         self._inbound.close()
         self._decrypting.close()
         self._outbound.close()

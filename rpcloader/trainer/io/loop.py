@@ -74,7 +74,7 @@ class IOLoop:
         self.warning_queue = WarningQueue()
         self.output_queue = OutputQueue()
         self.stopping = threading.Event()
-        self.local = LocalNode(workers.local.workers, options) if workers.local else None
+        self.local = local = LocalNode(workers.local.workers, options) if workers.local else None
         # Called with each new status, to wake whoever waits.
         self.listeners: set[Callable[[], None]] = set()
 
@@ -100,7 +100,7 @@ class IOLoop:
         self._membership = Membership(
             workers,
             self.local,
-            Dialer(self._context, key, options, self.stopping),
+            Dialer(self._context, key, options, self.stopping, lambda: local and local.address),
             self.stopping,
             self._post,
             self._connected,
@@ -288,7 +288,7 @@ class IOLoop:
             self.warning_queue.warn(
                 f"can't reach {node.name} on its {connection.data_problem}. Batches take the "
                 "encrypted control connection, which is slower. Open that port (--data-port fixes "
-                "its number), or pass WorkerPool(encrypt=True), which needs no such port.",
+                "its number), or pass WorkerPool(encrypt=True), which accepts a single port.",
                 topic="data port",
             )
         link = NodeLink(

@@ -237,15 +237,29 @@ def marked_batches(workers):
     ] * 2
 
 
-def test_only_tensor_bytes_cross_the_network_in_the_clear(launchers):
-    with Relay(launchers[0], record=True) as relay:
-        marked_batches(relay.address)
-    assert b"TENS" * 9 in relay.recorded and b"TEXT" * 9 not in relay.recorded
+@pytest.mark.parametrize("encrypt", [None, False])
+def test_tensor_bytes_cross_even_loopback_in_the_clear_only_on_request(launchers, encrypt):
+    with (
+        Relay(launchers[0], record=True) as relay,
+        WorkerPool(relay.address, encrypt=encrypt, compress=False) as pool,
+    ):
+        marked_batches(pool)
+    assert len(relay.recorded) > 32 * BULKY and b"TEXT" * 9 not in relay.recorded
+    assert (b"TENS" * 9 in relay.recorded) == (encrypt is False)
+
+
+@pytest.mark.parametrize("encrypt", [None, True])
+def test_only_the_pools_own_node_is_exempt_from_encryption(node, encrypt):
+    with WorkerPool([node, "local:1"], min_nodes=2, encrypt=encrypt) as pool:
+        pool.submit(int).result()
+        links = pool.connections._io_loop._links
+        encrypted = {link.name: bool(link.connection.data_keys) for link in links}
+    assert encrypted == {node: True, "local": bool(encrypt)}
 
 
 @pytest.mark.filterwarnings("error::rpcloader.RpcLoaderWarning")
 @pytest.mark.parametrize("data_port", ["relayed", "closed", "impostor"])
-def test_with_encrypt_nothing_does_and_one_port_needs_no_warning(launchers, data_port):
+def test_with_encrypt_nothing_is_in_the_clear_and_one_port_needs_no_warning(launchers, data_port):
     upload = torch.frombuffer(bytearray(b"TENS" * BULKY), dtype=torch.uint8)
     with (
         Relay(launchers[0], data_port, record=True) as relay,

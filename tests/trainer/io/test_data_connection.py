@@ -50,8 +50,8 @@ def test_the_next_batch_is_received_while_one_is_being_finished(link):
 
 
 def test_nothing_is_handed_over_from_an_altered_record_on(link):
-    link.expect(link.events.put)
-    link.expect(link.events.put)
+    for _ in range(3):  # The third waits for a room that never comes free.
+        link.expect(link.events.put)
     altered = bytearray(link.sealed())
     altered[99] ^= 1
     link.send(altered + link.sealed())

@@ -48,7 +48,7 @@ def test_a_record_that_was_tampered_with_ends_the_link_and_the_batch_is_made_aga
     earlier_log = launchers[0].log()
     with Relay(launchers[0]) as relay:
         relay.rewrite[direction] = Once(FAULTS[fault])
-        with WorkerPool(relay.address, encrypt=True, compress=False) as pool:
+        with WorkerPool(relay.address, compress=False) as pool:
             loader = RemoteDataLoader(Made(8, torch.neg), None, sampler=indices, workers=pool)
             assert_same(list(loader), [-index for index in indices])
     log = caplog.text if direction == "to trainer" else launchers[0].log()[len(earlier_log) :]
@@ -57,7 +57,7 @@ def test_a_record_that_was_tampered_with_ends_the_link_and_the_batch_is_made_aga
 
 def test_a_transfer_of_several_records_goes_both_ways(node):
     large = torch.arange(RECORD_BYTES // 4 + 1000, dtype=torch.int32)
-    with WorkerPool(node, encrypt=True) as pool:
+    with WorkerPool(node) as pool:
         sent = [torch.ones(3), large, torch.empty(0), torch.ones(5)]
         assert all(map(torch.equal, pool.submit(list, sent).result(), sent))
 
@@ -65,7 +65,7 @@ def test_a_transfer_of_several_records_goes_both_ways(node):
 def test_an_idle_encrypted_connection_is_kept_open(launchers, caplog):
     with (
         Relay(launchers[0]) as relay,
-        WorkerPool(relay.address, encrypt=True, node_timeout=2) as pool,
+        WorkerPool(relay.address, node_timeout=2) as pool,
     ):
         pool.submit(int).result()
         echoes = []
