@@ -42,6 +42,24 @@ def reduce_datapipe_wrapper(wrapper: Any) -> tuple[Any, ...]:
     return type(wrapper), (wrapper._datapipe,)
 
 
+def list_process_group(group: "dist.ProcessGroup") -> None:
+    """torch logs a failed collective, and for an unlisted group that raises another error."""
+    world: Any = dist.distributed_c10d._world
+    world.pg_map[group], world.pg_names[group] = (dist.Backend.UNDEFINED, None), "rpcloader"
+
+
+def is_in_this_backward(leaf: torch.Tensor) -> bool:
+    """Whether the backward pass that is running will give `leaf` a gradient."""
+    accumulator = torch.autograd.graph.get_gradient_edge(leaf).node
+    return bool(torch._C._will_engine_execute_node(accumulator))
+
+
+def ranks_of_running_ddp() -> int:
+    """The world size of the DistributedDataParallel whose forward is running, or 0."""
+    ddp: Any = torch.nn.parallel.DistributedDataParallel._active_ddp_module
+    return int(ddp.process_group.size()) if ddp else 0
+
+
 def set_worker_info(worker_id: int, count: int, seed: int, dataset: object) -> None:
     _worker._worker_info = _worker.WorkerInfo(
         id=worker_id, num_workers=count, seed=seed, dataset=dataset
