@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from torch.utils.data import IterableDataset
 
@@ -239,7 +239,5 @@ def _steps_for(
     if imports and imports.is_current(options):
         return building.extend(imports.build_steps, packed, options), imports
     if before := building.imports_for(packed, options):
-        # A dataset that has changed gets all globals as they are by then, the large ones too.
-        for_later = replace(before, sent=before.sent.doubting_large_values())
-        return before.followed_by(packed.snapshot(options)), _Imports(for_later)
+        return before.followed_by(packed.snapshot(options)), _Imports(before)
     return building.extend(BuildSteps(), packed, options), None
