@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +13,7 @@ CompressOption = Literal["auto"] | bool
 Env = tuple[tuple[str, str | None], ...]
 DEFAULT_CONNECT_TIMEOUT_S = 60.0
 _CONNECT_TIMEOUT_VARIABLE = "RPCLOADER_CONNECT_TIMEOUT"
+_PER_NODE_NAME = re.compile(r"[\w*?]+|\w+(\.[\w ]+)+")
 # A node looks for silent trainers twice a second.
 _MIN_NODE_TIMEOUT_S = 0.5
 
@@ -50,12 +52,22 @@ class PoolOptions:
     setup: Callable[[], object] | None = None
     verify: bool = True
     forward_output: bool = True
+    # Globals, with a dot, and environment variables or patterns, that keep each node's own value.
+    per_node: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.encrypt, bool | None):
             raise ValueError(f"encrypt must be None, True or False, not {self.encrypt!r}")
         if self.compress != "auto" and not isinstance(self.compress, bool):
             raise ValueError(f"compress must be 'auto', True or False, not {self.compress!r}")
+        for name in self.per_node:
+            if not isinstance(name, str) or not _PER_NODE_NAME.fullmatch(name):
+                raise ValueError(
+                    f"per_node has {name!r}. Give globals with their module, as in "
+                    '"config.ROOT", and environment variables, as in "SCRATCH" or "SLURM_*".'
+                )
+            if name in dict(self.env):
+                raise ValueError(f"{name!r} is in both env and per_node; leave it out of one")
         if self.setup is not None and not callable(self.setup):
             raise TypeError(f"setup must be a function of no arguments, not {self.setup!r}")
         for name, least in (

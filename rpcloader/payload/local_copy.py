@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from rpcloader.payload import pickling, variable_paths
+from rpcloader.payload.comparison.outline import Outline
 from rpcloader.payload.pickling import Payload
-from rpcloader.payload.variable_paths import NoValue, Variable
+from rpcloader.payload.variable_paths import NoValue, SentVariable
 
 
 class LocalCopy:
@@ -25,13 +26,13 @@ class LocalCopy:
     def unpack(self, request: Payload) -> Any:
         return self._unpack(request.head, [buffer.data for buffer in request.buffers])
 
-    def assign(self, variable: Variable) -> None:
+    def assign(self, variable: SentVariable) -> None:
         """A variable of a module or a library is the trainer's own here, and is left alone."""
         for where in variable.places:
             roots: Any = {"globals": self._namespaces, "class": self._classes}.get(where.kind, {})
             if (holder := where.holder_in(roots.get(where.owner))) is not None:
                 value = self._unpack(variable.head, variable.buffers)
-                if not isinstance(value, NoValue):
+                if not isinstance(value, NoValue | Outline):
                     setattr(holder, where.name, value)
 
     def give_original_class(self, error: BaseException) -> None:

@@ -3,12 +3,17 @@
 requests.CallMethod serves as a step too.
 """
 
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from rpcloader.payload.variable_paths import Variable
+from rpcloader.payload.variable_paths import SentVariable
+from rpcloader.torch_compat.ranks import OWN_RANK_VARIABLES
+
+# Ranks may share a build although these differ, provided that building doesn't read them.
+PER_RANK_VARIABLES = (*OWN_RANK_VARIABLES, "SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID")
 
 
 class Source(NamedTuple):
@@ -16,6 +21,19 @@ class Source(NamedTuple):
     text: str
     # The folders of a package, or None for a plain module.
     search_path: list[str] | None
+    # The trainer imported other code than `text`, so a node must refuse to import this.
+    was_edited: bool = False
+
+
+class TimeZone(NamedTuple):
+    offsets: tuple[int, ...]
+    # Values of $TZ for a node to try, if the trainer's own doesn't give those offsets there.
+    other_names: tuple[str, ...]
+
+
+def utc_offsets() -> tuple[int, ...]:
+    """This process's, in January and in July 2025."""
+    return tuple(time.localtime(moment).tm_gmtoff for moment in (1_737_000_000, 1_752_600_000))
 
 
 class ProcessSettings(NamedTuple):
@@ -28,14 +46,18 @@ class ProcessSettings(NamedTuple):
     default_dtype: torch.dtype
     # The rank and the world size, if torch.distributed is set up.
     group: tuple[int, int] | None
-    # Environment variables that apply only where the node has none of that name.
+    # Only in pickles of format version 2 and earlier: more variables, which `environ` overrides.
     environ_defaults: tuple[tuple[str, str], ...] = ()
+    # None: the node's own.
+    time_zone: TimeZone | None = None
+    # Each category's name, such as LC_COLLATE, and its locale.
+    locale: tuple[tuple[str, str], ...] = ()
 
 
 class Environment(NamedTuple):
     modules: dict[str, Source]
     settings: ProcessSettings
-    variables: list[Variable]
+    variables: list[SentVariable]
 
 
 class Rank(NamedTuple):

@@ -8,7 +8,7 @@ import functools
 import sys
 import types
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from rpcloader.payload.buffers.allocators import Bytes
 from rpcloader.payload.object_graph import is_a, optional_attribute
@@ -62,21 +62,25 @@ class VariablePath(NamedTuple):
         return self.path if self.kind == "class" else f"{self.owner}.{self.path}"
 
 
-class Variable(NamedTuple):
+class SentVariable(NamedTuple):
     """Packed apart, as it can be unpickled only once the modules that it names can be imported."""
 
     # Several, where modules have imported it from one another.
     places: list[VariablePath]
     head: bytes
     buffers: list[Bytes]
-    # Its module derives it from the machine, so the node's value stands.
-    machine_specific: bool
     # It is the object that was sent before, so whatever refers to that must see the change.
     in_place: bool
     # It holds code that travels by value, which brings variables of its own along.
-    holds_code: bool = True
-    # If only some fields are derived from the machine, the keys or attributes that lead to each.
-    machine_fields: tuple[tuple[object, ...], ...] = ()
+    holds_code: bool
+
+
+class Variable:
+    """How pickles of format version 2 and earlier make a SentVariable."""
+
+    def __new__(cls, *fields: Any) -> Any:
+        places, head, buffers, _, in_place, *rest = fields
+        return SentVariable(places, head, buffers, in_place, rest[0] if rest else True)
 
 
 # On a node, the globals that all steps' functions from one of the trainer's modules share.

@@ -9,20 +9,27 @@ import sys
 import numpy as np
 import pytest
 
-from rpcloader import RemoteDataLoader, RemoteDataset, RpcLoaderError, RpcLoaderWarning
-from tests.scripts import write_files
+from rpcloader import (
+    DatasetMismatchError,
+    RemoteDataLoader,
+    RemoteDataset,
+    RpcLoaderError,
+    WorkerPool,
+)
+from tests.scripts import output_of, write_files
 from tests.toys import Made
 
 pytestmark = pytest.mark.filterwarnings("error::rpcloader.RpcLoaderWarning")
 
 SOURCE = """
-    import argparse, functools, math as backend, os, threading
+    import argparse, functools, types, math as backend, os, threading
     import numpy as np
 
     LOCK, PAD = threading.Lock(), object()
     AUGMENT, SIZE, REPLACED = None, 1, [1]
     ARGS = argparse.Namespace(size=1)
     HELD, TABLE, WEIGHTS = {"size": 1}, {"pad": PAD}, np.zeros(300_000)
+    GUARDED = types.SimpleNamespace(lock=LOCK, sizes=[1, 1], names={"a", "b"}, mean=np.ones(3))
     __private = {"size": 1}
 
     class Small:
@@ -115,6 +122,7 @@ CHANGES = [
     "m.TABLE['more'] = 1",
     "m.WEIGHTS = m.WEIGHTS + 4; m.WEIGHTS = m.WEIGHTS / 2",
     "m.WEIGHTS = m.WEIGHTS + 4; m.WEIGHTS = m.WEIGHTS / 2",
+    "m.WEIGHTS[0] = 9",
     "patch(m.Reader, '__getitem__')",
 ]
 
@@ -174,17 +182,46 @@ def test_a_closure_that_is_sent_sees_what_a_worker_does_to_its_module(node, scri
     assert sample[2] == 21
 
 
-def test_settings_that_cannot_be_sent_get_a_warning(node, script):
-    module = script["m"]
-    module.TABLE["lock"] = module.LOCK
-    with pytest.warns(RpcLoaderWarning, match=r"changing\.TABLE can't be sent.*lock"):
-        RemoteDataset(node, module.Reader)
+@pytest.mark.parametrize(
+    ("change", "part"),
+    [
+        ("sizes[1] = 2", r"sizes\[1\]"),
+        ("names.add('c')", "names"),
+        ("mean[2] = 0", "mean"),
+        ("added = None", "added"),
+    ],
+)
+def test_settings_that_cannot_be_pickled_are_served_only_while_unchanged(
+    node, script, change, part
+):
+    exec("def sample(_): return m.GUARDED.sizes", script)
+    loader = loader_of(Made(1, script["sample"]), node)
+    assert list(loader) == [(1, 1)]
+    exec(f"m.GUARDED.{change}", script)
+    with pytest.raises(DatasetMismatchError, match=rf"changing\.GUARDED\.{part} differs.*per_node"):
+        list(loader)
+    with WorkerPool(node, per_node="changing.GUARDED") as pool:
+        assert list(loader_of(loader.dataset, pool)) == [(1, 1)]
 
 
-def test_a_default_argument_from_the_machine_stays_the_nodes(node, script):
+def test_a_global_in_memory_that_forks_would_share_is_refused(node, tmp_path):
+    levels = (
+        "import multiprocessing\nLEVEL = multiprocessing.Value('i')\nmake = lambda: [LEVEL.value]"
+    )
+    write_files(tmp_path, {"levels.py": levels})
+    script = """
+        import sys, levels, rpcloader
+        try:
+            rpcloader.RemoteDataset(sys.argv[1], lambda: levels.make())
+        except rpcloader.RpcLoaderError as error:
+            print(error)
+    """
+    assert output_of(tmp_path, script, node).startswith("levels.LEVEL can't be sent")
+
+
+def test_a_default_argument_from_the_machine_is_the_trainers_too(node, script):
     exec("def sample(_): return m.machine()", script)
-    with pytest.warns(RpcLoaderWarning, match=r"machine\.__defaults__ comes from the environment"):
-        assert RemoteDataset(node, Made, 1, script["sample"])[0] == "a"
+    assert RemoteDataset(node, Made, 1, script["sample"])[0] is None
 
 
 def test_a_scripts_caches_travel(node, script):

@@ -7,6 +7,7 @@ import os
 import pickle
 import sys
 import types
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,7 +16,14 @@ from PIL import Image, ImageFile
 from torch.utils.data import DataLoader
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from rpcloader import RemoteDataLoader, RemoteDataset, RpcLoaderError, RpcLoaderWarning, WorkerPool
+from rpcloader import (
+    DatasetMismatchError,
+    RemoteDataLoader,
+    RemoteDataset,
+    RpcLoaderError,
+    RpcLoaderWarning,
+    WorkerPool,
+)
 from rpcloader.payload import mapped_files
 from tests.scripts import output_of, write_files
 from tests.toys import Made, Numbers, log_line, read_log
@@ -80,7 +88,7 @@ def test_which_environment_variables_leave_the_trainer(node, tmp_path, monkeypat
     asked = "T_ALSO_ASKED=shell T_ASKED_1=shell T_ASKED_2=shell"
     both = f"OMP_NUM_THREADS=1 {asked} T_CHANGED=script T_IN_TEXT=shell T_NAMED=shell"
     gpus = os.getenv("CUDA_VISIBLE_DEVICES", "none")
-    expected = f"NODE_NAME=a {both} T_SET=script {gpus}\nNODE_NAME=later {both} {gpus}\n"
+    expected = f"NODE_NAME=trainer {both} T_SET=script {gpus}\nNODE_NAME=later {both} {gpus}\n"
     assert output_of(tmp_path, script, node, fresh=True) == expected * 2
 
 
@@ -189,35 +197,101 @@ def test_torchvisions_settings_and_safe_globals(node, monkeypatch, tmp_path):
         assert seen_by(node, look) == ("accimage", "Mask", "flipped", 1)
 
 
-def test_a_field_that_the_trainer_changed_wins_beside_one_from_the_machine(node, project):
+def test_a_named_variable_is_the_trainers_unless_it_lacks_it_or_per_node_says(node, monkeypatch):
+    def look():
+        return [os.getenv(name) for name in ("SLURM_PROCID", "NODE_NAME", "SLURM_" + str(7))]
+
+    monkeypatch.setenv("SLURM_PROCID", "3")
+    monkeypatch.setenv("SLURM_" + str(7), "not named")
+    assert seen_by(node, look) == ["3", "a", None]
+    monkeypatch.setenv("NODE_NAME", "trainer")
+    assert seen_by(node, look) == ["3", "trainer", None]
+    with WorkerPool(node, per_node=["NODE_*"]) as pool:
+        assert seen_by(pool, look) == ["3", "a", None]
+
+
+def test_a_global_is_the_trainers_wherever_its_default_came_from(node, project):
     mine = project(
         """
-        import os, types
-        NAME = os.environ.get("NODE_NAME", "trainer")
-        CFG = {"size": 224, "workers": os.cpu_count()}
-        NESTED = types.SimpleNamespace(size=224, paths={"cache": f"/{NAME}", "depth": 1})
-        FOLDER = os.path.join("/scratch", os.environ.get("NODE_NAME", ""))
+        import os
+        SIZE = int(os.environ.get("IMAGE_SIZE", 224))
+        FILES = [x for x in os.listdir()]
+        SIZES = [x * 32 for x in (4, 7)]
+        CFG = {"size": 224, "node": os.environ.get("NODE_NAME")}
 
-        def size():
-            return CFG["size"]
-
-        def nested():
-            return NESTED.size, NESTED.paths
-
-        def folder(_):
-            return FOLDER
+        def look():
+            return SIZE, SIZES, CFG
         """
     )
-    mine.CFG["size"] = mine.NESTED.size = 384
-    mine.NESTED.paths["depth"] = 2
-    assert seen_by(node, mine.size) == 384
-    with pytest.warns(RpcLoaderWarning, match=r"NESTED\['paths'\]\['cache'\] .*setup=.*env="):
-        assert seen_by(node, mine.nested) == (384, {"cache": "/a", "depth": 2})
-    loader = RemoteDataLoader([0], collate_fn=mine.folder, workers=node)
-    with pytest.warns(RpcLoaderWarning, match="FOLDER"):
-        assert list(loader) == ["/scratch/a"]
-    mine.FOLDER = "/chosen"
-    assert list(loader) == ["/chosen"]
+    mine.SIZE = mine.SIZES = mine.CFG["size"] = 384
+    assert seen_by(node, mine.look) == (384, 384, {"size": 384, "node": None})
+
+
+@pytest.mark.parametrize(
+    ("per_node", "message"),
+    [
+        ("os.ROOTT", "no such global"),
+        ("no_such_module.ROOT", "no such global"),
+        ("__main__.ROOT", "Move the variable to a module"),
+        ("A=1", "Give globals with their module"),
+        ("LEVEL", "both env and per_node"),
+    ],
+)
+def test_per_node_refuses_what_could_have_no_effect(node, per_node, message):
+    with (
+        pytest.raises(ValueError, match=message),
+        WorkerPool(node, per_node=per_node, env="LEVEL") as pool,
+    ):
+        pool.submit(int)
+
+
+def test_numpys_handling_of_errors_follows_the_trainer_from_epoch_to_epoch(node, project):
+    mine = project("import numpy as np\ndef divide(_): return np.float64(1) / 0")
+    loader = RemoteDataLoader(Made(1, mine.divide), None, workers=node)
+    with np.errstate(divide="raise"), pytest.raises(FloatingPointError):
+        list(loader)
+    with np.errstate(divide="ignore"):
+        assert list(loader) == [np.inf]
+
+
+EDITS = {
+    "a function": ("return index + 1", "return index + 1000"),
+    "a method": ("return 1", "return 2"),
+    "a new method": ("    def __len__", "    def __getitems__(self, _): pass\n    def __len__"),
+    "a base class": ("class Data:", "class Data(dict):"),
+    "half typed": ("class Data:", "class Data"),
+}
+EDITED = """
+def label(index):
+    return index + 1
+
+class Data:
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        return label(index)
+"""
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_a_module_edited_since_its_import_does_not_run(node, project, monkeypatch, edit):
+    # Only the bytecode file remembers a module's top-level statements.
+    monkeypatch.setattr(sys, "dont_write_bytecode", edit not in ("a base class", "half typed"))
+    mine = project(EDITED)
+    Path(mine.__file__).write_text(EDITED.replace(*EDITS[edit]))
+    with pytest.raises(DatasetMismatchError, match=r"__init__\.py has been edited since"):
+        RemoteDataset(node, mine.Data)
+
+
+def test_a_new_comment_or_an_edit_of_an_unused_module_is_no_obstacle(node, project, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    mine = project(EDITED)
+    Path(mine.__file__).write_text(f"# A comment.\n{EDITED}")
+    assert RemoteDataset(node, mine.Data)[0] == 1
+    importlib.reload(mine)
+    Path(mine.__file__).write_text(EDITED.replace(*EDITS["a function"]))
+    assert seen_by(node, int) == 0
 
 
 @pytest.mark.parametrize(

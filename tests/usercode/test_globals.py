@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from rpcloader import RemoteDataLoader, RemoteDataset, RemoteModule, RpcLoaderWarning, WorkerPool
+from rpcloader import RemoteDataLoader, RemoteDataset, RemoteModule, RpcLoaderError, WorkerPool
 from tests.scripts import write_files
 from tests.toys import Made
 
@@ -37,6 +37,14 @@ PROJECT = {
             sign = -1
 
         REGISTRY["negate"] = Negate
+    """,
+    "lab/placed.py": """
+        from . import config
+        from .config import *
+        from .config import FOLDER as ROOT
+
+        def look(_):
+            return [config.FOLDER, FOLDER, ROOT, MACHINE]
     """,
     "lab/special.py": """
         import sys, types
@@ -94,10 +102,6 @@ PROJECT = {
             def __getitem__(self, index):
                 from lab.config import VOCABULARY
                 return len(VOCABULARY), scale()
-
-        class Placed(One):
-            def __getitem__(self, index):
-                return config.FOLDER
 
         class Drawn(One):
             def __getitem__(self, index):
@@ -186,8 +190,8 @@ def test_a_large_variable_is_sent_and_its_growth_noticed(node, lab):
     assert sample_of(loader)[0] == 200_002
     with WorkerPool(node, max_message_bytes=3 << 20) as pool:
         loader = RemoteDataLoader(lab.sets.Words(), None, workers=pool)
-        with pytest.warns(RpcLoaderWarning, match=r"VOCABULARY can't be sent.*max_message_bytes"):
-            assert sample_of(loader)[0] == 0
+        with pytest.raises(RpcLoaderError, match=r"VOCABULARY can't be sent.*max_message_bytes"):
+            sample_of(loader)
 
 
 def test_what_a_constructor_did_to_a_variable_outlasts_other_changes(node, lab):
@@ -196,10 +200,17 @@ def test_what_a_constructor_did_to_a_variable_outlasts_other_changes(node, lab):
     assert sample_of(loader) == [1, 3] and not lab.config.VOCABULARY
 
 
-def test_a_variable_derived_from_the_machine_stays_the_nodes_with_a_warning(node, lab):
-    loader = RemoteDataLoader(lab.sets.Placed(), None, workers=node)
-    with pytest.warns(RpcLoaderWarning, match=r"lab\.config\.FOLDER .* differs on a node"):
-        assert sample_of(loader) == "/scratch/a"
+def test_per_node_keeps_a_nodes_own_global_under_each_name_that_imports_give_it(node, lab):
+    look = importlib.import_module("lab.placed").look
+    assert sample_of(RemoteDataLoader([0], collate_fn=look, workers=node)) == [
+        *["/scratch/trainer"] * 3,
+        "trainer",
+    ]
+    with WorkerPool(node, per_node=["lab.config.FOLDER"]) as pool:
+        loader = RemoteDataLoader([0], collate_fn=look, workers=pool)
+        assert sample_of(loader) == [*["/scratch/a"] * 3, "trainer"]
+        lab.config.FOLDER = "/elsewhere"
+        assert sample_of(loader)[0] == "/scratch/a"
 
 
 def test_what_was_imported_from_a_library_is_the_nodes_own(node, lab):
@@ -219,13 +230,6 @@ def test_calls_and_modules_get_the_variables_too(node, lab):
     lab.config.SCALE = 4
     with WorkerPool(node) as pool, RemoteModule(pool, lab.sets.Layer) as layer:
         assert pool.submit(lab.sets.scale).result() == layer(torch.ones(1)).item() == 4
-
-
-def test_a_file_edited_since_its_import_gets_a_warning(node, lab, tmp_path):
-    source = tmp_path / "lab/sets.py"
-    source.write_text(source.read_text().replace("return 1", "return 1 * 1 + 0 * self.offset"))
-    with pytest.warns(RpcLoaderWarning, match=r"sets\.py has been edited since it was imported"):
-        RemoteDataset(node, lab.sets.Settings)
 
 
 SHIFT = 0
@@ -272,20 +276,24 @@ def test_the_default_dtype_is_the_trainers(node):
 
 def test_torch_distributed_tells_the_rank_but_joins_no_collective(node, request):
     def make():
+        return Made(2, lambda i: dist.all_reduce(torch.ones(1)) if i else dist.get_rank())
+
+    def wait():
         dist.barrier()
         dist.barrier(async_op=True).wait()
-        return Made(2, lambda i: dist.all_reduce(torch.ones(1)) if i else dist.get_rank())
+        return [0]
 
     assert not RemoteDataset(node, lambda: [dist.is_initialized()])[0]
     dist.group.WORLD = dist.ProcessGroup(2, 3)
     request.addfinalizer(lambda: setattr(dist.group, "WORLD", None))
-    with pytest.warns(RpcLoaderWarning, match="barrier"):
-        ds = RemoteDataset(node, make)
+    ds = RemoteDataset(node, make)
     assert ds[0] == 2
-    with pytest.raises(Exception) as caught:
+    with pytest.raises(RuntimeError, match="can join no collective"):
         ds[1]
-    # In the node's traceback, since torch raises another error while it logs this one.
-    assert "can join no collective" in str(caught.value.__cause__)
+    with pytest.raises(RpcLoaderError, match=r"barrier\(\) can't wait.*in the trainer"):
+        RemoteDataset(node, wait)
+    dist.group.WORLD = dist.ProcessGroup(0, 1)
+    assert len(RemoteDataset(node, wait)) == 1
 
 
 def test_the_trainers_filters_decide_on_a_librarys_warnings(node):

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from rpcloader.payload.variable_paths import MISSING
+from rpcloader.payload.library_settings import configuration
+from rpcloader.payload.variable_paths import MISSING, VariablePath
 
 Entries = dict[Any, Any]
 
@@ -32,6 +33,9 @@ class LibrarySetting(NamedTuple):
     write: Callable[[Any, Any, Any], None]
     # Whether the library makes this entry itself.
     is_stock: Callable[[Any, Any], bool]
+    # It holds the program's own configuration, as the command line does. The user's modules can
+    # read it while they are imported, a node can't do without it, and it may hold secrets.
+    is_configuration: bool = False
 
     def changes(self) -> Entries | None:
         """The entries that a program has made in this process, if any."""
@@ -90,6 +94,13 @@ def _write_safe_global(unpickler: Any, allowed: Any, value: object) -> None:
     change([allowed])
 
 
+def _write_error_handling(numpy: Any, kind: str, response: Any) -> None:
+    if kind == "call":
+        numpy.seterrcall(response)
+    else:
+        numpy.seterr(**{kind: response})
+
+
 LIBRARY_SETTINGS = {
     "default_collate_fn_map": LibrarySetting(
         "torch.utils.data._utils.collate",
@@ -126,4 +137,50 @@ LIBRARY_SETTINGS = {
         lambda m, name, resolver: _put(m.basecontainer.BaseContainer._resolvers, name, resolver),
         lambda name, _: name.startswith("oc."),
     ),
+    "seterr": LibrarySetting(
+        "numpy",
+        lambda m: {**m.geterr(), "call": m.geterrcall()},
+        _write_error_handling,
+        lambda kind, response: response == {"under": "ignore", "call": None}.get(kind, "warn"),
+    ),
+    "track_meta": _switches("monai.data.meta_obj", _TRACK_META=True),
+    "caching": _switches("datasets.fingerprint", _CACHING_ENABLED=True),
+    "useOptimized": LibrarySetting(
+        "cv2",
+        lambda m: {"useOptimized": m.useOptimized()},
+        lambda m, _, value: m.setUseOptimized(value),
+        lambda _, value: value,
+    ),
+    "FLAGS": LibrarySetting(
+        "absl.flags",
+        configuration.read_flags,
+        configuration.write_flag,
+        configuration.is_stock_flag,
+        is_configuration=True,
+    ),
+    "bindings": LibrarySetting(
+        "gin.config",
+        configuration.read_gin_bindings,
+        configuration.write_gin_binding,
+        lambda *_: False,
+        is_configuration=True,
+    ),
+    # Not marked as configuration, since gin refuses a module's constant if its name is taken.
+    "constants": LibrarySetting(
+        "gin.config",
+        lambda m: dict(m._CONSTANTS.items()),
+        configuration.write_gin_constant,
+        lambda name, _: name == "gin.REQUIRED",
+    ),
+    "HydraConfig": LibrarySetting(
+        "hydra.core.hydra_config",
+        configuration.read_hydra_config,
+        configuration.write_hydra_config,
+        lambda _, value: value is None,
+        is_configuration=True,
+    ),
 }
+
+
+def is_configuration(where: VariablePath) -> bool:
+    return where.kind == "library" and LIBRARY_SETTINGS[where.path].is_configuration

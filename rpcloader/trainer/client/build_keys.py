@@ -9,9 +9,9 @@ from collections import Counter
 
 from rpcloader.payload.comparison.canonical import canonical
 from rpcloader.payload.pickling import Payload, pack_request
-from rpcloader.payload.steps import Environment
+from rpcloader.payload.steps import PER_RANK_VARIABLES, Environment
 from rpcloader.torch_compat import torch_internals
-from rpcloader.torch_compat.ranks import OWN_RANK_VARIABLES, job_name
+from rpcloader.torch_compat.ranks import job_name
 
 # A dataset that is made again is built again, since its files may have changed.
 _times_made: Counter[str] = Counter()
@@ -43,11 +43,8 @@ def without_rank(environment: Environment) -> Payload | None:
         return None
     settings = environment.settings
     settings = settings._replace(
-        environ={n: v for n, v in settings.environ.items() if n not in OWN_RANK_VARIABLES},
+        environ={n: v for n, v in settings.environ.items() if n not in PER_RANK_VARIABLES},
         group=settings.group and (0, settings.group[1]),
-        environ_defaults=tuple(
-            d for d in settings.environ_defaults if d[0] not in OWN_RANK_VARIABLES
-        ),
     )
     variables = [each._replace(head=canonical(each.head)) for each in environment.variables]
     return pack_request((repr(environment.modules), settings, variables))

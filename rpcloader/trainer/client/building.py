@@ -28,7 +28,7 @@ from rpcloader.payload.steps import ProcessSettings, Source
 from rpcloader.payload.stored_steps import Step
 from rpcloader.payload.variable_paths import SCRIPT_NAMES
 from rpcloader.stored_names import with_renamed_fields
-from rpcloader.torch_compat.ranks import OWN_RANK_VARIABLES, job_name
+from rpcloader.torch_compat.ranks import job_name
 from rpcloader.trainer.client import build_keys
 from rpcloader.trainer.scheduling.deployment_spec import Sharing
 from rpcloader.usercode.capture import (
@@ -39,7 +39,7 @@ from rpcloader.usercode.capture import (
     user_modules,
 )
 from rpcloader.usercode.capture.change_tracking import SentGlobals
-from rpcloader.usercode.capture.pickle_by_reference import NotAVariable, Sentinels
+from rpcloader.usercode.capture.pickle_by_reference import NotAVariable, Singletons
 
 _ON_EVERY_NODE = {
     *("torch", "numpy", "rpcloader", "cloudpickle"),
@@ -81,11 +81,11 @@ class BuildSteps:
         job, settings = job_name(), self.settings
         if not job or settings is None:
             return None
-        variables = {name: settings.environ.get(name) for name in OWN_RANK_VARIABLES}
+        variables = {n: v for n, v in settings.environ.items() if n in steps.PER_RANK_VARIABLES}
         return Sharing(f"{job} {self.key}", pack_request(steps.Rank(variables, settings.group)))
 
     def has_current_settings(self, options: PoolOptions) -> bool:
-        return self.settings == process_settings.current(self.words, options.env)
+        return self.settings == process_settings.current(self.words, options)
 
     def has_current_code(self, options: PoolOptions) -> bool:
         return self.has_current_settings(options) and not user_modules.was_reloaded(self.modules)
@@ -138,14 +138,14 @@ def pack_object(obj: object, is_step: bool = False) -> PackedObject:
 
 def _pack_object(obj: object, is_step: bool) -> PackedObject:
     handles: dict[BuildSteps, Handle] = {}
-    sentinels = Sentinels()
+    singletons = Singletons()
 
     def replace_handle(part: Any) -> Reduction | None:
         if is_a(part, StaysInTrainer):
             return unchanged, (None,)
         if not is_a(part, Handle):
             shared_state.refuse_proxy(part)
-            return sentinels.reduce(part)
+            return singletons.reduce(part)
         build_steps = part._steps_for_nodes()
         handles[build_steps] = part
         return steps.stored_dataset, (build_steps.key,)
@@ -187,7 +187,9 @@ def _with_code(
     modules = {name: source for name, source in found.items() if base.modules.get(name) != source}
     # A reloaded module is imported anew on the nodes too.
     sent = base.sent.without(modules)
-    finder = find_globals.GlobalsFinder(sent, found, options.max_message_bytes / 2, watch)
+    finder = find_globals.GlobalsFinder(
+        sent, found, options.max_message_bytes / 2, watch, options.per_node
+    )
     finder.follow(referenced)
     if functions := ReferencedCode(finder.by_value, []).functions_by_value:
         modules |= collect(functions, but=found)
@@ -198,7 +200,7 @@ def _with_code(
     base = replace(base, words=words, sent=finder.sent)
     if not modules and not finder.variables and base.has_current_code(options):
         return base
-    settings = process_settings.current(words, options.env)
+    settings = process_settings.current(words, options)
     environment = steps.Environment(dict(sorted(modules.items())), settings, finder.variables)
     step = pack_request(environment).snapshot()
     step.classes = tuple(kind for kind in finder.by_value if isinstance(kind, type))

@@ -49,6 +49,7 @@ class WorkerPool(Executor):
         max_message_bytes: int = 4 << 30,
         ship: str | Iterable[str] | bool | None = None,
         env: str | Iterable[str] | Mapping[str, object] | None = None,
+        per_node: str | Iterable[str] = (),
         setup: Callable[[], object] | None = None,
         verify: bool = True,
         forward_output: bool = True,
@@ -67,6 +68,7 @@ class WorkerPool(Executor):
             setup,
             verify,
             forward_output,
+            (per_node,) if isinstance(per_node, str) else tuple(per_node),
         )
         if isinstance(workers, WorkerPool):
             nodes = workers.connections.workers

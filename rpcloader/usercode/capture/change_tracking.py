@@ -1,5 +1,6 @@
 """Remembers which values of the user's variables the nodes have, and tells when they change."""
 
+import math
 import sys
 import weakref
 from collections.abc import Container
@@ -7,15 +8,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from rpcloader.payload.comparison.checksums import digest_of
+from rpcloader.payload.comparison.outline import Outline
 from rpcloader.payload.library_settings import LIBRARY_SETTINGS
-from rpcloader.payload.pickling import Payload, TooLarge, classes_by_token
+from rpcloader.payload.pickling import Payload, classes_by_token, pack_request
 from rpcloader.payload.variable_paths import MISSING, VariablePath
 from rpcloader.stored_names import with_renamed_fields
-from rpcloader.torch_compat.lengths import length_of
 from rpcloader.usercode.capture.pickle_by_reference import variable_pickler
-
-# Looked at again before every epoch, so a larger value is known by its identity and length alone.
-_MAX_DIGESTED_BYTES = 1 << 20
 
 
 def holder_of(where: VariablePath) -> object:
@@ -33,7 +31,8 @@ def value_at(where: VariablePath) -> object:
 class ValueFingerprint:
     """Enough about a value to tell later whether the variable still has it."""
 
-    known_by: Literal["content", "length", "identity", "nothing"]
+    # "per node" fits any value. Old pickles have further kinds, which fit none.
+    known_by: Literal["content", "outline", "identity", "per node"]
     number: int | None
     # Not an id, which a later value could get too. Weak if the value allows that.
     reference: weakref.ref[Any] | tuple[object] | None
@@ -42,13 +41,9 @@ class ValueFingerprint:
     def of(cls, value: object, packed: Payload | None = None) -> "ValueFingerprint":
         """`packed` is what a variable_pickler has just made of it, and saves doing that again."""
         try:
-            if packed is None or packed.size > _MAX_DIGESTED_BYTES:
-                packed = variable_pickler(_MAX_DIGESTED_BYTES).pack(value)
-            digest = digest_of(packed)
-        except TooLarge:
-            return cls("length", length_of(value), _refer_to(value))
-        except Exception:
-            return cls("nothing", None, None)  # It can't be sent; GlobalsFinder reports why.
+            digest = digest_of(packed or variable_pickler(math.inf).pack(value))
+        except Exception:  # Whatever pickling the user's objects may raise.
+            return cls("outline", digest_of(pack_request(Outline.of(value))), _refer_to(value))
         return cls("content", digest, _refer_to(value))
 
     @classmethod
@@ -63,8 +58,8 @@ class ValueFingerprint:
     def fits(self, value: object) -> bool:
         if self.known_by == "identity":
             return self.is_of(value)
-        if self.known_by == "length":
-            return self.is_of(value) and length_of(value) == self.number
+        if self.known_by == "per node":
+            return True
         if self.is_of(value) and _is_constant(value):
             return True
         now = ValueFingerprint.of(value)
@@ -116,15 +111,6 @@ class SentGlobals:
             if where.kind != "module" or where.owner not in modules
         }
         return replace(self, fingerprints=kept)
-
-    def doubting_large_values(self) -> "SentGlobals":
-        """With those counted as changed whose contents are not compared."""
-        doubted = {
-            where: replace(fingerprint, number=-1)
-            for where, fingerprint in self.fingerprints.items()
-            if fingerprint.known_by == "length"
-        }
-        return replace(self, fingerprints=self.fingerprints | doubted)
 
     def unsent(self) -> list[VariablePath]:
         named = (

@@ -6,23 +6,23 @@ attributes that they take from the user's modules, and on into the code that tho
 
 import builtins
 import enum
-import io
-import socket
+import importlib.util
 import sys
 import types
-from collections.abc import Collection, Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
-from rpcloader.errors import warn_user
-from rpcloader.payload.library_settings import LIBRARY_SETTINGS
+from rpcloader.errors import RpcLoaderError, warn_user
+from rpcloader.payload.comparison.outline import Outline, is_a_resource
+from rpcloader.payload.library_settings import LIBRARY_SETTINGS, is_configuration
 from rpcloader.payload.object_graph import enclosed, is_a
-from rpcloader.payload.pickling import Payload, ReferencedCode, TooLarge, token_of
+from rpcloader.payload.pickling import Payload, ReferencedCode, TooLarge, pack_request, token_of
 from rpcloader.payload.variable_paths import (
     DEFAULTS,
     MISSING,
     SCRIPT_NAMES,
     NoValue,
-    Variable,
+    SentVariable,
     VariablePath,
     innermost,
     is_code,
@@ -40,24 +40,31 @@ from rpcloader.usercode.capture.change_tracking import (
 )
 from rpcloader.usercode.capture.pickle_by_reference import variable_pickler
 
-_RESOURCE_MODULES = ("_thread", "threading", "queue", "concurrent", "multiprocessing.synchronize")
-
 
 class GlobalsFinder:
     """Gathers what a node lacks, given what it has been `sent`.
 
-    With `watch`, that takes in changes to variables. Without, each is sent once.
+    With `watch`, that takes in changes to variables. Without, each is sent once. Those that
+    `per_node` names are never sent.
     """
 
     def __init__(
-        self, sent: SentGlobals, shipped: Container[str], limit_bytes: float, watch: bool
+        self,
+        sent: SentGlobals,
+        shipped: Container[str],
+        limit_bytes: float,
+        watch: bool,
+        per_node: Iterable[str] = (),
     ) -> None:
+        self._per_node = frozenset(name for name in per_node if "." in name)
+        for name in self._per_node:
+            _check_names_a_global(name)
         self._fingerprints = dict(sent.fingerprints)
         self._holders, self._attributes = set(sent.holders), set(sent.attributes)
         # What the values hold that travels by value.
         self.by_value: list[types.FunctionType | type] = []
         self._shipped, self._limit_bytes, self._watch = shipped, limit_bytes, watch
-        self._by_id: dict[tuple[int, object, bool], Variable] = {}
+        self._by_id: dict[tuple[int, bool], SentVariable] = {}
         # Kept, so that the id of one that was made just for us is not used again.
         self._values: list[object] = []
         self._seen: set[int] = set()
@@ -70,7 +77,7 @@ class GlobalsFinder:
         )
 
     @property
-    def variables(self) -> list[Variable]:
+    def variables(self) -> list[SentVariable]:
         return list(self._by_id.values())
 
     def follow(self, referenced: ReferencedCode) -> None:
@@ -133,7 +140,6 @@ class GlobalsFinder:
                 self._reach(home.inside(name))
 
     def _visit_function(self, function: types.FunctionType, module: str) -> None:
-        user_modules.check_unedited(module, function)
         for name in sorted(self._note_names(function)):
             if not is_special(name) and (
                 name in function.__globals__ or name not in vars(builtins)
@@ -156,6 +162,9 @@ class GlobalsFinder:
             self._update(where, None)
 
     def _update(self, where: VariablePath, last: ValueFingerprint | None) -> None:
+        if self._per_node and self._per_node & user_modules.names_of(where):
+            self._fingerprints[where] = ValueFingerprint("per node", None, None)
+            return
         value = value_at(where)
         if is_code(value):
             self._pending.append(value)
@@ -200,33 +209,33 @@ class GlobalsFinder:
 
     def _send(self, where: VariablePath, value: object, in_place: bool = False) -> Payload | None:
         """Returns its payload if it was packed just now."""
-        fields = user_modules.machine_fields(where) if where.kind == "module" else ()
-        if fields == ((),) and _has_been_changed(where, value):
-            fields = ()
-        key, code_before = (id(value), fields, in_place), len(self.by_value)
+        key, code_before = (id(value), in_place), len(self.by_value)
         if variable := self._by_id.get(key):
             variable.places.append(where)
             return None
-        if payload := self._pack(where, value):
-            self._values.append(value)
-            buffers = [buffer.data for buffer in payload.buffers]
-            is_whole, holds_code = () in fields, len(self.by_value) > code_before
-            self._by_id[key] = Variable(
-                [where], payload.head, buffers, is_whole, in_place, holds_code, fields
-            )
+        payload = self._pack(where, value)
+        if payload is None and (where.kind == "library" or is_a_resource(value)):
+            return None
+        # The node's import makes its own of what can't be pickled, and the node compares the two.
+        sent = payload or pack_request(Outline.of(value))
+        self._values.append(value)
+        buffers = [buffer.data for buffer in sent.buffers]
+        holds_code = len(self.by_value) > code_before
+        self._by_id[key] = SentVariable([where], sent.head, buffers, in_place, holds_code)
         return payload
 
     def _pack(self, where: VariablePath, value: object) -> Payload | None:
+        """None if it can't be pickled."""
         pickler = variable_pickler(self._limit_bytes)
         try:
             payload = pickler.pack(value)
+        except TooLarge:
+            raise _unsendable(where, "it is above half of max_message_bytes") from None
         except Exception as error:
-            reason = "it is above max_message_bytes" if isinstance(error, TooLarge) else repr(error)
-            if isinstance(error, TooLarge) or not _is_a_resource(value):
-                warn_user(
-                    f"{where} can't be sent ({reason}), so changes made to it here don't reach the "
-                    "nodes. Keep settings apart from it, or pass them to the dataset."
-                )
+            if shared_state.is_shared_with_forks(value, error) or is_configuration(where):
+                raise _unsendable(where, str(error)) from error
+            if where.kind == "library":
+                warn_user(f"{where} can't be sent ({error!r}). Set it in WorkerPool(setup=...).")
             return None
         shared_state.warn_of_shared_memory(value, str(where), pickler.shared_memory)
         self._limit_bytes -= payload.size
@@ -235,22 +244,32 @@ class GlobalsFinder:
         return payload
 
 
-def _has_been_changed(where: VariablePath, value: object) -> bool:
-    """Since it was first sent. What the trainer did before that can't be told from the import."""
-    first = user_modules.first_seen(where.owner)
-    if where.path not in first:
-        first[where.path] = ValueFingerprint.of(value)
-    return not first[where.path].fits(value)
-
-
-def _is_a_resource(value: object) -> bool:
-    """A lock, a file or the like, which holds no settings. The node's import makes its own."""
-    kind = type(value)
-    return (
-        issubclass(kind, io.IOBase | socket.socket)
-        or f"{kind.__module__}.".startswith(tuple(f"{name}." for name in _RESOURCE_MODULES))
-        or not (kind.__dictoffset__ or hasattr(kind, "__slots__") or issubclass(kind, Collection))
+def _unsendable(where: VariablePath, reason: str) -> RpcLoaderError:
+    return RpcLoaderError(
+        f"{where} can't be sent to the nodes: {reason.rstrip('.')}. If each node may keep the "
+        f'value that its own import makes, pass WorkerPool(per_node=["{where}"]).'
     )
+
+
+def _check_names_a_global(name: str) -> None:
+    """A misspelt name would silently give every node the trainer's value."""
+    if any(name == f"{setting.module}.{key}" for key, setting in LIBRARY_SETTINGS.items()):
+        return
+    package, *attributes = name.split(".")
+    if package in SCRIPT_NAMES:
+        raise ValueError(
+            f"per_node names {name!r}, but a node doesn't run the script, and so has no value of "
+            "its own. Move the variable to a module."
+        )
+    if package not in sys.modules and importlib.util.find_spec(package):
+        return  # The program has yet to import it.
+    found: object = sys.modules.get(package, MISSING)
+    for attribute in attributes:
+        is_package, found = hasattr(found, "__path__"), getattr(found, attribute, MISSING)
+        if found is MISSING and is_package and attribute != attributes[-1]:
+            return  # Likewise for a module in a package.
+    if found is MISSING:
+        raise ValueError(f"per_node names {name!r}, but there is no such global variable")
 
 
 def _is_the_scripts(code: object) -> bool:

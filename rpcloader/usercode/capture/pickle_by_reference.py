@@ -6,6 +6,7 @@ import types
 from typing import Any
 
 from rpcloader.payload.buffers.tensors import Reduction
+from rpcloader.payload.library_settings.configuration import is_gin_wrapper, reduce_library_object
 from rpcloader.payload.object_graph import enclosed, is_a
 from rpcloader.payload.pickling import RequestPickler
 from rpcloader.payload.reducers import function_in, restore_function, sentinel_in
@@ -20,15 +21,17 @@ class NotAVariable:
     """Can go to the nodes as part of a dataset, but not as part of a global variable."""
 
 
-class Sentinels:
-    """A copy of `PAD = object()` would fail every `is PAD`."""
+class Singletons:
+    """Objects for which a copy won't do. One of `PAD = object()` would fail every `is PAD`."""
 
     def __init__(self) -> None:
         self._names: dict[int, tuple[str, str]] | None = None
 
     def reduce(self, part: object) -> Reduction | None:
+        if type(part) is types.FunctionType and is_gin_wrapper(part) and not _goes_by_name(part):
+            return _with_modules_globals(part, "gin.config")
         if type(part) is not object:
-            return None
+            return reduce_library_object(part)
         if self._names is None:
             self._names = {
                 id(value): (module, name)
@@ -41,15 +44,14 @@ class Sentinels:
 
 
 def variable_pickler(limit_bytes: float) -> RequestPickler:
-    sentinels = Sentinels()
+    singletons = Singletons()
 
     def reduce(part: Any) -> Reduction | None:
         shared_state.refuse_proxy(part)
         if is_a(part, NotAVariable):
             raise pickle.PicklingError(f"it holds a {type(part).__name__}")
-        return (
-            _reduce_function(part) if type(part) is types.FunctionType else sentinels.reduce(part)
-        )
+        reduction = _reduce_function(part) if type(part) is types.FunctionType else None
+        return reduction or singletons.reduce(part)
 
     return RequestPickler(reduce, is_step=True, limit_bytes=limit_bytes)
 
@@ -69,7 +71,11 @@ def _reduce_function(function: types.FunctionType) -> Reduction | None:
         return unchanged, (twin,)
     if module is None or not user_modules.has_source(module) or _goes_by_name(function):
         return None
-    # cloudpickle would give it a copy of its module's globals.
+    return _with_modules_globals(function, module)
+
+
+def _with_modules_globals(function: types.FunctionType, module: str) -> Reduction:
+    """cloudpickle would give it a copy of them."""
     state = {name: getattr(function, name) for name in _FUNCTION_STATE}, dict(enclosed(function))
     return function_in, (module, function.__code__), state, None, None, restore_function
 
@@ -78,4 +84,4 @@ def _goes_by_name(function: types.FunctionType) -> bool:
     found: object = sys.modules.get(function.__module__)
     for name in function.__qualname__.split("."):
         found = getattr(found, name, None)
-    return found is function
+    return found is function and function.__module__ not in SCRIPT_NAMES

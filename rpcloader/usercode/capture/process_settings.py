@@ -1,10 +1,12 @@
 """Collects what a forked worker would inherit from this process, its environment above all.
 
-Three kinds of environment variable leave the trainer, and no others: those that this program has
-set itself, those that the user's code names, and those that a pool's `env` asks for.
+These environment variables leave the trainer, and no others: those that this program has set
+itself, those that the user's code names, those that a pool's `env` asks for, and those of the
+rank, the time zone and the locale. A pool's `per_node` holds any of them back.
 """
 
 import functools
+import locale
 import multiprocessing
 import os
 import sys
@@ -14,21 +16,34 @@ from pathlib import Path
 
 import torch
 
-from rpcloader.net.pool_options import Env
+from rpcloader.net.pool_options import Env, PoolOptions
 from rpcloader.payload.steps import ProcessSettings
 from rpcloader.torch_compat.ranks import process_group, rank_variables
+from rpcloader.usercode.capture import time_zone
 
-# These describe a machine, so they travel only if `env` gives their exact name.
-MACHINE_VARIABLES = (
+# These say which devices, cores and programs a process may use, and the trainer's would harm a
+# node. They travel only if `env` gives their exact name.
+_LAUNCHERS_VARIABLES = (
     *("CUDA_VISIBLE_DEVICES", "*_NUM_THREADS", "*_MAX_THREADS"),
-    *("HOME", "HOSTNAME", "TMPDIR", "PATH", "PYTHONPATH", "LD_*", "SLURM_*", "RPCLOADER_*"),
+    *("PATH", "PYTHONPATH", "LD_*", "RPCLOADER_*"),
 )
+# These describe a machine or a job. They also travel if the user's code names them.
+_MACHINE_VARIABLES = ("HOME", "HOSTNAME", "TMPDIR", "SLURM_*")
+_LOCALE_CATEGORIES = (
+    "LC_CTYPE",
+    "LC_COLLATE",
+    "LC_TIME",
+    "LC_NUMERIC",
+    "LC_MONETARY",
+    "LC_MESSAGES",
+)
+_LOCALE_VARIABLES = ("LANG", "LANGUAGE", "LC_ALL", *_LOCALE_CATEGORIES)
 
 # Not from os.environ, where on a node a copy would count as reading the rank.
 _at_import = {os.fsdecode(name): os.fsdecode(value) for name, value in os.environb.items()}
 
 
-def current(named: frozenset[str], env: Env) -> ProcessSettings:
+def current(named: frozenset[str], options: PoolOptions) -> ProcessSettings:
     """`named` holds the words in the user's code that could be a variable's name."""
     try:
         folder = os.getcwd()
@@ -36,35 +51,68 @@ def current(named: frozenset[str], env: Env) -> ProcessSettings:
         folder = None
     # Decoding the environment for each remote call would cost a tenth of that call.
     undecoded = tuple(vars(os.environ)["_data"].items())
-    environ, defaults = _environment(undecoded, named, env)
+    per_node = options.per_node
+    environ = _environment(undecoded, named, options.env, per_node)
+    ranks = {
+        name: value for name, value in rank_variables().items() if not _matches(name, per_node)
+    }
+    given = [name for name, value in options.env if value is not None]
     return ProcessSettings(
-        environ | rank_variables(),
+        environ | ranks,
         folder,
         tuple(sys.argv),
         torch.get_default_dtype(),
         process_group(),
-        defaults,
+        time_zone=time_zone.current() if "TZ" in environ and "TZ" not in given else None,
+        locale=_locale(locale.setlocale(locale.LC_ALL)) if _sends_locale(per_node) else (),
     )
 
 
 @functools.lru_cache(maxsize=16)
 def _environment(
-    undecoded: tuple[tuple[bytes, bytes], ...], named: frozenset[str], env: Env
-) -> tuple[dict[str, str | None], tuple[tuple[str, str], ...]]:
-    """The variables that replace a node's own, and those for a node that lacks them."""
+    undecoded: tuple[tuple[bytes, bytes], ...],
+    named: frozenset[str],
+    env: Env,
+    per_node: tuple[str, ...],
+) -> dict[str, str | None]:
+    """The variables that replace a node's own."""
     now = {os.fsdecode(name): os.fsdecode(value) for name, value in undecoded}
     at_start = _environment_at_start()
-    movable = sorted(name for name in {*now, *at_start} if not _matches(name, MACHINE_VARIABLES))
     patterns = [name for name, value in env if value is None]
-    environ = {
-        name: now.get(name)
-        for name in movable
-        if now.get(name) != at_start.get(name) or (name in now and _matches(name, patterns))
-    }
-    environ |= {name: now[name] for name in patterns if name in now}
-    environ |= {name: value for name, value in env if value is not None}
-    defaults = (name for name in movable if name in named and name in now and name not in environ)
-    return environ, tuple((name, now[name]) for name in defaults)
+
+    def is_sent(name: str) -> bool:
+        if name in now and name in patterns:
+            return True
+        if _matches(name, _LAUNCHERS_VARIABLES):
+            return False
+        if _matches(name, _MACHINE_VARIABLES) and name not in named:
+            return False
+        is_wanted = name in now and (name in named or _matches(name, patterns))
+        return is_wanted or now.get(name) != at_start.get(name)
+
+    names = {"TZ", *filter(is_sent, {*now, *at_start})}
+    names = (
+        names.union(_LOCALE_VARIABLES)
+        if _sends_locale(per_node)
+        else names.difference(_LOCALE_VARIABLES)
+    )
+    environ = {name: now.get(name) for name in sorted(names) if not _matches(name, per_node)}
+    return environ | {name: value for name, value in env if value is not None}
+
+
+@functools.lru_cache(maxsize=16)
+def _sends_locale(per_node: tuple[str, ...]) -> bool:
+    """Its variables override one another, so they are sent all together or not at all."""
+    return not any(_matches(name, per_node) for name in _LOCALE_VARIABLES)
+
+
+@functools.lru_cache(maxsize=4)
+def _locale(_all_categories: str) -> tuple[tuple[str, str], ...]:
+    """The argument is only the cache's key. Its form depends on the C library."""
+    names = {name: locale.setlocale(getattr(locale, name)) for name in _LOCALE_CATEGORIES}
+    if sys.flags.utf8_mode:  # A node can't enter that mode, but this gives it the same encoding.
+        names["LC_CTYPE"] = "C.UTF-8"
+    return tuple(names.items())
 
 
 def _matches(name: str, patterns: tuple[str, ...] | list[str]) -> bool:

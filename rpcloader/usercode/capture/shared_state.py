@@ -1,6 +1,7 @@
 """Speaks up about objects through which forked workers share state, which nodes can't."""
 
 import pickle
+from functools import partial
 from multiprocessing.managers import BaseProxy
 
 from rpcloader.errors import warn_user
@@ -23,6 +24,14 @@ def refuse_proxy(part: object) -> None:
             "it is a proxy for a multiprocessing.Manager, which the nodes can't reach. Use a plain "
             "dict or list, of which each worker then has its own, or keep shared results in files."
         )
+
+
+def is_shared_with_forks(value: object, error: Exception) -> bool:
+    """For a value whose pickling raised `error`. A node's own would not be shared."""
+    parts = walk(value, "", partial(data_parts, max_items=64), _MAX_DEPTH, _MAX_PARTS)
+    return isinstance(error, SharedStateError) or any(
+        type(part).__module__ == "multiprocessing.sharedctypes" for _, part in parts
+    )
 
 
 def warn_of_shared_memory(root: object, name: str, shared: list[object]) -> None:

@@ -9,23 +9,8 @@ import warnings
 from collections.abc import Iterable, Iterator
 
 from rpcloader.payload.object_graph import enclosed
-from rpcloader.payload.variable_paths import DEFAULTS
-
-# What a value may be derived from that is not the same on another machine.
-_MACHINE_WORDS = frozenset(
-    [
-        *("environ", "getenv", "expanduser", "expandvars", "home", "gettempdir", "mkdtemp"),
-        *("glob", "iglob", "rglob", "listdir", "scandir", "iterdir", "walk", "exists", "isdir"),
-        *("is_dir", "which", "gethostname", "getfqdn", "uname", "platform", "getpid", "cpu_count"),
-        *("sched_getaffinity", "is_available", "device_count"),
-    ]
-)
-
 
 _VARIABLE_NAME = re.compile(r"(?:\A(?=\w+\Z)|\$\{?)(\w+)")
-
-# The keys or attribute names that lead from a variable to a part of its value.
-Field = tuple[object, ...]
 
 
 def parse(text: str) -> ast.Module:
@@ -49,6 +34,14 @@ def imports_in(nodes: Iterable[ast.AST], package: str) -> Iterator[str]:
             called = getattr(node.func, "attr", None) or getattr(node.func, "id", None)
             if called in ("import_module", "__import__") and isinstance(node.args[0].value, str):
                 yield node.args[0].value
+
+
+def bindings_in(nodes: Iterable[ast.AST], package: str) -> Iterator[tuple[str, str, str]]:
+    """For each `from module import name as local`: local, module and name. A name may be `*`."""
+    for node in nodes:
+        if isinstance(node, ast.ImportFrom):
+            module = _absolute(node.module or "", node.level, package)
+            yield from ((alias.asname or alias.name, module, alias.name) for alias in node.names)
 
 
 def _absolute(name: str, level: int, package: str) -> str:
@@ -91,50 +84,6 @@ def imports_of(function: types.FunctionType) -> Iterator[str]:
             package = package.rpartition(".")[0]
 
 
-def derived_from_machine(
-    body: list[ast.stmt], inherited: frozenset[str] = frozenset()
-) -> dict[str, tuple[Field, ...]]:
-    """The names that these statements assign from the environment, the files or the hardware.
-
-    Each comes with the fields of its value that are derived so. The empty field is all of it.
-    """
-    names: dict[str, tuple[Field, ...]] = {}
-    for statement in body:
-        derived = inherited.union(names)
-        if isinstance(statement, ast.ClassDef):
-            inner = derived_from_machine(statement.body, derived)
-            names |= {f"{statement.name}.{name}": fields for name, fields in inner.items()}
-        elif isinstance(statement, ast.FunctionDef):
-            given = list[ast.expr | None](statement.args.defaults), statement.args.kw_defaults
-            for attribute, defaults in zip(DEFAULTS, given, strict=True):
-                if any(_reads(each, derived) for each in defaults if each):
-                    names[f"{statement.name}.{attribute}"] = ((),)
-        elif not _is_main_guard(statement) and _reads(statement, derived):
-            value = statement.value if isinstance(statement, ast.Assign | ast.AnnAssign) else None
-            fields = tuple(_fields_that_read(value, derived)) if value else ()
-            for node in ast.walk(statement):
-                if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-                    names[node.id] = fields or ((),)
-    return names
-
-
-def _fields_that_read(value: ast.expr, derived: frozenset[str]) -> Iterator[Field]:
-    """Goes down through dicts with literal keys, and calls with keywords alone."""
-    parts: dict[object, ast.expr] | None = None
-    if isinstance(value, ast.Dict) and all(isinstance(key, ast.Constant) for key in value.keys):
-        parts = dict(
-            zip(map(ast.literal_eval, filter(None, value.keys)), value.values, strict=True)
-        )
-    elif isinstance(value, ast.Call) and not value.args and not _reads(value.func, derived):
-        parts = {keyword.arg: keyword.value for keyword in value.keywords}
-    if parts is None or None in parts:
-        yield ()
-        return
-    for key, part in parts.items():
-        if _reads(part, derived):
-            yield from ((key, *rest) for rest in _fields_that_read(part, derived))
-
-
 def words_among(constants: Iterable[object]) -> frozenset[str]:
     """What could name an environment variable: a whole string, or a $NAME inside one."""
     texts = (constant for constant in constants if type(constant) is str)
@@ -155,19 +104,18 @@ def words_of(function: types.FunctionType) -> frozenset[str]:
     return words_among([*values, *in_tuples])
 
 
-def _reads(tree: ast.AST, derived: frozenset[str]) -> bool:
-    read = {getattr(node, "attr", None) or getattr(node, "id", None) for node in ast.walk(tree)}
-    return bool(read & (_MACHINE_WORDS | derived))
-
-
-def _is_main_guard(statement: ast.stmt) -> bool:
-    return isinstance(statement, ast.If) and "__main__" in ast.unparse(statement.test)
+def _constant(value: object) -> object:
+    """Equal sets can be in different orders, and 1 equals 1.0."""
+    return frozenset(map(repr, value)) if isinstance(value, frozenset) else repr(value)
 
 
 def without_positions(code: types.CodeType) -> object:
     """Equal for two compilations of one function, wherever in a file each stood."""
     constants = (
-        without_positions(each) if isinstance(each, types.CodeType) else repr(each)
+        without_positions(each) if isinstance(each, types.CodeType) else _constant(each)
         for each in code.co_consts
     )
+    if "__firstlineno__" in code.co_names:
+        # From Python 3.13 on, a class's body holds its own line's number, as a constant or inline.
+        return code.co_name, code.co_names, tuple(c for c in constants if type(c) is tuple)
     return code.co_name, code.co_code, code.co_names, tuple(constants)

@@ -10,18 +10,15 @@ import sys
 import sysconfig
 import tokenize
 import types
-import warnings
 from collections.abc import Callable, Container, Iterable, Iterator
-from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder, SourceFileLoader
+from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder
 from itertools import islice, repeat
 from typing import Any, NamedTuple
 
-from rpcloader.errors import warn_user
 from rpcloader.payload.object_graph import is_a
 from rpcloader.payload.steps import Source
 from rpcloader.payload.variable_paths import SCRIPT_NAMES, VariablePath, innermost
-from rpcloader.usercode.capture import static_analysis
-from rpcloader.usercode.capture.static_analysis import Field
+from rpcloader.usercode.capture import edited_source, static_analysis
 
 # A node has its own copy of these loaded already, however the trainer's is installed.
 _NEVER = {"rpcloader", "torch", "numpy", "zmq", "cloudpickle", "msgspec", *SCRIPT_NAMES}
@@ -36,10 +33,9 @@ class _Read(NamedTuple):
     imports: frozenset[str]
     # Those of them that could be modules of the user's.
     candidates: frozenset[str]
-    from_machine: dict[str, tuple[Field, ...]]
+    # Of its `from ... import` statements. See static_analysis.bindings_in.
+    bindings: tuple[tuple[str, str, str], ...]
     words: frozenset[str]
-    # For GlobalsFinder: the values of its variables that were sent first.
-    first_seen: dict[str, Any]
     # A reload or a fresh import gives a module a new spec. None: it was not imported yet.
     loaded_spec: ModuleSpec | None
     # The file's time, and the code of the module's functions if %autoreload is in use.
@@ -114,9 +110,12 @@ def _submodules(name: str, folders: list[str]) -> Iterator[str]:
 def _read(name: str, spec: ModuleSpec) -> _Read | None:
     path, cached = spec.origin or "", _cache.get(name)
     if cached and cached.source.path == path and not is_outdated(name):
-        if cached.loaded_spec is None and (loaded := _loaded_spec(name)):
+        if cached.loaded_spec or not (loaded := _loaded_spec(name)):
+            return cached
+        # It has been imported since it was read, and may have been edited in between.
+        if _modified_ns(path) == cached.modified_ns:
             _cache[name] = cached._replace(loaded_spec=loaded, code=_live_code(name))
-        return cached
+            return cached
     locations = spec.submodule_search_locations
     folders = None if locations is None else list(locations)
     text, modified_ns = "", _modified_ns(path)
@@ -126,7 +125,12 @@ def _read(name: str, spec: ModuleSpec) -> _Read | None:
                 text = file.read()
         except (OSError, SyntaxError, UnicodeDecodeError):
             return None  # If the node needs it and lacks it, that error names it.
-    tree, source = static_analysis.parse(text), Source(path, text, folders)
+    tree, loaded = static_analysis.parse(text), _loaded_spec(name)
+    # %autoreload may patch a module's functions, and leave its bytecode file as it was.
+    was_edited = bool(
+        loaded and edited_source.was_edited(loaded, tree, _AUTORELOAD not in sys.modules)
+    )
+    source = Source(path, text, folders, was_edited)
     nodes = list(ast.walk(tree))
     imports = set(static_analysis.imports_in(nodes, _package_of(name, source)))
     if folders and path and "." not in name:
@@ -137,10 +141,9 @@ def _read(name: str, spec: ModuleSpec) -> _Read | None:
         source,
         frozenset(imports),
         frozenset(each for each in imports if each.partition(".")[0] not in _LEFT_OUT),
-        static_analysis.derived_from_machine(tree.body),
+        tuple(static_analysis.bindings_in(nodes, _package_of(name, source))),
         static_analysis.words_among(constants),
-        {},
-        _loaded_spec(name),
+        loaded,
         modified_ns,
         _live_code(name),
     )
@@ -167,10 +170,6 @@ def _live_code(name: str) -> list[types.CodeType]:
 def words_in(modules: Iterable[str]) -> frozenset[str]:
     """Those in their source that could name an environment variable."""
     return frozenset().union(*(_cache[name].words for name in modules))
-
-
-def first_seen(module: str) -> dict[str, Any]:
-    return _cache[module].first_seen
 
 
 def has_source(module: str) -> bool:
@@ -203,33 +202,17 @@ def imported_names(module: str) -> Iterator[tuple[str, str]]:
     )
 
 
-def machine_fields(where: VariablePath) -> tuple[Field, ...]:
-    """Its fields that are derived from the machine, there or where it was imported from."""
-    origins = [origin for origin, name in imported_names(where.owner) if name == where.path]
-    found = (_cache[m].from_machine.get(where.path) for m in (where.owner, *origins) if m in _cache)
-    return next(filter(None, found), ())
-
-
-@functools.lru_cache(maxsize=256)
-def _compiled(text: str, path: str) -> frozenset[object]:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # The import has reported them.
-        module = compile(static_analysis.parse(text), path, "exec", dont_inherit=True)
-    return frozenset(map(static_analysis.without_positions, static_analysis.code_within(module)))
-
-
-def check_unedited(module: str, function: types.FunctionType) -> None:
-    """Warns if the source that goes to the nodes is not what this process made `function` from."""
-    source, spec, code = _cache[module].source, _loaded_spec(module), function.__code__
-    # Other loaders, such as pytest's and type checkers', rewrite the code.
-    is_plain = spec and type(spec.loader) is SourceFileLoader and code.co_filename == source.path
-    if is_plain and static_analysis.without_positions(code) not in _compiled(
-        source.text, source.path
-    ):
-        warn_user(
-            f"{source.path} has been edited since it was imported. The nodes run the new code, "
-            "and this process the old. Restart it, or reload the module."
-        )
+def names_of(where: VariablePath) -> set[str]:
+    """A variable's dotted name, and those that it has in the modules that it was imported from."""
+    found, pending = {str(where)}, [(where.owner, where.path)] if where.kind == "module" else []
+    while pending:
+        module, path = pending.pop()
+        for local, origin, name in _cache[module].bindings if module in _cache else ():
+            original = path if name == "*" else name
+            if local in (path, "*") and f"{origin}.{original}" not in found:
+                found.add(f"{origin}.{original}")
+                pending.append((origin, original))
+    return found
 
 
 def is_outdated(name: str) -> bool:

@@ -11,13 +11,15 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from rpcloader.errors import RpcLoaderWarning
+from rpcloader.errors import DatasetMismatchError, RpcLoaderWarning
 from rpcloader.payload.comparison.checksums import digest_if_possible
+from rpcloader.payload.comparison.outline import Outline
+from rpcloader.payload.library_settings import is_configuration
 from rpcloader.payload.pickling import classes_by_token, unpack_request
 from rpcloader.payload.variable_paths import (
     MISSING,
     NoValue,
-    Variable,
+    SentVariable,
     VariablePath,
     data_in,
     innermost,
@@ -25,7 +27,7 @@ from rpcloader.payload.variable_paths import (
     namespaces,
 )
 from rpcloader.usercode.restore import library_state
-from rpcloader.usercode.restore.update_in_place import keep_own_field, overwrite
+from rpcloader.usercode.restore.update_in_place import overwrite
 
 # Larger values are assigned without being compared. The first limit is for those that come with a
 # step's functions.
@@ -35,10 +37,10 @@ _MAX_COMPARED_VARIABLE_BYTES = 1 << 30
 _received: dict[VariablePath, int | None] = {}
 _imported: dict[VariablePath, object] = {}
 # Each waits for its module, which the dataset may never need.
-_pending: dict[VariablePath, tuple[Callable[[], Any], Variable]] = {}
+_pending: dict[VariablePath, tuple[Callable[[], Any], SentVariable]] = {}
 
 
-def receive(variables: list[Variable]) -> None:
+def receive(variables: list[SentVariable]) -> None:
     for variable in variables:
         buffers = [bytearray(buffer.data) for buffer in variable.buffers]
         unpack = functools.partial(unpack_request, variable.head, buffers)
@@ -75,17 +77,27 @@ def _holder(where: VariablePath) -> object:
 
 
 def _assign(
-    where: VariablePath, holder: object, unpack: Callable[[], Any], variable: Variable
+    where: VariablePath, holder: object, unpack: Callable[[], Any], variable: SentVariable
 ) -> None:
     try:
         value = unpack()
     except Exception as error:
-        _warn(f"the trainer's value of {where} can't be unpickled on a node ({error!r})")
+        finding = f"the trainer's value of {where} can't be unpickled on a node ({error!r})"
+        if where.kind != "library" or is_configuration(where):
+            raise _mismatch(where, finding) from error
+        # Packages add their classes to these registries on import, used by the dataset or not.
+        warnings.warn(
+            f"{finding}. Set it in WorkerPool(setup=...).", RpcLoaderWarning, stacklevel=1
+        )
         return
     if where.kind == "library":
         library_state.receive(where.path, value)
         return
     present = where.value_in(holder)
+    if isinstance(value, Outline):
+        if (part := value.first_difference(Outline.of(present))) is not None:
+            raise _mismatch(where, f"{where} can't be pickled, and {where}{part} differs on a node")
+        return
     if isinstance(value, NoValue):
         _received.pop(where, None)
         _set(where, holder, value if value is MISSING else _imported.get(where, present))
@@ -96,25 +108,8 @@ def _assign(
         _received[where] = None if present is MISSING else _digest(present)
     if not _is_news(where, _digest(value)) or value is present:
         return
-    if variable.machine_specific or not _keep_machine_fields(where, variable, present, value):
-        _warn(f"{where} comes from the environment or the files, and differs on a node")
-    elif not (variable.in_place and overwrite(present, value)):
+    if not (variable.in_place and overwrite(present, value)):
         _set(where, holder, value)
-
-
-def _keep_machine_fields(
-    where: VariablePath, variable: Variable, present: object, value: object
-) -> bool:
-    """Puts the node's own values for those into `value`. False if it has no such fields."""
-    for field in variable.machine_fields:
-        try:
-            trainers, own = keep_own_field(present, value, field)
-        except LookupError:
-            return False
-        if _digest(trainers) != _digest(own):
-            name = "".join(f"[{key!r}]" for key in field)
-            _warn(f"{where}{name} comes from the environment or the files, and differs on a node")
-    return True
 
 
 def _set(where: VariablePath, holder: object, value: object) -> None:
@@ -143,12 +138,10 @@ def _is_the_same_definition(present: object, value: object) -> bool:
     )
 
 
-def _warn(finding: str) -> None:
-    warnings.warn(
-        f"{finding}. The node's own value is used. To give the nodes another, assign it in "
-        "WorkerPool(setup=...), or send the variable that it comes from with WorkerPool(env=...).",
-        RpcLoaderWarning,
-        stacklevel=1,
+def _mismatch(where: VariablePath, finding: str) -> DatasetMismatchError:
+    return DatasetMismatchError(
+        f"{finding}. Keep the settings that the dataset needs in a variable of their own. Or, if "
+        f'each node may keep what its own import makes, pass WorkerPool(per_node=["{where}"]).'
     )
 
 

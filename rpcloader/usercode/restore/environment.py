@@ -2,15 +2,16 @@
 
 import os
 import sys
-import warnings
+import time
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from rpcloader.errors import RpcLoaderWarning
+from rpcloader.errors import RpcLoaderError
 from rpcloader.payload.steps import Environment, ProcessSettings, Rank
-from rpcloader.usercode.restore import assign_globals, importer, rank_reads
+from rpcloader.torch_compat import torch_internals
+from rpcloader.usercode.restore import assign_globals, importer, rank_reads, time_and_locale
 
 _entered: ProcessSettings | None = None
 _own_environ = dict(os.environ)
@@ -29,6 +30,10 @@ def enter(environment: Environment) -> None:
 
 def _adopt(settings: ProcessSettings) -> None:
     _adopt_environ(settings)
+    time.tzset()
+    if settings.time_zone:
+        time_and_locale.adopt_time_zone(settings.time_zone)
+    time_and_locale.adopt_locale(settings.locale)
     folder = settings.folder
     if folder and os.path.isdir(folder) and os.access(folder, os.X_OK):
         os.chdir(folder)
@@ -53,8 +58,7 @@ def _join(group: tuple[int, int] | None) -> None:
 
 def _adopt_environ(settings: ProcessSettings) -> None:
     """Only what the trainer has changed since last time, so that a constructor's changes last."""
-    lacking = {name: value for name, value in settings.environ_defaults if name not in _own_environ}
-    wanted = lacking | settings.environ
+    wanted = dict(settings.environ_defaults) | settings.environ
     changes = {name: _own_environ.get(name) for name in _given if name not in wanted}
     changes |= {name: value for name, value in wanted.items() if _given.get(name, 0) != value}
     for name, value in changes.items():
@@ -70,12 +74,12 @@ def _group_of_one(rank: int, world_size: int) -> "dist.ProcessGroup":
 
     class Detached(dist.ProcessGroup):
         def barrier(self, *_: object, **__: object) -> object:  # type: ignore[override]
-            warnings.warn(
-                "torch.distributed.barrier() does not wait on a data node. Prepare the files "
-                "before making the RemoteDataset.",
-                RpcLoaderWarning,
-                stacklevel=1,
-            )
+            if world_size > 1:
+                raise RpcLoaderError(
+                    "torch.distributed.barrier() can't wait for the other ranks on a data node. "
+                    "Prepare the files and call barrier() in the trainer, before making the "
+                    "RemoteDataset."
+                )
             done: torch.futures.Future[None] = torch.futures.Future()
             done.set_result(None)
             return done  # Waited on by older versions of torch, and with async_op=True.
@@ -92,4 +96,6 @@ def _group_of_one(rank: int, world_size: int) -> "dist.ProcessGroup":
         def __repr__(self) -> str:  # Shown in torch's own error for any other collective.
             return "<of a data node, which knows the trainer's rank but can join no collective>"
 
-    return Detached(rank, world_size)  # type: ignore[call-arg]
+    group = Detached(rank, world_size)  # type: ignore[call-arg]
+    torch_internals.list_process_group(group)
+    return group

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from rpcloader.errors import DatasetMismatchError
 from rpcloader.payload.steps import Source
 from rpcloader.usercode.restore import assign_globals, library_state
 
@@ -34,6 +35,11 @@ class _ShippedModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         source = self.sources[module.__name__]
+        if source.was_edited:
+            raise DatasetMismatchError(
+                f"{source.path} has been edited since the trainer imported it, so a node would run "
+                "other code than the trainer does. Restart the program, or reload the module."
+            )
         # With no modification time, tracebacks show these lines whatever the disk holds.
         lines = source.text.splitlines(keepends=True)
         linecache.cache[source.path] = (len(source.text), None, lines, source.path)

@@ -3,15 +3,15 @@
 import contextlib
 import importlib
 import importlib.util
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from rpcloader.payload.library_settings import LIBRARY_SETTINGS, Entries
 from rpcloader.payload.variable_paths import MISSING
 
 _wanted: dict[str, Entries] = {}
-# For each entry that is in force: its setting, its key, our value, and the value that it replaced.
-_replaced: list[tuple[str, Any, object, object]] = []
+# For each entry that is in force, by its setting and its key: the value that it replaced.
+_replaced: dict[tuple[str, Any], object] = {}
 _suspensions = 0
 
 
@@ -31,34 +31,48 @@ def receive(name: str, entries: Entries | None) -> None:
 def suspended() -> Iterator[None]:
     """For the import of a user's module, which may register again what the trainer has sent.
 
-    Libraries refuse a name that is taken. Afterwards the trainer's values win, as they came later.
+    Libraries refuse a name that is taken, so only the program's configuration stays in force.
+    Afterwards the trainer's values win, as they came later.
     """
     global _suspensions
-    _withdraw()
+    if not _suspensions:
+        _keep_later_changes()
+        _withdraw()
+        _apply(name for name in _wanted if LIBRARY_SETTINGS[name].is_configuration)
     _suspensions += 1
     try:
         yield
     finally:
         _suspensions -= 1
         if not _suspensions:
-            _apply()
+            _withdraw()
+            _apply(_wanted)
 
 
-def _apply() -> None:
-    for name, entries in _wanted.items():
-        setting = LIBRARY_SETTINGS[name]
-        for key, value in entries.items():
+def _apply(names: Iterable[str]) -> None:
+    for name in list(names):
+        if _wanted[name]:
+            setting = LIBRARY_SETTINGS[name]
             module = importlib.import_module(setting.module)
-            _replaced.append((name, key, value, setting.read(module).get(key, MISSING)))
-            setting.write(module, key, value)
+            earlier = dict(setting.read(module))
+            for key, value in _wanted[name].items():
+                _replaced[name, key] = earlier.get(key, MISSING)
+                setting.write(module, key, value)
+
+
+def _keep_later_changes() -> None:
+    """What a constructor or `setup` has set since the trainer's value was applied stays."""
+    for name in {name for name, _ in _replaced}:
+        setting = LIBRARY_SETTINGS[name]
+        now = setting.read(importlib.import_module(setting.module))
+        for key, ours in list(_wanted[name].items()):
+            present = now.get(key, MISSING)
+            if not (present is ours or (type(present) is type(ours) is str and present == ours)):
+                del _wanted[name][key], _replaced[name, key]
 
 
 def _withdraw() -> None:
     while _replaced:
-        name, key, ours, earlier = _replaced.pop()
+        (name, key), earlier = _replaced.popitem()
         setting = LIBRARY_SETTINGS[name]
-        module = importlib.import_module(setting.module)
-        if setting.read(module).get(key, MISSING) is ours:
-            setting.write(module, key, earlier)
-        else:
-            del _wanted[name][key]  # A constructor or `setup` has set it since, and that stays.
+        setting.write(importlib.import_module(setting.module), key, earlier)

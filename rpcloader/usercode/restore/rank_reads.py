@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from rpcloader.torch_compat.ranks import OWN_RANK_VARIABLES
+from rpcloader.payload.steps import PER_RANK_VARIABLES
 
 _listener: Callable[[], None] | None = None
 _Environ: Any = type(os.environ)
@@ -22,7 +22,7 @@ class _WatchedEnviron(_Environ):  # type: ignore[misc]
     """Every way to read `os.environ` comes through here, `getenv` and `copy` too."""
 
     def __getitem__(self, name: str) -> Any:
-        if name in OWN_RANK_VARIABLES:
+        if name in PER_RANK_VARIABLES:
             notice()
         return super().__getitem__(name)
 

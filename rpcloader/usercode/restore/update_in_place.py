@@ -1,16 +1,13 @@
 """Gives an object the contents of another, so that all that refers to it sees them."""
 
-import argparse
-import dataclasses
 import types
 from collections import OrderedDict
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
 
 from rpcloader.payload.buffers.tensors import is_ordinary
-from rpcloader.payload.object_graph import attributes_of, is_a
 from rpcloader.payload.variable_paths import is_code
 
 _CONTAINERS = (OrderedDict, dict, set, list)
@@ -34,30 +31,6 @@ def overwrite(present: Any, value: Any) -> bool:
         vars(present).clear()
         vars(present).update(vars(value))
     return True
-
-
-def keep_own_field(own: Any, trainers: Any, field: tuple[object, ...]) -> tuple[object, object]:
-    """Copies one field, given by its keys or attribute names, from `own` into `trainers`.
-
-    Returns what that had there, and what it has now. Raises LookupError if either lacks it.
-    """
-    for key in field[:-1]:
-        own, trainers = _entries(own)[key], _entries(trainers)[key]
-    replaced, kept = _entries(trainers)[field[-1]], _entries(own)[field[-1]]
-    dict.__setitem__(_entries(trainers), field[-1], kept)
-    if is_a(trainers, dict) and field[-1] in attributes_of(trainers):
-        attributes_of(trainers)[str(field[-1])] = kept  # EasyDict and the like keep both.
-    return replaced, kept
-
-
-def _entries(holder: Any) -> dict[Any, Any]:
-    if is_a(holder, dict):
-        return cast(dict[Any, Any], holder)
-    kind = type(holder)
-    is_record = dataclasses.is_dataclass(kind) and not hasattr(kind, "__post_init__")
-    # Any other class may have derived more attributes from the one that is asked for.
-    has_only_fields = is_record or kind in (types.SimpleNamespace, argparse.Namespace)
-    return attributes_of(holder) if has_only_fields else {}
 
 
 def _overwrite_array(present: Any, value: Any) -> bool:
