@@ -16,6 +16,7 @@ from torch.testing import assert_close
 from rpcloader import RemoteModule, RpcLoaderError, WorkerPool
 from tests.compute.models import Calling, Versioned, gradients, hold, holders, mlp
 from tests.nodes import wait_until
+from tests.scripts import output_of
 
 
 def test_a_seed_gives_the_weights_that_it_gives_locally(pool):
@@ -93,13 +94,91 @@ def test_zero_grad_reaches_the_node_once(twins, owner, set_to_none):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-def test_local_clipping_is_not_taken_for_zeroing(twins, dtype):
+def test_clipping_to_almost_nothing_is_not_taken_for_zeroing(twins, dtype):
     _, remote = twins(nn.Linear(4, 4, dtype=dtype))
-    model = nn.Sequential(nn.Linear(4, 4, dtype=dtype), remote)
-    model(torch.ones(4, dtype=dtype)).sum().backward()
-    expected = nn.utils.get_total_norm([weight.grad for weight in model[0].parameters()])
-    assert nn.utils.clip_grad_norm_(model.parameters(), 1e-20) == expected
-    assert remote.run(gradients)["bias"].tolist() == [1, 1, 1, 1]
+    remote(torch.ones(4, dtype=dtype)).sum().backward()
+    nn.utils.clip_grad_norm_(remote.parameters(), 1e-20)
+    assert remote.run(gradients)["bias"] is not None
+
+
+def scale_by_hand(weights):
+    weights = list(weights)
+    total = sum(weight.grad.data.norm(2) ** 2 for weight in weights).sqrt()
+    for weight in weights:
+        weight.grad /= total
+        weight.grad.detach().mul_(3)
+    return total
+
+
+@pytest.mark.parametrize(
+    "clip",
+    [
+        lambda weights: nn.utils.clip_grad_norm_(weights, 0.1),
+        lambda weights: nn.utils.clip_grad_norm_(weights, 0.1, "inf"),
+        lambda weights: nn.utils.clip_grad_value_(weights, 0.01),
+        scale_by_hand,
+    ],
+)
+def test_clipping_a_parents_parameters_covers_the_remote_ones(twins, clip):
+    local, remote = twins(mlp())
+    first, x = nn.Linear(4, 4), torch.randn(5, 4).double()
+    whole, split = nn.Sequential(copy.deepcopy(first), local), nn.Sequential(first, remote)
+    for model in (whole, split):
+        model.double()(x).square().sum().backward()
+    assert_close(clip(split.parameters()), clip(whole.parameters()))
+    assert_close([gradients(first), remote.run(gradients)], [gradients(part) for part in whole])
+
+
+@pytest.mark.parametrize("remote_layer", [0, 1, "both"])
+def test_a_weight_that_is_tied_across_the_boundary_is_refused(pool, remote_layer):
+    layers = [nn.Linear(4, 4), nn.Linear(4, 4)]
+    layers[1].weight = layers[0].weight
+    parts = [
+        RemoteModule(pool, m) if remote_layer in (i, "both") else m for i, m in enumerate(layers)
+    ]
+    with pytest.raises(RpcLoaderError, match="copy of a weight"):
+        nn.Sequential(*parts)(torch.ones(4)).sum().backward()
+
+
+def test_the_original_may_be_trained_apart_or_beside_a_frozen_copy(pool):
+    student, x = nn.Linear(4, 4), torch.ones(4)
+    remote = RemoteModule(pool, student)
+    for loss in (student(x).sum(), remote(x).sum()):
+        loss.backward()
+    assert_close(remote.run(gradients), gradients(student))
+    remote.requires_grad_(False)(student(x)).sum().backward()
+
+
+def test_a_parents_apply_reaches_the_remote_layers(twins):
+    def initialize(layer):
+        if isinstance(layer, nn.Linear):
+            nn.init.constant_(layer.weight, 7)
+
+    local, remote = twins(mlp())
+    assert_close(*(nn.Sequential(part).apply(initialize).state_dict() for part in (local, remote)))
+
+
+def test_ddp_over_several_ranks_is_refused(node, tmp_path):
+    script = """
+        import os, sys, torch, torch.distributed as dist
+        from rpcloader import RemoteModule, RpcLoaderError
+
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        child = os.fork()
+        store = f"file://{os.getcwd()}/store"
+        dist.init_process_group("gloo", store, rank=int(not child), world_size=2)
+        with RemoteModule(sys.argv[1], torch.nn.Linear(1, 1)) as remote:
+            try:
+                torch.nn.parallel.DistributedDataParallel(remote)(torch.ones(1))
+            except RpcLoaderError as error:
+                os.write(1, f"{error}\\n".encode())
+        dist.barrier()
+        if not child:
+            os._exit(0)
+        os.waitpid(child, 0)
+        dist.destroy_process_group()
+    """
+    assert output_of(tmp_path, script, node).count("can't average") == 2
 
 
 def test_zero_grad_survives_a_call_that_never_runs(node):
@@ -152,18 +231,10 @@ def test_clipping_covers_another_remote_module(twins):
     assert_close([part.run(gradients) for part in split], [gradients(part) for part in whole])
 
 
-def test_a_penalty_on_all_parameters_neither_hides_nor_fakes_zeroing(twins):
-    def penalize(module, penalty):
-        sum(penalty(weight).sum() for weight in module.parameters()).backward()
-
-    _, remote = twins(nn.Linear(4, 4, dtype=torch.float16))
-    x = torch.ones(4, dtype=torch.float16)
-    remote(x).sum().backward()
-    penalize(remote, torch.square)
-    assert remote.run(gradients)["bias"].tolist() == [1] * 4
-    remote.zero_grad()
-    penalize(remote, torch.exp)
-    assert remote.run(gradients)["bias"] is None
+def test_a_penalty_on_all_parameters_is_refused(twins):
+    _, remote = twins(nn.Linear(4, 4))
+    with pytest.raises(RpcLoaderError, match="would miss the remote weights"):
+        sum(weight.square().sum() for weight in remote.parameters()).backward()
 
 
 def test_a_parent_thaws_a_module_that_was_built_frozen(twins):

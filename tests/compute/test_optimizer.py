@@ -1,6 +1,5 @@
 import copy
 import io
-import warnings
 
 import pytest
 import torch
@@ -8,7 +7,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 from torch.testing import assert_close
 
-from rpcloader import RemoteModule, RpcLoaderWarning, WorkerPool
+from rpcloader import RemoteModule, RpcLoaderError, WorkerPool
 from rpcloader.compute.on_node import hosted_module
 from tests.compute.models import mlp
 
@@ -171,14 +170,18 @@ def test_what_would_go_wrong_in_silence_is_refused(pair):
         scaler.step(optimizer)
 
 
-def test_a_local_optimizer_alone_draws_one_warning(pool):
+def test_a_local_optimizer_alone_is_refused_unless_the_module_is_frozen(pool):
     model = nn.Sequential(nn.Linear(4, 4), RemoteModule(pool, mlp)).double()
-    with pytest.warns(RpcLoaderWarning, match="not being trained") as caught:
-        train(model, [torch.optim.SGD(model.parameters(), lr=0.1)])
-    assert len(caught) == 1
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with pytest.raises(RpcLoaderError, match="not being trained: a local optimizer can't"):
+        train(model, [optimizer], steps=1)
+    with pytest.raises(RpcLoaderError, match="zeroed before any step"):
+        train(model, [optimizer], steps=1)
+    model[1].requires_grad_(False)
+    train(model, [optimizer])
 
 
-def test_a_step_whose_gradients_a_local_optimizer_zeroed_draws_one_warning(pair):
+def test_a_step_whose_gradients_a_local_optimizer_zeroed_is_refused(pair):
     def step_and_zero(*optimizers):
         for _ in range(2):
             loss_of(pair[1]).backward()
@@ -187,10 +190,7 @@ def test_a_step_whose_gradients_a_local_optimizer_zeroed_draws_one_warning(pair)
                 optimizer.zero_grad()
 
     here, there = torch.optim.SGD(pair[1].parameters()), pair[1].optimizer(torch.optim.SGD)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        step_and_zero(there, here)
-        there.step()
-    with pytest.warns(RpcLoaderWarning, match="zeroed before its step") as caught:
-        step_and_zero(here, there)
-    assert len(caught) == 1
+    step_and_zero(there, here)
+    for mistaken in ([here, there], [here]):
+        with pytest.raises(RpcLoaderError, match="zeroed before any step"):
+            step_and_zero(*mistaken)

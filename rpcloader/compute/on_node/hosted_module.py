@@ -82,6 +82,10 @@ def _split_result(result: object) -> tuple[TensorTree, list[Tensor]]:
         raise
 
 
+def _as_number(value: object) -> object:
+    return value.item() if isinstance(value, Tensor) else value
+
+
 def _give_autograd_a_context(device: torch.device) -> None:
     """cuBLAS warns if it runs first on autograd's thread. Locally, the loss's kernels run first."""
     with torch.enable_grad():  # The import of a module may have turned it off.
@@ -136,6 +140,10 @@ class HostedModule:
         with modes.applied(self.device):
             return fn(self.module, *args, **kwargs)
 
+    def apply(self, fn: Callable[[nn.Module], None], modes: Modes) -> None:
+        with modes.applied(self.device):
+            self.module.apply(fn)
+
     def train(self, mode: bool) -> None:
         self.module.train(mode)
 
@@ -183,7 +191,7 @@ class HostedModule:
     def backward(
         self, graph: int, gradients: list[Tensor | None], retain: bool, into_parameters: bool
     ) -> tuple[list[Tensor | None], bool]:
-        """The inputs' gradients, and whether any parameter has one now."""
+        """The inputs' gradients, and whether the pass has left any for the parameters."""
         self.current_graph = graph
         inputs, outputs = self.graphs[graph] if retain else self.graphs.pop(graph)
         for leaf in inputs:
@@ -195,8 +203,7 @@ class HostedModule:
             retain_graph=retain,
             inputs=None if into_parameters else inputs,
         )
-        has_gradients = any(weight.grad is not None for weight in self.module.parameters())
-        return [leaf.grad for leaf in inputs], has_gradients
+        return [leaf.grad for leaf in inputs], into_parameters and bool(self._gradients())
 
     def drop_graph(self, graph: int) -> None:
         self.graphs.pop(graph, None)
@@ -204,19 +211,19 @@ class HostedModule:
     def zero_grad(self, set_to_none: bool) -> None:
         self.module.zero_grad(set_to_none)
 
-    def grad_norm(self, norm_type: float, others: list[Tensor]) -> Tensor:
-        """`others` holds the norms of gradients that are elsewhere."""
-        gradients = [weight.grad for weight in self.module.parameters() if weight.grad is not None]
-        total: Tensor = nn.utils.get_total_norm(gradients + others, norm_type)
+    def grad_norm(self, norm_type: float) -> Tensor:
+        total: Tensor = nn.utils.get_total_norm(self._gradients(), norm_type)
         return total
 
-    def clip_with_norm(self, max_norm: float, total: Tensor) -> None:
-        nn.utils.clip_grads_with_norm_(list(self.module.parameters()), max_norm, total)
+    def change_gradients(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Calls an in-place method on each. A tensor among its arguments has one element."""
+        args = tuple(map(_as_number, args))
+        kwargs = {name: _as_number(value) for name, value in kwargs.items()}
+        for gradient in self._gradients():
+            getattr(gradient, method)(*args, **kwargs)
 
-    def clip_grad_norm(self, max_norm: float, norm_type: float, others: list[Tensor]) -> Tensor:
-        total = self.grad_norm(norm_type, others)
-        self.clip_with_norm(max_norm, total)
-        return total
+    def _gradients(self) -> list[Tensor]:
+        return [weight.grad for weight in self.module.parameters() if weight.grad is not None]
 
     # Optimizers
 

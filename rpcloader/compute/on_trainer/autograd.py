@@ -23,6 +23,7 @@ from rpcloader.compute.on_trainer.proxy import Proxy
 from rpcloader.compute.shared import tensor_tree
 from rpcloader.compute.shared.call_modes import Modes
 from rpcloader.errors import RpcLoaderError
+from rpcloader.torch_compat import torch_internals
 from rpcloader.trainer.scheduling.records import next_number
 
 _unpack_dual: Callable[[Tensor], Any] = forward_ad.unpack_dual
@@ -131,6 +132,12 @@ def forward(proxy: Proxy, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise RpcLoaderError(
             "forward-mode differentiation can't pass through a RemoteModule. Use backward(), or "
             "take the derivative on the node, in its forward() or through run()."
+        )
+    is_trained = proxy.placeholder.parameter.requires_grad and torch.is_grad_enabled()
+    if is_trained and torch_internals.ranks_of_running_ddp() > 1:
+        raise RpcLoaderError(
+            "DistributedDataParallel can't average a RemoteModule's gradients, so each rank would "
+            "train other weights. Freeze the module with requires_grad_(False), or keep it local."
         )
     inputs = [tensor.cpu() for tensor in inputs]
     modes = Modes.current(proxy.device.type, home.type)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from rpcloader.compute.on_node.hosted_module import ModuleDefinition, Selector
 from rpcloader.compute.on_trainer import autograd
 from rpcloader.compute.on_trainer.optimizer import RemoteOptimizer
-from rpcloader.compute.on_trainer.proxy import Proxy, proxies_among, untraced
+from rpcloader.compute.on_trainer.proxy import Proxy, untraced
 from rpcloader.compute.on_trainer.stats import ModuleStats
 from rpcloader.compute.shared import layer_versions
 from rpcloader.compute.shared.call_modes import Modes
@@ -86,24 +86,25 @@ class RemoteModule(nn.Module):
 
     def run(self, fn: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
         """`fn(module, *args, **kwargs)` on the node. No gradient flows through the call."""
-        self._proxy.gradients_may_be_used = True
+        self._proxy.can_be_trained = True
         modes = Modes.current(self._proxy.device.type, "cpu")
         result: Result = self._proxy.call("run", fn, args, kwargs, modes)
+        self._proxy.note_use()
         return result
+
+    def apply(self, fn: Callable[[nn.Module], None]) -> "RemoteModule":
+        """Calls `fn` on each remote layer, on the node, and then on this module."""
+        modes = Modes.current(self._proxy.device.type, "cpu")
+        self._proxy.call("apply", fn, modes)
+        return super().apply(fn)
 
     def clip_grad_norm_(
         self, max_norm: float, norm_type: float = 2.0, *, together_with: Iterable[Tensor] = ()
     ) -> Tensor:
         """Clips the remote gradients and those of `together_with` by their joint norm."""
         local = [together_with] if isinstance(together_with, Tensor) else list(together_with)
-        gradients = [weight.grad for weight in local if weight.grad is not None]
-        norms = [nn.utils.get_total_norm(gradients, norm_type)] if gradients else []
-        others = [proxy for proxy in proxies_among(local) if proxy is not self._proxy]
-        norms += [proxy.call("grad_norm", norm_type, []) for proxy in others]
-        total: Tensor = self._proxy.call("clip_grad_norm", max_norm, norm_type, norms)
-        for proxy in others:
-            proxy.call("clip_with_norm", max_norm, total)
-        nn.utils.clip_grads_with_norm_(local, max_norm, total)
+        weights = [self.stand_in, *(weight for weight in local if weight is not self.stand_in)]
+        total: Tensor = nn.utils.clip_grad_norm_(weights, max_norm, norm_type)
         return total
 
     def train(self, mode: bool = True) -> "RemoteModule":

@@ -27,7 +27,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
         self._proxy, self._number = proxy, next_number()
         weakref.finalize(self, proxy.defer, "drop_optimizer", self._number)
         defaults, groups = proxy.call("add_optimizer", self._number, factory, select, options)
-        proxy.gradients_may_be_used = True
+        proxy.can_be_trained = True
         self._mirroring = True  # The base class adds the groups, which the node has already.
         super().__init__([{**group, "params": []} for group in groups], defaults)
         self._mirroring = False
@@ -59,7 +59,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
             raise
         for group, options in zip(self.param_groups, groups, strict=True):
             group.update(options)
-        self._proxy.note_step()
+        self._proxy.note_use()
         return losses[0] if losses else None
 
     def state_dict(self) -> dict[str, Any]:

@@ -5,6 +5,7 @@ parameters. What they did to this one is passed on to the node with the next cal
 """
 
 import math
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,8 @@ import torch
 from torch import nn
 
 from rpcloader.compute.on_node.hosted_module import DeferredCall
+from rpcloader.compute.on_trainer.placeholder_gradient import PlaceholderGradient, RemoteCall
+from rpcloader.errors import RpcLoaderError
 
 # Its gradient until that is zeroed. Too small to show in a norm; and if scaling or a narrow dtype
 # rounds it away, the sign is left.
@@ -21,11 +24,12 @@ _MARK = -1e-30
 class PlaceholderParameter:
     """Its gradient always holds a mark, so that a zeroing can be seen afterwards."""
 
-    def __init__(self, dtype: torch.dtype, requires_grad: bool) -> None:
+    def __init__(self, dtype: torch.dtype, requires_grad: bool, remote_call: RemoteCall) -> None:
+        self._remote_call = weakref.WeakMethod(remote_call)
         with torch.inference_mode(False):
             self.parameter = nn.Parameter(torch.zeros(1, dtype=dtype, device="cpu"))
         hook: Any = self.parameter.register_hook  # torch leaves it untyped.
-        hook(self._keep_out)
+        hook(_refuse_gradient)
         self.parameter.requires_grad_(requires_grad)
         # The set_to_none of a zero_grad() that has been seen and not yet passed on.
         self._zeroed: bool | None = None
@@ -55,17 +59,23 @@ class PlaceholderParameter:
         if gradient is None or _is_plain_zero(gradient.item()):
             self._zeroed = self._zeroed or gradient is None
             self._mark()
-
-    def _keep_out(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
-        """A penalty on all parameters gives it a gradient, which would hide or fake a zeroing."""
-        if gradient is None:
-            return None
-        self._note_zeroing()
-        return torch.full_like(gradient, -0.0)
+        elif type(gradient) is not PlaceholderGradient:  # A parent's to() may replace it.
+            self._mark()
 
     def _mark(self) -> None:
         with torch.inference_mode(False):
-            self.parameter.grad = torch.full_like(self.parameter, _MARK)
+            mark = torch.full_like(self.parameter, _MARK)
+            self.parameter.grad = PlaceholderGradient.of(mark, self._remote_call)
+
+
+def _refuse_gradient(gradient: torch.Tensor | None) -> None:
+    """The module's own backward pass gives it none."""
+    if gradient is not None:
+        raise RpcLoaderError(
+            "the loss uses a RemoteModule's placeholder, `stand_in`, as a penalty on all "
+            "parameters does, and would miss the remote weights. Leave it out, and give the remote "
+            "optimizer a weight_decay, or return the penalty from the module's forward()."
+        )
 
 
 def _is_plain_zero(value: float) -> bool:

@@ -1,13 +1,15 @@
 """The way to one HostedModule, shared by a RemoteModule, its optimizers and its live graphs."""
 
+import functools
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from rpcloader.compute.on_node import hosted_module
 from rpcloader.compute.on_node.hosted_module import BuiltModule, DeferredCall, ModuleDefinition
@@ -15,8 +17,9 @@ from rpcloader.compute.on_trainer.module_process import ModuleProcess
 from rpcloader.compute.on_trainer.placeholder_parameter import PlaceholderParameter
 from rpcloader.compute.on_trainer.stats import CallRecorder, Cost
 from rpcloader.compute.shared import call_modes
-from rpcloader.errors import RpcLoaderError, warn_user
+from rpcloader.errors import RpcLoaderError
 from rpcloader.payload import requests
+from rpcloader.torch_compat import torch_internals
 from rpcloader.trainer.client.pool import WorkerPool
 from rpcloader.trainer.client.result_queue import unpack
 from rpcloader.trainer.scheduling.records import ReceivedResult, next_number
@@ -25,8 +28,25 @@ from rpcloader.trainer.scheduling.records import ReceivedResult, next_number
 _proxies: "weakref.WeakValueDictionary[int, Proxy]" = weakref.WeakValueDictionary()
 
 
-def proxies_among(parameters: Iterable[Tensor]) -> list["Proxy"]:
-    return [proxy for parameter in parameters if (proxy := _proxies.get(id(parameter)))]
+@functools.cache
+def _watch_local_optimizers() -> None:
+    register_optimizer_step_post_hook(_after_local_step)
+
+
+def _after_local_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    held = {id(p) for group in optimizer.param_groups for p in group["params"]} if _proxies else ()
+    for placeholder, proxy in list(_proxies.items()):
+        if placeholder in held:
+            proxy.note_local_step()
+
+
+def _originals(definition: ModuleDefinition) -> list[Tensor]:
+    """The trainer's parameters of which the node gets copies."""
+    given = [definition.module, *definition.args, *definition.kwargs.values()]
+    inside = (
+        weight for part in given if isinstance(part, nn.Module) for weight in part.parameters()
+    )
+    return [*inside, *(part for part in given if isinstance(part, nn.Parameter))]
 
 
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -42,9 +62,11 @@ class Proxy:
         self.device = definition.device
         self.recorder = CallRecorder()
         self.process = ModuleProcess(pool, self.device)
-        # For the two warnings about gradients that are zeroed unused, each given once at most.
-        self.gradients_may_be_used = False
-        self._awaiting_step = self._zeroed_unused = self._warned_of_empty_step = False
+        # Whether the user has made a remote optimizer or called `run`, and so could train it.
+        self.can_be_trained = False
+        # Whether the node has gradients that nothing has used, and whether a local optimizer that
+        # holds the placeholder has stepped since they were computed.
+        self._awaiting_step = self._passed_over = False
         self._name = "a RemoteModule"
         self._lock, self._in_call = threading.RLock(), False
         self._deferred: dict[DeferredCall, None] = {}
@@ -56,7 +78,15 @@ class Proxy:
             self.process.close()
             raise
         self._name = f"the remote {self.built.type_name}"
-        self.placeholder = PlaceholderParameter(self.built.dtype, not self.built.frozen)
+        self.placeholder = PlaceholderParameter(self.built.dtype, not self.built.frozen, self.call)
+        # A gradient that reaches both this module and one of these shows a tied weight.
+        originals = _originals(definition)
+        self._other_copies = [weakref.ref(weight) for weight in originals]
+        for other in list(_proxies.values()):
+            alive = {id(reference()) for reference in other._other_copies}
+            if alive & set(map(id, originals)):
+                self._other_copies.append(weakref.ref(other.placeholder.parameter))
+        _watch_local_optimizers()
         _proxies[id(self.placeholder.parameter)] = self
 
     def defer(self, name: str, *args: object) -> None:
@@ -70,21 +100,41 @@ class Proxy:
     def forward(self, *args: object) -> Any:
         return self._in_turn(self._forward, args)
 
-    def backward(self, *args: object) -> Any:
-        gradients, self._awaiting_step = self.call("backward", *args)
-        self._zeroed_unused = False
-        return gradients
+    def backward(
+        self, graph: int, gradients: object, retain: bool, into_parameters: bool
+    ) -> list[Tensor | None]:
+        if into_parameters and self.placeholder.parameter.requires_grad:
+            self._refuse_tied_weights()
+        results: list[Tensor | None]
+        results, has_gradients = self.call("backward", graph, gradients, retain, into_parameters)
+        self._awaiting_step |= has_gradients
+        return results
 
-    def note_step(self) -> None:
-        """After each step, as only a call notices that the placeholder was zeroed."""
-        self._awaiting_step = False
-        if self._zeroed_unused and not self._warned_of_empty_step:
-            self._warned_of_empty_step = True
-            warn_user(
-                f"{self._name} is not being trained: its gradients were zeroed before its step. "
-                "The zero_grad() of a parent, or of a local optimizer made from the parent's "
-                "parameters(), zeroes them too. Step every optimizer before zeroing any."
+    def _refuse_tied_weights(self) -> None:
+        weights = (reference() for reference in self._other_copies)
+        trained = (weight for weight in weights if weight is not None and weight.requires_grad)
+        if any(map(torch_internals.is_in_this_backward, trained)):
+            raise RpcLoaderError(
+                f"{self._name} has a copy of a weight that this backward pass also trains "
+                "elsewhere, so the two would drift apart. Keep layers that share a weight on one "
+                "side. If they are meant to be separate, give RemoteModule a copy.deepcopy()."
             )
+
+    def note_use(self) -> None:
+        """A remote step or a `run` has had the chance to use the gradients."""
+        self._awaiting_step = self._passed_over = False
+
+    def note_local_step(self) -> None:
+        self._passed_over = self._awaiting_step
+        if self._passed_over and not self.can_be_trained:
+            raise self._untrained("a local optimizer can't reach its weights")
+
+    def _untrained(self, cause: str) -> RpcLoaderError:
+        return RpcLoaderError(
+            f"{self._name} is not being trained: {cause}. Step module.optimizer(...) as well, "
+            "before any zero_grad(), since a parent's or a local optimizer's zeroes the remote "
+            "gradients too. If it is not meant to learn, freeze it with requires_grad_(False)."
+        )
 
     def _in_turn(self, work: Callable[..., Any], *args: object) -> Any:
         self.process.check()  # Before the lock, which a fork may have copied while it was held.
@@ -108,17 +158,15 @@ class Proxy:
         return result
 
     def _note_changes(self) -> None:
-        for name, args in self.placeholder.changes():
+        changes = list(self.placeholder.changes())
+        for name, args in changes:
             self.defer(name, *args)
-            if name == "zero_grad" and self._awaiting_step:
-                self._awaiting_step, self._zeroed_unused = False, True
-                if not self.gradients_may_be_used:
-                    self.gradients_may_be_used = True
-                    warn_user(
-                        f"{self._name} is not being trained: its gradients were zeroed unused. A "
-                        "local optimizer can't reach its weights. Step module.optimizer(...) as "
-                        "well, or freeze it with requires_grad_(False)."
-                    )
+        if self._awaiting_step and "zero_grad" in dict(changes):
+            # With no step at all, a program may be throwing gradients away on purpose.
+            is_lost = self._passed_over or not self.can_be_trained
+            self.note_use()
+            if is_lost:
+                raise self._untrained("its gradients were zeroed before any step had used them")
 
     def _exchange(self, name: str, args: tuple[object, ...]) -> Any:
         started, what = time.perf_counter(), f"{name} of {self._name}"
