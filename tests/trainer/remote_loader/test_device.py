@@ -245,3 +245,22 @@ def test_time_on_the_device_is_not_a_wait_for_data(node, gpu, monkeypatch, slow)
     loader = loader_on(node, range(12), 1, device="cuda", device_transform=transform)
     assert len(list(loader)) == 12
     assert 0 < loader.stats()["wait_share"] < 0.5
+
+
+@pytest.mark.parametrize("base", [dict, collections.UserDict, list, tuple])
+def test_a_container_with_a_to_of_its_own_moves_itself(node, base):
+    class Batch(base):
+        def to(self, device):
+            return f"moved to {device}"
+
+    class Inventive(dict):
+        def __getattr__(self, name):
+            if name.startswith("__"):
+                raise AttributeError(name)
+            return str
+
+    def collate(_):
+        return [Batch(), Inventive(x=torch.ones(1))]
+
+    [[own, plain]] = RemoteDataLoader([0], collate_fn=collate, workers=node, device="meta")
+    assert own == "moved to meta" and plain["x"].is_meta
