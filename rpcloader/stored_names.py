@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 # Of pickled handles and loaders. One without a version is of version 1.
-PICKLE_VERSION = 2
+PICKLE_VERSION = 3
 
 # The old module, then each present module and the names that it took over, as `old` or `old:new`.
 _MOVED: dict[str, dict[str, str]] = {

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 CompressOption = Literal["auto"] | bool
 # Each a variable's name and value, or a name or pattern and None for the trainer's own values.
@@ -54,6 +54,13 @@ class PoolOptions:
     forward_output: bool = True
     # Globals, with a dot, and environment variables or patterns, that keep each node's own value.
     per_node: tuple[str, ...] = ()
+    # The variables whose values `env` gave before the pool was pickled, and that must be set here.
+    required_env: tuple[str, ...] = ()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Before `per_node` existed, encrypt=False was the default and not a user's choice.
+        is_old_default = "per_node" not in state and not state["encrypt"]
+        vars(self).update(state, encrypt=None if is_old_default else state["encrypt"])
 
     def __post_init__(self) -> None:
         if not isinstance(self.encrypt, bool | None):

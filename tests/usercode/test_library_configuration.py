@@ -7,10 +7,11 @@ from tests.scripts import output_of, write_files
 pytestmark = pytest.mark.libraries
 
 COMPARE = """
-    import sys
+    import logging, sys
     from torch.utils.data import DataLoader
     from rpcloader import RemoteDataLoader
 
+    logging.getLogger("rpcloader").setLevel("WARNING")  # absl and Hydra show INFO.
     NODE, loaders = sys.argv.pop(1), {}
 
     def compare(look):
@@ -127,7 +128,7 @@ def test_hydras_original_folder_and_its_interpolations(printed_by, tmp_path):
         sys.argv += ["hydra.job.chdir=true", "hydra.run.dir=run", "+name=${hydra:job.name}"]
         main()
     """
-    assert printed_by(script)[-1] == repr((str(tmp_path / "data"), "train"))
+    assert printed_by(script) == [repr((str(tmp_path / "data"), "train"))]
 
 
 def test_the_switches_of_monai_opencv_and_datasets(printed_by):

@@ -127,6 +127,8 @@ def pack_object(obj: object, is_step: bool = False) -> PackedObject:
     _send_spawned_main_by_value()
     try:
         packed = _pack_object(obj, is_step)
+    except RpcLoaderError:
+        raise  # A handle in it has refused, and its error says why.
     except Exception as error:
         unpicklable = find_unpicklable(obj, "", partial(_pack_object, is_step=is_step))
         _explain(error, f"{unpicklable} can't be pickled to go to the nodes")

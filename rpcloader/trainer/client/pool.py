@@ -17,6 +17,7 @@ from rpcloader.net.keys import key_path
 from rpcloader.net.pool_options import CompressOption, Env, PoolOptions, default_connect_timeout
 from rpcloader.payload import reducers
 from rpcloader.system.text import first_few
+from rpcloader.trainer.client import secret_free
 from rpcloader.trainer.client.connections import PoolConnections
 from rpcloader.trainer.client.executor import FunctionRunner
 from rpcloader.trainer.scheduling.records import ReceivedResult
@@ -131,7 +132,8 @@ class WorkerPool(Executor):
         nodes, options = self.connections.workers, self.connections.options
         # Like everything else that is meant for the nodes, `setup` may be a lambda.
         setup = options.setup and reducers.dumps(options.setup)
-        return _rebuild, (nodes, replace(options, setup=None), self.connections.explicit, setup)
+        options, env_token = secret_free.without_env_values(replace(options, setup=None))
+        return _rebuild, (nodes, options, self.connections.explicit, setup, env_token)
 
     def note_batch(self, received: ReceivedResult, elapsed_s: float, wait_s: float) -> None:
         """For a pool that sizes itself: a loader has delivered a batch, on the caller's thread.
@@ -184,8 +186,13 @@ def _close_after(pending: list[Future[Any]], connections: PoolConnections) -> No
 
 
 def _rebuild(
-    nodes: WorkerList | None, options: PoolOptions, explicit: bool, setup: bytes | None = None
+    nodes: WorkerList | None,
+    options: PoolOptions,
+    explicit: bool,
+    setup: bytes | None = None,
+    env_token: str | None = None,
 ) -> WorkerPool:
+    options = secret_free.with_env_values(options, env_token)
     if setup:
         options = replace(options, setup=pickle.loads(setup))
     pool = None if explicit else _implied.get((nodes, options))

@@ -1,5 +1,6 @@
 """What is behind a RemoteDataset. Kept apart so that none of its names hide the dataset's own."""
 
+import functools
 import itertools
 import pickle
 from collections import Counter
@@ -8,7 +9,7 @@ from typing import Any
 
 import torch
 
-from rpcloader.errors import RpcLoaderError, warn_user
+from rpcloader.errors import RpcLoaderError
 from rpcloader.net.messages import Description
 from rpcloader.payload import requests, steps
 from rpcloader.payload.pickling import Payload, pack_request
@@ -16,7 +17,7 @@ from rpcloader.payload.stored_steps import Step
 from rpcloader.stored_names import PICKLE_VERSION, check_pickle_version
 from rpcloader.torch_compat.ranks import job_name, rank_and_world_size
 from rpcloader.torch_compat.seeding import cpu_states, derive_seed, plain_number, set_global_states
-from rpcloader.trainer.client import building, calls
+from rpcloader.trainer.client import building, calls, secret_free
 from rpcloader.trainer.client.building import BuildSteps
 from rpcloader.trainer.client.close_group import CloseGroup
 from rpcloader.trainer.client.deployment import Deployment
@@ -62,12 +63,24 @@ class DatasetBackend:
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.check_open()
+        self.edited_copies.check(thoroughly=True)
         state = {"changes": self.changes, "_pickle_version": PICKLE_VERSION}
-        return DatasetBackend, (self.pool, self.build_steps, self.description), state
+        build_steps = vars(self).get("build_steps") or self._steps_without_settings
+        if not secret_free.is_for_a_child_process():
+            build_steps = secret_free.without_settings(build_steps)
+        return DatasetBackend, (self.pool, build_steps, self.description), state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_pickle_version(state)
         self.changes = state["changes"]
+        if self.build_steps.settings is None:
+            self._steps_without_settings: BuildSteps = vars(self).pop("build_steps")
+
+    @functools.cached_property
+    def build_steps(self) -> BuildSteps:
+        """Computed only after unpickling, and on first use, so that a checkpoint always opens."""
+        options = self.pool.connections.options
+        return secret_free.with_own_settings(self._steps_without_settings, options)
 
     @classmethod
     def build(cls, pool: WorkerPool, construct: steps.Construct) -> "DatasetBackend":
@@ -96,6 +109,7 @@ class DatasetBackend:
 
     def twin(self) -> "DatasetBackend":
         self.check_open()
+        self.edited_copies.check(thoroughly=True)
         twin = DatasetBackend(self.pool, self.build_steps, self.description)
         twin.changes = self.changes.copy()
         if self._deployment and self._deployment.usable:
@@ -165,7 +179,7 @@ class DatasetBackend:
         self._use(deployment)
 
     def _prepare(self, request: object) -> tuple[Deployment, Payload]:
-        self.edited_copies.check_latest()
+        self.edited_copies.check(is_a_read=isinstance(request, requests.GetAttribute))
         deployment = self.deployment()
         deployment.wait_until_started()
         if deployment.status.order_warning and isinstance(
@@ -203,9 +217,12 @@ class DatasetBackend:
             seed = self.change_seed(name, *args, *kwargs.values())
             self.change(requests.CallMethod(name, args, kwargs, seed), f"in {what}")
             self.edited_copies.forget(name.removeprefix("set_"))
+            self.edited_copies.forget_given([*args, *kwargs.values()])
             return None
-        deployment, payload = self._prepare(requests.CallMethod(name, args, kwargs, request_seed()))
-        # In a process of its own, dropped if the method changed it, so that replicas stay equal.
+        call = requests.CallMethod(name, args, kwargs, request_seed())
+        deployment, payload = self._prepare(call)
+        # It runs in a process of its own. If it changes the dataset there, that process is dropped,
+        # and the call is made again on every copy, with the same seed.
         for _ in range(MAX_CRASHES):
             worker, self._method_worker = self._method_worker or DedicatedWorker(), None
             try:
@@ -218,11 +235,7 @@ class DatasetBackend:
                 if self._method_worker is not worker:
                     deployment.close_dedicated(worker)
             if changed:
-                warn_user(
-                    f"{name}() changed {', '.join(changed)} on one copy of the remote dataset, "
-                    f"which was then dropped. To change every copy, use "
-                    f"ds.apply(lambda d: d.{name}(...))."
-                )
+                self.change(call, f"in {what}")
             return result
         return unpack(outcome, what)
 
@@ -231,4 +244,3 @@ class DatasetBackend:
             self.closed = True
             self._opened.close()
             self._use(None)
-            self.edited_copies.check_latest()

@@ -33,9 +33,8 @@ class RemoteDataset(Handle, Dataset[Any]):
     """A handle on `dataset(*args, **kwargs)`, which runs once on each of the `workers`.
 
     The signature is `RemoteDataset(workers, dataset, *args, **kwargs)`. Reading an attribute
-    returns a copy. Assignments, `set_*` methods and `apply` change every node's dataset, and reach
-    a loader when its next epoch starts. The handle is an IterableDataset exactly when the real
-    dataset is.
+    returns a copy. Assignments, methods and `apply` change every node's dataset, and reach a loader
+    when its next epoch starts. The handle is an IterableDataset exactly when the real dataset is.
     """
 
     # The only name that a handle keeps to itself. All others are the real dataset's.
@@ -119,6 +118,7 @@ class RemoteDataset(Handle, Dataset[Any]):
     def apply(self, fn: Callable[[Any], object]) -> None:
         """Runs `fn(dataset)` on every node's copy, and on those of nodes that join later."""
         self._remote.change(steps.Apply(fn, self._remote.change_seed("apply")), "in ds.apply()")
+        self._remote.edited_copies.forget_reported()
 
     def close(self) -> None:
         self._remote.close()
@@ -141,6 +141,7 @@ class RemoteDataset(Handle, Dataset[Any]):
             return
         self._remote.change(steps.Assign(name, value), f"in the assignment to {name!r}")
         self._remote.edited_copies.forget(name)
+        self._remote.edited_copies.forget_given([value])
 
     def __delattr__(self, name: str) -> None:
         self._remote.change(steps.Delete(name), f"in the deletion of {name!r}")
@@ -163,7 +164,7 @@ class RemoteDataset(Handle, Dataset[Any]):
 
     def _steps_for_nodes(self) -> BuildSteps:
         self._remote.check_open()
-        self._remote.edited_copies.check_all()
+        self._remote.edited_copies.check(thoroughly=True)
         return self._remote.build_steps
 
 

@@ -40,6 +40,8 @@ from rpcloader.usercode.capture.change_tracking import (
 )
 from rpcloader.usercode.capture.pickle_by_reference import variable_pickler
 
+_LIBRARY_PATHS = [VariablePath("library", s.module, name) for name, s in LIBRARY_SETTINGS.items()]
+
 
 class GlobalsFinder:
     """Gathers what a node lacks, given what it has been `sent`.
@@ -84,8 +86,8 @@ class GlobalsFinder:
         for where in self.sent.changed() if self._watch else ():
             self._update(where, self._fingerprints[where])
         self._note(referenced)
-        for name, setting in LIBRARY_SETTINGS.items():
-            self._reach(VariablePath("library", setting.module, name))
+        for where in _LIBRARY_PATHS:
+            self._reach(where)
         while True:
             while self._pending:
                 self._visit(self._pending.pop())
@@ -94,6 +96,11 @@ class GlobalsFinder:
                 return
             for where in unsent:
                 self._reach(where)
+
+    def follow_configuration(self) -> None:
+        """Only the settings of configuration libraries."""
+        for where in filter(is_configuration, _LIBRARY_PATHS):
+            self._reach(where)
 
     def _note(self, referenced: ReferencedCode) -> None:
         """Code that travels by value brings its own variables. They can be watched for changes."""
@@ -253,7 +260,7 @@ def _unsendable(where: VariablePath, reason: str) -> RpcLoaderError:
 
 def _check_names_a_global(name: str) -> None:
     """A misspelt name would silently give every node the trainer's value."""
-    if any(name == f"{setting.module}.{key}" for key, setting in LIBRARY_SETTINGS.items()):
+    if name in map(str, _LIBRARY_PATHS):
         return
     package, *attributes = name.split(".")
     if package in SCRIPT_NAMES:

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import torch
 
+from rpcloader.errors import RpcLoaderError
 from rpcloader.net.pool_options import Env, PoolOptions
 from rpcloader.payload.steps import ProcessSettings
 from rpcloader.torch_compat.ranks import process_group, rank_variables
@@ -51,6 +52,11 @@ def current(named: frozenset[str], options: PoolOptions) -> ProcessSettings:
         folder = None
     # Decoding the environment for each remote call would cost a tenth of that call.
     undecoded = tuple(vars(os.environ)["_data"].items())
+    if unset := [name for name in options.required_env if name not in os.environ]:
+        raise RpcLoaderError(
+            f"this pool was pickled with a value for {', '.join(unset)} in `env`, and a pickle "
+            "holds no such values. Set that in this process's environment."
+        )
     per_node = options.per_node
     environ = _environment(undecoded, named, options.env, per_node)
     ranks = {

@@ -14,7 +14,7 @@ import torch
 from torch.utils import data
 from torch.utils.data import DataLoader, IterableDataset
 
-from rpcloader import RemoteDataLoader, RemoteDataset, RpcLoaderError, RpcLoaderWarning
+from rpcloader import RemoteDataLoader, RemoteDataset, RpcLoaderError
 from tests.nodes import wait_until
 from tests.toys import (
     BULKY,
@@ -182,23 +182,39 @@ def test_a_change_that_raises_changes_nothing(node):
     assert ds[0] == 0
 
 
-@pytest.mark.parametrize(("method", "args"), [("count_call", ()), ("add_step", (1,)), ("bump", ())])
-def test_a_method_that_changes_its_copy_is_told_of_apply(node, method, args):
-    ds = RemoteDataset(node, Shifted)
-    assert ds.double(4) == 8
-    with pytest.warns(RpcLoaderWarning, match=rf"ds.apply\(lambda d: d.{method}"):
-        getattr(ds, method)(*args)
-    assert (ds.calls, ds.steps) == (0, [])
+def test_a_method_that_changes_the_dataset_changes_every_copy_once(nodes):
+    class Drawing(Shifted):
+        def redraw(self):
+            self.shift = random.randrange(1 << 20)
+            return self.shift
+
+    ds = RemoteDataset(nodes, Drawing)
+    assert (ds.double(4), ds.count_call(), ds.count_call(), ds.calls) == (8, 1, 2, 2)
+    ds.add_step(1)
+    ds.bump()
+    assert ds.config["weights"].tolist() == [1, 1]
+    shift = ds.redraw()
+    assert epoch_of(RemoteDataLoader(ds)) == [index + shift + 1 for index in range(6)]
 
 
-@pytest.mark.parametrize("use", [lambda ds: ds[0], lambda ds: iter(RemoteDataLoader(ds))])
-def test_an_edited_copy_is_told_of_apply(node, use):
+@pytest.mark.parametrize(
+    "use", [lambda ds: ds[0], lambda ds: iter(RemoteDataLoader(ds)), copy.copy, pickle.dumps]
+)
+def test_an_edited_copy_is_refused_until_it_is_handed_back(node, use):
     ds = RemoteDataset(node, Shifted)
-    ds.steps.append(1)
-    with pytest.warns(RpcLoaderWarning, match=r"'steps' was edited.*ds\.apply"):
-        use(ds)
+    steps = ds.steps
+    assert ds[0] == 0
+    steps.append(1)
+    for _ in range(2):
+        with pytest.raises(RpcLoaderError, match=r"^a copy .*'steps' was edited.*ds\.apply"):
+            use(ds)
     ds.steps += [7]
     assert epoch_of(RemoteDataLoader(ds))[0] == 7
+    ds.steps.append(1)
+    with pytest.raises(RpcLoaderError, match="was edited"):
+        len(ds.steps)
+    ds.apply(lambda real: real.steps.append(1))
+    assert ds[0] == 8
 
 
 def test_a_plain_dataset_or_collate_fn_is_sent_again_only_if_it_changed(node):
@@ -375,13 +391,17 @@ def test_a_change_inside_a_large_attribute_is_told_of_apply(node, table):
         def count(self):
             return len(self.holder.table)
 
+        def first(self):
+            return self.holder.table[0]
+
         def reverse(self):
             self.holder.table[:] = self.holder.table[::-1].copy()
 
     ds = RemoteDataset(node, Large)
     assert ds.count() == ds.count()
-    with pytest.warns(RpcLoaderWarning, match=r"reverse\(\) changed holder"):
-        ds.reverse()
+    first = ds.first()
+    ds.reverse()
+    assert ds.first() != first
 
 
 def test_a_handles_methods_serve_as_collate_fn_and_worker_init_fn(node):

@@ -1,0 +1,100 @@
+"""Keeps the process's own settings out of pickled handles and pools, which end up in checkpoints.
+
+Environment variables, `sys.argv` and the state of configuration libraries may hold secrets. A
+pickle leaves them out, and the process that unpickles it supplies its own.
+"""
+
+import pickletools
+import uuid
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+from multiprocessing import context
+from typing import Any
+
+from rpcloader.net.pool_options import Env, PoolOptions
+from rpcloader.payload.library_settings import is_configuration
+from rpcloader.payload.pickling import pack_request, unpack_request
+from rpcloader.payload.steps import Environment, ProcessSettings
+from rpcloader.payload.stored_steps import Step
+from rpcloader.trainer.client import build_keys
+from rpcloader.trainer.client.building import BuildSteps
+from rpcloader.usercode.capture import process_settings
+from rpcloader.usercode.capture.change_tracking import SentGlobals
+from rpcloader.usercode.capture.find_globals import GlobalsFinder
+
+# The random name under which this process's pickles refer to each `env` that gives values.
+_env_tokens: dict[Env, str] = {}
+
+
+def is_for_a_child_process() -> bool:
+    """Whether multiprocessing is pickling a new process's arguments, which it never stores."""
+    return context.get_spawning_popen() is not None
+
+
+def without_env_values(options: PoolOptions) -> tuple[PoolOptions, str | None]:
+    """Also returns a token, by which this process and its forks find the values again."""
+    given = tuple(name for name, value in options.env if value is not None)
+    if not given or is_for_a_child_process():
+        return options, None
+    token = _env_tokens.setdefault(options.env, uuid.uuid4().hex)
+    names = tuple((name, None) for name, _ in options.env)
+    return replace(options, env=names, required_env=given), token
+
+
+def with_env_values(options: PoolOptions, token: str | None) -> PoolOptions:
+    env = next((env for env, known in list(_env_tokens.items()) if known == token), None)
+    return options if env is None else replace(options, env=env, required_env=())
+
+
+def without_settings(build_steps: BuildSteps) -> BuildSteps:
+    steps = list(build_steps.steps)
+    for position, environment in _environments(build_steps):
+        kept = environment.settings
+        settings = ProcessSettings({}, kept.folder, (), kept.default_dtype, None)
+        variables = [
+            variable._replace(places=places)
+            for variable in environment.variables
+            if (places := [where for where in variable.places if not is_configuration(where)])
+        ]
+        bare = Environment(environment.modules, settings, variables)
+        steps[position] = _in_place_of(steps[position], bare)
+    return replace(build_steps, steps=tuple(steps), settings=None)
+
+
+def with_own_settings(build_steps: BuildSteps, options: PoolOptions) -> BuildSteps:
+    """Undoes `without_settings`, from this process's environment, `sys.argv` and libraries."""
+    own = settings = process_settings.current(build_steps.words, options)
+    finder = GlobalsFinder(SentGlobals(), (), options.max_message_bytes / 2, True, options.per_node)
+    finder.follow_configuration()
+    steps, configuration = list(build_steps.steps), finder.variables
+    classes = tuple(kind for kind in finder.by_value if isinstance(kind, type))
+    for position, (modules, kept, variables) in _environments(build_steps):
+        settings = own._replace(folder=kept.folder, default_dtype=kept.default_dtype)
+        whole = Environment(modules, settings, [*variables, *configuration])
+        steps[position] = _in_place_of(steps[position], whole, classes)
+    # Ranks that open one pickle may share its build only if they have added the same to it.
+    added = Environment({}, own, configuration)
+    key = build_keys.after(build_steps.key, pack_request(added), build_keys.without_rank(added))
+    sent = build_steps.sent | finder.sent
+    return replace(build_steps, steps=tuple(steps), settings=settings, sent=sent, key=key)
+
+
+def _environments(build_steps: BuildSteps) -> Iterator[tuple[int, Environment]]:
+    """Only these steps are unpickled. Any other could run the user's code."""
+    for position, step in enumerate(build_steps.steps):
+        payload = step.load()
+        # A step's pickle starts with the module and the name of its class.
+        arguments: Iterator[Any] = (argument for _, argument, _ in pickletools.genops(payload.head))
+        _, name = islice((text for text in arguments if isinstance(text, str)), 2)
+        if name == Environment.__name__:
+            yield (
+                position,
+                unpack_request(payload.head, [bytearray(b.data.data) for b in payload.buffers]),
+            )
+
+
+def _in_place_of(step: Step, environment: Environment, classes: tuple[type, ...] = ()) -> Step:
+    payload = pack_request(environment).snapshot()
+    payload.classes = (*step.load().classes, *classes)
+    return Step(payload)
