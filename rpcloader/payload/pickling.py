@@ -324,6 +324,7 @@ class RequestPickler(_Pickler):
             self._classes.append(obj)
             # The token takes the place of cloudpickle's own id, which differs from rank to rank.
             make, (*arguments, _, extra), *state = reduction
+            state[0][0].update(_equal_overrides(obj))
             return class_by_value, (make, (*arguments, _token_for(obj), extra)), *state
         return reduction
 
@@ -336,6 +337,16 @@ class RequestPickler(_Pickler):
         if known:
             self.dump(known)  # A second pickle, which refers to them through the first one's memo.
         return self.payload()
+
+
+def _equal_overrides(kind: type) -> dict[str, object]:
+    """cloudpickle takes these for inherited, so a later change to the base would show through."""
+    inherited = {name: value for base in kind.__bases__[::-1] for name, value in vars(base).items()}
+    return {
+        name: value
+        for name, value in sorted(vars(kind).items())
+        if not name.endswith("_") and name in inherited and inherited[name] is value
+    }
 
 
 def _is_in_shared_memory(obj: Any) -> bool:

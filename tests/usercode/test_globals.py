@@ -265,6 +265,22 @@ def test_all_code_sent_by_value_shares_its_globals_and_classes(node, monkeypatch
     assert sample_of(loader) == (1, 1)
 
 
+def test_an_override_that_equals_its_bases_value_stays_an_override(node):
+    class Base:
+        size = 8
+
+    class Fixed(Base):
+        size = 8
+
+    loader = RemoteDataLoader(
+        [0],
+        collate_fn=lambda _: [Base.size, Fixed.size],
+        worker_init_fn=lambda _: setattr(Base, "size", 32),
+        workers=node,
+    )
+    assert sample_of(loader) == [32, 8]
+
+
 def test_the_default_dtype_is_the_trainers(node):
     torch.set_default_dtype(torch.float64)
     try:
