@@ -22,7 +22,9 @@ def test_ranks_share_a_build_and_each_loads_as_itself(seen, case):
     assert (first[-2:], second[-2:]) == ([0, 0], [1, 1])
 
 
-@pytest.mark.parametrize("case", ["RANK", "a copy of the environment", "get_rank", "a program"])
+@pytest.mark.parametrize(
+    "case", ["RANK", "SLURM_PROCID", "a copy of the environment", "get_rank", "a program"]
+)
 def test_a_build_that_reads_the_rank_is_that_ranks_own(seen, case):
     assert [sample[1] for sample in seen[case]] == [0, 1]
 

@@ -18,6 +18,7 @@ WAYS = {
     "WORLD_SIZE": lambda: os.environ["WORLD_SIZE"],
     "RANK": lambda: int(os.getenv("RANK")),
     "a copy of the environment": lambda: int(dict(os.environ)["LOCAL_RANK"]),
+    "SLURM_PROCID": lambda: int(os.environ["SLURM_PROCID"]),
     "get_rank": lambda: dist.get_rank(),
     "a program": lambda: int(subprocess.check_output("echo $RANK", shell=True)),
 }
@@ -69,6 +70,7 @@ def meet(folder):
 
 
 def scenarios(job):
+    os.environ["SLURM_PROCID"] = str(job.rank)
     with WorkerPool(job.nodes[0], verify=False) as pool:
         for name, read in WAYS.items():
             yield name, first_sample(RemoteDataset(pool, Built, read), pool)
