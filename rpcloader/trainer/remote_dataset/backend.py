@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from rpcloader.errors import RpcLoaderError
+from rpcloader.errors import DatasetMismatchError, RpcLoaderError
 from rpcloader.net.messages import Description
 from rpcloader.payload import requests, steps
 from rpcloader.payload.pickling import Payload, pack_request
@@ -185,8 +185,7 @@ class DatasetBackend:
         if deployment.status.order_warning and isinstance(
             request, requests.GetItem | requests.GetItems
         ):
-            deployment.warn_once("order", deployment.status.order_warning)
-            deployment.check()
+            raise DatasetMismatchError(deployment.status.order_warning)
         return deployment, building.pack_object(request).snapshot(self.pool.connections.options)
 
     def call(self, request: object, what: str) -> Any:

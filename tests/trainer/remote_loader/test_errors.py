@@ -243,7 +243,7 @@ def test_lists_in_another_order_are_noticed_without_a_loaders_probes(nodes):
     with pytest.raises(DatasetMismatchError, match=where):
         RemoteDataset(nodes, listed, Sharded)
     ds = RemoteDataset(nodes, listed, Numbers)
-    with pytest.warns(RpcLoaderWarning, match=where):
+    with pytest.raises(DatasetMismatchError, match=where):
         ds.fetch(0).result()
 
 
