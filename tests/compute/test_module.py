@@ -149,6 +149,14 @@ def test_the_original_may_be_trained_apart_or_beside_a_frozen_copy(pool):
     remote.requires_grad_(False)(student(x)).sum().backward()
 
 
+def test_assigning_one_of_the_remote_modules_attributes_is_refused(twins):
+    _, remote = twins(nn.Linear(4, 4))
+    remote.label = "local"
+    for name in ("weight", "in_features"):
+        with pytest.raises(AttributeError, match="on the node"):
+            setattr(remote, name, None)
+
+
 def test_a_parents_apply_reaches_the_remote_layers(twins):
     def initialize(layer):
         if isinstance(layer, nn.Linear):

@@ -43,6 +43,8 @@ class BuiltModule(NamedTuple):
     frozen: bool
     dtype: torch.dtype
     generators: dict[str, Any]
+    # The names of its attributes, weights and layers, apart from those that every module has.
+    attributes: frozenset[str]
 
 
 class _KeptGraph(NamedTuple):
@@ -132,7 +134,10 @@ class HostedModule:
         floats = (weight.dtype for weight in made.parameters() if weight.is_floating_point())
         dtype = next(floats, plan.default_dtype)
         frozen = {weight.requires_grad for weight in made.parameters()} == {False}
-        return BuiltModule(type(made).__name__, made.training, frozen, dtype, generators)
+        attributes = frozenset(dir(made)).difference(dir(nn.Module()))
+        return BuiltModule(
+            type(made).__name__, made.training, frozen, dtype, generators, attributes
+        )
 
     def run(
         self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], modes: Modes

@@ -68,6 +68,15 @@ class RemoteModule(nn.Module):
     def node(self) -> str:
         return self._proxy.process.node
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        proxy = vars(self).get("_proxy")
+        if proxy and name in proxy.built.attributes and not name.startswith("_"):
+            raise AttributeError(
+                f"{name!r} belongs to the module on the node, which assigning it here would not "
+                f"reach. Use module.run(lambda m: setattr(m, {name!r}, ...))."
+            )
+        super().__setattr__(name, value)
+
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return untraced(autograd.forward)(self._proxy, args, kwargs)
 

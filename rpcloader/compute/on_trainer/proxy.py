@@ -105,10 +105,9 @@ class Proxy:
     ) -> list[Tensor | None]:
         if into_parameters and self.placeholder.parameter.requires_grad:
             self._refuse_tied_weights()
-        results: list[Tensor | None]
         results, has_gradients = self.call("backward", graph, gradients, retain, into_parameters)
         self._awaiting_step |= has_gradients
-        return results
+        return list(results)
 
     def _refuse_tied_weights(self) -> None:
         weights = (reference() for reference in self._other_copies)
