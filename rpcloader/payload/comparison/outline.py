@@ -17,7 +17,7 @@ from rpcloader.payload.comparison.checksums import digest_if_possible
 from rpcloader.payload.object_graph import Parts, data_parts, is_a, walk
 
 _RESOURCE_MODULES = ("_thread", "threading", "queue", "concurrent", "multiprocessing.synchronize")
-_PLAIN = int | float | str | bytes | np.generic | enum.Enum | os.PathLike | None
+_PLAIN = (int, float, str, bytes, np.generic, enum.Enum, os.PathLike, type(None))
 _MAX_DEPTH, _MAX_PARTS = 8, 20_000
 
 
@@ -55,7 +55,7 @@ def _parts_of(value: object) -> Parts:
 
 
 def _is_plain(value: object) -> bool:
-    return is_a(value, _PLAIN)
+    return issubclass(type(value), _PLAIN)
 
 
 def _checksum(part: Any) -> int | None:

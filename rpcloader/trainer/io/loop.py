@@ -100,7 +100,9 @@ class IOLoop:
         self._membership = Membership(
             workers,
             self.local,
-            Dialer(self._context, key, options, self.stopping, lambda: local and local.address),
+            Dialer(
+                self._context, key, options, self.stopping, lambda: local.address if local else None
+            ),
             self.stopping,
             self._post,
             self._connected,

@@ -18,7 +18,7 @@ from rpcloader.trainer.remote_loader import accelerator as accelerators
 from rpcloader.trainer.remote_loader.accelerator import Event, Stream
 
 _ATOMS = (str, bytes, int, float, type(None))
-_CONTAINERS = Mapping | deque | list | tuple | set | frozenset
+_CONTAINERS = (Mapping, deque, list, tuple, set, frozenset)
 _MAX_WALKED = 100_000
 # Each copy that has yet to finish holds a batch of pinned memory.
 _MAX_PENDING_COPIES = 2
@@ -158,7 +158,7 @@ def _moved(batch: Any, device: torch.device, non_blocking: bool) -> Any:
         if is_a(value, torch.Tensor | torch.nn.utils.rnn.PackedSequence):
             return value.to(device, non_blocking=non_blocking)
         # A container is asked by its type, since some make up an entry for any attribute's name.
-        owner = type(value) if is_a(value, _CONTAINERS) else value
+        owner = type(value) if issubclass(type(value), _CONTAINERS) else value
         if callable(optional_attribute(owner, "to")) and not is_a(value, type):
             takes_it = non_blocking and _takes_non_blocking(value.to)
             result = value.to(device, **({"non_blocking": True} if takes_it else {}))
