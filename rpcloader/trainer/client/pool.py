@@ -12,12 +12,12 @@ from types import TracebackType
 from typing import Any, Literal, ParamSpec, TypeVar
 
 from rpcloader.errors import RpcLoaderError
+from rpcloader.net import pickled_options
 from rpcloader.net.addresses import WorkerList, parse_workers
 from rpcloader.net.keys import key_path
 from rpcloader.net.pool_options import CompressOption, Env, PoolOptions, default_connect_timeout
 from rpcloader.payload import reducers
 from rpcloader.system.text import first_few
-from rpcloader.trainer.client import secret_free
 from rpcloader.trainer.client.connections import PoolConnections
 from rpcloader.trainer.client.executor import FunctionRunner
 from rpcloader.trainer.scheduling.records import ReceivedResult
@@ -132,7 +132,7 @@ class WorkerPool(Executor):
         nodes, options = self.connections.workers, self.connections.options
         # Like everything else that is meant for the nodes, `setup` may be a lambda.
         setup = options.setup and reducers.dumps(options.setup)
-        options, env_token = secret_free.without_env_values(replace(options, setup=None))
+        options, env_token = pickled_options.without_env_values(replace(options, setup=None))
         return _rebuild, (nodes, options, self.connections.explicit, setup, env_token)
 
     def note_batch(self, received: ReceivedResult, elapsed_s: float, wait_s: float) -> None:
@@ -192,7 +192,7 @@ def _rebuild(
     setup: bytes | None = None,
     env_token: str | None = None,
 ) -> WorkerPool:
-    options = secret_free.with_env_values(options, env_token)
+    options = pickled_options.with_env_values(options, env_token)
     if setup:
         options = replace(options, setup=pickle.loads(setup))
     pool = None if explicit else _implied.get((nodes, options))

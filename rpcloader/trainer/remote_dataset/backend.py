@@ -11,19 +11,21 @@ import torch
 
 from rpcloader.errors import DatasetMismatchError, RpcLoaderError
 from rpcloader.net.messages import Description
+from rpcloader.net.pickled_options import is_for_a_child_process
 from rpcloader.payload import requests, steps
 from rpcloader.payload.pickling import Payload, pack_request
 from rpcloader.payload.stored_steps import Step
 from rpcloader.stored_names import PICKLE_VERSION, check_pickle_version
 from rpcloader.torch_compat.ranks import job_name, rank_and_world_size
 from rpcloader.torch_compat.seeding import cpu_states, derive_seed, plain_number, set_global_states
-from rpcloader.trainer.client import building, calls, secret_free
+from rpcloader.trainer.client import building, calls
 from rpcloader.trainer.client.building import BuildSteps
 from rpcloader.trainer.client.close_group import CloseGroup
 from rpcloader.trainer.client.deployment import Deployment
 from rpcloader.trainer.client.pool import WorkerPool
 from rpcloader.trainer.client.result_queue import unpack
 from rpcloader.trainer.epochs.stream_cursor import StreamCursor
+from rpcloader.trainer.remote_dataset import secret_free
 from rpcloader.trainer.remote_dataset.edited_copies import EditedCopies
 from rpcloader.trainer.remote_dataset.history import ChangeHistory
 from rpcloader.trainer.scheduling.blame import MAX_CRASHES
@@ -66,7 +68,7 @@ class DatasetBackend:
         self.edited_copies.check(thoroughly=True)
         state = {"changes": self.changes, "_pickle_version": PICKLE_VERSION}
         build_steps = vars(self).get("build_steps") or self._steps_without_settings
-        if not secret_free.is_for_a_child_process():
+        if not is_for_a_child_process():
             build_steps = secret_free.without_settings(build_steps)
         return DatasetBackend, (self.pool, build_steps, self.description), state
 

@@ -1,18 +1,16 @@
-"""Keeps the process's own settings out of pickled handles and pools, which end up in checkpoints.
+"""Keeps the process's own settings out of pickled handles, which end up in checkpoints.
 
 Environment variables, `sys.argv` and the state of configuration libraries may hold secrets. A
 pickle leaves them out, and the process that unpickles it supplies its own.
 """
 
 import pickletools
-import uuid
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
-from multiprocessing import context
 from typing import Any
 
-from rpcloader.net.pool_options import Env, PoolOptions
+from rpcloader.net.pool_options import PoolOptions
 from rpcloader.payload.library_settings import is_configuration
 from rpcloader.payload.pickling import pack_request, unpack_request
 from rpcloader.payload.steps import Environment, ProcessSettings
@@ -22,29 +20,6 @@ from rpcloader.trainer.client.building import BuildSteps
 from rpcloader.usercode.capture import process_settings
 from rpcloader.usercode.capture.change_tracking import SentGlobals
 from rpcloader.usercode.capture.find_globals import GlobalsFinder
-
-# The random name under which this process's pickles refer to each `env` that gives values.
-_env_tokens: dict[Env, str] = {}
-
-
-def is_for_a_child_process() -> bool:
-    """Whether multiprocessing is pickling a new process's arguments, which it never stores."""
-    return context.get_spawning_popen() is not None
-
-
-def without_env_values(options: PoolOptions) -> tuple[PoolOptions, str | None]:
-    """Also returns a token, by which this process and its forks find the values again."""
-    given = tuple(name for name, value in options.env if value is not None)
-    if not given or is_for_a_child_process():
-        return options, None
-    token = _env_tokens.setdefault(options.env, uuid.uuid4().hex)
-    names = tuple((name, None) for name, _ in options.env)
-    return replace(options, env=names, required_env=given), token
-
-
-def with_env_values(options: PoolOptions, token: str | None) -> PoolOptions:
-    env = next((env for env, known in list(_env_tokens.items()) if known == token), None)
-    return options if env is None else replace(options, env=env, required_env=())
 
 
 def without_settings(build_steps: BuildSteps) -> BuildSteps:
