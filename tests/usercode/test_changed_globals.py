@@ -200,7 +200,7 @@ def test_settings_that_cannot_be_pickled_are_served_only_while_unchanged(
     exec(f"m.GUARDED.{change}", script)
     with pytest.raises(DatasetMismatchError, match=rf"changing\.GUARDED\.{part} differs.*per_node"):
         list(loader)
-    with WorkerPool(node, per_node="changing.GUARDED") as pool:
+    with WorkerPool(node, per_node="changing.GUARDED", verify=False) as pool:
         assert list(loader_of(loader.dataset, pool)) == [(1, 1)]
 
 

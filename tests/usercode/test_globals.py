@@ -176,7 +176,8 @@ def test_so_may_the_setup_and_the_classes_of_a_handle_that_is_pickled(node):
 
 
 def test_only_a_variable_that_the_dataset_uses_makes_it_start_anew(node, lab):
-    loader = RemoteDataLoader(lab.sets.Settings(), collate_fn=lambda _: os.getppid(), workers=node)
+    pool = WorkerPool(node, verify=False)  # The trainer's fork has another parent.
+    loader = RemoteDataLoader(lab.sets.Settings(), collate_fn=lambda _: os.getppid(), workers=pool)
     template = sample_of(loader)
     lab.config.UNUSED = "changed"
     assert sample_of(loader) == template
@@ -206,7 +207,7 @@ def test_per_node_keeps_a_nodes_own_global_under_each_name_that_imports_give_it(
         *["/scratch/trainer"] * 3,
         "trainer",
     ]
-    with WorkerPool(node, per_node=["lab.config.FOLDER"]) as pool:
+    with WorkerPool(node, per_node=["lab.config.FOLDER"], verify=False) as pool:
         loader = RemoteDataLoader([0], collate_fn=look, workers=pool)
         assert sample_of(loader) == [*["/scratch/a"] * 3, "trainer"]
         lab.config.FOLDER = "/elsewhere"

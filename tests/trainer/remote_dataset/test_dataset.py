@@ -14,7 +14,7 @@ import torch
 from torch.utils import data
 from torch.utils.data import DataLoader, IterableDataset
 
-from rpcloader import RemoteDataLoader, RemoteDataset, RpcLoaderError
+from rpcloader import RemoteDataLoader, RemoteDataset, RpcLoaderError, WorkerPool
 from tests.nodes import wait_until
 from tests.toys import (
     BULKY,
@@ -225,7 +225,9 @@ def test_a_plain_dataset_or_collate_fn_is_sent_again_only_if_it_changed(node):
             return os.getppid(), samples[0][0].sum().item() * self.scale
 
     dataset, collate = data.TensorDataset(torch.ones(1, BULKY)), Collate()
-    loader = RemoteDataLoader(dataset, collate_fn=collate, workers=node, persistent_workers=True)
+    loader = RemoteDataLoader(
+        dataset, collate_fn=collate, workers=WorkerPool(node, verify=False), persistent_workers=True
+    )
     [first], [second] = loader, loader
     assert first == second
     dataset.tensors[0].mul_(2)
