@@ -2,16 +2,18 @@
 
 import math
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 CompressOption = Literal["auto"] | bool
 # Each a variable's name and value, or a name or pattern and None for the trainer's own values.
 Env = tuple[tuple[str, str | None], ...]
 DEFAULT_CONNECT_TIMEOUT_S = 60.0
 _CONNECT_TIMEOUT_VARIABLE = "RPCLOADER_CONNECT_TIMEOUT"
+_PER_NODE_NAME = re.compile(r"[\w*?]+|\w+(\.[\w ]+)+")
 # A node looks for silent trainers twice a second.
 _MIN_NODE_TIMEOUT_S = 0.5
 
@@ -36,7 +38,8 @@ class PoolOptions:
     """WorkerPool's options. It is hashable, so that equal pools can be shared."""
 
     key_file: Path
-    encrypt: bool = False
+    # None: encrypts, except to a node that the pool itself has started on this machine.
+    encrypt: bool | None = None
     compress: CompressOption = "auto"
     min_nodes: int = 1
     connect_timeout: float = DEFAULT_CONNECT_TIMEOUT_S
@@ -49,10 +52,29 @@ class PoolOptions:
     setup: Callable[[], object] | None = None
     verify: bool = True
     forward_output: bool = True
+    # Globals, with a dot, and environment variables or patterns, that keep each node's own value.
+    per_node: tuple[str, ...] = ()
+    # The variables whose values `env` gave before the pool was pickled, and that must be set here.
+    required_env: tuple[str, ...] = ()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Before `per_node` existed, encrypt=False was the default and not a user's choice.
+        is_old_default = "per_node" not in state and not state["encrypt"]
+        vars(self).update(state, encrypt=None if is_old_default else state["encrypt"])
 
     def __post_init__(self) -> None:
+        if not isinstance(self.encrypt, bool | None):
+            raise ValueError(f"encrypt must be None, True or False, not {self.encrypt!r}")
         if self.compress != "auto" and not isinstance(self.compress, bool):
             raise ValueError(f"compress must be 'auto', True or False, not {self.compress!r}")
+        for name in self.per_node:
+            if not isinstance(name, str) or not _PER_NODE_NAME.fullmatch(name):
+                raise ValueError(
+                    f"per_node has {name!r}. Give globals with their module, as in "
+                    '"config.ROOT", and environment variables, as in "SCRATCH" or "SLURM_*".'
+                )
+            if name in dict(self.env):
+                raise ValueError(f"{name!r} is in both env and per_node; leave it out of one")
         if self.setup is not None and not callable(self.setup):
             raise TypeError(f"setup must be a function of no arguments, not {self.setup!r}")
         for name, least in (

@@ -12,6 +12,7 @@ from types import TracebackType
 from typing import Any, Literal, ParamSpec, TypeVar
 
 from rpcloader.errors import RpcLoaderError
+from rpcloader.net import pickled_options
 from rpcloader.net.addresses import WorkerList, parse_workers
 from rpcloader.net.keys import key_path
 from rpcloader.net.pool_options import CompressOption, Env, PoolOptions, default_connect_timeout
@@ -40,7 +41,7 @@ class WorkerPool(Executor):
         workers: "Workers" = None,
         *,
         key_file: str | os.PathLike[str] | None = None,
-        encrypt: bool = False,
+        encrypt: bool | None = None,
         compress: CompressOption = "auto",
         min_nodes: int = 1,
         connect_timeout: float | None = None,
@@ -49,6 +50,7 @@ class WorkerPool(Executor):
         max_message_bytes: int = 4 << 30,
         ship: str | Iterable[str] | bool | None = None,
         env: str | Iterable[str] | Mapping[str, object] | None = None,
+        per_node: str | Iterable[str] = (),
         setup: Callable[[], object] | None = None,
         verify: bool = True,
         forward_output: bool = True,
@@ -67,6 +69,7 @@ class WorkerPool(Executor):
             setup,
             verify,
             forward_output,
+            (per_node,) if isinstance(per_node, str) else tuple(per_node),
         )
         if isinstance(workers, WorkerPool):
             nodes = workers.connections.workers
@@ -129,7 +132,8 @@ class WorkerPool(Executor):
         nodes, options = self.connections.workers, self.connections.options
         # Like everything else that is meant for the nodes, `setup` may be a lambda.
         setup = options.setup and reducers.dumps(options.setup)
-        return _rebuild, (nodes, replace(options, setup=None), self.connections.explicit, setup)
+        options, env_token = pickled_options.without_env_values(replace(options, setup=None))
+        return _rebuild, (nodes, options, self.connections.explicit, setup, env_token)
 
     def note_batch(self, received: ReceivedResult, elapsed_s: float, wait_s: float) -> None:
         """For a pool that sizes itself: a loader has delivered a batch, on the caller's thread.
@@ -182,8 +186,13 @@ def _close_after(pending: list[Future[Any]], connections: PoolConnections) -> No
 
 
 def _rebuild(
-    nodes: WorkerList | None, options: PoolOptions, explicit: bool, setup: bytes | None = None
+    nodes: WorkerList | None,
+    options: PoolOptions,
+    explicit: bool,
+    setup: bytes | None = None,
+    env_token: str | None = None,
 ) -> WorkerPool:
+    options = pickled_options.with_env_values(options, env_token)
     if setup:
         options = replace(options, setup=pickle.loads(setup))
     pool = None if explicit else _implied.get((nodes, options))
