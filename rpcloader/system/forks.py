@@ -31,7 +31,7 @@ class ForkedCall:
                 self._pid = os.fork()
             if self._pid == 0:
                 try:
-                    _isolate()
+                    _isolate(but=write_end)
                     made = make()
                     with open(write_end, "wb") as pipe:
                         pipe.write(len(made).to_bytes(_LENGTH_BYTES, "little") + made)
@@ -78,7 +78,7 @@ def _reap(pid: int) -> None:
         os.waitpid(pid, 0)
 
 
-def _isolate() -> None:
+def _isolate(but: int) -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     os.setpgid(0, 0)  # The program's handlers must not run here too, on Ctrl-C or at a time limit.
     signal.set_wakeup_fd(-1)
@@ -91,5 +91,12 @@ def _isolate() -> None:
     logging.disable()
     warnings.simplefilter("ignore")
     sys.stdin = sys.stdout = sys.stderr = nowhere = open(os.devnull, "r+")  # noqa: SIM115
-    for descriptor in (0, 1, 2):
-        os.dup2(nowhere.fileno(), descriptor)
+    if debugger := sys.modules.get("pdb"):
+        vars(debugger)["set_trace"] = sys.breakpointhook
+    # Whoever waits for one of the parent's pipes to close must not wait for this process, as
+    # subprocess.Popen would. Nor may this one speak on the parent's connections.
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(FileNotFoundError):  # The listing's own descriptor.
+            is_channel = os.readlink(f"/proc/self/fd/{descriptor}").startswith(("pipe:", "socket:"))
+            if descriptor <= 2 or (is_channel and descriptor != but):
+                os.dup2(nowhere.fileno(), descriptor)

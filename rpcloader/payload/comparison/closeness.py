@@ -20,6 +20,10 @@ _MAX_CLASSES = 24
 _ROUNDING, _MEAN_ERROR = 1e-3, 2.5e-3
 # An image's values that are off by more than this share of its scale, and how many of them may be.
 _OUTLIER, _MAX_OUTLIERS = 0.04, 0.005
+# A double may have come from a float, but a large one is more likely a time or an id.
+_MAX_DOUBLE_ERROR = 0.5
+# The share of an image's bytes that may be off by one.
+_MAX_ROUNDED_BYTES = 0.4
 # The golden ratio scatters the excerpt, so that it doesn't fall in step with an image's rows.
 _PLACES = np.arange(1, _EXCERPT_ITEMS + 1) * 0.6180339887 % 1
 
@@ -66,12 +70,19 @@ def are_close(ours: Excerpt, theirs: Excerpt) -> bool:
     if ours.kind == "image":
         return _are_close_images(one, other, ours.epsilon)
     allowed = max(_ROUNDING, 2 * ours.epsilon) * max(np.abs(one).max(), np.abs(other).max())
+    if ours.epsilon == np.finfo(np.float64).eps:
+        allowed = min(allowed, _MAX_DOUBLE_ERROR)
     return bool(np.abs(one - other).max() <= allowed)
 
 
 def _are_close_images(one: NDArray[Any], other: NDArray[Any], epsilon: float) -> bool:
-    # A dark image's pixels are rounded to the same steps as a bright one's.
-    full_scale = 1.0 if epsilon else 255.0
-    errors = np.abs(one - other) / max(np.ptp(one), np.abs(one).max(), full_scale)
-    is_mean_small = errors.mean() <= max(_MEAN_ERROR, epsilon)
-    return bool(is_mean_small and (errors > _OUTLIER).mean() <= _MAX_OUTLIERS)
+    errors = np.abs(one - other)
+    # A dark image's bytes are rounded to the same steps as a bright one's, before any scaling.
+    step = 1.01 / 255 if epsilon else 1.0
+    if (errors > step).mean() <= _MAX_OUTLIERS and (errors > 0).mean() <= _MAX_ROUNDED_BYTES:
+        return True
+    if not epsilon:
+        return False
+    scale = max(np.ptp(one), np.abs(one).max(), np.abs(other).max())
+    is_mean_small = errors.mean() <= max(_MEAN_ERROR, epsilon) * scale
+    return bool(is_mean_small and (errors > _OUTLIER * scale).mean() <= _MAX_OUTLIERS)

@@ -210,7 +210,8 @@ class ReplicaIO:
         outcomes = [task.outcome for task in probes.tasks] if probes else [None]
         if rollout is None or None in outcomes:
             return
-        rollout.probed(replica, Sampled(replica.node.name, *map(_fingerprint_in, outcomes)))
+        first, second = map(_fingerprint_in, outcomes)
+        rollout.probed(replica, Sampled(replica.node.name, first, second))
         self.act()
 
     def _probes_timed_out(self, replica: Replica) -> None:

@@ -213,7 +213,7 @@ class RemoteDataLoader(torch_internals.LoaderSeam[Sample]):
                     "more, set num_workers=N on a dataset that shards itself by get_worker_info()."
                 )
         used = EpochVersion(version, self._current_version if may_change_dataset else None)
-        dataset = TrainersDataset(self._serve_step(), self._current_version)
+        dataset = TrainersDataset(self._serve_step(), self._current_version, measured is not self)
         epoch = self._progress.start_epoch(self, options, used, dataset, transfer.allocator)
         on_progress, recorder = self._progress.read_listener(self), self._recorder
         limits = Limits(self.prefetch_factor, options.lookahead, options.seeding == "sample")

@@ -53,6 +53,8 @@ class Sampled(NamedTuple):
     node: str
     first: Fingerprint
     second: Fingerprint
+    # The fields on which even equal workers disagree, once that has been looked into.
+    noisy_fields: frozenset[str] | None = None
 
     @property
     def has_loaded_any(self) -> bool:
@@ -76,7 +78,10 @@ def unloadable(reference: Sampled, other: Sampled) -> str | None:
 
 def compare(ours: Sampled, theirs: Sampled) -> str | None:
     """A field that varies on one node too says nothing about the nodes."""
-    found = real_difference(ours.first, theirs.first, ours.varying_fields | theirs.varying_fields)
+    ignored = ours.noisy_fields
+    if ignored is None:
+        ignored = frozenset(ours.varying_fields | theirs.varying_fields)
+    found = real_difference(ours.first, theirs.first, ignored)
     return found and found.describe(f"on {ours.node}", f"on {theirs.node}")
 
 

@@ -250,7 +250,9 @@ class Rollout:
         self._stop_probes(replica)
         replica.sampled = sampled
         if sampled:
-            if self.spec.warns_if_unrepeatable and (found := differences(*sampled[1:])):
+            if self.spec.warns_if_unrepeatable and (
+                found := differences(sampled.first, sampled.second)
+            ):
                 self._warn_once("not repeatable", not_repeatable(sampled.node, found[0]))
             length = sampled.first.length
             matches = length is None or self._length_matches(replica, length)

@@ -5,7 +5,7 @@ import reprlib
 import time
 import zlib
 from collections.abc import Iterator, Mapping
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from rpcloader.usercode.loading import machine
 from rpcloader.usercode.loading.dataset_host import DatasetHost
 
 _BASE_SEED = derive_seed("probing worker") >> 1
+_MAX_COLLATED = 4
 _MAX_DEPTH = 8
 _MAX_FIELDS = 500
 _MAX_PATH_CHARACTERS = 1024
@@ -32,26 +33,46 @@ _ADDRESSES = range(1 << 46, 1 << 48, 8)
 
 def fingerprint(host: DatasetHost, probe: Probe) -> Fingerprint:
     assert host.loader
-    workers = host.loader.num_workers or 1 + probe.warm_up
-    worker = min(probe.warm_up, workers - 1)
+    workers = host.loader.num_workers or (2 if probe.warm_up else 1)
+    worker = 1 if probe.warm_up and workers > 1 else 0
     seed_as_worker(_BASE_SEED, worker)
     host.start_worker(worker, workers, _BASE_SEED + worker)
     result = Fingerprint(length_of(host.dataset), {})
     opened = [] if probe.explain is None else machine.watch_opened_files()
     if probe.warm_up:
-        _load(host, [*probe.keys.values()][-1], "warm-up", Fingerprint(None, {}))
-    deadline = time.monotonic() + probe.budget_s
-    for name, key in probe.keys.items():
-        _load(host, key, _text(name), result)
-        if time.monotonic() > deadline:
-            break
+        last = [*probe.keys.values()][-1]
+        _load_all(host, {"a warm-up": last, "another": last}, 0, Fingerprint(None, {}), at_least=2)
+    _load_all(host, probe.keys, probe.budget_s, result)
     if probe.explain is not None:
         result.files = machine.digests_of_files([*probe.explain, *opened])
         result.packages = machine.installed_packages()
     return result
 
 
-def _load(host: DatasetHost, key: Any, name: str, into: Fingerprint) -> None:
+def _load_all(
+    host: DatasetHost, keys: dict[str, Any], budget_s: float, into: Fingerprint, at_least: int = 1
+) -> None:
+    """Collates them in groups, since a mixup does nothing to a batch of one.
+
+    The first groups are small, so that two probes which stop at different samples share some.
+    """
+    assert host.loader
+    deadline, group_size = time.monotonic() + budget_s, at_least
+    group: dict[str, Any] = {}
+    for count, (name, key) in enumerate(keys.items(), 1):
+        group |= _load(host, key, _text(name), into)
+        is_last = count == len(keys) or (count >= at_least and time.monotonic() > deadline)
+        are_lists = host.loader.batched and all(type(each) is list for each in group.values())
+        if group and (is_last or len(group) >= group_size or not are_lists):
+            fetched = [*chain(*group.values())] if are_lists else [*group.values()][-1]
+            _collate(host, fetched, " and ".join(group), into)
+            group, group_size = {}, min(2 * group_size, _MAX_COLLATED)
+        if is_last:
+            break
+
+
+def _load(host: DatasetHost, key: Any, name: str, into: Fingerprint) -> dict[str, Any]:
+    """What `collate_fn` would be given, under that name. Nothing if the dataset raises."""
     assert host.loader
     # One seed for all generators, since the trainer may find them by other paths than a node does.
     seed = derive_seed("probe", name)
@@ -62,13 +83,18 @@ def _load(host: DatasetHost, key: Any, name: str, into: Fingerprint) -> None:
         fetched = host.fetch([key] if host.loader.batched else key)
     except Exception as error:
         into.samples[name] = _summary(error)
-        return
+        return {}
     is_list_of_one = host.loader.batched and type(fetched) is list and len(fetched) == 1
     into.samples[name] = fields_of(fetched[0] if is_list_of_one else fetched, "sample")
+    return {name: fetched}
+
+
+def _collate(host: DatasetHost, fetched: Any, name: str, into: Fingerprint) -> None:
+    assert host.loader
     if host.loader.collate_fn not in (default_collate, default_convert):
         try:
             into.collated[name] = fields_of(host.collate(fetched, will_be_sent=False), "batch")
-        except Exception as error:  # It may well need more than one sample.
+        except Exception as error:  # It may well need a whole batch.
             into.collated[name] = _summary(error)
 
 

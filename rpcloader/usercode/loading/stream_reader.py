@@ -9,6 +9,7 @@ import warnings
 import zlib
 from collections import deque
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from typing import Any
 
 from torch.utils.data import IterableDataset
@@ -16,6 +17,7 @@ from torch.utils.data import IterableDataset
 from rpcloader.errors import RpcLoaderWarning
 from rpcloader.net.messages import MAX_FRAME_BYTES, InlinePayload, StreamReport
 from rpcloader.payload import reducers
+from rpcloader.payload.buffers import plain_batch
 from rpcloader.payload.comparison.checksums import digest_if_possible, digest_of, extend_chain
 from rpcloader.payload.object_graph import attributes_of, is_a, is_stateful, nearest_parts
 from rpcloader.payload.pickling import Payload, pack_result, unpack_request
@@ -28,6 +30,7 @@ from rpcloader.torch_compat.seeding import (
     set_global_states,
 )
 from rpcloader.usercode.loading.dataset_host import DatasetHost
+from rpcloader.usercode.loading.probe import fields_of
 from rpcloader.usercode.loading.stream_state import PersistentState
 
 _MAX_STATE_BYTES = MAX_FRAME_BYTES // 8
@@ -56,6 +59,8 @@ class StreamReader:
         self._batches: deque[InlinePayload] = deque()
         # The number of the latest pass that has begun in this process.
         self._number: int | None = None
+        # Digests of the latest batch's fields, if its pickle is no good for comparing it.
+        self._contents: list[int] | None = None
         self._ended = False
         self._reads = 0
         self._next_digest: int | None = None
@@ -90,7 +95,7 @@ class StreamReader:
             stream_report.raised = ascii(error)[:200]
             raise
         if payload is not None:
-            self._note(digest_of(payload), stream_report)
+            self._note(self._digest_of(payload), stream_report)
             return payload
         stream_report.ended, stream_report.diverged = True, self._next_digest is not None
         self._forget_loaded_state()
@@ -227,7 +232,7 @@ class StreamReader:
             else:
                 if payload is None:
                     return False
-                digest = digest_of(payload)
+                digest = self._digest_of(payload)
             if count == 0 and seek.first_digest not in (None, digest):
                 return False
             if count >= seek.unchecked:
@@ -260,7 +265,17 @@ class StreamReader:
             return None
         request = self._batches.popleft()
         indices = unpack_request(request.head, request.buffers).indices
-        return pack_result(self._host.collate(self._host.fetch(indices), will_be_sent))
+        batch = self._host.collate(self._host.fetch(indices), will_be_sent)
+        payload = pack_result(batch)
+        # A pickle may hold addresses, as MONAI's tensors note those of their transforms.
+        is_pickle = not payload.head.startswith(plain_batch.PREFIX)
+        self._contents = [each.contents for each in fields_of(batch, "")] if is_pickle else None
+        return payload
+
+    def _digest_of(self, latest: Payload) -> int:
+        return (
+            digest_of(latest) if self._contents is None else reduce(extend_chain, self._contents, 0)
+        )
 
 
 def _digest_of_error(error: Exception) -> int:

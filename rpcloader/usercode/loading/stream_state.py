@@ -1,6 +1,7 @@
 """What earlier passes have left in a stream's process, for another process to go on from."""
 
 import io
+import os
 import pickle
 import types
 from collections.abc import Iterator
@@ -124,6 +125,7 @@ class PersistentState:
         notes = {
             "held": {key: state for key, state in held.items() if _digest(state) != key[1]},
             "inner_iterators": inner_iterators,
+            "pid": os.getpid(),
             "too_large": sorted(self._too_large),
         }
         return pickle.dumps((global_states() | notes, changed, iterators)), tuple(changed)
@@ -151,7 +153,10 @@ class PersistentState:
                 set_state(self._held[key], state)
         for name, (given, pickled) in changed.items():
             if given == self._as_given(name):
-                self._assign(name, pickle.loads(pickled))
+                value = pickle.loads(pickled)
+                # Code that notes its process, to start afresh after a fork, must not do so here.
+                is_pid = type(value) is int and value == notes.get("pid") and "pid" in name.lower()
+                self._assign(name, os.getpid() if is_pid else value)
         set_global_states(notes)
         for name in iterators:
             self._assign(name, _LostIterator(name))

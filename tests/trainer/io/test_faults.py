@@ -178,7 +178,7 @@ def test_every_node_gone_then_one_restarted(start_node, undisturbed, caplog):
     [
         (lambda: Numbers(7), "length 7"),
         (lambda: 1 / 0, "ZeroDivisionError"),
-        (lambda: torch.utils.data.Subset(Numbers(8), range(7, -1, -1)), "other labels"),
+        (lambda: torch.utils.data.Subset(Numbers(8), range(7, -1, -1)), "different samples"),
     ],
 )
 def test_a_later_joiner_that_differs_is_left_out(launchers, tmp_path, on_b, reason):

@@ -25,7 +25,16 @@ from rpcloader import (
 )
 from rpcloader.trainer.remote_loader.checkpoints.checkpoint_format import end_epoch
 from tests.relay import Relay
-from tests.toys import Made, Numbers, die, first_time, log_line, read_log, through_a_file
+from tests.toys import (
+    Made,
+    Numbers,
+    assert_same,
+    die,
+    first_time,
+    log_line,
+    read_log,
+    through_a_file,
+)
 from tests.trainer.remote_loader import habits
 from tests.trainer.remote_loader.habits import Program
 
@@ -131,6 +140,71 @@ def test_samples_that_are_merely_unseeded_stay_on_the_whole_pool(pool, has_state
     with nullcontext() if has_state else pytest.warns(RpcLoaderWarning, match="not repeatable"):
         list(islice(loader, 2))
     assert loader.state_dict()["draws"]["seeding"] == ("worker" if has_state else "batch")
+
+
+class LateMixup:
+    """Like transformers' collators, it seeds itself on first use, and again in a new process."""
+
+    generator = generator_pid = None
+
+    def __call__(self, samples):
+        if len(samples) < 2:
+            return samples
+        if self.generator_pid != os.getpid():
+            self.generator = torch.Generator().manual_seed(get_worker_info().id)
+            self.generator_pid = os.getpid()
+        return [*samples, torch.rand((), generator=self.generator).item()]
+
+
+def test_a_collate_fn_that_seeds_itself_is_noticed_and_resumes_in_persistent_workers(pool):
+    def make(kind, **options):
+        options |= {"num_workers": 2, "persistent_workers": True}
+        return kind(range(8), 2, collate_fn=LateMixup(), **options)
+
+    torchs, first = make(DataLoader), make(RemoteDataLoader, workers=pool)
+    assert list(first) == list(torchs)
+    resumed = make(RemoteDataLoader, workers=pool)
+    resumed.load_state_dict(first.state_dict())
+    assert list(resumed) == list(torchs)
+
+
+def test_an_unread_iterator_leaves_persistent_workers_as_it_leaves_torchs(pool):
+    def after_one(kind, **options):
+        loader = Program(state="counter", persistent=True).loader(kind, **options)
+        iter(loader)
+        return list(loader)
+
+    assert after_one(RemoteDataLoader, workers=pool, seeding="worker") == after_one(DataLoader)
+
+
+def test_addresses_in_a_tensors_notes_dont_fail_a_replay(pool):
+    def noted(_):
+        tensor = torch.rand(2)
+        tensor.applied_in = os.getpid()
+        return {"nested": {"image": tensor}}
+
+    loader = RemoteDataLoader(Made(6, noted), None, seeding="worker", workers=pool)
+    iterator = iter(loader)
+    list(islice(iterator, 3))
+    state, rest = loader.state_dict(), list(iterator)
+    loader.load_state_dict(state)
+    assert_same(list(loader), rest)
+
+
+def test_a_resumed_run_may_seed_its_generator_before_it_makes_its_loader(node):
+    def make(epoch):
+        dataset = Unseeded()
+        dataset.set_epoch(epoch)
+        return RemoteDataLoader(dataset, None, workers=node)
+
+    loader, passes = make(0), []
+    for epoch in range(3):
+        state = loader.state_dict()
+        loader.dataset.set_epoch(epoch)
+        passes.append(list(loader))
+    resumed = make(2)
+    resumed.load_state_dict(state)
+    assert list(resumed) == passes[2]
 
 
 def test_a_programs_own_resume_at_an_epochs_start_is_exact(pool):
@@ -407,8 +481,9 @@ def test_a_slow_worker_init_fn_runs_in_all_workers_at_once(node, tmp_path):
         time.sleep(0.3)
         log_line(tmp_path / "log", "ended")
 
-    loader = RemoteDataLoader(Numbers(8), worker_init_fn=init, workers=node)
-    list(loader)
-    (tmp_path / "log").unlink()
-    list(loader)
+    with WorkerPool(node, verify=False) as unchecked:  # The check would start two more.
+        loader = RemoteDataLoader(Numbers(8), worker_init_fn=init, workers=unchecked)
+        list(loader)
+        (tmp_path / "log").unlink()
+        list(loader)
     assert read_log(tmp_path / "log") == [["began"]] * 3 + [["ended"]] * 3

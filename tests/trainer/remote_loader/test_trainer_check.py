@@ -12,12 +12,13 @@ import pytest
 import torch
 from psutil import Process
 from torch.nn.functional import interpolate
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
 import rpcloader
 from rpcloader import DatasetMismatchError, RemoteDataLoader, RpcLoaderWarning, WorkerPool
 from rpcloader.net.addresses import parse_address
 from rpcloader.net.discovery import Announcement
+from rpcloader.system.forks import ForkedCall
 from rpcloader.trainer.epochs.map_style import trainer_check
 from tests.nodes import wait_until
 from tests.scripts import output_of, write_files
@@ -59,6 +60,42 @@ def test_it_is_noticed_in_collate_fn_and_in_one_sample_of_the_first_batch(pool, 
                 Made(999, lambda i: encoded(i) if i == 3 else 0), 8, collate_fn=len, workers=pool
             )
         )
+
+
+def test_it_is_noticed_in_a_field_that_depends_on_the_worker(pool, patch_library):
+    def counted(index):
+        return f"{encoded(index)[0]} {get_worker_info().id}"
+
+    patch_library()
+    with pytest.raises(DatasetMismatchError, match="'00 0' in a fork of the trainer"):
+        list(RemoteDataLoader(Made(4, counted), num_workers=2, workers=pool))
+
+
+def test_such_a_field_is_checked_on_every_node(pool, nodes):
+    def counted(_):
+        return get_worker_info().id + 10 * (os.environ.get("NODE_NAME") == "b")
+
+    with pytest.raises(DatasetMismatchError, match=f"but 10 on {nodes[1]}"):
+        list(RemoteDataLoader(Made(4, counted), num_workers=2, workers=pool))
+
+
+def test_a_forks_large_answer_does_not_hold_up_a_process_that_is_being_started():
+    read_end, write_end = os.pipe()
+    call = ForkedCall(lambda: bytes(1 << 20))
+    os.close(write_end)
+    with open(read_end, "rb") as pipe:
+        assert pipe.read() == b""  # As subprocess.Popen waits for its child's exec.
+    assert len(call.result()) == 1 << 20
+
+
+def test_under_install_a_batch_that_only_the_trainer_can_load_comes_from_torch(node, only_here):
+    (only_here / "0.txt").write_text("7")
+    dataset = Made(2, lambda _: int((only_here / "0.txt").read_text()))
+    with pytest.raises(FileNotFoundError):
+        list(RemoteDataLoader(dataset, workers=node))
+    reason = "raises FileNotFoundError.*the node lacks the file"
+    with pytest.warns(RpcLoaderWarning, match=reason), rpcloader.install(node):
+        assert list(DataLoader(dataset, None, num_workers=1)) == [7, 7]
 
 
 def test_it_is_noticed_in_a_later_epoch_unless_the_check_is_off(pool, patch_library):

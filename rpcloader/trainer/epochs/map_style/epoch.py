@@ -17,9 +17,9 @@ from rpcloader.trainer.epochs.map_style.pool_batches import PoolBatches
 from rpcloader.trainer.epochs.map_style.trainer_check import TrainerCheck, TrainersDataset
 from rpcloader.trainer.epochs.map_style.worker_batches import WorkerBatches
 from rpcloader.trainer.epochs.sampling import EpochIndices
+from rpcloader.trainer.epochs.skipping import cause_of
 from rpcloader.trainer.epochs.stream_cursor import StreamProgress
 from rpcloader.trainer.scheduling.records import Task
-from rpcloader.trainer.scheduling.replica_check import Difference
 
 logger = logging.getLogger(__name__)
 
@@ -78,7 +78,14 @@ class MapEpoch:
 
     def prime(self) -> None:
         self.drawn.prime()
-        self._version()
+        is_by_worker = (
+            self._version().findings.depends_on_worker or self._indices.seeding == "worker"
+        )
+        progress, pending = self._carried.streams, self.drawn.pending
+        if is_by_worker and self._plan.persistent and progress.feed:
+            # Even if the loop never reads on, torch's workers make these, and remember that.
+            progress.feed.batches = [pending[position].inline() for position in sorted(pending)]
+            progress.has_begun = True
 
     def next_ready(self) -> Task | None:
         """Waits for the next batch. None at the epoch's end."""
@@ -129,12 +136,16 @@ class MapEpoch:
         if not (is_open or self._check):
             return
         loadable = self.drawn.probe_of_batch(first.position)
-        evidence = None
+        evidence, has_failed = None, cause_of(first.outcome) is not None
         if loadable.keys:
+            if has_failed and self._check and self._own and self._own.can_fall_back:
+                self._check.explain_failure(loadable)
             probe, sampled = probing.first_samples(deployment, loadable, self._plan.timeout_s)
             if self._check:
                 self._run_check(partial(self._check.compare_first, probe, sampled))
-            if is_open:
+            if is_open and not (has_failed or sampled.has_loaded_any):
+                evidence = "a sample can't be loaded by itself, so for all we can tell it"
+            elif is_open:
                 evidence = probing.find_dependence(deployment, probe, sampled, self._plan.timeout_s)
         if is_open:
             self._choose_seeding(deployment, evidence)
@@ -167,7 +178,7 @@ class MapEpoch:
             deployment, indices, self.drawn, plan, self._allocator, self._carried.keys, version
         )
 
-    def _choose_seeding(self, deployment: Deployment, evidence: Difference | None) -> None:
+    def _choose_seeding(self, deployment: Deployment, evidence: str | None) -> None:
         assert self.batches
         self._version().findings.depends_on_worker = evidence is not None
         if evidence is None:
@@ -182,7 +193,7 @@ class MapEpoch:
                 "rpcloader: %s depends on the worker that loads it, so this loader uses torch's "
                 "own %d worker(s) and not the whole pool. For more, raise num_workers, or pass "
                 "--num-workers to `rpcloader run`.",
-                evidence.path,
+                evidence,
                 self._carried.streams.plan.count,
             )
 

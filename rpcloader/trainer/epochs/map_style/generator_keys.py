@@ -41,6 +41,8 @@ class GeneratorKeys:
                 key = derive_seed(plan.base_seed, plan.rank, name)
             elif state.origin == "dataset" and key not in findings.changed_in_trainer:
                 key = self.first_keys.setdefault(name, key)
+            else:
+                self.first_keys.pop(name, None)  # The program seeds it, in a resumed run too.
             keys[name] = key
         return keys
 

@@ -15,7 +15,6 @@ from rpcloader.trainer.client.deployment import Deployment
 from rpcloader.trainer.client.fresh_workers import ask_fresh_workers
 from rpcloader.trainer.scheduling.records import ReceivedResult
 from rpcloader.trainer.scheduling.replica_check import (
-    Difference,
     Sampled,
     differences,
     not_repeatable,
@@ -69,7 +68,7 @@ def ask(
 
 def find_dependence(
     deployment: Deployment, probe: Probe, sampled: Sampled, timeout_s: float
-) -> Difference | None:
+) -> str | None:
     """The field that shows it."""
     if not sampled.varying_fields:
         return None
@@ -81,4 +80,4 @@ def find_dependence(
     dependent = [each for each in differences(first, other) if each.field not in noisy_fields]
     if noise and not dependent and deployment.spec.verify:
         deployment.warn_once("not repeatable", not_repeatable(node, noise[0]))
-    return dependent[0] if dependent else None
+    return dependent[0].path if dependent else None

@@ -34,6 +34,8 @@ class TrainersDataset(NamedTuple):
     serve: steps.Serve
     # The version that the nodes would be sent now.
     current_version: Callable[[], object]
+    # Whether torch's workers take over after a mismatch. If not, a node's own error says more.
+    can_fall_back: bool
 
 
 class TrainerCheck:
@@ -55,56 +57,74 @@ class TrainerCheck:
         return TrainerFork(self._own.serve, self._version.sent_modules, env, probe)
 
     def compare_first(self, probe: Probe, sampled: Sampled) -> None:
+        deployment, findings = self._deployment, self._findings
         if probe is not self._probe:
             self._fork.close()
             self._probe, self._fork = probe, self._start(probe)
-        self._findings.ignored_fields |= sampled.varying_fields
-        if self._matches(probe, sampled.node, sampled.first):
-            loaded = (name for name in probe.keys if sampled.first.has_loaded(name))
-            self._findings.checked = probe._replace(
-                keys={name: probe.keys[name] for name in loaded}
+        ours = self._answer_of(self._fork)
+        if ours is None or not self._matches(ours, probe, sampled.node, sampled.first):
+            return
+        if sampled.varying_fields - findings.ignored_fields:
+            # The nodes have not compared the fields that depend on the worker with each other.
+            deployment.set_standard(
+                sampled._replace(noisy_fields=frozenset(findings.ignored_fields))
             )
+            for name in sorted(deployment.serving_nodes - {sampled.node}):
+                node, [theirs] = probing.ask(deployment, [probe], self._plan.timeout_s, node=name)
+                self._matches(ours, probe, node, theirs)
+        loaded = filter(sampled.first.has_loaded, probe.keys)
+        findings.checked = probe._replace(keys={name: probe.keys[name] for name in loaded})
 
     def compare_again(self) -> None:
-        deployment, checked, timeout_s = (
-            self._deployment,
-            self._findings.checked,
-            self._plan.timeout_s,
-        )
+        deployment, checked, plan = self._deployment, self._findings.checked, self._plan
         assert checked
-        node, [theirs] = probing.ask(deployment, [self._probe], timeout_s, self._plan.epoch)
-        standard, ignored = deployment.status.sampled, self._findings.ignored_fields
-        is_right = self._matches(checked, node, theirs)
-        if is_right and standard and real_difference(standard.first, theirs, ignored):
+        node, [theirs] = probing.ask(deployment, [self._probe], plan.timeout_s, plan.epoch)
+        ours, standard = self._answer_of(self._fork), deployment.status.sampled
+        if not (ours and self._matches(ours, self._probe, node, theirs) and standard):
+            return
+        if real_difference(standard.first, theirs, standard.varying_fields):
             # The files have changed for all, and a node that joins now will have the new ones.
-            deployment.set_standard(probing.sample_twice(deployment, checked, timeout_s, node))
+            sampled = probing.sample_twice(deployment, checked, plan.timeout_s, node)
+            deployment.set_standard(sampled._replace(noisy_fields=standard.noisy_fields))
 
-    def _matches(self, probe: Probe, node: str, theirs: Fingerprint) -> bool:
+    def explain_failure(self, probe: Probe) -> None:
+        """For a first batch that has failed on every node. Raises if the trainer can load it."""
+        ours = self._answer_of(self._start(probe._replace(explain=())))
+        if ours is None or not all(map(ours.has_loaded, ours.samples)):
+            return
+        explaining = probe._replace(explain=tuple(ours.files))
+        node, [theirs] = probing.ask(self._deployment, [explaining], self._plan.timeout_s)
+        for name in ours.samples:
+            if isinstance(error := theirs.samples.get(name), str):
+                finding = (
+                    f"index {name} loads in a fork of the trainer, but on {node} it raises {error}"
+                )
+                raise _mismatch(finding, ours, theirs)
+
+    def _matches(self, ours: Fingerprint, probe: Probe, node: str, theirs: Fingerprint) -> bool:
         """False if there is no verdict. Raises if they differ."""
         ignored = self._findings.ignored_fields
-        ours = self._answer_of(self._fork)
-        if ours is None or not theirs.has_loaded_any:
+        if not theirs.has_loaded_any:
             return False
         if real_difference(ours, theirs, ignored) is None:
             return True
-        # Both sides again, twice: a field that varies on either side says nothing.
-        ours = self._answer_of(self._start(probe._replace(explain=())))
-        again = ours and self._answer_of(self._start(probe))
-        if ours is None or again is None:
+        # Both sides again: a field on which two equal workers disagree says nothing.
+        explained = self._answer_of(self._start(probe._replace(explain=())))
+        if explained is None:
             return False
-        explaining = probe._replace(explain=tuple(ours.files))
-        sampled = probing.sample_twice(self._deployment, explaining, self._plan.timeout_s, node)
-        ignored |= sampled.varying_fields | {each.field for each in differences(ours, again)}
-        difference = real_difference(ours, sampled.first, ignored)
+        probes = [probe._replace(explain=tuple(explained.files)), probe, probe]
+        node, (theirs, *repeats) = probing.ask(
+            self._deployment, probes, self._plan.timeout_s, node=node
+        )
+        for one, other in [(explained, ours), *((theirs, repeat) for repeat in repeats)]:
+            ignored.update(each.field for each in differences(one, other))
+        difference = real_difference(explained, theirs, ignored)
         if difference is None:
             return True
         if self._own.current_version() is not self._version:
             return False  # The program has changed its dataset since this epoch began.
-        raise DatasetMismatchError(
-            f"a node's samples are not those that torch's workers would make here: "
-            f"{difference.describe('in a fork of the trainer', f'on {sampled.node}')}. "
-            f"{_likely_causes(ours, sampled.first)} If the difference is meant, pass "
-            "WorkerPool(verify=False), or --no-verify to `rpcloader run`."
+        raise _mismatch(
+            difference.describe("in a fork of the trainer", f"on {node}"), explained, theirs
         )
 
     def _answer_of(self, fork: TrainerFork) -> Fingerprint | None:
@@ -130,6 +150,14 @@ def _a_few_of(probe: Probe, epoch: int) -> Probe:
     items = list(probe.keys.items())
     first = epoch % len(items)
     return probe._replace(keys=dict(items[first:] + items[:first]), budget_s=_LATER_BUDGET_S)
+
+
+def _mismatch(finding: str, ours: Fingerprint, theirs: Fingerprint) -> DatasetMismatchError:
+    return DatasetMismatchError(
+        f"a node's samples are not those that torch's workers would make here: {finding}. "
+        f"{_likely_causes(ours, theirs)} If the difference is meant, pass "
+        "WorkerPool(verify=False), or --no-verify to `rpcloader run`."
+    )
 
 
 def _likely_causes(ours: Fingerprint, theirs: Fingerprint) -> str:
