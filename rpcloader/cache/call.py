@@ -1,229 +1,232 @@
 """One call of a cached function on a node.
 
-A hit skips whatever else the call would have done. So a result is kept only if the call drew no
-random number, left its arguments alone, and changed nothing that bears on the next call.
+A cache hit skips whatever else the call would have done. So a result is kept only if the call drew
+no random number, changed nothing that is in its key, and took no input that we could not see.
 """
 
 import contextlib
-import functools
 import hashlib
+import inspect
 import os
 import sys
 import time
 import types
 import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
-from rpcloader.cache import entry, images
+import numpy as np
+import torch
+
+from rpcloader.cache import entry, images, recording
 from rpcloader.cache.draws import UNSEEDED_SOURCES, GeneratorStates, entropy_requests, other_seeds
-from rpcloader.cache.keys import bytecode, files, libraries
-from rpcloader.cache.keys.digest_code import in_class
-from rpcloader.cache.keys.digest_data import Unknowable
-from rpcloader.cache.keys.fingerprint import (
-    ArgumentsFingerprint,
-    FunctionFingerprint,
-    ResultFingerprint,
-    StateFingerprint,
-)
+from rpcloader.cache.keys import files, libraries
+from rpcloader.cache.keys.digest import PLAIN, Digest, Unknowable
 from rpcloader.cache.node_cache import NodeCache
-from rpcloader.cache.recording import Recording, note, recording
 from rpcloader.errors import RpcLoaderError, RpcLoaderWarning
-from rpcloader.payload.object_graph import attributes_of, is_a
+from rpcloader.payload.library_settings import LIBRARY_SETTINGS
 from rpcloader.payload.pickling import Payload, pack_result
-
-T = TypeVar("T")
 
 _MAX_KNOWN_FUNCTIONS = 64
 # A flip that is drawn twice may well come out the same, so this many calls are repeated.
 _REPEATS_FOR_UNSEEDED = 8
+# A function whose digest changes in this many calls in a row would spend its time on hashing.
+_MAX_CHANGES_IN_A_ROW = 8
 _DRAWS = (
     "every epoch would get the same draws. Cache only the part that comes before the first random "
     "transform"
 )
-_STATE = "a kept result would be wrong. Cache only the part that depends on the arguments alone"
 
 
 class _Function:
-    """What this process knows of one callable."""
+    """What this process knows of one cached callable."""
 
-    def __init__(self, fn: Callable[..., Any]) -> None:
-        self.fn = fn
-        self.is_cacheable = True
-        self._fingerprint: FunctionFingerprint | None = None
-        # Once it is, what it changes in itself is taken for notes, and leaves its key as it is.
-        self.is_vetted = False
-        self.repeats = 0
-        # Files that it reads on first use only. Every later result rests on them too.
-        self.read_once: files.Stamps = {}
-        # If it remembers things between calls: since when it may have.
-        self.remembers_since_ns: int | None = None
+    def __init__(self, fn: Callable[..., Any], ignore: tuple[str, ...], version: object) -> None:
+        self.fn, self.ignore, self.version = fn, ignore, version
+        named = getattr(fn, "func", fn)
+        self.name = f"cached({getattr(named, '__qualname__', type(named).__qualname__)})"
+        self.is_cacheable, self.has_run, self.repeats = True, False, 0
+        self._digest: Digest | None = None
+        self._changes_in_a_row = 0
+        self._warned: set[str] = set()
+        self._parameters: list[str] = []
+        with contextlib.suppress(ValueError, TypeError):  # Native code may have no signature.
+            found = inspect.signature(fn).parameters.values()
+            self._parameters = [p.name for p in found if p.kind < p.VAR_POSITIONAL]
 
-    def forget(self) -> None:
-        self._fingerprint, self.is_vetted = None, False
+    def digest(self) -> Digest:
+        """The half of the key that stands for the code, and for all that the code holds."""
+        old = self._digest
+        changed = old and old.watch.changed()
+        self._changes_in_a_row = self._changes_in_a_row + 1 if changed else 0
+        if old and not changed and files.are_unchanged(old.files):
+            return old
+        if changed and self._changes_in_a_row >= _MAX_CHANGES_IN_A_ROW:
+            raise Unknowable(changed, "different at every call")
+        self._digest = self.new_digest()
+        return self._digest
 
-    @property
-    def name(self) -> str:
-        fn = getattr(self.fn, "func", self.fn)
-        return f"cached({getattr(fn, '__qualname__', type(fn).__qualname__)})"
-
-    def fingerprint(self) -> FunctionFingerprint:
-        found = self._fingerprint
-        if found is None or not (found.watch.is_unchanged() and files.are_unchanged(found.files)):
-            self.forget()
-            states = GeneratorStates({})
-            found = self.keyed(FunctionFingerprint, self.fn)
-            if states.drawn_from():
-                states.restore()  # The walk has imported a module that draws.
-            self._fingerprint = found
+    def new_digest(self) -> Digest:
+        found = Digest(self.ignore, is_kept=True)
+        found.say(self.version, libraries.installed(), torch.__version__, np.__version__)
+        found.say(found.watch.value("the default dtype", torch.get_default_dtype))
+        for setting in LIBRARY_SETTINGS.values():
+            for name, value in (setting.changes() or {}).items():
+                if type(name) is str and type(value) in (*PLAIN, str):
+                    found.say(name, value)
+        found.add(self.fn, "self")
+        if found.names & {"get_rank", "get_world_size"}:
+            found.say(os.environ.get("RANK"), os.environ.get("WORLD_SIZE"))
         return found
 
-    def keyed(self, make: Callable[..., T], *of: object) -> T:
-        try:
-            return make(*of)
-        except (Unknowable, RecursionError) as error:
-            reason = error if isinstance(error, Unknowable) else "its data is nested too deeply"
-            raise self.refusal(
-                str(reason),
-                "a change in that could not be noticed. Give the function a path or other plain "
-                "data instead, and let it open what it needs",
-            ) from None
+    def digest_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Digest:
+        """The half of the key that stands for the arguments."""
+        found, names = Digest(self.ignore), self._parameters
+        for place, value in (*enumerate(args), *kwargs.items()):
+            name = names[place] if isinstance(place, int) and place < len(names) else str(place)
+            if name not in self.ignore:
+                found.say(place)
+                found.add(value, name)
+        return found
 
     def refusal(self, reason: str, consequence: str) -> RpcLoaderError:
         return RpcLoaderError(f"{self.name} is refused: {reason}, and {consequence}.")
 
     def warn(self, reason: str) -> None:
-        text = f"{self.name} keeps no results, because {reason}."
-        warnings.warn(text, RpcLoaderWarning, stacklevel=1)
+        if reason not in self._warned:
+            self._warned.add(reason)
+            text = f"{self.name} did not keep a result, because {reason}."
+            warnings.warn(text, RpcLoaderWarning, stacklevel=1)
+
+    def give_up(self, error: Unknowable | RecursionError) -> None:
+        self.is_cacheable = False
+        if isinstance(error, RecursionError):
+            self.warn("its data is nested too deeply to compare. Pass it flatter data")
+            return
+        name, what = error.args
+        self.warn(
+            f"`{name}` is {what}. If that has no bearing on the result, pass ignore=[{name!r}]. "
+            "Otherwise cache a function that takes only plain data, such as a path"
+        )
 
 
-_known: dict[tuple[int, int], _Function] = {}
+_known: dict[object, _Function] = {}
 # A new child may have been forked to change the dataset, in ways too deep for a watch.
 os.register_at_fork(after_in_child=_known.clear)
 
 
-def _function_for(fn: Callable[..., Any]) -> _Function:
+def _function_for(fn: Callable[..., Any], ignore: tuple[str, ...], version: object) -> _Function:
     # A bound method is a new object each time that it is looked up.
     parts = (fn.__func__, fn.__self__) if isinstance(fn, types.MethodType) else (fn, None)
-    identity = id(parts[0]), id(parts[1])
-    function = _known.pop(identity, None) or _Function(fn)
+    identity = id(parts[0]), id(parts[1]), ignore, repr(version)
+    function = _known.pop(identity, None) or _Function(fn, ignore, version)
     _known[identity] = function
     if len(_known) > _MAX_KNOWN_FUNCTIONS:
         _known.pop(list(_known)[0], None)  # noqa: RUF015 (another thread may be adding one)
     return function
 
 
-def _is_a_method(fn: object) -> bool:
-    code = fn.__code__ if isinstance(fn, types.FunctionType) else None
-    return bool(code and code.co_argcount and code.co_varnames[0] in ("self", "cls"))
-
-
-def _assigned_since(owner: object, before: dict[str, Any]) -> set[str]:
-    """Apart from cached properties, which whoever reads them fills."""
-    changed = (n for n, value in list(attributes_of(owner).items()) if value is not before.get(n))
-    return {n for n in changed if not is_a(in_class(type(owner), n), functools.cached_property)}
-
-
-def _used_by_callers(attributes: set[str]) -> str | None:
-    """One of these that the user's code on this thread's stack reads."""
-    frame: Any = sys._getframe() if attributes else None
-    while frame:
-        if not libraries.owns(frame.f_globals):
-            for name in sorted(attributes & bytecode.attributes_loaded_by(frame.f_code)):
-                return name
-        frame = frame.f_back
-    return None
-
-
 def call_through(
-    cache: NodeCache, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    cache: NodeCache,
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    ignore: tuple[str, ...],
+    version: object,
 ) -> Any:
-    if args and args[0] is not None and _is_a_method(fn):
-        # As an argument, all of the dataset would be digested for every call.
+    if recording.is_recording():
+        return fn(*args, **kwargs)  # The cached call around this one has to see all of its inputs.
+    code = fn.__code__ if isinstance(fn, types.FunctionType) else None
+    is_method = code and code.co_argcount and code.co_varnames[0] in ("self", "cls")
+    if is_method and args and args[0] is not None:
+        # As an argument, the whole dataset would be hashed for every call.
         fn, args = types.MethodType(fn, args[0]), args[1:]
-    function = _function_for(fn)
-    if not function.is_cacheable:
+    function = _function_for(fn, ignore, version)
+    try:
+        call = _CachedCall(function, args, kwargs) if function.is_cacheable else None
+    except (Unknowable, RecursionError) as error:
+        function.give_up(error)
+        call = None
+    if call is None:
         cache.count(is_hit=False)
         return fn(*args, **kwargs)
-    call = _CachedCall(function, args, kwargs)
     lookup = entry.Lookup([*call.code.classes, *call.arguments.classes])
     is_hit = cache.get(call.key, lookup.allocate, lookup.is_fresh) is not None
     cache.count(is_hit)
-    note(call.code.files | call.arguments.files)
-    if is_hit:
-        note(lookup.read)
-        return lookup.result()
-    return call.run(cache)
+    recording.note_other_call(call.named | lookup.read)
+    return lookup.result() if is_hit else call.run(cache)
+
+
+class _ResultDigest(Digest):
+    def _add_attributes_of_tensor(self, tensor: torch.Tensor, name: str) -> None:
+        """Leaves them out. MONAI's have the addresses of transforms that were made for one call."""
 
 
 class _CachedCall:
-    """One call of a cached function. Has its key from the start. `run` is for a miss."""
+    """One call of a cached function. It has its key from the start, and `run` is for a miss."""
 
     def __init__(self, function: _Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._function, self._args, self._kwargs = function, args, kwargs
         self._began_ns = time.time_ns()
-        self.code = function.fingerprint()
-        self.arguments = function.keyed(ArgumentsFingerprint, args, kwargs)
+        self.code, self.arguments = function.digest(), function.digest_of(args, kwargs)
+        self.named = self.code.files | self.arguments.files
         self.key = hashlib.blake2s(entry.FORMAT + self.code.digest + self.arguments.digest).digest()
 
-    def run(self, cache: NodeCache) -> Any:
+    def run(self, cache: NodeCache, may_retry: bool = True) -> Any:
         function, code = self._function, self.code
-        picked = code.files_picked_by([*self._args, *self._kwargs.values()])
-        owner = function.fn.__self__ if isinstance(function.fn, types.MethodType) else function.fn
-        attributes = dict(attributes_of(owner))
-        try:
-            requests = entropy_requests()
-            result, payload, seen = self._compute()
-            is_unseeded = entropy_requests() > requests or bool(code.names & UNSEEDED_SOURCES)
-            if self._has_changed_its_arguments():
-                if files.are_unchanged(self.arguments.files):
-                    function.warn("it changes its arguments. Have it change a copy")
-                return result  # It may be the argument that was changed.
-            result = entry.copy_of(payload)  # Now, as a second call may fill the same buffer.
-            has_state = not function.is_vetted and (code.has_memo or not code.watch.is_unchanged())
-            if has_state and function.remembers_since_ns is None:
-                function.remembers_since_ns = self._began_ns
-            if name := _used_by_callers(_assigned_since(owner, attributes)):
-                function.is_cacheable = False
-                function.warn(
-                    f"it sets `{name}`, and its caller reads an attribute of that name. Return "
-                    "the value instead, or rename it"
-                )
-            elif has_state or (is_unseeded and function.repeats < _REPEATS_FOR_UNSEEDED):
-                function.repeats += 1
-                self._vet(result, seen, is_unseeded)
-                payload = self._pack(result)
-        finally:
-            if function.is_vetted:
-                code.watch.accept_changes()
-        named, read = code.files | self.arguments.files, picked | seen.stamps
-        if all(stamp and stamp.is_folder for stamp in self.arguments.files.values()):
-            read = files.in_folders(self.arguments.files, unless=seen.opened) | read
-        # Without `nearby`, which the others have heard of, or it would grow from call to call.
-        note(read := read | function.read_once)
-        read = seen.nearby | read
-        rests_on = read | named
-        # What it remembers of a file that has changed since would be kept under the new stamp.
-        since_ns = function.remembers_since_ns or self._began_ns
-        is_certain = files.are_settled(rests_on, since_ns) and files.are_unchanged(rests_on)
-        if is_certain and function.is_cacheable:
-            unnamed = {path: stamp for path, stamp in read.items() if path not in named}
-            cache.put(self.key, entry.parts_of(payload, unnamed))
+        states = GeneratorStates(code.generators | self.arguments.generators)
+        modules, requests, memo_hits = len(sys.modules), entropy_requests(), self._memo_hits()
+        with recording.recording(self.arguments.files) as seen:
+            result = recording.as_recorded(function.fn)(*self._args, **self._kwargs)
+            payload = self._pack(result)  # A lazy result may open its file only now.
+        # Libraries read files and draw numbers while they are imported and set up.
+        is_first_read = not function.has_run and seen.unseen == recording.UNNAMED_FILE
+        was_setting_up = may_retry and (len(sys.modules) > modules or is_first_read)
+        function.has_run = True
+        if not was_setting_up and (generator := states.drawn_from()):
+            raise function.refusal(f"it draws random numbers from {generator}", _DRAWS)
+        if self._has_changed_its_key():
+            return result
+        if was_setting_up:
+            states.restore()
+            return self.run(cache, may_retry=False)
+        result = entry.copy_of(payload)  # A second call may fill the same buffer again.
+        if lookup := code.computed_lookup or self.arguments.computed_lookup:
+            seen.unseen = f"may have read anything through {lookup}"
+        if self._memo_hits() > memo_hits:
+            seen.unseen = "took a value that a functools.cache remembers from an earlier call"
+        if seen.unseen and function.version is None:
+            function.warn(
+                f"it {seen.unseen}, so a change in its input could go unnoticed. Pass each file's "
+                "path as an argument, or give it a version=1 that you raise when the input changes"
+            )
+            return result
+        may_draw = entropy_requests() > requests or code.names & UNSEEDED_SOURCES
+        if may_draw and function.repeats < _REPEATS_FOR_UNSEEDED:
+            payload = self._pack(result)
+            self._refuse_if_it_differs(result)
+        inputs = seen.stamps | self.named
+        if files.are_settled(inputs, self._began_ns) and files.are_unchanged(inputs):
+            read = {name: stamp for name, stamp in inputs.items() if name not in self.named}
+            cache.put(self.key, entry.parts_of(payload, read))
         return result
 
-    def _compute(self) -> tuple[Any, Payload, Recording]:
-        states = GeneratorStates(self.code.generators | self.arguments.generators)
-        modules = len(sys.modules)
-        with recording() as seen:
-            result = self._function.fn(*self._args, **self._kwargs)
-            payload = self._pack(result)  # Inside, as a lazy result may only now open its file.
-        generator = states.drawn_from()
-        if generator and len(sys.modules) > modules and not self._has_changed_its_arguments():
-            states.restore()  # It may have been an import that drew, which a hit would not do.
-            return self._compute()
-        if generator:
-            raise self._function.refusal(f"it draws random numbers from {generator}", _DRAWS)
-        return result, payload, seen
+    def _memo_hits(self) -> int:
+        return sum(memo.cache_info().hits for memo in (*self.code.memos, *self.arguments.memos))
+
+    def _has_changed_its_key(self) -> bool:
+        function = self._function
+        try:
+            if function.digest_of(self._args, self._kwargs).digest != self.arguments.digest:
+                if files.are_unchanged(self.arguments.files):
+                    function.warn("it changes its arguments. Have it change a copy")
+                return True
+            return (
+                bool(self.code.watch.changed()) and function.new_digest().digest != self.code.digest
+            )
+        except (Unknowable, RecursionError) as error:
+            function.give_up(error)
+            return True
 
     def _pack(self, result: object) -> Payload:
         try:
@@ -234,41 +237,18 @@ class _CachedCall:
                 "so can't be kept. Return arrays, tensors, images or plain data",
             ) from error
 
-    def _has_changed_its_arguments(self) -> bool:
-        after = self._function.keyed(ArgumentsFingerprint, self._args, self._kwargs)
-        return after.digest != self.arguments.digest
-
-    def _vet(self, first: object, seen: Recording, is_unseeded: bool) -> None:
-        """Calls it again, to tell harmless notes from state and from unseen draws.
-
-        A function may open a file on first use, or note what it read last, as MONAI's readers do.
-        The second call then gives the same result and changes nothing more.
-        """
-        function = self._function
-        state = self._present_state()
-        try:
-            with other_seeds(function.repeats) if is_unseeded else contextlib.nullcontext():
-                _, payload, seen_again = self._compute()
-            results = (first, entry.copy_of(payload))
-            if len({function.keyed(ResultFingerprint, each).digest for each in results}) > 1:
-                cause = "draws random numbers of its own" if is_unseeded else "has state"
-                reason = f"it gave two results for the same arguments, so it {cause}"
-                raise function.refusal(reason, _DRAWS if is_unseeded else _STATE)
-        except BaseException:
-            function.forget()  # Its key no longer describes it.
+    def _refuse_if_it_differs(self, first: object) -> None:
+        """Calls again with other seeds, as a generator made in the call leaves no state behind."""
+        function, digests = self._function, set()
+        with other_seeds(function.repeats):
+            second = entry.copy_of(self._pack(function.fn(*self._args, **self._kwargs)))
+        for result in (first, second):
+            found = _ResultDigest(is_kept=True)
+            with contextlib.suppress(Unknowable):  # What comes before that part is still compared.
+                found.add(result, "result")
+            digests.add(found.digest)
+        if len(digests) > 1:
+            reason = "it gave two results for the same arguments, so it draws random numbers"
             function.repeats = 0
-            raise
-        if self._present_state() != state:
-            function.is_cacheable = False
-            function.warn(
-                "each call changes a variable or an attribute that it also reads. Move counters "
-                "and logs out of it"
-            )
-        read, read_again = (each.nearby | each.stamps for each in (seen, seen_again))
-        function.read_once |= {path: was for path, was in read.items() if path not in read_again}
-        function.is_vetted = True
-
-    def _present_state(self) -> bytes:
-        now = StateFingerprint(self._function.fn)
-        self.code.generators |= now.generators
-        return now.digest
+            raise function.refusal(reason, _DRAWS)
+        function.repeats += 1

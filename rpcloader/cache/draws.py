@@ -30,7 +30,7 @@ _entropy_requests = 0
 def entropy_requests() -> int:
     """How often the system has been asked for randomness, as NumPy does for an unseeded generator.
 
-    That proves no draw: MONAI's `Compose` makes such a generator whether or not it needs one.
+    A request does not prove a draw: MONAI's `Compose` makes such a generator in any case.
     """
     _count_entropy_requests()
     return _entropy_requests
@@ -48,14 +48,14 @@ def _count_entropy_requests() -> None:
 
 
 class GeneratorStates:
-    """Those of the global generators and of `held`, at the moment that this is made."""
+    """A snapshot of the states of the global generators, and of those in `held`."""
 
     def __init__(self, held: Mapping[object, str]) -> None:
         generators = {**held, **_GLOBAL}.items()
         self._states = [(name, each, state_of(each)) for each, name in generators]
 
     def drawn_from(self) -> str | None:
-        """The name of one whose state has changed since."""
+        """The name of a generator whose state has changed since the snapshot."""
         changed = (n for n, each, was in self._states if not _are_equal(state_of(each), was))
         return next(changed, None)
 
@@ -66,7 +66,7 @@ class GeneratorStates:
 
 @contextlib.contextmanager
 def other_seeds(number: int) -> Iterator[None]:
-    """As in another batch, so that a result which follows the seed comes out otherwise."""
+    """Seeds as for another batch, so that a result which depends on the seed differs."""
     states, info, seed = GeneratorStates({}), get_worker_info(), derive_seed("repeat", number)
     seed_all(seed)
     if info:

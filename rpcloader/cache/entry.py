@@ -11,11 +11,11 @@ from rpcloader.payload.buffers.tensors import Storage
 from rpcloader.payload.pickling import Payload, classes_by_token, token_of, unpack_result
 
 # Goes into every key, so that an entry in another format is never found.
-FORMAT = b"1"
+FORMAT = b"2"
 _SPARE_BYTES = 256 << 20
-# Fresh pages would cost more than the copy.
+# Large buffers are reused, because faulting in fresh pages costs more than the copy.
 _recycle = Recycler(_SPARE_BYTES)
-# For less, making a tensor costs more than it saves.
+# For a smaller buffer, recycling costs more than it saves.
 _MIN_RECYCLED_BYTES = 2 << 20
 
 
@@ -26,7 +26,7 @@ def _allocate(size: int) -> tuple[Storage, memoryview]:
 
 
 class _Notes(msgspec.Struct, array_like=True):
-    # The files that the call read and that its key doesn't cover. Both as the system's bytes.
+    # The files and environment variables that the call read, and that its key doesn't cover.
     paths: list[bytes]
     stamps: list[bytes]
     # A class from a script is pickled as a token, which each run of the script picks anew.
@@ -55,7 +55,7 @@ def parts_of(payload: Payload, read: files.Stamps) -> list[memoryview]:
 
 
 def copy_of(payload: Payload) -> Any:
-    """What a hit would return."""
+    """The result as a cache hit would return it."""
     buffers = [_allocate(len(buffer.data)) for buffer in payload.buffers]
     for (_, view), buffer in zip(buffers, payload.buffers, strict=True):
         view[:] = buffer.data.data

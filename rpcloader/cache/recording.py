@@ -1,10 +1,23 @@
-"""Records what a call takes from outside Python: files, their absence, and the environment."""
+"""Records what a call takes from outside Python, and whether it took anything that we can't name.
 
+Audit events and a few replaced functions show the files and environment variables that Python code
+uses. Native code opens files unseen, but the kernel counts every byte that a process reads. So the
+bytes that Python's file objects read are counted too, and the rest have to be accounted for.
+"""
+
+import builtins
 import contextlib
 import functools
+import io
+import itertools
 import os
+import pathlib
+import socket
+import stat
 import sys
 import threading
+import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,142 +25,300 @@ from rpcloader.cache.keys import files, libraries
 from rpcloader.cache.keys.files import Stamps
 
 _NOT_DATA = ("/proc/", "/sys/")
-# What these read is code or a log, and has no bearing on a result.
-_BYSTANDERS = ("importlib._bootstrap", "importlib._bootstrap_external", "linecache", "logging")
-_WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
-_CALLER = "rpcloader.cache.call"
+_SOCKET, _PROCESS = "used a socket", "started another process"
+_UNSEEN_EVENTS = {
+    **dict.fromkeys(["socket.connect", "socket.sendto", "socket.getaddrinfo"], _SOCKET),
+    **dict.fromkeys(["subprocess.Popen", "os.system", "os.posix_spawn", "os.fork"], _PROCESS),
+}
+_FILE_EVENTS = frozenset(["open", "os.listdir", "os.scandir", "os.mkdir"])
+UNNAMED_FILE = "read bytes in native code that the files in its arguments don't account for"
+# Native readers that read some bytes twice, so that no total would match. Each reads only the file
+# that is its first argument, or one that Python has opened.
+_KNOWN_READERS = [
+    ("numpy", "fromfile"),
+    ("cv2", "imread"),
+    ("PIL.TiffImagePlugin", "TiffImageFile._load_libtiff"),
+]
+# With more files, too many totals could be explained by chance.
+_MAX_NATIVE_FILES = 4
+# Where `struct tcp_info` has its count of received bytes.
+_TCP_BYTES_RECEIVED = slice(128, 136)
 
 
 class Recording:
+    """What the process read while one call was under way. Any thread may be working for it."""
+
     def __init__(self) -> None:
-        # Files that were opened, listed or looked for, and variables, each as it was beforehand.
+        # The files, folders and variables that were used, each as it was beforehand.
         self.stamps: Stamps = {}
-        # By other threads meanwhile, which may or may not have been working for this call.
-        self.nearby: Stamps = {}
-        self.written: set[str] = set()
-        # What this thread opened itself, apart from what it learnt from other cached calls.
-        self.opened: set[str] = set()
+        # How the call took an input that has no stamp, as words that follow "it".
+        self.unseen: str | None = None
+        self.created: set[str] = set()
+        # For each file that was opened, the bytes that Python's file objects read from it.
+        self.opened: Counter[str] = Counter()
+        self.is_alone = True
 
 
 class _Thread(threading.local):
-    # One for each cached call under way in this thread.
-    recordings: tuple[Recording, ...] = ()
+    is_recording = False
+    counted_bytes = 0
 
 
 _thread = _Thread()
-_all: list[Recording] = []
+_counted_bytes = 0
+_recordings: list[Recording] = []
 _lock = threading.Lock()
-_replaced: dict[str, Callable[..., Any]] = {}
+_patches = contextlib.ExitStack()
 
 
-def _reset() -> None:
-    """A forked child has none of the other threads."""
+def _after_fork() -> None:
+    """A forked child has none of the other threads, one of which may have held the lock."""
     global _lock
-    _lock, _all[:] = threading.Lock(), _thread.recordings
+    _lock = threading.Lock()
 
 
-os.register_at_fork(after_in_child=_reset)
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def is_recording() -> bool:
+    return _thread.is_recording
 
 
 @contextlib.contextmanager
-def recording() -> Iterator[Recording]:
+def recording(named: Stamps) -> Iterator[Recording]:
+    """`named` has the files that the arguments name, which native code may be expected to read."""
     _listen()
-    own, outer = Recording(), _thread.recordings
+    own = Recording()
     with _lock:
-        if not _replaced:
-            # They raise no audit event. Not for good, as it slows them.
-            _replaced.update(stat=os.stat, access=os.access)
-            vars(os).update({name: _noting(look_up) for name, look_up in _replaced.items()})
-        _all.append(own)
-    _thread.recordings = (*outer, own)
+        if not _recordings:
+            _patch()
+        _recordings.append(own)
+        for each in _recordings:
+            each.is_alone &= len(_recordings) == 1
+    _thread.is_recording = True
     try:
+        received, before = _received_by_sockets(), _uncounted_bytes()
         yield own
+        after = _uncounted_bytes()
+        if not _received_by_sockets() <= received:
+            own.unseen = _SOCKET
+        # Beside another cached call, the process's count would include that call's reads.
+        scope = 0 if own.is_alone else 1
+        if not (before and after):
+            own.unseen = "ran on a kernel without /proc/self/io, which shows what native code reads"
+        elif not _is_explained(after[scope] - before[scope], named, own):
+            own.unseen = own.unseen or UNNAMED_FILE
     finally:
-        _thread.recordings = outer
+        _thread.is_recording = False
         with _lock:
-            _all.remove(own)
-            if not _all:
-                vars(os).update(_replaced)
-                _replaced.clear()
-        for path in list(own.written):  # Its own temporary files.
-            own.stamps.pop(path, None)
-            own.nearby.pop(path, None)
+            _recordings.remove(own)
+            if not _recordings:
+                _patches.close()
 
 
-def note(stamps: Stamps) -> None:
-    """What a cached function rests on, any cached function that has called it rests on too.
+def note_other_call(stamps: Stamps) -> None:
+    """Tells the calls under way of a cached call in this thread, which may be working for them."""
+    for each in tuple(_recordings):
+        each.is_alone = False
+        each.stamps = stamps | each.stamps
 
-    A thread with no cached call of its own may be working for any of the others.
+
+def _is_explained(native_bytes: int, named: Stamps, seen: Recording) -> bool:
+    """Whether reading some of the known files from start to end comes to exactly that many bytes.
+
+    Any tolerance would hide a small second file, such as the mask beside an image.
     """
-    own = [each.stamps for each in _thread.recordings]
-    for noted in own or [each.nearby for each in tuple(_all)]:
-        for path, stamp in stamps.items():
-            noted.setdefault(path, stamp)
+    if native_bytes == 0:
+        return True
+    ways = []
+    for path, stamp in (named | {path: seen.stamps.get(path) for path in seen.opened}).items():
+        if stamp and stamp.kind == stat.S_IFREG and seen.opened[path] < stamp.size:
+            with contextlib.suppress(OSError):
+                # Decoders often read one buffer first, to find out the format.
+                first = min(stamp.size, os.stat(path).st_blksize, io.DEFAULT_BUFFER_SIZE)
+                ways.append((0, stamp.size, stamp.size + first))
+    totals = set(map(sum, zip(*ways, strict=True)))
+    if len(ways) <= _MAX_NATIVE_FILES:
+        totals = set(map(sum, itertools.product(*ways)))
+    return native_bytes in totals
 
 
-def _note_lookup(name: str) -> None:
+def _uncounted_bytes() -> list[int]:
+    """What the process and this thread have read, less what `_count` knows. Empty if unknown."""
+    found = []
+    for scope in ("self", "thread-self"):
+        try:
+            with io.FileIO(f"/proc/{scope}/io") as file:
+                text = file.read(4096)
+        except OSError:
+            return []
+        counted = _counted_bytes if scope == "self" else _thread.counted_bytes
+        found.append(int(text.split()[1]) - counted)
+        _count(len(text))
+    return found
+
+
+def _count(size: int) -> None:
+    global _counted_bytes
+    _counted_bytes += size
+    _thread.counted_bytes += size
+
+
+def _received_by_sockets() -> set[tuple[int, bytes]]:
+    """The bytes that each open TCP connection has received, which the count of reads leaves out."""
+    found = set()
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):  # The descriptor is closed by now, or is not for TCP.
+            if stat.S_ISSOCK((status := os.fstat(fd)).st_mode):
+                # The plain C class, as the one in `socket` would apply a default timeout.
+                connection = socket.SocketType(fileno=fd)
+                try:
+                    info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 136)
+                finally:
+                    connection.detach()
+                found.add((status.st_ino, info[_TCP_BYTES_RECEIVED]))
+    return found
+
+
+def _note(name: str) -> None:
     stamp = files.stamp_of(name)
-    # A folder's time changes with whatever is written into it.
-    if not (stamp and stamp.is_folder):
-        note({name: stamp})
+    for each in tuple(_recordings):
+        if name.removeprefix(files.EXISTENCE) not in each.created:
+            each.stamps.setdefault(name, stamp)
 
 
-def _is_a_bystander() -> bool:
-    frame: Any = sys._getframe(1)
-    while frame and (module := frame.f_globals.get("__name__")) != _CALLER:
-        if module in _BYSTANDERS:
-            return True
-        frame = frame.f_back
-    return False
+def _note_unseen(how: str) -> None:
+    for each in tuple(_recordings):
+        each.unseen = how
 
 
 def _data_path(path: object) -> str | None:
-    if not isinstance(path, str | bytes | os.PathLike):
-        return None  # A descriptor.
-    text = os.fsdecode(path)
-    is_data = not (text.startswith(_NOT_DATA) or libraries.holds(text) or _is_a_bystander())
-    return text if is_data else None
+    """None for a descriptor, and for a file that belongs to the kernel or to a package."""
+    text = os.fsdecode(path) if isinstance(path, str | bytes | os.PathLike) else None
+    return None if text is None or text.startswith(_NOT_DATA) or libraries.holds(text) else text
 
 
-@functools.cache
-def _noting(look_up: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(look_up)
-    def noting(path: Any, *args: Any, **kwargs: Any) -> Any:
-        if _all and kwargs.get("dir_fd") is None and (text := _data_path(path)):
-            _note_lookup(text)
-        return look_up(path, *args, **kwargs)
-
-    for name, functions in vars(os).items():
-        if name.startswith("supports_") and isinstance(functions, set) and look_up in functions:
-            functions.add(noting)  # `shutil` asks what each of them supports.
-    return noting
+def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
+    if not _recordings:
+        return
+    if event in _UNSEEN_EVENTS:
+        _note_unseen(_UNSEEN_EVENTS[event])
+    elif event in _FILE_EVENTS and (path := _data_path(arguments[0] or ".")):
+        flags = arguments[2] if event == "open" else 0
+        if flags & (os.O_TRUNC | os.O_EXCL) or (event == "os.mkdir" and not files.stamp_of(path)):
+            for each in tuple(_recordings):
+                each.created.add(path)  # What the call itself writes there is no input.
+        elif event != "os.mkdir" and not flags & os.O_WRONLY:
+            _note(path)
+            for each in tuple(_recordings):
+                each.opened[path] += 0
 
 
 @functools.cache
 def _listen() -> None:
     sys.addaudithook(_on_event)
-    environ: Any = vars(os)["_Environ"]
-    get_variable = environ.__getitem__
-
-    def noting(self: object, name: Any) -> Any:
-        if _all and isinstance(name, str | bytes) and not _is_a_bystander():
-            _note_lookup(files.VARIABLE + os.fsdecode(name))
-        return get_variable(self, name)
-
-    environ.__getitem__ = noting
 
 
-def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
-    if event not in ("open", "os.listdir", "os.scandir", "os.mkdir") or not _all:
-        return
-    if not (path := _data_path(arguments[0])):
-        return
-    makes_a_folder = event == "os.mkdir" and not files.stamp_of(path)
-    if makes_a_folder or (event == "open" and arguments[2] & _WRITING):
-        for each in _thread.recordings or tuple(_all):
-            each.written.add(path)
-    elif event != "os.mkdir":
-        note({path: (stamp := files.stamp_of(path))})
-        if stamp and not stamp.is_folder:
-            for each in _thread.recordings:
-                each.opened.add(path)
+def _patch() -> None:
+    """Replaces the functions that raise no audit event, until the last recording ends."""
+    lookups = ("stat", "lstat", "access", "readlink")
+    places: list[tuple[Any, str, Any]] = [(os, name, _noting_path) for name in lookups]
+    places += [(builtins, "open", _counting), (io, "open", _counting)]
+    places += [(socket.socket, name, _noting_socket) for name in ("recv", "recv_into")]
+    places.append((type(os.environ), "__getitem__", _noting_variable))
+    if accessor := vars(pathlib).get("_normal_accessor"):  # Python 3.10 binds these early.
+        places += [(accessor, "stat", _noting_path), (accessor, "open", _counting)]
+    for module, dotted in _KNOWN_READERS:
+        *path, name = dotted.split(".")
+        owner = functools.reduce(lambda o, n: getattr(o, n, None), path, sys.modules.get(module))
+        places += [(owner, name, _accounting)] if hasattr(owner, name) else []
+    for owner, name, wrap in places:
+        _patches.callback(setattr, owner, name, original := getattr(owner, name))
+        setattr(owner, name, wrap(original))
+
+
+@functools.cache
+def _noting_path(look_up: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(look_up)
+    def noting(path: Any, *args: Any, **kwargs: Any) -> Any:
+        if _recordings and kwargs.get("dir_fd") is None and (text := _data_path(path)):
+            stamp = files.stamp_of(text)
+            # A folder's time changes with whatever is written into it, so only its presence counts.
+            _note(files.EXISTENCE + text if stamp and stamp.kind == stat.S_IFDIR else text)
+        return look_up(path, *args, **kwargs)
+
+    for name, functions in vars(os).items():
+        if name.startswith("supports_") and isinstance(functions, set) and look_up in functions:
+            functions.add(noting)  # `shutil` looks functions up in these sets.
+    return noting
+
+
+@functools.cache
+def _noting_variable(get: Callable[..., Any]) -> Callable[..., Any]:
+    def noting(environ: object, name: Any) -> Any:
+        if isinstance(name, str | bytes):
+            _note(files.VARIABLE + os.fsdecode(name))
+        return get(environ, name)
+
+    return noting
+
+
+@functools.cache
+def _noting_socket(receive: Callable[..., Any]) -> Callable[..., Any]:
+    def noting(*args: Any, **kwargs: Any) -> Any:
+        _note_unseen(_SOCKET)
+        return receive(*args, **kwargs)
+
+    return noting
+
+
+@functools.cache
+def _accounting(read: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(read)
+    def accounting(*args: Any, **kwargs: Any) -> Any:
+        if path := _data_path(args[0] if args else kwargs.get("filename")):
+            _note(path)
+        before = _uncounted_bytes()
+        result = read(*args, **kwargs)
+        if before and (after := _uncounted_bytes()):
+            _count(size := after[1] - before[1])
+            for each in tuple(_recordings) if path else ():
+                each.opened[str(path)] += size
+        return result
+
+    return accounting
+
+
+def as_recorded(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """For `cached(cv2.imread)`, which holds the reader itself and never looks it up by name."""
+    readers = (getattr(sys.modules.get(module), name, None) for module, name in _KNOWN_READERS)
+    is_known = any(fn is getattr(reader, "__wrapped__", reader) for reader in readers)
+    return _accounting(fn) if is_known else fn
+
+
+@functools.cache
+def _counting(open_file: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(open_file)
+    def counting(file: Any, *args: Any, **kwargs: Any) -> Any:
+        opened = open_file(file, *args, **kwargs)
+        raw = getattr(buffered := getattr(opened, "buffer", opened), "raw", buffered)
+        is_named = type(raw) is io.FileIO and not isinstance(file, int)
+        if _recordings and is_named and stat.S_ISREG(os.fstat(raw.fileno()).st_mode):
+            # The buffered layers look these methods up on the instance. A strong reference to it
+            # would keep a file open that its user has dropped.
+            for name in ("read", "readall", "readinto"):
+                method = getattr(io.FileIO, name)
+                vars(raw)[name] = functools.partial(_read, method, weakref.ref(raw), file)
+        return opened
+
+    return counting
+
+
+def _read(method: Callable[..., Any], raw: Callable[[], Any], file: Any, *args: Any) -> Any:
+    result = method(raw(), *args)
+    _count(size := result if isinstance(result, int) else len(result or b""))
+    for each in tuple(_recordings) if (path := _data_path(file)) else ():
+        if path not in each.opened and path not in each.created:
+            each.unseen = "read from a file that an earlier call had opened"
+        each.opened[path] += size
+    return result

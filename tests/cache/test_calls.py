@@ -3,7 +3,6 @@
 import copy
 import pickle
 import random
-import sqlite3
 import threading
 
 import numpy as np
@@ -192,39 +191,29 @@ def test_hit_and_miss_leave_the_generators_alone(cache):
 
 def test_a_function_that_changes_its_arguments_is_called_every_time(cache):
     function = cached(lambda sample: sample.update(image=1))
-    for _ in range(2):
-        sample = {}
-        with pytest.warns(RpcLoaderWarning, match="changes its arguments"):
-            function(sample)
-        assert sample == {"image": 1}
+    samples = [{}, {}]
+    with pytest.warns(RpcLoaderWarning, match="changes its arguments"):
+        list(map(function, samples))
+    assert samples == [{"image": 1}] * 2
 
 
 class Reader:
-    """Opens something on first use and notes what it read last."""
+    """Loads a table on first use, and notes what it read last."""
 
-    def __init__(self, scale=1):
-        self.scale, self.database, self.last = scale, None, None
+    def __init__(self):
+        self.table = None
 
     def __call__(self, index):
-        self.database = self.database or sqlite3.connect(":memory:")
+        self.table = self.table or [0, 10, 20]
         self.last = [index]
-        return self.last[0] * self.scale
+        return self.table[index]
 
 
-class Noting(Reader):
-    def __call__(self, index):
-        self.last = [index]
-        return self.last[0] * self.scale
-
-
-@pytest.mark.parametrize("kind", [Reader, Noting])
-def test_notes_that_a_function_keeps_leave_its_key_alone(cache, kind):
-    for order in ([1, 2, 3], [4, 3, 2, 1]):
-        reader = kind()
-        assert list(map(cached(reader), order)) == order
-    assert (cache.hits, cache.misses) == (3, 4)
-    reader.scale, reader.database = 2, None
-    assert cached(reader)(1) == 2
+def test_what_is_loaded_on_first_use_costs_each_worker_one_miss(cache):
+    for order in ([0, 1, 2], [0, 2, 1]):
+        function = cached(Reader(), ignore="last")
+        assert list(map(function, order)) == [10 * index for index in order]
+    assert (cache.hits, cache.misses) == (2, 4)
 
 
 class Sizing:
@@ -237,23 +226,22 @@ class Sizing:
         return self.original_size
 
 
-def test_a_note_that_the_caller_reads_is_made_every_time(cache):
+def test_an_attribute_that_each_call_sets_is_set_every_time_and_is_named(cache):
     dataset = Sizing()
-    with pytest.warns(RpcLoaderWarning, match="sets `original_size`, and its caller reads"):
-        assert [dataset[index] for index in (0, 1, 0)] == [100, 101, 100]
+    with pytest.warns(RpcLoaderWarning, match="`self.original_size` is different at every call"):
+        assert [dataset[index] for index in (0, 1) * 10] == [100, 101] * 10
 
 
-def test_a_counter_gets_a_warning_and_counts_on(cache):
+def test_a_counter_counts_every_call_once(cache):
     calls = []
     function = cached(lambda: calls.append(1))
-    with pytest.warns(RpcLoaderWarning, match="each call changes"):
-        function()
-    before = len(calls)
-    function()
-    assert len(calls) == before + 1
+    with pytest.warns(RpcLoaderWarning, match=r"ignore=\['calls'\]"):
+        for _ in range(20):
+            function()
+    assert len(calls) == 20
 
 
-def test_a_function_whose_results_follow_its_state_is_refused(cache):
+def test_a_function_whose_results_follow_its_state_gives_what_it_gives_uncached(cache):
     last = [0]
 
     @cached
@@ -261,9 +249,13 @@ def test_a_function_whose_results_follow_its_state_is_refused(cache):
         mixed, last[0] = value + last[0], value
         return mixed
 
-    for value in (1, 2, 3):
-        with pytest.raises(RpcLoaderError, match="two results for the same arguments"):
-            mix(value)
+    assert list(map(mix, (1, 2, 2, 2, 1, 2))) == [1, 3, 4, 4, 3, 3] and cache.hits == 1
+
+
+@pytest.mark.parametrize("options", [{"ignore": [1]}, {"version": object()}])
+def test_bad_options_are_refused_at_once(options):
+    with pytest.raises(TypeError, match=f"{next(iter(options))}= takes"):
+        cached(len, **options)
 
 
 def test_an_exception_is_raised_and_not_kept(cache):

@@ -1,5 +1,6 @@
 """`cached` as a user meets it: through loaders, scripts and real launchers."""
 
+import contextlib
 import json
 import re
 import subprocess
@@ -64,6 +65,19 @@ def test_the_globals_of_a_cached_function_follow_the_trainer(node, function, mon
         for offset in (0, 100, 0):
             monkeypatch.setattr(toys, "OFFSET", offset)
             assert [value for value, _ in epoch(loader)] == [*range(offset, offset + 8)]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("is_ignored", [False, True])
+def test_a_second_epoch_without_hits_is_reported(node, is_ignored):
+    dataset = toys.Epochs(ignore=["epoch"] if is_ignored else [])
+    with loader_of(dataset, node) as loader:
+        epoch(loader)
+        dataset.epoch = 1
+        loader.stats(reset=True)
+        with contextlib.nullcontext() if is_ignored else pytest.warns(match="0 cache hits in 40"):
+            assert epoch(loader) == [*range(40)]
+        assert loader.stats()["cache_hits"] == 40 * is_ignored
 
 
 def test_a_change_deep_inside_a_remote_dataset_is_seen(node):

@@ -59,6 +59,20 @@ class Scaled:
         return self.load(index)
 
 
+class Epochs:
+    def __init__(self, ignore):
+        self.epoch, self.ignore, self.run = 0, ignore, secrets.token_hex()
+
+    def read(self, index):
+        return index
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        return cached(self.read, ignore=self.ignore)(index)
+
+
 @cached
 def bulky(run, index):
     # The cache notes a look for a file, so only the call that may die takes one.

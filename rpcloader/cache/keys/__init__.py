@@ -1,8 +1,8 @@
 """Makes a call's key, in whichever process calls a cached function.
 
-fingerprint   the two halves of a key, made by `digest_data` and `digest_code`
-watch         tells when a function's half has to be made again
-bytecode      what code reads
+digest        hashes objects, and the code and globals that they lead to
+code_facts    a digest of compiled code, and the names in it
+watch         tells when a function's digest has to be made again
 libraries     whether code is installed, or the user's
-files         whether a file has changed
+files         whether a file or an environment variable has changed
 """

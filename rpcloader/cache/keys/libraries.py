@@ -1,7 +1,6 @@
 """Tells installed code, which a key knows by name and version, from the user's, which it reads."""
 
 import functools
-import importlib.util
 import os
 import sys
 import sysconfig
@@ -45,23 +44,8 @@ def owns(namespace: Mapping[str, Any]) -> bool:
     package = name.partition(".")[0]
     if path is None and package != name and package in sys.modules:
         return owns(vars(sys.modules[package]))  # A part of an extension module.
-    return _is_installed(package, path, namespace.get("__loader__"))
-
-
-def provides(package: str) -> bool:
-    """Whether importing this top-level name gives an installed module, or none. Imports nothing."""
-    if (module := sys.modules.get(package)) is not None:
-        return owns(getattr(module, "__dict__", {}))
-    spec = importlib.util.find_spec(package)
-    if spec is None:
-        return True
-    folder = next(iter(spec.submodule_search_locations or ()), None)
-    return _is_installed(package, spec.origin if spec.has_location else folder, spec.loader)
-
-
-def _is_installed(package: str, path: object, loader: object) -> bool:
     if package == "rpcloader":
         return True
-    if type(loader).__module__.startswith("rpcloader.usercode."):
-        return False  # The trainer has sent it as source, wherever it lies there.
+    if type(namespace.get("__loader__")).__module__.startswith("rpcloader.usercode."):
+        return False  # The trainer has sent this module as source, wherever it lies there.
     return holds(path) if isinstance(path, str) else package in sys.stdlib_module_names

@@ -1,55 +1,71 @@
-"""Notices, in a few microseconds, that something behind a fingerprint may have changed."""
+"""Notices, in a few microseconds, that an object behind a digest may have changed.
+
+Hashing a dataset with a million paths takes far too long to do for every call.
+"""
 
 import operator
 from collections.abc import Callable, Collection
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
-# Of a larger container only the length is watched.
+# Of a longer container, only the length and a sample of the items are watched.
 MAX_ITEMS = 256
+_SAMPLED_ITEMS = 32
 
 
 class Watch:
-    """Remembers which object stood in each place. An equal one in its place is a false alarm."""
+    """Remembers which object stood in each place, and the dotted name of that place."""
 
     def __init__(self) -> None:
+        self._names: list[str] = []
         self._containers: list[Collection[Any]] = []
         self._lengths: list[int] = []
-        self._small: list[Collection[Any]] = []
         self._items: list[object] = []
-        self._places: list[tuple[Callable[[], object], object]] = []
-        self._figures: list[tuple[Callable[[], object], object]] = []
+        self._looks: list[tuple[str, Callable[[], Any], Callable[[Any, Any], bool], object]] = []
 
-    def items(self, container: Collection[Any]) -> None:
-        """A list, a set or a live view of a dict."""
+    def items(self, name: str, container: Collection[Any]) -> None:
+        """Watches every item of a list, a set or a live view of a dict."""
+        self._names.append(name)
         self._containers.append(container)
         self._lengths.append(len(container))
-        if len(container) <= MAX_ITEMS:
-            self._small.append(container)
-            self._items += container
+        self._items += container
 
-    def place(self, look: Callable[[], Any]) -> Any:
-        """A variable or an attribute. Returns what is there now."""
-        self._places.append((look, found := look()))
+    def sample(self, name: str, container: Collection[Any]) -> None:
+        """Watches enough of a long container to notice a shuffle, a sort or a new filling."""
+
+        def look() -> list[object]:
+            if isinstance(container, list):
+                return container[:: len(container) // _SAMPLED_ITEMS + 1]
+            return list(islice(container, _SAMPLED_ITEMS))
+
+        self.value(name, container.__len__, operator.eq)
+        self.value(name, look, _are_identical)
+
+    def value(self, name: str, look: Callable[[], Any], same: Any = operator.is_) -> Any:
+        """Watches whatever `look` returns, and returns its present value."""
+        self._looks.append((name, look, same, found := look()))
         return found
 
-    def figure(self, measure: Callable[[], Any]) -> Any:
-        """Something that is made anew for each look, and so is compared by value."""
-        self._figures.append((measure, found := measure()))
-        return found
+    def changed(self) -> str | None:
+        """The name of a place that holds another object now, even an equal one."""
+        for name, look, same, found in self._looks:
+            if not same(look(), found):
+                return name
+        if list(map(len, self._containers)) == self._lengths and _are_identical(
+            chain.from_iterable(self._containers), self._items
+        ):
+            return None
+        items = iter(self._items)
+        for name, now, length in zip(self._names, self._containers, self._lengths, strict=True):
+            before = list(islice(items, length))
+            for place, item in enumerate(list(now)):
+                if place >= length or item is not before[place]:
+                    keys = list(getattr(now, "mapping", ()))
+                    return f"{name}.{keys[place]}" if keys and type(keys[place]) is str else name
+            if len(now) != length:
+                break
+        return name
 
-    def accept_changes(self) -> None:
-        """What is in each place now becomes what is expected there."""
-        self._lengths = list(map(len, self._containers))
-        self._small = [each for each in self._small if len(each) <= MAX_ITEMS]
-        self._items = list(chain.from_iterable(self._small))
-        self._places = [(look, look()) for look, _ in self._places]
-        self._figures = [(measure, measure()) for measure, _ in self._figures]
 
-    def is_unchanged(self) -> bool:
-        return (
-            list(map(len, self._containers)) == self._lengths
-            and all(map(operator.is_, chain.from_iterable(self._small), self._items))
-            and all(look() is found for look, found in self._places)
-            and all(measure() == found for measure, found in self._figures)
-        )
+def _are_identical(items: Any, others: Any) -> bool:
+    return all(map(operator.is_, items, others))

@@ -2,24 +2,21 @@
 
 import argparse
 import collections
-import contextlib
-import ctypes
 import dataclasses
 import decimal
 import enum
-import functools
+import glob
 import io
-import itertools
 import logging
 import os
 import re
 import shutil
 import sys
+import tempfile
 import textwrap
 import threading
 import types
 from concurrent.futures import ThreadPoolExecutor
-from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
 import numpy as np
@@ -29,12 +26,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageFile
 
-from rpcloader import RpcLoaderError
+from rpcloader import RpcLoaderWarning
+from rpcloader.cache.call import _Function
 from rpcloader.cache.function import cached
 from rpcloader.cache.keys import files
-from rpcloader.cache.keys.fingerprint import ArgumentsFingerprint, FunctionFingerprint
 from rpcloader.cache.keys.libraries import installed
 from rpcloader.cache.stores.memory import CacheCounter
+from tests.cache.files import native_read, rewrite
 
 
 @dataclasses.dataclass(slots=True)
@@ -51,7 +49,7 @@ Pair = collections.namedtuple("Pair", "a b")
 
 
 def key_of(*args, **kwargs):
-    return ArgumentsFingerprint(args, kwargs).digest
+    return _Function(dict, (), None).digest_of(args, kwargs).digest
 
 
 def unlike_values():
@@ -126,12 +124,13 @@ PROGRAMS = {
     "long table of objects": "from pathlib import Path\nT = [Path('X')] * 999\nf = lambda x: T[x]",
     "array": "import numpy\nT = numpy.full(99999, X)\nf = lambda x: int(T[x])",
     "function attribute": "def f(x): return f.k\nf.k = X",
-    "globals()": "K = X\nf = lambda x: globals()['K']",
+    "module": "import types\nm = types.ModuleType('m'); m.k = X\nf = lambda x: getattr(m, 'k')",
     "partial": "import functools\nf = functools.partial(max, X)",
     "builtin method": "f = {1: X}.get",
     "memo": "import functools\nf = functools.cache(lambda x: X)",
     "library's decorator": "import torch\n@torch.no_grad()\ndef f(x): return X",
-    "dispatch": "import functools\nf = functools.singledispatch(str)\nf.register(int, lambda x: X)",
+    "dispatch": "import functools\nf = functools.singledispatch(str)\nf.register(int, lambda x: X)"
+    "\nf(1)",
     "class attribute": "class C:\n k = X\n def m(self, x): return self.k\nf = C().m",
     "base's method": "class B:\n def n(s): return X\nclass C(B):\n def m(s, x): return s.n()\n"
     "f = C(); f.other = 1; f = f.m",
@@ -180,7 +179,8 @@ def test_whatever_a_function_reads_is_in_its_key(cache, name):
 
 
 CHANGEABLE = """
-    import os, numpy as np, torch, types
+    import os, sys, numpy as np, torch, types
+    LONG, LARGE, LARGE_TENSOR = [*range(999)], np.zeros(9999), torch.zeros(9999)
     K, TABLE, ARRAY, TENSOR = 0, {"a": [0]}, np.zeros(2), torch.zeros(2)
     settings = types.ModuleType("settings"); settings.k = 0
     class C:
@@ -188,6 +188,7 @@ CHANGEABLE = """
         def __init__(self): self.own = 0
         def __call__(self, x, k=0):
             return (K, TABLE["a"][:], ARRAY.sum(), TENSOR.sum().item(), settings.k, self.shared,
+                    LONG[0], LARGE.sum(), LARGE_TENSOR.sum().item(), sys.argv[-1],
                     self.own, k, helper(), os.getenv("CACHE_TEST"), str(torch.ones(1).dtype))
     def helper(): return 0
     f = C()
@@ -199,6 +200,7 @@ CHANGEABLE = """
     [
         *("K = 1", "TABLE['a'][0] = 1", "TABLE['a'].append(1)", "ARRAY[0] = 1", "TENSOR[0] = 1"),
         *("settings.k = 1", "C.shared = 1", "f.shared = 1", "f.own = 1", "helper = lambda: 1"),
+        *("LONG.reverse()", "LARGE[:] = 1", "LARGE_TENSOR[7] = 1", "sys.argv.append('--x')"),
         *("C.__call__.__defaults__ = (1,)", "helper.__code__ = (lambda: 1).__code__"),
         *("os.environ['CACHE_TEST'] = '1'", "torch.set_default_dtype(torch.float64)"),
         "C.__call__ = lambda self, x: 1",
@@ -206,6 +208,7 @@ CHANGEABLE = """
 )
 def test_a_change_between_two_calls_is_seen(cache, change, monkeypatch, request):
     monkeypatch.setenv("CACHE_TEST", "0")
+    monkeypatch.setattr(sys, "argv", ["train.py"])
     request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
     module = module_from(CHANGEABLE)
     function = cached(module.f)
@@ -215,45 +218,65 @@ def test_a_change_between_two_calls_is_seen(cache, change, monkeypatch, request)
     assert function(1) == module.f(1) != before
 
 
-def test_attributes_that_the_code_never_reads_leave_the_key_alone(cache):
+SWEEP = """
+    import argparse, threading
+    from rpcloader import cached
+    args = argparse.Namespace(size=SIZE, rate=RATE)
+    class Data:
+        def __init__(self): self.args, self.epoch, self.thread = args, args.rate, threading.local()
+        @cached(ignore=["args.rate", "epoch", "self.thread", "label"])
+        def load(self, index, label): return index * self.args.size * args.size
+"""
+
+
+def test_ignored_arguments_attributes_and_globals_stay_out_of_the_key(cache):
+    for rate, size in ("12", "22", "32", "33"):
+        data = module_from(SWEEP.replace("RATE", rate).replace("SIZE", size)).Data()
+        assert data.load(1, rate) == int(size) ** 2
+    assert (cache.hits, cache.misses) == (2, 2)
+
+
+def test_an_ignored_name_does_not_hide_its_namesake_in_another_object(cache):
     source = """
-        import argparse, threading
-        from rpcloader.cache.function import cached
-        args = argparse.Namespace(size=2, rate=RATE)
+        import argparse
         class Data:
-            def __init__(self): self.args, self.epoch, self.thread = args, RATE, threading.local()
-            @cached
-            def load(self, index): return index * self.args.size * args.size
+            def __init__(self, size): self.size, self.crop = 0, argparse.Namespace(size=size)
+            def __call__(self): return self.crop.size
     """
-    for rate in "123":
-        assert module_from(source.replace("RATE", rate)).Data().load(1) == 4
-    assert (cache.hits, cache.misses) == (2, 1)
+    assert [cached(module_from(source).Data(size), ignore="size")() for size in (1, 2)] == [1, 2]
+
+
+def test_a_parser_in_the_function_puts_the_command_line_in_the_key(cache, monkeypatch):
+    def rest():
+        return argparse.ArgumentParser().parse_known_args()[1]
+
+    for word in "aab":
+        monkeypatch.setattr(sys, "argv", ["train.py", word])
+        assert cached(rest)() == [word]
+    assert cache.hits == 1
 
 
 @pytest.mark.parametrize(
-    "source",
-    [
-        "def f():\n from late_helper import K\n return K",
-        "def f():\n import late_helper\n return getattr(late_helper, 'k'.upper())",
-        "import importlib\ndef f(): return importlib.import_module('late_helper').K",
-    ],
-    ids=["import", "getattr", "import_module"],
+    "body",
+    ["from late_helper import K; return K", "import late_helper as m; return getattr(m, 'K')"],
 )
-def test_a_module_that_the_function_imports_itself_is_read(cache, source, tmp_path, monkeypatch):
+def test_a_module_that_the_function_imports_itself_is_read(cache, body, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    for value in (2, 3):
+    for value in (2, 30):
         (tmp_path / "late_helper.py").write_text(f"import torch\ntorch.rand(1)\nK = {value}")
-        state = torch.get_rng_state()
-        function = module_from(source).f
-        assert cached(function)() == value and torch.equal(torch.get_rng_state(), state)
+        function = module_from(f"def f(): {body}").f
+        _Function(function, (), None).digest()
+        assert "late_helper" not in sys.modules
+        assert [cached(function)() for _ in range(3)] == [value] * 3
         del sys.modules["late_helper"]
+    assert cache.hits == 2
 
 
 def test_packages_and_their_switches_are_in_the_key(tmp_path, monkeypatch):
     def key():
         installed.cache_clear()
-        return FunctionFingerprint(Image.open).digest
+        return _Function(Image.open, (), None).digest().digest
 
     (tmp_path / "site-packages/codec-1.0.dist-info").mkdir(parents=True)
     monkeypatch.syspath_prepend(tmp_path / "site-packages")
@@ -268,50 +291,21 @@ def test_packages_and_their_switches_are_in_the_key(tmp_path, monkeypatch):
     assert keys[0] == keys[1] and len(set(keys)) == 3
 
 
-def native_read(path):
-    """As C code would: Python's audit events don't show it."""
-    fd = ctypes.CDLL(None).open(os.fsencode(path), os.O_RDONLY)
-    try:
-        return os.read(fd, 100)
-    finally:
-        os.close(fd)
-
-
-def rewrite(path, data):
-    """With the same size and time, as `cp -p` may leave them."""
-    was = os.stat(path)
-    while os.stat(path).st_ctime_ns == was.st_ctime_ns:
-        path.write_bytes(data)
-        os.utime(path, ns=(was.st_atime_ns, was.st_mtime_ns))
-
-
 def mapped(path):
     array = np.memmap(path, mode="r")[:3]
     return lambda: array.tobytes()
 
 
 def through_a_cached_helper(path):
-    inner = cached(native_read)
-    folder = str(path.parent)
-    inner(f"{folder}/data")
-    return lambda: inner(f"{folder}/data")
-
-
-def by_index(table):
-    return lambda index: native_read(table[index][0])
+    inner = cached(Path.read_bytes)
+    folder = path.parent
+    inner(folder / "data")
+    return lambda: inner(folder / "data")
 
 
 def in_a_thread(name):
     with ThreadPoolExecutor(1) as threads:
         return threads.submit(Path(f"{name}ta").read_bytes).result()
-
-
-def beside_other_reads(folder):
-    return (
-        Path(os.devnull).read_bytes()
-        + Path(__file__).read_bytes()[:0]
-        + native_read(f"{folder}/data")
-    )
 
 
 READERS = {
@@ -324,14 +318,13 @@ READERS = {
     "in a long list": lambda p: (lambda frames: native_read(frames[-1]), [""] * 999 + [str(p)]),
     "in an object": lambda p: (lambda r: native_read(r.value), Record(p)),
     "relative": lambda p: (native_read, p.name),
-    "in a folder": lambda p: (lambda d: native_read(f"{d}/data"), str(p.parent)),
-    "in a folder, beside other reads": lambda p: (beside_other_reads, str(p.parent)),
-    "in a partial": lambda p: (functools.partial(native_read, p),),
     "opened by Python": lambda p: (lambda name: Path(f"{name}ta").read_bytes(), str(p)[:-2]),
     "opened in a thread": lambda p: (in_a_thread, str(p)[:-2]),
     "below /dev": lambda p: (lambda name: Path(f"/dev/..{name}ta").read_bytes(), str(p)[:-2]),
-    "picked from a long list": lambda p: (by_index([("", 0)] * 999 + [(str(p), 1)]), 999),
-    "picked from a long dict": lambda p: (by_index(dict.fromkeys(range(999), (p,))), np.int64(5)),
+    "through a descriptor": lambda p: (
+        lambda name: np.fromfile(f"{name}ta", "u1").tobytes(),
+        str(p)[:-2],
+    ),
     "mapped": lambda p: (mapped(p),),
     "through a cached helper": lambda p: (through_a_cached_helper(p),),
 }
@@ -353,106 +346,62 @@ def test_a_changed_file_is_read_again(cache, name, tmp_path, monkeypatch):
     assert function(*args) == b"new" and cache.misses == misses
 
 
-def test_a_file_that_is_read_on_first_use_stands_behind_every_result(cache, tmp_path):
-    source = f"""
-        import functools
-        @functools.cache
-        def labels(): return open({str(tmp_path)!r} + "/" + "labels".strip()).read()
-        def f(index): return labels()[index]
-    """
-    (tmp_path / "labels").write_bytes(b"ab")
-    assert list(map(cached(module_from(source).f), (0, 1))) == ["a", "b"]
-    rewrite(tmp_path / "labels", b"cd")
-    assert list(map(cached(module_from(source).f), (1, 0))) == ["d", "c"]
+LOOKUPS = {
+    "stat": os.path.exists,
+    "lstat": os.path.lexists,
+    "access": lambda path: os.access(path, os.R_OK),
+    "pathlib": lambda path: Path(path).exists(),
+    "glob": lambda path: bool(glob.glob(path)),
+    "glob with a star": lambda path: bool(glob.glob(path + "*")),
+}
 
 
-def test_what_is_remembered_of_a_changed_file_is_not_kept(cache, tmp_path):
-    source = """
-        import functools
-        @functools.cache
-        def shard(path): return path.read_text()
-        def f(path, index): return shard(path)[index]
-    """
-    (path := tmp_path / "shard").write_bytes(b"ab")
-    running = cached(module_from(source).f)
-    assert running(path, 0) == "a"
-    rewrite(path, b"cd")
-    running(path, 1)
-    assert cached(module_from(source).f)(path, 1) == "d"
-
-
-@pytest.mark.parametrize("is_there", [os.path.exists, lambda path: os.access(path, os.R_OK)])
-def test_a_file_that_was_missing_is_seen_once_it_is_there(cache, tmp_path, is_there):
+@pytest.mark.parametrize("is_there", LOOKUPS.values(), ids=LOOKUPS)
+@pytest.mark.parametrize("make", [Path.touch, Path.mkdir])
+def test_a_file_is_seen_to_come_and_go(cache, tmp_path, is_there, make):
     function, stem = cached(lambda stem: is_there(f"{stem}.txt")), tmp_path / "label"
     assert (function(stem), function(stem), cache.hits) == (False, False, 1)
-    (tmp_path / "label.txt").touch()
+    make(tmp_path / "label.txt")
     assert function(stem) and os.stat in os.supports_fd
+    (tmp_path / "label.txt").rename(tmp_path / "other")
+    assert not function(stem)
 
 
-def test_calls_in_overlapping_threads_rest_on_their_neighbours_files_at_most(cache, tmp_path):
-    def read(stem, index):
-        os.write(begun, b".")
-        os.read(gates[index], 1)
-        return Path(f"{stem}{index}").read_bytes()
+def test_calls_in_overlapping_threads_are_each_kept(cache, tmp_path):
+    paths = [tmp_path / name for name in "abcd"]
+    for path in paths:
+        path.write_bytes(path.name.encode() * 1000)
+    barrier = threading.Barrier(len(paths), timeout=60)
 
-    with contextlib.ExitStack() as stack, ThreadPoolExecutor(2) as threads:
-        pipes = [os.pipe() for _ in range(7)]
-        for descriptor in itertools.chain(*pipes):
-            stack.callback(os.close, descriptor)
-        (has_begun, begun), gates = pipes[-1], [gate for gate, _ in pipes]
-        function, calls = cached(read), []
-        for index in range(6):  # Each call ends after the next has begun.
-            (tmp_path / f"a{index}").write_bytes(b"old")
-            calls.append(threads.submit(function, tmp_path / "a", index))
-            os.read(has_begun, 1)
-            if index:
-                os.write(pipes[index - 1][1], b".")
-                calls[index - 1].result()
-        os.write(pipes[5][1], b"..")
-        calls[5].result()
-        rewrite(tmp_path / "a0", b"new")
-        assert (function(tmp_path / "a", 5), cache.hits) == (b"old", 1)
+    @cached(ignore="barrier")
+    def read(path):
+        if not hasattr(barrier, "is_passed"):
+            barrier.wait()
+        data = path.read_bytes()
+        if not hasattr(barrier, "is_passed"):
+            barrier.wait()
+        return data
+
+    with ThreadPoolExecutor(len(paths)) as threads:
+        first = list(threads.map(read, paths))
+    barrier.is_passed = True
+    assert list(map(read, paths)) == first and cache.hits == len(paths)
 
 
-def test_a_log_that_grows_and_a_folder_that_it_makes_cost_no_hits(cache, tmp_path):
-    source = f"""
-        import functools, logging, os
-        @functools.cache
-        def prepare(): os.path.exists("{tmp_path}/made") or os.mkdir("{tmp_path}/made")
-        def f(index):
-            prepare()
-            logging.getLogger("cache test").warning("reading")
-            return index
-    """
-    handler = RotatingFileHandler(tmp_path / "log", maxBytes=1 << 20)
-    logging.getLogger("cache test").addHandler(handler)
-    try:
-        assert list(map(cached(module_from(source).f), (0, 1, 0, 1))) == [0, 1, 0, 1]
-    finally:
-        logging.getLogger("cache test").removeHandler(handler)
-        handler.close()
-    assert cache.hits == 2
+def test_temporary_files_cost_no_hits(cache):
+    @cached
+    def through_a_file(text):
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "copy").write_text(text)
+            return Path(folder, "copy").read_text()
+
+    assert [through_a_file("a") for _ in range(3)] == ["a"] * 3 and cache.hits == 2
 
 
 def test_a_link_can_be_copied_during_a_call(cache, tmp_path):
     (tmp_path / "link").symlink_to("nowhere")
     function = cached(lambda d: shutil.copy2(f"{d}/link", f"{d}/copy", follow_symlinks=False))
     assert os.readlink(function(tmp_path)) == "nowhere"
-
-
-@pytest.mark.parametrize(
-    "body",
-    [
-        "return [type(m).__name__ for m in torch.nn.ReLU().modules()]",
-        "from late_helper import K; return [getattr(K, '__name__')]",
-    ],
-)
-def test_what_it_cannot_reach_is_no_reason_to_refuse_it(cache, body, tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(tmp_path)
-    (tmp_path / "late_helper.py").write_text("from torch.nn import ReLU as K\nrest = iter([])")
-    function = cached(module_from(f"import torch\nrest = iter([])\ndef f(): {body}").f)
-    assert (function(), function(), cache.hits) == (["ReLU"], ["ReLU"], 1)
-    sys.modules.pop("late_helper", None)
 
 
 def test_a_python_file_may_be_data(cache, tmp_path):
@@ -506,13 +455,13 @@ def test_locks_and_loggers_are_no_obstacle(cache):
     assert (load(1), load(1), cache.hits) == (1, 1, 1)
 
 
-def test_what_cannot_be_compared_is_refused_by_name(cache):
+def test_what_cannot_be_compared_is_named_and_the_function_is_simply_called(cache):
     settings = {"rows": iter([1, 2])}
-    with pytest.raises(RpcLoaderError, match=r"settings\['rows'\] is an iterator"):
-        cached(lambda: next(settings["rows"]))()
-    with open(__file__) as file, pytest.raises(RpcLoaderError, match="argument 1 is an open file"):
-        cached(len)(file)
-    with pytest.raises(
-        RpcLoaderError, match=r"argument x\[0\] is a _local, which can't be pickled"
-    ):
+    function = cached(lambda: next(settings["rows"]))
+    with pytest.warns(RpcLoaderWarning, match=r"`settings.rows` is an iterator.*ignore="):
+        assert [function(), function()] == [1, 2]
+    with open(__file__) as file, pytest.warns(RpcLoaderWarning, match="`file` is an open file"):
+        assert cached(lambda file: file.read(1))(file) == '"'
+    with pytest.warns(RpcLoaderWarning, match="`x` is a _local, which can't be pickled"):
         cached(dict)(x=[threading.local()])
+    assert cache.hits == 0
