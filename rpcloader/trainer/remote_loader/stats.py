@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Literal, NamedTuple
 
+from rpcloader.cache.hit_rate import HitRate
 from rpcloader.net.addresses import INLINE
 from rpcloader.system.text import plain
 from rpcloader.trainer.scheduling.records import ReceivedResult
@@ -87,6 +88,7 @@ class Recorder:
     duplicates: int = 0
     cache_hits: int = 0
     cache_misses: int = 0
+    hit_rate: HitRate = field(default_factory=HitRate)
     elapsed_s: float = 0.0
     wait_s: float = 0.0
     limits: Limits = field(default_factory=Limits)
@@ -99,14 +101,16 @@ class Recorder:
 
     def start_epoch(self, limits: Limits) -> None:
         self.limits, self.batches_before_epoch = limits, self.batches
+        self.hit_rate.start_epoch()
 
     def end_epoch(self) -> None:
         if self.batches_before_epoch is not None:
             self.longest_epoch = max(self.longest_epoch, self.batches - self.batches_before_epoch)
+        self.hit_rate.end_epoch()
 
     def reset(self) -> None:
         fresh = Recorder(limits=self.limits, longest_epoch=self.longest_epoch, streams=self.streams)
-        vars(self).update(vars(fresh))
+        vars(self).update(vars(fresh), hit_rate=self.hit_rate)
 
     def add(self, received: ReceivedResult, elapsed_s: float, wait_s: float) -> None:
         timing, node = received.timing, self.nodes[received.node]
@@ -118,6 +122,7 @@ class Recorder:
         self.decoded_bytes += received.decoded_bytes
         node.workers, node.round_trip_s = received.workers, received.round_trip_s
         if timing.cache_hits or timing.cache_misses:
+            self.hit_rate.add(received.node, timing.cache_hits, timing.cache_misses)
             self.cache_hits += timing.cache_hits
             self.cache_misses += timing.cache_misses
             node.cache_bytes = timing.cache_bytes or node.cache_bytes
