@@ -15,7 +15,7 @@ from rpcloader.errors import RpcLoaderWarning
 class NodeCache:
     """A child process's way to the node's stores.
 
-    Memory first, then any disk. A store that fails costs a miss and a warning.
+    It looks in memory first, and then on the disk. A store that fails costs a miss and a warning.
     """
 
     def __init__(self, memory: MemoryStore, disk: DiskStore | None) -> None:
@@ -40,7 +40,7 @@ class NodeCache:
             self._memory.put(key, self.session, parts)
             if self._disk:
                 size = sum(map(len, parts))
-                if size < self._disk.room_bytes():
+                if size < self._disk.room_bytes() and self._disk.room_files() > 0:
                     self._memory.count(CacheCounter.DISK_BYTES, self._disk.put(key, parts))
                 else:
                     self._memory.count(CacheCounter.REFUSED_DISK_BYTES, size)
@@ -54,7 +54,7 @@ class NodeCache:
 
     @property
     def held_bytes(self) -> int:
-        """What is in memory is on the disk too, as long as that has room."""
+        """The larger of the two stores, since a disk with room has every entry that memory has."""
         return max(self._memory.held_bytes, self._memory.total(CacheCounter.DISK_BYTES))
 
 
@@ -67,7 +67,7 @@ def _warn(action: str, error: OSError) -> None:
     )
 
 
-# None off a node, and on one whose cache is turned off.
+# This is None outside a node, and on a node whose cache is turned off.
 current: NodeCache | None = None
 
 
@@ -84,7 +84,7 @@ def work_for(session: int) -> None:
     """Called in each new child, with the number of the trainer's session that it serves."""
     if current:
         current.session, current.hits, current.misses = session, 0, 0
-        libraries.installed()  # Now, as a template is about to import them.
+        libraries.installed()  # Lists the packages before a template imports them.
 
 
 def take_counts() -> tuple[int, int, int]:
@@ -98,7 +98,7 @@ def take_counts() -> tuple[int, int, int]:
 
 @contextlib.contextmanager
 def bypassed() -> Iterator[None]:
-    """Cached functions are simply called meanwhile, so that a probe sees the data itself."""
+    """Turns the cache off for a while, so that a probe sees the data itself."""
     global current
     attached, current = current, None
     try:

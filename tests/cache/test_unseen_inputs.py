@@ -66,9 +66,7 @@ UNSEEN = {
 
 
 @pytest.mark.parametrize("name", UNSEEN)
-def test_the_function_is_called_every_time_with_one_warning_until_it_has_a_version(
-    cache, tmp_path, name
-):
+def test_only_a_version_gets_the_result_kept_and_one_warning_says_so(cache, tmp_path, name):
     (tmp_path / "data").write_bytes(b"old")
     (tmp_path / "image").write_bytes(b"x" * 50)
     function, *args = UNSEEN[name](tmp_path)

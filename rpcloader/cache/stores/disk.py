@@ -6,6 +6,7 @@ descriptor, so nobody can put another folder in its place once it has been check
 """
 
 import contextlib
+import math
 import os
 import secrets
 import stat
@@ -19,7 +20,7 @@ from rpcloader.errors import RpcLoaderError
 
 _CHECKSUM_BYTES = 4
 _SUBFOLDERS = [f"{number:02x}" for number in range(256)]
-# It leaves a tenth of the disk to others, and no more than this.
+# The cache leaves a tenth of the disk's inodes to others, and a tenth of its bytes up to this many.
 _MAX_RESERVE_BYTES = 32 << 30
 UNFINISHED = ".part"
 
@@ -92,10 +93,16 @@ class DiskStore:
             os.close(fd)
 
     def room_bytes(self) -> int:
-        """Negative if others have eaten into the reserve."""
+        """The bytes that may still be added. Negative if others have eaten into the reserve."""
         disk = os.fstatvfs(self.fd)
         reserve = min(disk.f_blocks * disk.f_frsize // 10, _MAX_RESERVE_BYTES)
         return disk.f_bavail * disk.f_frsize - reserve
+
+    def room_files(self) -> float:
+        """The files that may still be added. Small entries run out of these long before bytes."""
+        disk = os.fstatvfs(self.fd)
+        # A file system that makes inodes as it needs them, such as Btrfs, reports none.
+        return disk.f_favail - disk.f_files // 10 if disk.f_files else math.inf
 
     def put(self, key: bytes, parts: Sequence[memoryview]) -> int:
         """Returns by how many bytes the folder has grown."""

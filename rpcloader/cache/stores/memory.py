@@ -7,6 +7,8 @@ Any worker may be killed or frozen between any two instructions, so nobody takes
 - A writer reserves room at the log's end by moving the file's position, which the processes share
   and the kernel moves atomically. It writes its record there, and only then names it in a slot of
   the index. No offset is ever used twice, so a writer that wakes late overwrites nothing.
+- The index has levels, each twice as large as the one before. A level is used only for a key that
+  finds no free slot in the earlier ones, so it takes memory only if the entries are small.
 - A slot is a hint. Writers may race for one, so a reader checks the key in the record itself.
 - Memory is freed by one sweeper, which punches holes. It first marks the slots that it keeps as
   vouched for, then raises the horizon to where the log ended, and only then frees whatever else
@@ -31,13 +33,15 @@ class CacheCounter(enum.IntEnum):
     MISSES = 1
     ENTRIES = 2
     DISK_BYTES = 3
-    # Of entries that found no room.
+    # The sizes of the entries that found no room.
     REFUSED_BYTES = 4
     REFUSED_DISK_BYTES = 5
 
 
-# All in words of 8 bytes, which a processor stores in one piece.
-_SLOTS, _ALLOWED_BYTES, _HORIZON, _COUNTERS = range(4)
+# Positions in the file, in words of 8 bytes, which a processor stores in one piece.
+_SLOTS, _ALLOWED_BYTES, _HORIZON, _LEVELS_IN_USE = range(4)
+_MAX_LEVELS = 5
+_COUNTERS = _LEVELS_IN_USE + _MAX_LEVELS
 # A counter has a cell for each process, give or take, as adding to a shared one would lose counts.
 _CELLS = 256
 _INDEX = _COUNTERS + len(CacheCounter) * _CELLS
@@ -45,8 +49,11 @@ _TAG, _OFFSET, _VOUCHED, _USERS = range(4)
 _SLOT_WORDS = 4
 # An entry may be in any of this many slots, from the one that its key picks.
 _WINDOW = 16
+# These size the first level. All levels together have a slot for each 66 bytes.
 _BYTES_FOR_EACH_SLOT = 2048
 _MIN_SLOTS, _MAX_SLOTS = 1 << 8, 1 << 24
+# A sweep lists every entry in the supervisor's memory, which bounds their number.
+_MAX_SLOTS_IN_ALL = 1 << 25
 _SLOTS_AT_A_TIME = 4096
 # A slot remembers the last four sessions that used it, in 16 bits each.
 _USER_SHIFTS = (0, 16, 32, 48)
@@ -60,8 +67,24 @@ def _marks_in(users: int) -> list[int]:
     return [users >> shift & 0xFFFF for shift in _USER_SHIFTS]
 
 
-def _log_start(slots: int) -> int:
-    size = 8 * (_INDEX + (slots + _WINDOW) * _SLOT_WORDS)
+def _levels(first_slots: int) -> list[range]:
+    """The positions of each level's slots. The last window of a level needs some beyond its end."""
+    levels, start = [], _INDEX
+    for number in range(_MAX_LEVELS):
+        if first_slots * ((2 << number) - 1) <= _MAX_SLOTS_IN_ALL:
+            stop = start + ((first_slots << number) + _WINDOW) * _SLOT_WORDS
+            levels.append(range(start, stop, _SLOT_WORDS))
+            start = stop
+    return levels
+
+
+def _window(key: bytes, level: range) -> range:
+    first = int.from_bytes(key[8:16], "little") % (len(level) - _WINDOW)
+    return level[first : first + _WINDOW]
+
+
+def _log_start(first_slots: int) -> int:
+    size = 8 * _levels(first_slots)[-1].stop
     return size + -size % mmap.PAGESIZE
 
 
@@ -71,13 +94,14 @@ class MemoryStore:
     def __init__(self, fd: int) -> None:
         self.fd = fd
         self._slots = int.from_bytes(os.pread(fd, 8, 8 * _SLOTS), sys.byteorder)
+        self._levels = _levels(self._slots)
         self._start = _log_start(self._slots)
         self._map = mmap.mmap(fd, self._start)
         self._words = memoryview(self._map).cast("q")
 
     @classmethod
     def create(cls, fd: int, max_bytes: int) -> "MemoryStore":
-        """In an empty file. It takes no entry until `allowed_bytes` is set."""
+        """Makes a store in an empty file. It takes no entry until `allowed_bytes` is set."""
         slots = min(max(max_bytes // _BYTES_FOR_EACH_SLOT, _MIN_SLOTS), _MAX_SLOTS)
         os.ftruncate(fd, _log_start(slots))
         os.pwrite(fd, slots.to_bytes(8, sys.byteorder), 8 * _SLOTS)
@@ -86,7 +110,7 @@ class MemoryStore:
 
     @property
     def held_bytes(self) -> int:
-        """By the kernel's count, which no killed writer can leave wrong. The index is included."""
+        """The memory in use, index included. A killed writer can't spoil the kernel's count."""
         return os.fstat(self.fd).st_blocks * 512
 
     @property
@@ -122,7 +146,7 @@ class MemoryStore:
         return parts
 
     def put(self, key: bytes, session: int, parts: Sequence[memoryview]) -> None:
-        """Keeps it if there is room, in place of any entry with that key."""
+        """Keeps the entry if there is room, in place of any entry with that key."""
         size, pieces = record.pack(key, parts)
         if size > self.allowed_bytes:
             return  # Evicting everything else would not help.
@@ -145,20 +169,28 @@ class MemoryStore:
         words = self._words
         return offset > 0 and (offset >= words[_HORIZON] or words[slot + _VOUCHED] == offset)
 
-    def _window(self, key: bytes) -> range:
-        first = _INDEX + int.from_bytes(key[8:16], "little") % self._slots * _SLOT_WORDS
-        return range(first, first + _WINDOW * _SLOT_WORDS, _SLOT_WORDS)
+    def _levels_in_use(self) -> Iterator[range]:
+        return compress(self._levels, self._words[_LEVELS_IN_USE:_COUNTERS])
 
     def _slot_of(self, key: bytes) -> int | None:
-        window = self._window(key)
-        # Not through the mapping, where a look at an unused page would allocate it.
-        found = os.pread(self.fd, 8 * _WINDOW * _SLOT_WORDS, 8 * window.start).find(key[:8])
-        place, is_astray = divmod(found, 8 * _SLOT_WORDS)
-        return None if found < 0 or is_astray else window[place]
+        for level in self._levels_in_use():
+            window = _window(key, level)
+            # Reading an unused page through the mapping would allocate it, and pread does not.
+            found = os.pread(self.fd, 8 * _WINDOW * _SLOT_WORDS, 8 * window.start).find(key[:8])
+            place, is_astray = divmod(found, 8 * _SLOT_WORDS)
+            if found >= 0 and not is_astray:
+                return window[place]
+        return None
 
     def _slot_for(self, key: bytes) -> int | None:
-        free = (s for s in self._window(key) if not self._is_whole(s, self._words[s + _OFFSET]))
-        return self._slot_of(key) or next(free, None)
+        if slot := self._slot_of(key):
+            return slot
+        for number, level in enumerate(self._levels):
+            for slot in _window(key, level):
+                if not self._is_whole(slot, self._words[slot + _OFFSET]):
+                    self._words[_LEVELS_IN_USE + number] = 1
+                    return slot
+        return None
 
     def sweep(
         self,
@@ -179,7 +211,7 @@ class MemoryStore:
         for slot in self._used_slots():
             offset = words[slot + _OFFSET]
             if words[slot + _VOUCHED] != offset:
-                # It has a new record. A frozen reader may still be copying the last one.
+                # The slot has a new record. A frozen reader may still be copying the last one.
                 words[slot + _VOUCHED] = 0
             if offset < horizon and self._is_whole(slot, offset):
                 is_idle = marks.isdisjoint(_marks_in(words[slot + _USERS]))
@@ -203,12 +235,23 @@ class MemoryStore:
             if offset - start >= mmap.PAGESIZE:
                 punch_hole(self.fd, start, offset - start)
             start = offset + size
+        self._free_empty_levels([slot for _, _, slot in kept], punch_hole)
         return bool(idle)
 
+    def _free_empty_levels(
+        self, kept: list[int], punch_hole: Callable[[int, int, int], None]
+    ) -> None:
+        """An entry that is added there at this moment is lost, which costs only a miss."""
+        last = max(kept, default=0)
+        for number, level in enumerate(self._levels):
+            if number and level.start > last and self._words[_LEVELS_IN_USE + number]:
+                self._words[_LEVELS_IN_USE + number] = 0
+                punch_hole(self.fd, 8 * level.start, 8 * (level.stop - level.start))
+
     def _used_slots(self) -> Iterator[int]:
-        end, step = _INDEX + (self._slots + _WINDOW) * _SLOT_WORDS, _SLOTS_AT_A_TIME * _SLOT_WORDS
-        for first in range(_INDEX, end, step):
-            slots = range(first, min(first + step, end), _SLOT_WORDS)
-            copied = memoryview(os.pread(self.fd, 8 * len(slots) * _SLOT_WORDS, 8 * first))
-            yield from compress(slots, copied.cast("q")[_OFFSET::_SLOT_WORDS])
-            time.sleep(0)  # The supervisor's loop may be waiting for the GIL.
+        for level in self._levels_in_use():
+            for first in range(0, len(level), _SLOTS_AT_A_TIME):
+                slots = level[first : first + _SLOTS_AT_A_TIME]
+                copied = os.pread(self.fd, 8 * len(slots) * _SLOT_WORDS, 8 * slots.start)
+                yield from compress(slots, memoryview(copied).cast("q")[_OFFSET::_SLOT_WORDS])
+                time.sleep(0)  # The supervisor's loop may be waiting for the GIL.

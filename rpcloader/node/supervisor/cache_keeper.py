@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 
 from rpcloader.cache.stores.disk import UNFINISHED, DiskStore, open_private_folder
@@ -28,14 +29,15 @@ Running = Mapping[int, float]
 class MemoryKeeper:
     """Keeps the entries within `max_bytes`, and out of the way of workers and their batches.
 
-    They grow only while a quarter of the node's memory is free, and are evicted, whoever uses them,
-    once less than an eighth is. Otherwise only what ended sessions have left makes way.
+    The store grows only while a quarter of the node's memory is free. Once less than an eighth is
+    free, any entry may be evicted. Otherwise only the entries of ended sessions are.
     """
 
     def __init__(self, store: MemoryStore, max_bytes: int, limit_bytes: int) -> None:
         self._store, self._max_bytes, self._reserve_bytes = store, max_bytes, limit_bytes // 4
         self._refused_bytes = 0
-        # The sessions at the last sweep that left only their entries.
+        # After a sweep that left no idle entry: the sessions that have run since. Another sweep can
+        # free nothing until one of them has ended.
         self._swept_for: frozenset[int] | None = None
         self._has_told = False
 
@@ -100,10 +102,13 @@ class DiskKeeper:
                 self._store.remove(file.name)
         wanted = max(0, -self._store.room_bytes()) + max(2 * refused, held // _LEAST_SHARE_FREED)
         idle.sort(reverse=True)
+        excess_files = -self._store.room_files()
         while idle and wanted > 0:
             file = idle.pop()
             self._store.remove(file.name)
-            held, wanted = held - file.size, wanted - file.size
+            held, excess_files = held - file.size, excess_files - 1
+            if excess_files < 0:  # Removals make room only once the reserve of inodes is back.
+                wanted -= file.size
         self._counters.count(CacheCounter.DISK_BYTES, held - counted)
         self._has_counted = True
         self._exhausted_since = since if refused > 0 and not idle else None
@@ -118,9 +123,9 @@ class CacheKeeper:
     def __init__(self, max_bytes: int, folder: Path | None) -> None:
         self._max_bytes = max_bytes
         self._running: Running = {}
-        self._changed = threading.Event()
+        self._changed, self._stopped = threading.Event(), threading.Event()
         self._store: MemoryStore | None = None
-        # For the fork server.
+        # The stores' descriptors, which the fork server inherits.
         self.descriptors: list[int] = []
         if not max_bytes and folder is None:
             return
@@ -132,9 +137,12 @@ class CacheKeeper:
             return
         self.descriptors = [store.fd, disk.fd] if disk else [store.fd]
         if max_bytes:
-            _start(self._keep_memory, store)
+            keeper = MemoryKeeper(store, max_bytes, limits.memory_limit())
+            self._start("memory", partial(self._tend_memory, keeper), self._wait_for_memory)
         if disk:
-            _start(self._keep_disk, DiskKeeper(disk, store))
+            disk_keeper = DiskKeeper(disk, store)
+            pause = partial(self._stopped.wait, _DISK_INTERVAL_S)
+            self._start("folder", lambda: disk_keeper.tend(self._running), pause)
 
     def connected(self, session: int) -> None:
         self._running = {**self._running, session: time.time()}
@@ -157,27 +165,31 @@ class CacheKeeper:
             disk_bytes=max(0, store.total(CacheCounter.DISK_BYTES)),
         )
 
-    def _keep_memory(self, store: MemoryStore) -> None:
-        keeper = MemoryKeeper(store, self._max_bytes, limits.memory_limit())
-        while True:
-            self._changed.clear()
-            keeper.tend(self._running, limits.memory_free())
-            is_busy = self._running and store.total(CacheCounter.MISSES) + store.total(
-                CacheCounter.HITS
-            )
+    def _tend_memory(self, keeper: MemoryKeeper) -> None:
+        self._changed.clear()
+        keeper.tend(self._running, limits.memory_free())
+
+    def _wait_for_memory(self) -> None:
+        status = self.status()
+        is_busy = self._running and status.hits + status.misses
+        if not self._stopped.is_set():
             self._changed.wait(_BUSY_INTERVAL_S if is_busy else _IDLE_INTERVAL_S)
 
-    def _keep_disk(self, keeper: DiskKeeper) -> None:
-        last_problem = None
-        while True:
-            try:
-                keeper.tend(self._running)
-            except OSError as error:
-                if error.errno != last_problem:
-                    logger.warning("can't tidy the cache's folder: %s", error)
-                last_problem = error.errno
-            time.sleep(_DISK_INTERVAL_S)
+    def _start(self, what: str, tend: Callable[[], None], wait: Callable[[], object]) -> None:
+        def keep() -> None:
+            last_problem = None
+            while not self._stopped.is_set():
+                try:
+                    tend()
+                except OSError as error:  # A lack of descriptors, say, which may well pass.
+                    if error.errno != last_problem:
+                        logger.warning("can't tidy the cache's %s: %s", what, error)
+                    last_problem = error.errno
+                wait()
 
+        threading.Thread(target=keep, name="rpcloader-cache", daemon=True).start()
 
-def _start(keep: Callable[..., None], what: object) -> None:
-    threading.Thread(target=keep, args=(what,), name="rpcloader-cache", daemon=True).start()
+    def stop(self) -> None:
+        """Has the threads end after their present round. It doesn't wait, as a disk may hang."""
+        self._stopped.set()
+        self._changed.set()

@@ -8,6 +8,7 @@ import random
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import pytest
@@ -18,7 +19,8 @@ from rpcloader.cache.stores import record
 from rpcloader.cache.stores.disk import DiskStore, open_private_folder
 from rpcloader.cache.stores.memory import CacheCounter
 from rpcloader.node.shared.posix import punch_hole
-from rpcloader.node.supervisor.cache_keeper import DiskKeeper, MemoryKeeper
+from rpcloader.node.supervisor import cache_keeper
+from rpcloader.node.supervisor.cache_keeper import CacheKeeper, DiskKeeper, MemoryKeeper
 from rpcloader.system import limits
 from tests.nodes import wait_until
 
@@ -107,17 +109,45 @@ def test_it_stops_growing_and_then_shrinks_as_memory_runs_out(new_store, caplog)
     assert 7.8 < held_beside(0) <= 8 and len(present(store, range(100))) > 75
 
 
-def test_small_entries_share_pages_and_a_full_index_yields_too(new_store):
+@pytest.mark.parametrize("size", [0, 64, 512, 4096])
+def test_entries_of_any_size_fill_the_store_and_then_make_way(new_store, size):
     store = new_store(MIB)
     keeper = MemoryKeeper(store, MIB, PLENTY)
-    for number in range(1000):
-        store.put(key(number), 1, parts(number, 32))
-    assert store.total(CacheCounter.ENTRIES) > 500 and store.held_bytes < MIB // 8
+    for number in range(MIB // (size + 64)):
+        store.put(key(number), 1, parts(number, size))
+    count = store.total(CacheCounter.ENTRIES)
+    assert 0.95 * MIB < store.held_bytes <= MIB and count > 0.55 * MIB / (size + 108)
+    assert all(store.get(key(n), 1, allocate, bool) == parts(n, size) for n in range(count // 2))
+    newer = range(10**6, 10**6 + 100)
     for _ in range(2):
         keeper.tend({2: 0}, PLENTY)
-        for number in range(1000, 1100):
-            store.put(key(number), 2, parts(number, 32))
-    assert all(store.get(key(n), 2, allocate, bool) == parts(n, 32) for n in range(1000, 1100))
+        for number in newer:
+            store.put(key(number), 2, parts(number, size))
+    assert all(store.get(key(n), 2, allocate, bool) == parts(n, size) for n in newer)
+    sweep_all(store)
+    assert store.held_bytes < MIB // 16
+
+
+def test_the_memory_is_still_tended_after_an_error(monkeypatch, caplog):
+    looks = []
+
+    def memory_free():
+        looks.append(None)
+        if len(looks) < 3:
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        return PLENTY
+
+    monkeypatch.setattr(limits, "memory_free", memory_free)
+    monkeypatch.setattr(cache_keeper, "_IDLE_INTERVAL_S", 0.01)
+    keeper = CacheKeeper(MIB, None)
+    try:
+        wait_until(lambda: keeper._store.allowed_bytes == MIB, 10)
+    finally:
+        keeper.stop()
+        wait_until(lambda: "rpcloader-cache" not in [each.name for each in threading.enumerate()])
+        os.close(keeper._store.fd)
+        vars(keeper._store).clear()
+    assert caplog.text.count("Too many open files") == 1
 
 
 def test_a_writer_that_wakes_after_a_sweep_leaves_no_entry(new_store, monkeypatch):
@@ -264,6 +294,31 @@ def test_a_disk_yields_what_ended_jobs_left(disk, new_store, tmp_path, monkeypat
         p.stat().st_size for p in files_in(tmp_path)
     )
     assert len(files_in(tmp_path)) == 4
+
+
+def test_a_disk_keeps_a_tenth_of_its_inodes_free(disk, new_store, monkeypatch):
+    counters, others = new_store(0), 50
+    cache, keeper = NodeCache(counters, disk), DiskKeeper(disk, counters)
+
+    def statvfs(_):
+        free = 100 - others - len(list(disk.files()))
+        return os.statvfs_result((4096, 4096, PLENTY, PLENTY, PLENTY, 100, free, free, 0, 255))
+
+    def hits_in_an_epoch(numbers):
+        missed = [number for number in numbers if not cache.get(key(number), allocate, bool)]
+        for number in missed:
+            cache.put(key(number), parts(number, 32))
+        keeper.tend({1: time.time() - 60})
+        return len(numbers) - len(missed)
+
+    monkeypatch.setattr(os, "fstatvfs", statvfs)
+    assert [hits_in_an_epoch(range(60)) for _ in range(2)] == [0, 40]
+    for file in disk.files():
+        os.utime(file.name, (1, 1), dir_fd=disk.fd)
+    others = 80  # Others have taken the reserve, and more.
+    keeper = DiskKeeper(disk, counters)
+    assert [hits_in_an_epoch(range(100, 105)) for _ in range(3)] == [0, 0, 5]
+    assert statvfs(None).f_favail >= 10
 
 
 @pytest.mark.parametrize("flaw", ["open", "link", "another's"])
