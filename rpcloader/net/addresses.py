@@ -20,6 +20,8 @@ MAX_HOST_FILE_BYTES = 1024 * 1024
 WORKERS_VARIABLE = "RPCLOADER_WORKERS"
 INLINE = "inline"
 
+# The most workers that one launcher runs.
+MAX_WORKERS = 4096
 _FORMS = "host, host:port, [::1]:port, node[01-04,07]:port, local, local:4 or @PATH"
 _QUOTES = "\"'\u2018\u2019\u201c\u201d"
 # Whatever this doesn't match separates entries: white space, commas, semicolons and quotes.
@@ -226,8 +228,8 @@ class _Collector:
             self.add_file(path)
 
     def _add_local(self, count: str | None) -> None:
-        if count is not None and not (_NUMBER.fullmatch(count) and int(count) > 0):
-            raise ValueError("write local, or local:N for N workers, at least 1")
+        if count is not None and not (_NUMBER.fullmatch(count) and 0 < int(count) <= MAX_WORKERS):
+            raise ValueError(f"write local, or local:N for N workers, from 1 to {MAX_WORKERS}")
         local = Local(None if count is None else int(count))
         if self._local not in (None, local):
             raise ValueError("local is already named with another number of workers; keep one")

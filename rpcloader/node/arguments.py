@@ -6,12 +6,11 @@ import os
 import re
 from pathlib import Path
 
-from rpcloader.net.addresses import DEFAULT_PORT, checked_address
+from rpcloader.net.addresses import DEFAULT_PORT, MAX_WORKERS, checked_address
 from rpcloader.version import __version__
 
 _UNITS = {"": 0, "k": 10, "m": 20, "g": 30, "t": 40}
 _MAX_BYTES = 1 << 60
-_MAX_WORKERS = 4096
 
 
 def _byte_count(text: str) -> int:
@@ -33,8 +32,8 @@ def _port(text: str) -> int:
 
 
 def _worker_count(text: str) -> int:
-    if not text.isdecimal() or not 1 <= int(text) <= _MAX_WORKERS:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {_MAX_WORKERS}")
+    if not text.isdecimal() or not 1 <= int(text) <= MAX_WORKERS:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {MAX_WORKERS}")
     return int(text)
 
 

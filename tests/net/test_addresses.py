@@ -89,7 +89,7 @@ def test_variable_is_read_only_when_nothing_is_passed(monkeypatch):
         ("n[0-999999999999999999]", "limit of 4096"),
         ("a[1-999]b[1-999]c[1-999]d[1-999]", "limit of 4096"),
         ("a[1-4096] b", "'b'.*limit of 4096"),
-        ("local:0", "at least 1"),
+        ("local:0", "from 1 to 4096"),
         ("local:2 local:3", "keep one"),
         (4, "bad entry 4"),
         ([None], "bad entry None"),
