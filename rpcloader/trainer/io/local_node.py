@@ -27,7 +27,7 @@ class LocalNode:
         self._process: subprocess.Popen[bytes] | None = None
         self._stopped = False
         self.address: Address | None = None
-        # Whether it gets only the CPU time that the trainer leaves. Set it before the start.
+        # Whether the node gets only the CPU time that the trainer leaves. Set this before a start.
         self.yields = False
 
     def running_at(self) -> Address:
@@ -40,6 +40,9 @@ class LocalNode:
             read_end, write_end = os.pipe()
             try:
                 self._process = self._spawn(write_end)
+            except BaseException:
+                os.close(read_end)
+                raise
             finally:
                 os.close(write_end)
         with open(read_end) as pipe:
