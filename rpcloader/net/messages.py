@@ -582,5 +582,6 @@ def decode_for_trainer(frame: bytes) -> list[ToTrainer]:
 def too_large(what: str, size: int, limit: int) -> str:
     return (
         f"{what} of {size:,} bytes is above max_message_bytes ({limit:,}). Make it smaller, or "
-        "raise both WorkerPool(max_message_bytes=...) and the launcher's --max-message-bytes."
+        "raise both WorkerPool(max_message_bytes=...) and the launcher's --max-message-bytes. "
+        "A launcher's `ulimit -f` caps it too."
     )
