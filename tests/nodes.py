@@ -123,6 +123,9 @@ class Launcher:
         self._log.seek(0)
         return self._log.read()
 
+    def forget_log(self):
+        self._log.truncate(0)
+
     def status(self):
         with dialed(self.address, data_port=False) as connection:
             send(connection, messages.AskStatus())

@@ -24,7 +24,7 @@ import torch
 from rpcloader.cache import node_cache
 from rpcloader.net.messages import Failure, InlinePayload, Message, Warned
 from rpcloader.node.child.node_host import NodeHost, capture_failure, refuse_breakpoint
-from rpcloader.node.child.output import OutputForwarder
+from rpcloader.node.child.output import OutputForwarder, sendable_number, sendable_text
 from rpcloader.node.child.sample_board import SampleBoard
 from rpcloader.node.child.worker import Worker
 from rpcloader.node.shared import commands, posix
@@ -37,6 +37,7 @@ from rpcloader.usercode.restore import assign_globals, rank_reads
 
 _SPARE_UPLOAD_BYTES = 64 << 20
 _MAX_DISTINCT_WARNINGS = 1000
+_MAX_WARNING_CHARACTERS = 10_000
 
 
 class _Forked(BaseException):
@@ -223,18 +224,20 @@ class CommandLoop:
         file: object = None,
         line: object = None,
     ) -> None:
-        text = str(message).encode(errors="backslashreplace").decode()[:10_000]
+        text = sendable_text(message, _MAX_WARNING_CHARACTERS)
         if os.getpid() != self._pid:  # In a process of the user's, which has no channel.
             sys.stderr.write(warnings.formatwarning(message, category, filename, lineno))
         elif (text, category) not in self._warned and len(self._warned) < _MAX_DISTINCT_WARNINGS:
             self._warned.add((text, category))
-            kind = category.__module__, category.__qualname__
-            self._report(Warned(*kind, text, filename, lineno, _module_at(filename)))
+            kind = sendable_text(category.__module__), sendable_text(category.__qualname__)
+            where = sendable_text(filename), sendable_number(lineno)
+            self._report(Warned(*kind, text, *where, _module_at(str(filename))))
 
 
 def _module_at(filename: str) -> str | None:
     names = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
-    return next((n.get("__name__") for n in names if n.get("__file__") == filename), None)
+    found = next((n.get("__name__") for n in names if n.get("__file__") == filename), None)
+    return None if found is None else sendable_text(found)
 
 
 def main(channel_fd: int, lifeline_fd: int) -> NoReturn:

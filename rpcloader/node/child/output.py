@@ -17,6 +17,7 @@ from rpcloader.torch_compat.seeding import plain_number
 _MAX_LINE_CHARACTERS = 4000
 _MAX_RECORD_CHARACTERS = 16_000
 _MAX_EXTRAS = 32
+_MAX_C_INT = (1 << 31) - 1
 _USUAL_ATTRIBUTES = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 _call_handlers = logging.Logger.callHandlers
 _with_exception = logging.Formatter().format
@@ -80,7 +81,7 @@ class OutputForwarder:
 
     def print(self, is_stderr: bool, line: str) -> None:
         if self._limit.admits(time.monotonic()):
-            self._send(Printed(is_stderr, _sendable(line, _MAX_LINE_CHARACTERS)))
+            self._send(Printed(is_stderr, sendable_text(line)))
 
     def _trainers_level(self, logger: str) -> int:
         while logger and logger not in self._trainers_levels:
@@ -92,10 +93,11 @@ class OutputForwarder:
             _call_handlers(logger, record)  # It was enabled here alone, and may be printed.
             return
         if not self._is_quiet and self._limit.admits(time.monotonic()):
-            text = _sendable(_text_of(record), _MAX_RECORD_CHARACTERS)
-            where = _sendable(record.pathname, _MAX_LINE_CHARACTERS), record.lineno or 0
-            function, extra = record.funcName or "", _extra_of(record)
-            self._send(Logged(logger.name, record.levelno, text, *where, function, extra))
+            text = sendable_text(_text_of(record), _MAX_RECORD_CHARACTERS)
+            name, function = sendable_text(logger.name), sendable_text(record.funcName or "")
+            where = sendable_text(record.pathname), sendable_number(record.lineno)
+            level = sendable_number(record.levelno)
+            self._send(Logged(name, level, text, *where, function, _extra_of(record)))
         # The trainer shows the record. Handlers here still get it, but can't print it again.
         self._in_handlers.now = True
         try:
@@ -151,7 +153,16 @@ def _text_of(record: logging.LogRecord) -> str:
         return f"{record.msg!r} can't be formatted: {error!r}"
 
 
-def _sendable(text: str, limit: int) -> str:
+def sendable_number(value: Any) -> int:
+    """Python lets a warning or a log record have anything at all as its line or its level."""
+    try:
+        return min(max(int(value), 0), _MAX_C_INT)
+    except (TypeError, ValueError, OverflowError):
+        return 0
+
+
+def sendable_text(value: object, limit: int = _MAX_LINE_CHARACTERS) -> str:
+    text = str(value)
     text = text if len(text) <= limit else f"{text[:limit]}..."
     return text.encode(errors="backslashreplace").decode()
 
@@ -165,4 +176,4 @@ def _extra_of(record: logging.LogRecord) -> dict[str, Any]:
 def _field(value: Any) -> Any:
     if type(value) in (bool, float, type(None)) or (type(value) is int and abs(value) < 1 << 63):
         return value
-    return _sendable(_text_of(logging.makeLogRecord({"msg": value})), _MAX_LINE_CHARACTERS)
+    return sendable_text(_text_of(logging.makeLogRecord({"msg": value})))

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from rpcloader.net.messages import INLINE_BYTES
-from rpcloader.node.shared.posix import anonymous_file
+from rpcloader.node.shared.posix import anonymous_file, resize_anonymous_file
 from rpcloader.payload.buffers.allocators import Bytes
 from rpcloader.payload.buffers.tensors import is_ordinary
 from rpcloader.torch_compat import torch_internals
@@ -39,12 +39,12 @@ class WritableRegion:
 
     def reserve(self, size: int, alignment: int = 1) -> int:
         offset = -(-self.used // alignment) * alignment
-        self.used = offset + size
-        if self.used > self.size:
+        if offset + size > self.size:
+            new_size = -(-(offset + size) // mmap.PAGESIZE) * mmap.PAGESIZE
+            resize_anonymous_file(self.fd, new_size)
             # Arrays on the old mapping keep it alive, and it shows the same pages.
-            self.size = -(-self.used // mmap.PAGESIZE) * mmap.PAGESIZE
-            os.ftruncate(self.fd, self.size)
-            self._memory = None
+            self.size, self._memory = new_size, None
+        self.used = offset + size
         return offset
 
     def view(self, offset: int, size: int) -> Bytes:

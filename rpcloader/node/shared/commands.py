@@ -11,11 +11,13 @@ from typing import Generic, TypeVar
 import msgspec
 
 from rpcloader.net.messages import (
+    MALFORMED,
     Description,
     Failure,
     InlinePayload,
     Message,
     Output,
+    ProtocolError,
     Ready,
     Record,
     Warned,
@@ -184,7 +186,10 @@ class Channel(Generic[Incoming]):
                 self._unsent.popleft()
 
     def receive(self) -> list[Incoming]:
-        """The messages that one read completes. Raises EOFError once the peer is gone."""
+        """The messages that one read completes. Raises EOFError once the peer is gone.
+
+        Raises ProtocolError for a malformed message, after which the channel is of no more use.
+        """
         try:
             data, ancillary, _, _ = self.socket.recvmsg(_READ_BYTES, _FD_SPACE)
         except ConnectionError as error:
@@ -202,7 +207,10 @@ class Channel(Generic[Incoming]):
             end = _LENGTH_BYTES + int.from_bytes(received[:_LENGTH_BYTES], "little")
             if len(received) < end:
                 break
-            messages.append(self._decode(received[_LENGTH_BYTES:end]))
+            try:
+                messages.append(self._decode(received[_LENGTH_BYTES:end]))
+            except MALFORMED as error:
+                raise ProtocolError(f"malformed message: {error}") from error
             del received[:end]
         return messages
 

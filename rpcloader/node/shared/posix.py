@@ -2,8 +2,10 @@
 
 import contextlib
 import ctypes
+import errno
 import fcntl
 import os
+import resource
 import select
 import signal
 import stat
@@ -15,7 +17,7 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from rpcloader.errors import RpcLoaderWarning
+from rpcloader.errors import RpcLoaderError, RpcLoaderWarning
 
 # Schedulers and terminals send these to every process of a job. Only the supervisor acts on them.
 JOB_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
@@ -37,6 +39,25 @@ def anonymous_file(name: bytes = b"rpcloader") -> int:
         return descriptor
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
+
+
+def max_file_bytes() -> int:
+    limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+    return sys.maxsize if limit == resource.RLIM_INFINITY else limit
+
+
+def resize_anonymous_file(fd: int, size: int) -> None:
+    """Memory that is passed as a file falls under the limit on the size of files."""
+    try:
+        os.ftruncate(fd, size)
+    except OSError as error:
+        if error.errno != errno.EFBIG:
+            raise
+        raise RpcLoaderError(
+            f"a batch or a dataset of {size:,} bytes or more is above this node's `ulimit -f` "
+            f"({max_file_bytes():,} bytes), which also applies to shared "
+            "memory. Raise the limit where the launcher starts, or make the data smaller."
+        ) from None
 
 
 def punch_hole(fd: int, offset: int, size: int) -> None:

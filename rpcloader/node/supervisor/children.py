@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 
 from rpcloader.errors import RpcLoaderError
-from rpcloader.net.messages import Message
+from rpcloader.net.messages import Dropped, HeldResult, Message, ProtocolError
 from rpcloader.node.shared import commands, posix
 from rpcloader.node.shared.commands import Channel, Report
 from rpcloader.node.supervisor import descriptors as budget
@@ -20,6 +20,8 @@ logger = logging.getLogger(__name__)
 # A process's channel closes a moment before its parent can say how it ended.
 _EXIT_STATUS_WAIT_S = 0.5
 _FORK_SERVER_RETRY_S = 1.0
+# Far above any real count or time, and low enough that sums of them still fit into a message.
+_MAX_FIGURE = 1 << 40
 _PROCESS_ENVIRONMENT = {
     "PYTHONHASHSEED": "0",
     "OMP_NUM_THREADS": "1",
@@ -53,8 +55,10 @@ class ChildProcess:
         children: "ChildProcesses",
         on_report: Callable[[Report], None],
         on_exit: Callable[[int | None], None],
+        session: int = 0,
+        parent: int = 0,
     ) -> None:
-        self.number = next(children.numbers)
+        self.number, self._session, self._parent = next(children.numbers), session, parent
         self.pid: int | None = None
         self.alive = True
         self.lacked_descriptors = False
@@ -139,22 +143,37 @@ class ChildProcess:
         assert self._channel
         try:
             reports = self._channel.receive()
+            if not all(map(_is_plausible, reports)):
+                raise ProtocolError("malformed message: a figure is out of range")
         except BlockingIOError:
             return False
         except EOFError:
             self._end_after(_EXIT_STATUS_WAIT_S)
             return False
+        except ProtocolError as error:
+            # The user's code runs in that process, and may have written to any descriptor.
+            logger.error("ending process %s, which sent a %s", self.pid, error)
+            self._end_after(0)
+            return False
         for report in reports:
             if not self.alive:
                 return False
             if isinstance(report, commands.Started):
-                self.pid = report.pid
+                self.pid = self.pid or report.pid
             elif isinstance(report, commands.Exited):
-                if child := self._children.members.get(report.child):
+                child = self._children.members.get(report.child)
+                if child and child._parent == self.number:
                     child.ended(report.status)
             else:
-                self._on_report(report)
+                self._pass_on(report)
         return self.alive
+
+    def _pass_on(self, report: Report) -> None:
+        try:
+            self._on_report(report)
+        except Exception as error:
+            # The session's state may be half changed. Ending it spares the node's other trainers.
+            self._children.on_fault(self._session, error)
 
     def ended(self, code: int | None) -> None:
         while self._exit_timer is None and self._read():
@@ -175,6 +194,24 @@ class ChildProcess:
         self._closing.close()
 
 
+def _is_plausible(report: Report) -> bool:
+    """Checks the figures that the supervisor adds up, waits for or reads memory by."""
+    if isinstance(report, Dropped):
+        return report.count < _MAX_FIGURE
+    if not isinstance(report, commands.Done):
+        return True
+    timing, result = report.ready.timing, report.ready.result
+    figures = [report.loaded, report.region_bytes, timing.samples, timing.cache_hits]
+    figures.append(timing.cache_misses)
+    seconds = timing.fetch_s, timing.collate_s, timing.pack_s, timing.blocked_s
+    if isinstance(result, HeldResult):
+        if not report.region or len(report.part_offsets) != len(result.parts):
+            return False
+        figures += [report.head_offset, result.head_size, *report.part_offsets]
+        figures += [part.size for part in result.parts]
+    return all(0 <= n < _MAX_FIGURE for n in figures) and all(abs(s) < _MAX_FIGURE for s in seconds)
+
+
 def _duplicates(descriptors: Sequence[int]) -> list[int]:
     copies: list[int] = []
     with ExitStack() as undo:
@@ -188,8 +225,14 @@ def _duplicates(descriptors: Sequence[int]) -> list[int]:
 class ChildProcesses:
     """Every process below the supervisor. The fork server is replaced if it dies."""
 
-    def __init__(self, event_loop: EventLoop, cache_descriptors: Sequence[int] = ()) -> None:
-        self.event_loop = event_loop
+    def __init__(
+        self,
+        event_loop: EventLoop,
+        on_fault: Callable[[int, Exception], None],
+        cache_descriptors: Sequence[int] = (),
+    ) -> None:
+        """`on_fault` gets a session's number if handling a report from its process has raised."""
+        self.event_loop, self.on_fault = event_loop, on_fault
         self._cache_descriptors = cache_descriptors
         self.numbers = itertools.count(1)
         self.members: dict[int, ChildProcess] = {}
@@ -205,7 +248,8 @@ class ChildProcesses:
         on_report: Callable[[Report], None],
         on_exit: Callable[[int | None], None],
     ) -> ChildProcess:
-        child, forker = ChildProcess(self, on_report, on_exit), parent or self._fork_server
+        forker = parent or self._fork_server
+        child = ChildProcess(self, on_report, on_exit, session, forker.number)
 
         def start(inheritance: tuple[int, int]) -> None:
             # Copied here, so that a lack of descriptors costs the child and not its parent.

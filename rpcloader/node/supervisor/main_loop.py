@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from rpcloader.errors import RpcLoaderError
 from rpcloader.net import handshake, messages
 from rpcloader.net.handshake import PROTOCOL_VERSION, PYTHON_VERSION
 from rpcloader.net.keys import Key
@@ -83,7 +84,7 @@ class Supervisor:
         posix.survive_job_signals()
         fair_share = FairShare(options.workers, options.max_buffer_bytes)
         self._cache = CacheKeeper(options.cache_bytes, options.cache_folder)
-        children = ChildProcesses(self.event_loop, self._cache.descriptors)
+        children = ChildProcesses(self.event_loop, self._on_fault, self._cache.descriptors)
         self._node = Resources(self.event_loop, children, fair_share, adapts=options.adapts)
         if under_nohup:
             # Only now, so that the fork server and the user's programs don't inherit it.
@@ -146,10 +147,18 @@ class Supervisor:
                     session.send(self.status())
                 elif session in self._peers:
                     session.handle(message)
-        except (ProtocolError, OSError, MemoryError, *messages.MALFORMED) as error:
+        except (ProtocolError, RpcLoaderError, OSError, MemoryError, *messages.MALFORMED) as error:
             logger.warning("dropping %r: %s", session.name if session else "a peer", error)
             if session:
                 self._end(session, str(error))
+        except Exception as error:
+            self._on_fault(session.number if session else 0, error)
+
+    def _on_fault(self, number: int, error: Exception) -> None:
+        """Ends the one session whose message could not be handled. Its trainer reconnects."""
+        logger.error("can't handle a message; please report this", exc_info=error)
+        for session in [each for each in self._peers if each.number == number]:
+            self._end(session, f"the launcher could not handle a message ({error!r})")
 
     def _greet(self, peer: bytes, frame: bytes) -> None:
         welcome = handshake.Welcome(
@@ -159,7 +168,8 @@ class Supervisor:
             sys.executable,
             self._options.workers,
             self._data_port.port,
-            self._options.max_message_bytes,
+            # An upload is received into an anonymous file, so a trainer must send no larger one.
+            min(self._options.max_message_bytes, posix.max_file_bytes()),
         )
         theirs = handshake.read_versions(frame)
         if theirs.protocol == PROTOCOL_VERSION:
@@ -288,6 +298,7 @@ class Supervisor:
         for session in list(self._peers):
             self._end(session, "the launcher is stopping")
         self._node.children.kill_all()
+        self._cache.stop()
         self._data_port.close()
         self._control_port.close()
         posix.wait_for_children(self._signals, _CHILDREN_EXIT_WAIT_S)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from rpcloader.net.chunk_stream import CHUNK_BYTES
 from rpcloader.node.shared import commands
-from rpcloader.node.shared.posix import anonymous_file
+from rpcloader.node.shared.posix import anonymous_file, resize_anonymous_file
 from rpcloader.node.supervisor.children import ChildProcess
 
 SPARE_LIFETIME_S = 3.0
@@ -83,9 +83,9 @@ class UploadFile:
         self.size = max(1, size)
         self.fd = anonymous_file()
         try:
-            os.ftruncate(self.fd, self.size)
+            resize_anonymous_file(self.fd, self.size)
             self.view = memoryview(mmap.mmap(self.fd, self.size))
-        except OSError:
+        except BaseException:
             os.close(self.fd)
             raise
 

@@ -7,11 +7,12 @@ import socket
 
 import psutil
 import pytest
+import torch
 
-from rpcloader import RemoteDataLoader, RemoteDataset, WorkerCrashError, WorkerPool
+from rpcloader import RemoteDataLoader, RemoteDataset, RpcLoaderError, WorkerCrashError, WorkerPool
 from rpcloader.net.messages import MAX_NODE_FRAME_BYTES
 from tests.nodes import wait_until
-from tests.toys import BULKY, Numbers, indices_of
+from tests.toys import BULKY, Made, Numbers, indices_of
 
 CURVE_GREETING = b"\xff" + bytes(8) + b"\x7f\x03\x00" + b"CURVE".ljust(20, b"\0") + bytes(32)
 
@@ -61,3 +62,19 @@ def test_it_outlives_a_time_without_any_free_descriptor(start_node):
             RemoteDataset(pool, Numbers)
         process.rlimit(resource.RLIMIT_NOFILE, limits)
         assert_serves(pool)
+
+
+def test_data_above_the_limit_on_file_sizes_is_refused_by_its_name(start_node):
+    launcher = start_node(workers=1).warm()
+    for process in (psutil.Process(launcher.pid), *launcher.descendants()):
+        process.rlimit(resource.RLIMIT_FSIZE, (4 << 20, 4 << 20))
+    large, refusal = 2 << 20, r"`ulimit -f` \(4,194,304 bytes\)"
+    with WorkerPool(launcher.address, verify=False) as pool:
+        for collate in (None, list):
+            dataset = Made(2, lambda index: torch.zeros(8 if index else large))
+            batches = iter(RemoteDataLoader(dataset, collate_fn=collate, workers=pool))
+            with pytest.raises(RpcLoaderError, match=refusal):
+                next(batches)
+            assert len(list(batches)) == 1
+        with pytest.raises(RpcLoaderError, match=r"4,194,304.*`ulimit -f`"):
+            list(RemoteDataLoader(torch.zeros(1, large), workers=pool))
