@@ -24,7 +24,7 @@ class Relay:
         # Once this many more bytes have come from the data port, `on_trip` runs.
         self.trip_after = None
         self.on_trip = self.cut
-        self.bytes_per_s, self._record, self._round_trip_s = bytes_per_s, record, round_trip_s
+        self.bytes_per_s, self._record, self.round_trip_s = bytes_per_s, record, round_trip_s
         # By "to trainer" or "to node": given the next bytes of a data connection, those to pass on.
         self.rewrite = {}
         # As a NAT does: a connection that has been idle for so long passes nothing any more.
@@ -76,7 +76,7 @@ class Relay:
         def read():
             with contextlib.suppress(OSError):  # It may be cut.
                 for data in _pieces(source):
-                    pieces.put((time.monotonic() + self._round_trip_s / 2, data))
+                    pieces.put((time.monotonic() + self.round_trip_s / 2, data))
             pieces.put(None)
 
         self._start(read)
@@ -87,7 +87,7 @@ class Relay:
     def _copy(self, source, sink, direction):
         is_batches = direction == "to trainer"
         with contextlib.suppress(OSError):  # Either end may be cut.
-            for data in self._delayed(source) if self._round_trip_s else _pieces(source):
+            for data in self._delayed(source) if self.round_trip_s else _pieces(source):
                 if rewrite := self.rewrite.get(direction):
                     data = rewrite(data)
                 if is_batches and self.trip_after is not None:

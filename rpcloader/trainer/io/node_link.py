@@ -16,13 +16,15 @@ from rpcloader.net.pool_options import PoolOptions
 from rpcloader.payload.pickling import Payload
 from rpcloader.trainer.io.data_connection import Download, Transfers
 from rpcloader.trainer.io.membership import Node
+from rpcloader.trainer.io.round_trip import RoundTripEstimator
 from rpcloader.trainer.scheduling.compression_policy import CompressionPolicy
 from rpcloader.trainer.scheduling.records import ReceivedResult, next_number
 
 _GOODBYE_LINGER_MS = 200
 # Cloud NATs forget a connection after four idle minutes.
 _MAX_IDLE_S = 30.0
-_FIRST_PING_PAUSE_S, _MAX_PING_PAUSE_S = 0.01, 10.0
+# A ping goes only with other messages, so an idle link has none.
+_FIRST_PING_PAUSE_S, _MAX_PING_PAUSE_S = 0.01, 0.5
 
 
 class NodeLink:
@@ -48,8 +50,9 @@ class NodeLink:
         )
         self.open = True
         self.draining = False
-        # The shortest seen, since longer ones include queues that our own traffic has filled.
-        self.round_trip_s = 0.0
+        self._round_trip = RoundTripEstimator()
+        # The bytes of the results that have been pulled and have not arrived.
+        self._bytes_on_their_way = self._bytes_before_ping = 0
         self._pinged_at: float | None = None
         self._next_ping_at, self._ping_pause_s = 0.0, _FIRST_PING_PAUSE_S
         self._post, self._needs_flush = post, needs_flush
@@ -73,6 +76,10 @@ class NodeLink:
 
     def __str__(self) -> str:
         return self.name
+
+    @property
+    def round_trip_s(self) -> float:
+        return self._round_trip.seconds
 
     def send(self, message: Message) -> None:
         if not self._outbox:
@@ -102,28 +109,21 @@ class NodeLink:
                     yield message
 
     def _ping(self) -> None:
-        """The kernel's own measure would end at the first tunnel or proxy."""
+        """Times an empty chunk, as the kernel's own measure ends at the first tunnel or proxy."""
         now = time.perf_counter()
         if self._chunks.ping():
             self._pinged_at, self._next_ping_at = now, now + self._ping_pause_s
+            self._bytes_before_ping = self._bytes_on_their_way
             self._ping_pause_s = min(_MAX_PING_PAUSE_S, 2 * self._ping_pause_s)
 
     def _acknowledged(self) -> None:
         if self._pinged_at is not None:
-            self._note_round_trip(time.perf_counter() - self._pinged_at)
+            self._round_trip.pinged(time.perf_counter() - self._pinged_at, self._bytes_before_ping)
             self._pinged_at = None
         self._chunks.acknowledged()
 
-    def _note_round_trip(self, at_most_s: float) -> None:
-        self.round_trip_s = min(self.round_trip_s or at_most_s, at_most_s)
-
-    def _busy_s(self, asked_at: float, free_at: float, ended_at: float) -> float:
-        """A transfer's first byte can't come before a round trip has passed and the way is free."""
-        self._note_round_trip(ended_at - asked_at)
-        return max(0.0, ended_at - max(free_at, asked_at + self.round_trip_s))
-
     def inline_or_upload(self, payload: Payload) -> InlinePayload | int:
-        """What to put in a message for `packed`. A large one is uploaded beside the message."""
+        """What to put in a message for `payload`. A large one is uploaded beside the message."""
         if payload.size <= INLINE_BYTES:
             return payload.inline()
         number, views = next_number(), [buffer.data.data for buffer in payload.buffers]
@@ -147,28 +147,33 @@ class NodeLink:
         self.send(messages.Pull(attempt))
         self._data_used_at = time.monotonic()
         asked_at, routes_left = time.perf_counter(), 2
-        uses_data_connection = bool(self.connection.data and download.tensor_room)
+        room = download.head_room + ([] if self.connection.data else download.tensor_room)
+        chunk_bytes = sum(map(len, room))
+        data_bytes = sum(map(len, download.tensor_room)) if self.connection.data else 0
+        self._bytes_on_their_way += chunk_bytes + data_bytes
+        busy_s = self._round_trip.transferred
 
         def route_done() -> None:
             nonlocal routes_left
             routes_left -= 1
             if not routes_left and self.open:
-                if uses_data_connection:
-                    busy_s = self._busy_s(asked_at, download.started_at, download.ended_at)
-                    download.received.transfer_s += busy_s
+                self._bytes_on_their_way -= chunk_bytes + data_bytes
+                if data_bytes:
+                    times = asked_at, download.started_at, download.ended_at
+                    download.received.transfer_s += busy_s(data_bytes, *times)
                 self._update_compression(download)
                 when_done(download.received)
 
         def chunks_done() -> None:
             if room:
                 now = time.perf_counter()
-                download.received.transfer_s += self._busy_s(asked_at, self._chunks_free_at, now)
+                times = asked_at, self._chunks_free_at, now
+                download.received.transfer_s += busy_s(chunk_bytes, *times)
                 self._chunks_free_at = now
             if not self.connection.data:
                 self._transfers.finish(download, partial(self._post, route_done))
             route_done()
 
-        room = download.head_room + ([] if self.connection.data else download.tensor_room)
         if room:
             self._chunks.expect(room, chunks_done)
         else:

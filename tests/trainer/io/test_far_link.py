@@ -7,7 +7,9 @@ import torch
 
 from rpcloader import RemoteDataLoader, WorkerPool
 from rpcloader.net.chunk_stream import WINDOW_CHUNKS, ChunkStream
+from rpcloader.trainer.io import node_link
 from rpcloader.trainer.remote_loader.stats import Recorder
+from tests.nodes import wait_until
 from tests.relay import Relay
 from tests.toys import BULKY, Made, Numbers, indices_of
 
@@ -35,6 +37,15 @@ def test_the_round_trip_is_no_part_of_the_transfer(launchers, results, data_port
         assert indices_of(loader) == [*range(6)]
     assert ROUND_TRIP_S <= results[-1].round_trip_s < 2 * ROUND_TRIP_S
     assert statistics.median(each.transfer_s for each in results) < ROUND_TRIP_S / 2
+
+
+def test_a_delay_that_rises_in_mid_run_is_noticed(launchers, results, monkeypatch):
+    monkeypatch.setattr(node_link, "_MAX_PING_PAUSE_S", 0.01)
+    with Relay(launchers[0], round_trip_s=0.001) as relay, WorkerPool(relay.address) as pool:
+        batches = iter(RemoteDataLoader(Numbers(10**6, BULKY), workers=pool))
+        next(batches)
+        relay.round_trip_s = ROUND_TRIP_S
+        wait_until(lambda: next(batches) and results[-1].round_trip_s > ROUND_TRIP_S / 2)
 
 
 def test_a_narrow_link_is_busy_and_not_far(launchers, results):
