@@ -5,6 +5,7 @@ It ends TCP on both sides, so unlike a real link it has no congestion window to 
 
 import asyncio
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -22,37 +23,54 @@ READ_BYTES = 1 << 20
 
 
 @contextmanager
-def far_away(launcher: "Server", round_trip_s: float, cores: Sequence[int]) -> Iterator["Server"]:
-    """The same launcher, at an address that is this far from it."""
+def far_away(
+    launcher: "Server", round_trip_s: float, cores: Sequence[int], near_for_s: float = 0
+) -> Iterator["Server"]:
+    """The same launcher, at an address that is this far from it.
+
+    The delay sets in only once a connection is `near_for_s` old.
+    """
     port = launcher.address.rpartition(":")[2]
-    with run_module([__name__, round_trip_s / 2, port, launcher.data_port], cores) as relay:
+    arguments = [__name__, round_trip_s / 2, near_for_s, port, launcher.data_port]
+    with run_module(arguments, cores) as relay:
         read_ready_line(relay, "(ready)")
         yield replace(launcher, address=f"{NEAR_HOST}:{port}")
 
 
-async def _copy(delay_s: float, source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
-    later = partial(asyncio.get_running_loop().call_later, delay_s)
+async def _copy(
+    delay_s: float, from_time: float, source: asyncio.StreamReader, sink: asyncio.StreamWriter
+) -> None:
+    later = asyncio.get_running_loop().call_later
     with suppress(ConnectionError):  # Passed on below, as a close.
         while data := await source.read(READ_BYTES):
-            later(lambda data=data: sink.is_closing() or sink.write(data))
+            wait_s = delay_s if time.monotonic() >= from_time else 0
+            later(wait_s, lambda data=data: sink.is_closing() or sink.write(data))
     await asyncio.sleep(delay_s)
     sink.close()
 
 
 async def _join(
-    delay_s: float, port: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    delay_s: float,
+    near_for_s: float,
+    port: int,
+    reader: asyncio.StreamReader,
+    writer: asyncio.StreamWriter,
 ) -> None:
     far_reader, far_writer = await asyncio.open_connection(FAR_HOST, port, limit=READ_BYTES)
-    await asyncio.gather(_copy(delay_s, reader, far_writer), _copy(delay_s, far_reader, writer))
+    copy = partial(_copy, delay_s, time.monotonic() + near_for_s)
+    await asyncio.gather(copy(reader, far_writer), copy(far_reader, writer))
 
 
-async def _serve(delay_s: float, ports: Sequence[int]) -> None:
+async def _serve(delay_s: float, near_for_s: float, ports: Sequence[int]) -> None:
     servers = [
-        await asyncio.start_server(partial(_join, delay_s, port), NEAR_HOST, port) for port in ports
+        await asyncio.start_server(partial(_join, delay_s, near_for_s, port), NEAR_HOST, port)
+        for port in ports
     ]
     print("ready", flush=True)
     await asyncio.gather(*(server.serve_forever() for server in servers))
 
 
 if __name__ == "__main__":
-    asyncio.run(_serve(float(sys.argv[1]), [int(port) for port in sys.argv[2:]]))
+    asyncio.run(
+        _serve(float(sys.argv[1]), float(sys.argv[2]), [int(port) for port in sys.argv[3:]])
+    )

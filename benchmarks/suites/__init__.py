@@ -54,6 +54,7 @@ BENCHMARKS = {
         wire.straylink,
         wire.encrypted,
         wire.far,
+        wire.rising,
         transport.transport,
         compute.compute,
         gpu.gpu,

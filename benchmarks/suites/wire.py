@@ -1,7 +1,7 @@
 """What encryption, distance and stray values cost, each against the same loader without."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import torch
@@ -61,6 +61,27 @@ def _open_far_away(bench: Bench, workload: Workload) -> Iterator[Iterable]:
         open_rpcloader(bench, workload, launchers=[relay]) as loader,
     ):
         yield loader
+
+
+def rising(bench: Bench) -> Iterator[Row]:
+    """128 kB batches of 40 ms, within 10 s of a round trip's rise to 300 ms, against no delay."""
+    workload = Workload(partial(datasets.Sleepy, 0.04 / 8, floats=4000), 8, [Node(2)])
+    [launcher] = bench.servers.launchers(workload.nodes)
+    near_for_s, seconds = 3, bench.options.seconds
+
+    def measure(round_trip_s: float) -> dict[str, float]:
+        # A new connection for each round. The timed part ends 10 s after the rise.
+        warm_up_s = near_for_s + max(0, 10 - seconds) if round_trip_s else WARM_UP_S
+        with (
+            far_away(launcher, round_trip_s, bench.cores.data, near_for_s) as relay,
+            open_rpcloader(bench, workload, launchers=[relay]) as loader,
+        ):
+            return measure_throughput(loader, seconds, warm_up_s)
+
+    base = f"{RPCLOADER}, no delay"
+    rates = bench.compare({RPCLOADER: nullcontext(0.3), base: nullcontext(0.0)}, measure)
+    label = "rising: the round trip rises to 300 ms, 128 kB batches of 40 ms, 2 workers"
+    yield Row(WIRE, label, rates["samples_per_s"], [Target("at least", 0.85, base)])
 
 
 def strays(bench: Bench) -> Iterator[Row]:
