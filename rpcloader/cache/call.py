@@ -57,9 +57,9 @@ class _Function:
     def digest(self) -> Digest:
         """The half of the key that stands for the code, and for all that the code holds."""
         old = self._digest
-        changed = old and old.watch.changed()
+        changed = old and old.changed()
         self._changes_in_a_row = self._changes_in_a_row + 1 if changed else 0
-        if old and not changed and files.are_unchanged(old.files):
+        if old and not changed:
             return old
         if changed and self._changes_in_a_row >= _MAX_CHANGES_IN_A_ROW:
             raise Unknowable(changed, "different at every call")
@@ -75,6 +75,7 @@ class _Function:
                 if type(name) is str and type(value) in (*PLAIN, str):
                     found.say(name, value)
         found.add(self.fn, "self")
+        found.finish()
         if found.names & {"get_rank", "get_world_size"}:
             found.say(os.environ.get("RANK"), os.environ.get("WORLD_SIZE"))
         return found
@@ -221,9 +222,8 @@ class _CachedCall:
                 if files.are_unchanged(self.arguments.files):
                     function.warn("it changes its arguments. Have it change a copy")
                 return True
-            return (
-                bool(self.code.watch.changed()) and function.new_digest().digest != self.code.digest
-            )
+            after = function.new_digest() if self.code.watch.changed() else self.code
+            return after.digest != self.code.digest
         except (Unknowable, RecursionError) as error:
             function.give_up(error)
             return True

@@ -302,7 +302,8 @@ def _counting(open_file: Callable[..., Any]) -> Callable[..., Any]:
     def counting(file: Any, *args: Any, **kwargs: Any) -> Any:
         opened = open_file(file, *args, **kwargs)
         raw = getattr(buffered := getattr(opened, "buffer", opened), "raw", buffered)
-        is_named = type(raw) is io.FileIO and not isinstance(file, int)
+        # An unbuffered file has no other layer to keep it alive while its method runs.
+        is_named = type(raw) is io.FileIO and raw is not opened and not isinstance(file, int)
         if _recordings and is_named and stat.S_ISREG(os.fstat(raw.fileno()).st_mode):
             # The buffered layers look these methods up on the instance. A strong reference to it
             # would keep a file open that its user has dropped.

@@ -27,7 +27,7 @@ def beside_a_named_file(folder):
 
 def beside_a_file_that_python_reads_in_part(folder):
     def read(path):
-        with open(path, "rb", buffering=0) as file:
+        with open(path, "rb", buffering=2) as file:
             return file.read(1)[:0] + native_read(f"{folder}/data")
 
     return read, folder / "image"

@@ -85,6 +85,8 @@ class Digest:
     def __init__(self, ignore: Iterable[str] = (), is_kept: bool = False) -> None:
         self.watch = Watch()
         self.files: files.Stamps = {}
+        # For each of these files, the dotted name of the object that names it.
+        self.file_holders: dict[str, str] = {}
         self.generators: dict[object, str] = {}
         # The user's classes, the user's `functools.cache` functions, and all names in their code.
         self.classes: list[type] = []
@@ -105,6 +107,15 @@ class Digest:
     def digest(self) -> bytes:
         return self._hash.digest()
 
+    def changed(self) -> str | None:
+        """The dotted name of something that may have changed since it was added."""
+        stale = (path for path, stamp in self.files.items() if files.stamp_of(path) != stamp)
+        return self.watch.changed() or next(map(self.file_holders.get, stale), None)
+
+    def finish(self) -> None:
+        """Frees the list of all objects, which for a dataset can be large."""
+        self._seen.clear()
+
     def say(self, *facts: object) -> None:
         self._hash.update(ascii(facts).encode())
 
@@ -118,12 +129,12 @@ class Digest:
         kind = type(obj)
         if kind is str:
             self.say(obj)
-            self._add_path(obj)
+            self._add_path(obj, name)
         elif kind in PLAIN:
             self.say(hex(obj) if kind is int else obj, kind is int)  # A huge int has no repr.
         elif kind is bytes:
             self.say(hashlib.sha256(obj).digest())
-            self._add_path(os.fsdecode(obj[:4097]))
+            self._add_path(os.fsdecode(obj[:4097]), name)
         elif kind is tuple:
             self._add_container(obj, name)
         elif is_a(obj, PurePath) or kind is os.DirEntry:
@@ -181,13 +192,13 @@ class Digest:
         else:
             self._add_reduced(obj, name)
 
-    def _add_path(self, text: str) -> None:
+    def _add_path(self, text: str, name: str) -> None:
         if self._is_kept and (self._is_in_long_container or len(self.files) >= _MAX_HELD_FILES):
             return
         stamp = None if text in self.files or "\0" in text else files.stamp_of(text)
         # A held folder is left out, as its time changes with each checkpoint that is written there.
         if stamp and (stamp.kind == stat.S_IFREG or not self._is_kept):
-            self.files[text] = stamp
+            self.files[text], self.file_holders[text] = stamp, name
             self.say(*stamp)
 
     def _add_container(self, container: Any, name: str) -> None:
@@ -246,7 +257,7 @@ class Digest:
         if type(whole) is np.memmap and whole.mode == "r" and _is_still_mapped(whole.filename):
             # The file may be far too large to read, so its stamp stands for its contents.
             path, start = str(whole.filename), whole.offset + array.ctypes.data - whole.ctypes.data
-            self.files[path] = files.stamp_of(path)
+            self.files[path], self.file_holders[path] = files.stamp_of(path), name
             self.say(path, start, array.strides, self.files[path])
             return
         if array.dtype.hasobject or (array.dtype.kind in "US" and not self._is_kept):
@@ -376,7 +387,7 @@ class Digest:
         if libraries.owns(own):
             return
         if not str(path := own.get("__file__") or ".py").endswith(".py"):
-            self._add_path(path)  # The user's own compiled code counts by its file.
+            self._add_path(path, name)  # The user's own compiled code counts by its file.
             return
         notes = {key for key in own if is_special(key)} - {"__getattr__"} | {"__warningregistry__"}
         self._add_members(dict(sorted(own.items())), own, name, notes)

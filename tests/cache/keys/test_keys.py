@@ -319,6 +319,7 @@ READERS = {
     "in an object": lambda p: (lambda r: native_read(r.value), Record(p)),
     "relative": lambda p: (native_read, p.name),
     "opened by Python": lambda p: (lambda name: Path(f"{name}ta").read_bytes(), str(p)[:-2]),
+    "unbuffered": lambda p: (lambda name: open(f"{name}ta", "rb", 0).read(), str(p)[:-2]),  # noqa: SIM115
     "opened in a thread": lambda p: (in_a_thread, str(p)[:-2]),
     "below /dev": lambda p: (lambda name: Path(f"/dev/..{name}ta").read_bytes(), str(p)[:-2]),
     "through a descriptor": lambda p: (
@@ -386,6 +387,15 @@ def test_calls_in_overlapping_threads_are_each_kept(cache, tmp_path):
         first = list(threads.map(read, paths))
     barrier.is_passed = True
     assert list(map(read, paths)) == first and cache.hits == len(paths)
+
+
+def test_a_growing_file_that_the_object_names_is_reported_by_its_attribute(cache, tmp_path):
+    data = module_from("class Data:\n def load(self): return 1").Data()
+    data.log = tmp_path / "log"
+    with pytest.warns(RpcLoaderWarning, match="`self.log` is different at every call"):
+        for size in range(10):
+            data.log.write_text("." * size)
+            assert cached(data.load)() == 1
 
 
 def test_temporary_files_cost_no_hits(cache):
