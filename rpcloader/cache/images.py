@@ -17,7 +17,7 @@ from rpcloader.payload.pickling import Payload
 
 
 def pack(result: Any) -> Payload | None:
-    """None for anything else."""
+    """Packs a plain RGB image, and returns None for any other result."""
     pillow = sys.modules.get("PIL.Image")
     if not (pillow and type(result) is pillow.Image and result.mode == "RGB" and all(result.size)):
         return None

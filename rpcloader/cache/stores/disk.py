@@ -1,8 +1,8 @@
 """The node's entries on disk: a file for each, in a folder that is the user's alone.
 
 A file gets its name only once it is written, and ends in a checksum, since a crash of the machine
-can still leave it torn. Its time is that of its last use. All paths start from the folder's
-descriptor, so nobody can put another folder in its place once it has been checked.
+can still leave it torn. A file's modification time is that of its last use. All paths start from
+the folder's descriptor, so nobody can put another folder in its place once it has been checked.
 """
 
 import contextlib
@@ -141,7 +141,7 @@ class DiskStore:
                 continue
             try:
                 for name in os.listdir(fd):
-                    with contextlib.suppress(FileNotFoundError):  # Renamed since the listing.
+                    with contextlib.suppress(FileNotFoundError):  # It may have been renamed.
                         found = os.stat(name, dir_fd=fd)
                         yield StoredFile(found.st_mtime, found.st_size, f"{subfolder}/{name}")
             finally:

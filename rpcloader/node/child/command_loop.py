@@ -70,7 +70,7 @@ class CommandLoop:
         posix.die_with_lifeline(lifeline_fd)
         posix.survive_job_signals()
         self._pid, self._lifeline = os.getpid(), lifeline_fd
-        # Any of the user's threads may warn. Made anew here, as a fork could inherit it held.
+        # Any of the user's threads may warn. Each fork makes a new lock, as the old may be held.
         self._reporting = threading.RLock()
         self._channel = Channel(socket.socket(fileno=channel_fd), commands.COMMANDS)
         self._report(commands.Started(self._pid))
@@ -122,7 +122,7 @@ class CommandLoop:
 
     def _attach(self, attach: commands.Attach) -> None:
         inherited, self._stack_file = self._stack_file, self._channel.take_descriptor()
-        # Its handler needs no GIL, so it also answers from inside a call that holds that.
+        # faulthandler needs no GIL, so it answers even during a native call that holds the GIL.
         faulthandler.register(commands.STACK_SIGNAL, self._stack_file, all_threads=False)
         if inherited is not None:
             os.close(inherited)
@@ -163,7 +163,7 @@ class CommandLoop:
         return partial(self._unpack_stored, payload, self._channel.take_descriptor())
 
     def _unpack_stored(self, stored: UploadedPayload, fd: int) -> Any:
-        """Copies it out, as the user's code may keep it and the supervisor reuses the file."""
+        """Copies the upload out, because the supervisor reuses its file."""
         try:
             head = bytearray(stored.head_size)
             buffers = [self._allocate(size) for size in stored.sizes]
@@ -181,7 +181,7 @@ class CommandLoop:
     def _fork(self, child: int, session: int) -> None:
         descriptors = self._channel.take_descriptor(), self._channel.take_descriptor()
         self._signals = self._signals or posix.SignalPipe()
-        gc.freeze()  # Or the collector's bookkeeping would copy every page into every child.
+        gc.freeze()  # A collection writes to every object, which would copy each page in a child.
         signal.pthread_sigmask(signal.SIG_BLOCK, posix.JOB_SIGNALS)
         try:
             with warnings.catch_warnings():
@@ -248,7 +248,8 @@ def main(channel_fd: int, lifeline_fd: int) -> NoReturn:
     os.register_at_fork(after_in_child=posix.obey_termination)
     if os.environ.get("PYTHONBREAKPOINT") is None:
         sys.breakpointhook = refuse_breakpoint
-    if not posix.is_readable(channel_fd):  # It can take a second, which no trainer should wait for.
+    # Collapsing can take a second, so skip it if a trainer's command is already waiting.
+    if not posix.is_readable(channel_fd):
         posix.collapse_into_huge_pages()
     runner, descriptors = CommandLoop(), (channel_fd, lifeline_fd)
     for descriptor in descriptors:

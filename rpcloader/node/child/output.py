@@ -45,7 +45,7 @@ class OutputForwarder:
         logging.Logger.callHandlers = call_handlers  # type: ignore[assignment,method-assign]
 
     def start(self, log_levels: dict[str, int] | None) -> None:
-        """With the trainer's levels, so that each record is made here if it would be there."""
+        """Applies the trainer's log levels, so that a record is made here if it would be there."""
         self._pid = None if log_levels is None else os.getpid()
         self._trainers_levels = log_levels or {}
         for name, level in (log_levels or {}).items():
@@ -90,7 +90,7 @@ class OutputForwarder:
 
     def _log(self, logger: logging.Logger, record: logging.LogRecord) -> None:
         if not self.is_on or record.levelno < self._trainers_level(logger.name):
-            _call_handlers(logger, record)  # It was enabled here alone, and may be printed.
+            _call_handlers(logger, record)  # The trainer won't show it, so the node may.
             return
         if not self._is_quiet and self._limit.admits(time.monotonic()):
             text = sendable_text(_text_of(record), _MAX_RECORD_CHARACTERS)
@@ -107,7 +107,7 @@ class OutputForwarder:
 
 
 class _LineWriter(io.TextIOBase):
-    """Gathers text into lines. For all else, such as `fileno` and `buffer`, it is the original."""
+    """Gathers text into lines. `fileno`, `buffer` and the rest are the original stream's."""
 
     def __init__(self, forwarder: OutputForwarder, original: TextIO, is_stderr: bool) -> None:
         self._forwarder, self._original, self._is_stderr = forwarder, original, is_stderr
@@ -168,7 +168,7 @@ def sendable_text(value: object, limit: int = _MAX_LINE_CHARACTERS) -> str:
 
 
 def _extra_of(record: logging.LogRecord) -> dict[str, Any]:
-    """The trainer's format may name these. All but plain numbers go as text."""
+    """The attributes from `extra=`, which the trainer's format may name, as numbers or text."""
     extra = [pair for pair in vars(record).items() if pair[0] not in _USUAL_ATTRIBUTES]
     return {str(_field(name)): _field(plain_number(value)) for name, value in extra[:_MAX_EXTRAS]}
 

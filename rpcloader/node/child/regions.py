@@ -30,7 +30,7 @@ class WritableRegion:
         self.size = 0
         self.used = 0
         self._memory: mmap.mmap | None = None
-        # What take() handed out for this result: weakly, then its address, size and offset.
+        # For each array that take() handed out: a weak reference, its address, size and offset.
         self._taken: list[tuple[weakref.ref[Bytes], int, int, int]] = []
 
     def reset(self) -> None:
@@ -42,7 +42,7 @@ class WritableRegion:
         if offset + size > self.size:
             new_size = -(-(offset + size) // mmap.PAGESIZE) * mmap.PAGESIZE
             resize_anonymous_file(self.fd, new_size)
-            # Arrays on the old mapping keep it alive, and it shows the same pages.
+            # Arrays on the old mapping stay valid, as both mappings show the same pages.
             self.size, self._memory = new_size, None
         self.used = offset + size
         return offset
@@ -103,7 +103,7 @@ class WorkerRegions:
         return self.current
 
     def finish(self) -> WritableRegion | None:
-        """The region to hand over. Call it once the result has been dropped."""
+        """Returns the region to hand over. Call this only after dropping the result."""
         region = self.current
         if region is None or not region.still_in_use():
             return region

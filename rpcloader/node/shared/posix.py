@@ -30,8 +30,8 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def anonymous_file(name: bytes = b"rpcloader") -> int:
-    """Memory that can be passed as a descriptor. Not /dev/shm, which is tiny in containers."""
-    # Through libc, because conda's Pythons are built without os.memfd_create.
+    """Memory that can be passed as a descriptor. It avoids /dev/shm, as containers' is tiny."""
+    # We call libc, because conda's Pythons are built without os.memfd_create.
     if memfd_create := getattr(_libc, "memfd_create", None):
         descriptor: int = memfd_create(name, _MFD_CLOEXEC)
         if descriptor < 0:
@@ -68,7 +68,7 @@ def punch_hole(fd: int, offset: int, size: int) -> None:
 
 
 def is_readable(fd: int) -> bool:
-    """Whether it has data or has been closed at the other end."""
+    """Whether the descriptor has data or has been closed at the other end."""
     poller = select.poll()
     poller.register(fd, select.POLLIN)
     return bool(poller.poll(0))
@@ -77,7 +77,7 @@ def is_readable(fd: int) -> bool:
 def collapse_into_huge_pages() -> None:
     """Halves what each fork of this process costs, which is mostly the copying of page tables.
 
-    Only a request. Linux before 6.1 declines it, as does one that has no huge page to spare.
+    The kernel may decline. Linux before 6.1 always does, and so does one with no huge page free.
     """
     if sys.platform != "linux":
         return
@@ -89,13 +89,13 @@ def collapse_into_huge_pages() -> None:
 
 
 def unshare_read_offsets() -> None:
-    """For a forked child. Workers that share a file's offset read one another's samples."""
+    """Reopens a forked child's files. Workers that share an offset read one another's samples."""
     for descriptor in map(int, os.listdir(_DESCRIPTORS) if os.path.isdir(_DESCRIPTORS) else ()):
         path = f"{_DESCRIPTORS}/{descriptor}"
         if not os.path.lexists(path) or not stat.S_ISREG(os.fstat(descriptor).st_mode):
-            continue  # The first is the listing's own descriptor.
+            continue  # A path that is gone was the listing's own descriptor.
         flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
-        # Writers must go on sharing theirs, or they would overwrite one another.
+        # Writers must go on sharing their offset, or they would overwrite one another.
         if flags & os.O_ACCMODE != os.O_RDONLY or flags & os.O_PATH:
             continue
         try:
@@ -123,7 +123,7 @@ def thread_names() -> dict[str, str]:
 
 
 def adopt_orphans() -> None:
-    """A template may outlive the one that forked it, and should still be reaped by us."""
+    """Makes this process reap any template that outlives the template that forked it."""
     if sys.platform == "linux":
         _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
@@ -153,8 +153,8 @@ def describe_exit(code: int | None) -> str:
 def die_with_lifeline(read_end: int) -> None:
     """Ends this process and all that it starts when the pipe's write end closes.
 
-    On Linux the kernel does it, so it works while user code holds the GIL and after the
-    supervisor was killed.
+    On Linux the kernel sends the signal, so this works while user code holds the GIL, and after
+    the supervisor has been killed.
     """
     os.setpgid(0, 0)
     if sys.platform == "linux":

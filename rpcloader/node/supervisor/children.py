@@ -1,4 +1,4 @@
-"""The supervisor's hold on the processes below it."""
+"""Starts, talks to and ends the processes below the supervisor."""
 
 import itertools
 import logging
@@ -27,13 +27,13 @@ _PROCESS_ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
-    # So that asking whether there is a GPU doesn't set up CUDA, which no fork survives.
+    # With this, asking whether there is a GPU doesn't set up CUDA, which a fork could not use.
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
     # A launcher may be started under `rpcloader run`, but loaders inside its datasets are local.
     "RPCLOADER_RUN": "",
 }
 # glibc would give a batch's samples back to the system and fault them in again for the next batch.
-# These are the values that it reaches by itself, but only once it has freed a block of 32 MB.
+# glibc reaches these thresholds by itself, but only once it has freed a block of 32 MB.
 _MALLOC_DEFAULTS = {
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
@@ -47,7 +47,7 @@ def fork_server_environment() -> dict[str, str]:
 class ChildProcess:
     """The supervisor's handle on the fork server, a template or a worker.
 
-    Calls `on_exit` once if it ends by itself, and nothing after `kill()`.
+    Calls `on_exit` once if the process ends by itself. No callback is called after `kill()`.
     """
 
     def __init__(
@@ -88,7 +88,7 @@ class ChildProcess:
         self._children.event_loop.watch(ours, self._read)
 
     def give_up(self, error: Exception) -> None:
-        """Ends it as one that could not be forked, once the caller has had its turn."""
+        """Ends the process as if its fork had failed, in the event loop's next turn."""
         logger.error("can't start or reach a process: %s. Is `ulimit -n` too low?", error)
         self.lacked_descriptors = True
         self._end_after(0)
@@ -177,7 +177,7 @@ class ChildProcess:
 
     def ended(self, code: int | None) -> None:
         while self._exit_timer is None and self._read():
-            pass  # Its last words may be a finished result, which must not be blamed.
+            pass  # Its last report may be a finished attempt, which must not be blamed.
         if self.alive:
             self.kill()
             self._on_exit(code)
@@ -252,7 +252,7 @@ class ChildProcesses:
         child = ChildProcess(self, on_report, on_exit, session, forker.number)
 
         def start(inheritance: tuple[int, int]) -> None:
-            # Copied here, so that a lack of descriptors costs the child and not its parent.
+            # We copy the descriptors here, so that a lack of them ends the child, not its parent.
             forker.send_all([commands.Fork(child.number, session)], _duplicates(inheritance))
 
         if len(self.members) < self._max_members:

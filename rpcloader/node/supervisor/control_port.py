@@ -34,7 +34,7 @@ _TCP_INFO = struct.Struct("52xI")
 
 @contextlib.contextmanager
 def _borrowed(descriptor: int) -> Iterator[socket.socket]:
-    """One of libzmq's sockets. A copy would need a descriptor, of which there may be none."""
+    """Wraps one of libzmq's sockets without copying it, since no descriptor may be free."""
     connection = socket.socket(fileno=descriptor)
     try:
         yield connection
@@ -45,8 +45,8 @@ def _borrowed(descriptor: int) -> Iterator[socket.socket]:
 def silent_for_s(descriptor: int) -> float:
     """How long nothing has arrived, not even a heartbeat, which libzmq never shows us.
 
-    Its own timer for a peer's heartbeats is not enough: only a heartbeat starts it, and any other
-    message cancels it.
+    libzmq's timer for a peer's heartbeats is not enough: only a heartbeat starts that timer, and
+    any other message cancels it.
     """
     if sys.platform != "linux":
         return 0.0
@@ -54,7 +54,7 @@ def silent_for_s(descriptor: int) -> float:
         with _borrowed(descriptor) as connection:
             info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
     except OSError:
-        return 0.0  # It has just closed, which is reported separately.
+        return 0.0  # The connection has just closed, which the monitor reports.
     return int(_TCP_INFO.unpack(info)[0]) / 1000
 
 
@@ -75,7 +75,7 @@ class ControlPort:
         # The descriptors of connections that have yet to send a frame, with their times, in order.
         self._unauthenticated: dict[int, float] = {}
         self._context = sockets.new_context()
-        # First, because with no handler CURVE admits anyone who knows the node's public key.
+        # The handler is bound first. Without one, CURVE admits anyone with the node's public key.
         self._zap = self._context.socket(zmq.REP)
         self._zap.linger = 0
         self._zap.bind(_ZAP_ENDPOINT)
@@ -135,9 +135,9 @@ class ControlPort:
                 self._hang_up(descriptor)
 
     def _hang_up(self, descriptor: int) -> None:
-        """libzmq sets no limit on connections, but closes one that has been shut down."""
+        """libzmq has no call to drop a connection, but it closes one that we have shut down."""
         del self._unauthenticated[descriptor]
-        # It may have closed just now, and its number gone to another file.
+        # The connection may have just closed, and another file may have its descriptor by now.
         with contextlib.suppress(OSError), _borrowed(descriptor) as connection:
             if connection.family != socket.AF_UNIX and connection.getsockname()[1] == self._port:
                 connection.shutdown(socket.SHUT_RDWR)
@@ -145,10 +145,10 @@ class ControlPort:
     def authenticate_sender(self) -> int:
         """Exempts the connection of the frame that is being handled from the limits above.
 
-        Returns its TCP socket, which libzmq owns.
+        Returns the descriptor of the connection's TCP socket, which libzmq owns.
         """
         descriptor = int(self._sender.get(zmq.SRCFD))
-        self._note_events()  # Its first frame may have overtaken the news of its arrival.
+        self._note_events()  # A first frame can arrive before the monitor's event for it.
         self._unauthenticated.pop(descriptor, None)
         self._read_events()
         return descriptor
@@ -163,7 +163,7 @@ class ControlPort:
                 return
             self._sender, frame = router.recv(copy=False), router.recv()
             while router.get(zmq.RCVMORE):
-                frame = b""  # None of ours has several parts, and an empty frame is malformed.
+                frame = b""  # We send no multipart message, so have this one count as malformed.
                 router.recv()
             self._on_frame(self._sender.bytes, frame)
 

@@ -2,8 +2,9 @@
 
 import resource
 
+# The supervisor's own sockets, pipes and files.
 _OWN = 20
-# Three for the process, and room for its regions.
+# A process takes three descriptors, and the rest are for its regions of shared memory.
 _PER_PROCESS = 6
 _MAX_UNAUTHENTICATED = 128
 # The fork server, the templates of a handle and a loader, and two probing workers.

@@ -33,9 +33,10 @@ logger = logging.getLogger(__name__)
 
 _TICK_S = 0.5
 _MAX_COALESCE_S = 0.004
-# Inside the shortest wait between TERM and KILL that schedulers commonly allow.
+# Draining must end within the shortest wait that schedulers commonly allow between TERM and KILL.
 _DRAIN_S = 4.0
-# ZeroMQ says that someone left, not who, and forgets the peer a moment later.
+# ZeroMQ reports a disconnect without naming the peer, and sends to that peer fail only a moment
+# later. So every session is tried at these delays after a disconnect.
 _LIVENESS_CHECKS_AFTER_S = (0.005, 0.1, 1.0)
 _CHILDREN_EXIT_WAIT_S = 1.0
 
@@ -48,7 +49,7 @@ class NodeOptions:
     idle_exit_s: float | None = None
     # The trainer that started this node as its local one.
     owner_pid: int | None = None
-    # Whether it may run more workers than that, while they mostly wait.
+    # Whether the node may run more than `workers` workers while they mostly wait for storage.
     adapts: bool = False
     cache_bytes: int = 0
     cache_folder: Path | None = None
@@ -87,7 +88,7 @@ class Supervisor:
         children = ChildProcesses(self.event_loop, self._on_fault, self._cache.descriptors)
         self._node = Resources(self.event_loop, children, fair_share, adapts=options.adapts)
         if under_nohup:
-            # Only now, so that the fork server and the user's programs don't inherit it.
+            # SIGHUP is ignored only from now on, or the fork server would inherit that setting.
             signal.signal(signal.SIGHUP, signal.SIG_IGN)
         self._data_port = DataPort(self.event_loop, data, self._admit_data)
         self._control_port = ControlPort(
@@ -141,7 +142,7 @@ class Supervisor:
             if session is None:
                 if handshake.is_greeting(frame):
                     self._greet(peer, frame)
-                return  # Or it is from a session that has ended, and that knows or will know.
+                return  # Any other frame is from an ended session, whose trainer gets a Goodbye.
             for message in messages.decode_for_node(frame):
                 if isinstance(message, messages.AskStatus):
                     session.send(self.status())
@@ -231,7 +232,7 @@ class Supervisor:
             session.tidy(now)
             if session.is_trainer:
                 self._last_trainer_at = now
-            # A tick early, so that its share is free by the time its timeout has passed.
+            # A silent session ends a tick early, so that its workers are free by its timeout.
             limit_s = max(session.timeout_s - _TICK_S, session.timeout_s / 2)
             if limit_s and silent_for_s(self._descriptors[session]) > limit_s:
                 self._end(session, "it stopped sending heartbeats")

@@ -30,7 +30,7 @@ class SharedRegion:
                 yield os.pread(self.fd, min(CHUNK_BYTES, size - start), offset + start)
 
     def close(self) -> None:
-        """Closing, not truncating: the kernel may still be sending from these pages."""
+        """Doesn't truncate the file, because the kernel may still be sending from its pages."""
         os.close(self.fd)
         if self.owner.alive:
             self.owner.send(commands.DropRegion(self.number))
@@ -95,7 +95,7 @@ class UploadFile:
 
 
 class Upload:
-    """Arrives in two parts, its head and its buffers, which may take different routes."""
+    """A large request. Its pickle and its buffers arrive apart, and may take different routes."""
 
     def __init__(self, stored: commands.UploadedPayload, file: UploadFile) -> None:
         self.stored, self.file = stored, file

@@ -13,8 +13,8 @@ from rpcloader.net.pool_options import PoolOptions
 from rpcloader.system.python_path import python_path
 
 _EXIT_WAIT_S = 1.0
-# Runs the rest of its command line at the lowest priority, in a process group of its own. Not in a
-# session of its own: Linux may share the CPUs evenly between sessions, whatever their priorities.
+# Runs the rest of its command line at the lowest priority, in a new process group. A new session
+# would not do, because Linux may share the CPUs evenly between sessions, whatever their priorities.
 _YIELDING = "import os, sys; os.setpgid(0, 0); os.nice(19); os.execv(sys.argv[1], sys.argv[1:])"
 
 

@@ -135,7 +135,7 @@ class NodeLink:
         return number
 
     def keep_data_connection_open(self, now: float) -> None:
-        """Heartbeats cross only the control connection. This also finds one that has been cut."""
+        """An idle data connection has no heartbeats. An echo keeps it open, or finds it cut."""
         if self.connection.data and now - self._data_used_at > self._max_idle_s:
             self._data_used_at = now
             self.send(messages.Echo(1))
@@ -199,7 +199,7 @@ class NodeLink:
         self.open = False
         # A forked child of the trainer may keep the connection open long after we close it.
         self._outbox = [messages.Goodbye()]
-        with contextlib.suppress(zmq.Again):  # Nobody is left to tell.
+        with contextlib.suppress(zmq.Again):  # The node has already disconnected.
             self.flush()
         self._chunks.close()
         self._transfers.close()

@@ -22,7 +22,7 @@ class OutputQueue:
     def __init__(self) -> None:
         self.pending: deque[tuple[str, Printed | Logged]] = deque()
         self._limit = RateLimit()
-        # The limit's count belongs to the I/O thread, and this one to the caller's.
+        # Only the I/O thread writes `_limit.dropped`, and only the caller's thread writes this.
         self._dropped_reported = 0
         self._next_count_at = 0.0
 
@@ -75,7 +75,7 @@ def _as_text(line: str) -> str:
 
 
 def log_levels() -> dict[str, int]:
-    """Of the loggers that have one of their own. The root's name is empty."""
+    """The level of each logger that has its own. The root logger's name is empty."""
     loggers = logging.root.manager.loggerDict.copy()
     named = {n: each.level for n, each in loggers.items() if isinstance(each, logging.Logger)}
     return {"": logging.root.level} | {name: level for name, level in named.items() if level}

@@ -60,7 +60,7 @@ class WarningQueue:
 
 
 def _rebuild(warned: Warned) -> Warning:
-    """Of its own class if that is loaded here. Not through __init__, which may want more."""
+    """Keeps the class if it is loaded here. Skips __init__, which may need more arguments."""
     found: object = functools.reduce(
         lambda owner, name: getattr(owner, name, None),
         warned.category_name.split("."),

@@ -18,7 +18,7 @@ from rpcloader.trainer.scheduling.records import (
 )
 
 _BASE_DEPTH = 2
-# Tasks shorter than this are sent in greater numbers, to cover the time that it takes to wake up.
+# A worker is sent about this much work ahead, so that it stays busy while the I/O thread sleeps.
 _COVERED_S = 0.016
 _MAX_DEPTH = 64
 _MAX_PER_ROUND_TRIP_AND_WORKER = 256
@@ -47,7 +47,7 @@ def dismiss(replica: ReplicaLoad, loss: Loss) -> None:
 
 
 def resize(replica: ReplicaLoad, workers: int) -> None:
-    """Its node has changed the number of workers."""
+    """Records that the replica's node has changed its number of workers."""
     if replica in replica.replica_set.serving:
         replica.replica_set.workers += workers - replica.workers
     replica.workers = workers
@@ -69,7 +69,7 @@ def set_depth(replica: ReplicaLoad) -> None:
         task_s = max(replica.task_s, 1e-6)
         cover = int(_COVERED_S / task_s)
         is_far = 2 * replica.round_trip_s * workers > task_s
-        # Not before a first delivery, which shows whether the link is narrow as well.
+        # The depth grows only after a first delivery has shown whether the link is narrow too.
         if is_far and replica.turnaround.mean_s is not None:
             count = round(replica.round_trip_s / max(task_s / workers, replica.transfer_s))
             per_round_trip = min(count, _MAX_PER_ROUND_TRIP_AND_WORKER * workers)
@@ -84,7 +84,7 @@ def set_depth(replica: ReplicaLoad) -> None:
 
 
 def update_room(replica: ReplicaLoad) -> None:
-    """Call it after any change to the replica's work or health."""
+    """Records whether the replica can take work. Call this after its work or health changes."""
     replica_set, health = replica.replica_set, replica.health
     in_hand = replica.computing + replica.transferring
     usable = (
@@ -107,7 +107,7 @@ def update_room(replica: ReplicaLoad) -> None:
 
 
 def start_trials(replica_set: ReplicaSet, now: float) -> None:
-    """Of the replicas whose rest is over, or of all if no other is left."""
+    """Puts resting replicas on trial once their rest is over, or at once if all are resting."""
     has_no_other = len(replica_set.resting) == len(replica_set.serving)
     if has_no_other or now >= replica_set.next_trial_at:
         resting, replica_set.resting, replica_set.next_trial_at = replica_set.resting, {}, math.inf
@@ -121,7 +121,7 @@ def start_trials(replica_set: ReplicaSet, now: float) -> None:
 
 
 def forget_missing(replica_set: ReplicaSet, now: float, after_s: float) -> None:
-    """Of those that are missing, only the ones that may be back in a moment stay listed."""
+    """Stops expecting the nodes that have been missing for longer than `after_s`."""
     since = {node: now if at is None else at for node, at in replica_set.missing.items()}
     replica_set.missing = {node: at for node, at in since.items() if now < at + after_s}
 
@@ -137,7 +137,7 @@ def pick(replica_set: ReplicaSet) -> ReplicaLoad | None:
 
 
 def best(replica_set: ReplicaSet, but: Container[str] = ()) -> ReplicaLoad | None:
-    """The healthiest and then least loaded, whether it has capacity or not."""
+    """The healthiest replica, and of those the least loaded, even if it has no capacity."""
     eligible = (replica for replica in replica_set.serving if str(replica.node) not in but)
     return min(eligible, key=lambda r: (_unwellness(r), r.computing / r.workers), default=None)
 
@@ -148,7 +148,7 @@ def _unwellness(replica: ReplicaLoad) -> tuple[bool, int, bool, float]:
 
 
 def place(worker: DedicatedWorker, replica_set: ReplicaSet) -> None:
-    """Leaves it unplaced while no replica serves, and lost if the node that it names doesn't."""
+    """Picks a replica for the worker, if any serves. It is lost if the node it names doesn't."""
 
     def rank(replica: ReplicaLoad) -> tuple[bool, bool, float]:
         is_resting = replica.health.condition is Condition.RESTING
@@ -170,7 +170,7 @@ def record_work(replica: ReplicaLoad, task_s: float) -> None:
 
 
 def record_delivery(replica: ReplicaLoad, turnaround_s: float, transfer_s: float) -> None:
-    """Limits its work to what its link delivers in about the time that the other nodes take."""
+    """Limits the replica's work to what its link delivers in about the other nodes' time."""
     usual, is_first = replica.replica_set.turnaround, replica.turnaround.mean_s is None
     for turnaround in (replica.turnaround, usual):
         mean_s = turnaround_s if turnaround.mean_s is None else turnaround.mean_s
@@ -186,7 +186,7 @@ def record_delivery(replica: ReplicaLoad, turnaround_s: float, transfer_s: float
 
 
 def late_after_s(*measures: Turnaround) -> float:
-    """By the first of them that has a history."""
+    """How long until an attempt counts as late, by the first measure that has any history."""
     for turnaround in measures:
         if turnaround.mean_s is not None:
             return max(MIN_LATE_S, 2.5 * turnaround.mean_s + 4 * turnaround.spread_s)
