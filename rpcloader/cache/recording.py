@@ -318,7 +318,9 @@ def _counting(open_file: Callable[..., Any]) -> Callable[..., Any]:
 def _read(method: Callable[..., Any], raw: Callable[[], Any], file: Any, *args: Any) -> Any:
     result = method(raw(), *args)
     _count(size := result if isinstance(result, int) else len(result or b""))
-    for each in tuple(_recordings) if (path := _data_path(file)) else ():
+    if not (path := _data_path(file)):
+        return result
+    for each in tuple(_recordings):
         if path not in each.opened and path not in each.created:
             each.unseen = "read from a file that an earlier call had opened"
         each.opened[path] += size

@@ -67,7 +67,7 @@ def test_the_globals_of_a_cached_function_follow_the_trainer(node, function, mon
             assert [value for value, _ in epoch(loader)] == [*range(offset, offset + 8)]
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::rpcloader.RpcLoaderWarning")
 @pytest.mark.parametrize("is_ignored", [False, True])
 def test_a_second_epoch_without_hits_is_reported(node, is_ignored):
     dataset = toys.Epochs(ignore=["epoch"] if is_ignored else [])

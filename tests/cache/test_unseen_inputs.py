@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from torchvision.io import decode_image
+from torchvision.io import read_image
 
 from rpcloader import RpcLoaderWarning, cached
 from tests.cache.files import native_read, rewrite
@@ -139,7 +139,7 @@ FORMATS = [
     ("png", save_image, with_pillow),
     ("webp", save_image, with_pillow),
     ("tif", lambda path, x: Image.fromarray(x).save(path, compression="tiff_lzw"), with_pillow),
-    ("png", save_image, lambda path: decode_image(str(path))),
+    ("png", save_image, lambda path: read_image(str(path))),
     ("npy", np.save, np.load),
     ("npz", np.savez_compressed, lambda path: np.load(path)["arr_0"]),
     ("pt", lambda path, x: torch.save(torch.from_numpy(x), path), torch.load),

@@ -217,7 +217,7 @@ class Digest:
         outer = self.watch, self._is_in_long_container
         if is_long:
             self.watch, self._is_in_long_container = Watch(), True
-        for item in list(items.items() if is_mapping else items):
+        for item in list(container.items() if is_mapping else items):
             self.add(item, name)
         self.watch, self._is_in_long_container = outer
 
@@ -263,7 +263,9 @@ class Digest:
         if array.dtype.hasobject or (array.dtype.kind in "US" and not self._is_kept):
             self.add(array.tolist(), name)
         else:
-            self.say(hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view("u1")).digest())
+            self.say(
+                hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view("u1").data).digest()
+            )
         if self._is_kept and array.nbytes <= _MAX_WATCHED_ARRAY_BYTES:
             self.watch.value(name, array.tobytes, operator.eq)
         elif self._is_kept:
@@ -346,8 +348,8 @@ class Digest:
             # A call that imports one of the user's modules changes this digest, and is not kept.
             self.add_variable(module, partial(_users_module, module))
             used += [sys.modules.get(module)] if module in sys.builtin_module_names else []
-        for module in used:
-            self._add_library_variables(module, names, depth=3)
+        for value in used:
+            self._add_library_variables(value, names, depth=3)
         for needed, look in _AMBIENT.items():
             if names.issuperset(needed):
                 self.add_variable(needed[-1], look)
