@@ -180,11 +180,11 @@ class _CachedCall:
         with recording.recording(self.arguments.files) as seen:
             result = recording.as_recorded(function.fn)(*self._args, **self._kwargs)
             payload = self._pack(result)  # A lazy result may open its file only now.
-        # Libraries read files and draw numbers while they are imported and set up.
+        # Libraries read files and draw from the global generators while they are being set up.
         is_first_read = not function.has_run and seen.unseen == recording.UNNAMED_FILE
         was_setting_up = may_retry and (len(sys.modules) > modules or is_first_read)
         function.has_run = True
-        if not was_setting_up and (generator := states.drawn_from()):
+        if generator := states.drawn_from(held_only=was_setting_up):
             raise function.refusal(f"it draws random numbers from {generator}", _DRAWS)
         if self._has_changed_its_key():
             return result

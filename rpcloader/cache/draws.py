@@ -54,9 +54,10 @@ class GeneratorStates:
         generators = {**held, **_GLOBAL}.items()
         self._states = [(name, each, state_of(each)) for each, name in generators]
 
-    def drawn_from(self) -> str | None:
+    def drawn_from(self, held_only: bool = False) -> str | None:
         """The name of a generator whose state has changed since the snapshot."""
-        changed = (n for n, each, was in self._states if not _are_equal(state_of(each), was))
+        states = (state for state in self._states if not (held_only and state[1] in _GLOBAL))
+        changed = (n for n, each, was in states if not _are_equal(state_of(each), was))
         return next(changed, None)
 
     def restore(self) -> None:
