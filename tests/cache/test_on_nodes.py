@@ -1,5 +1,6 @@
 """`cached` as a user meets it: through loaders, scripts and real launchers."""
 
+import contextlib
 import json
 import re
 import subprocess
@@ -64,6 +65,19 @@ def test_the_globals_of_a_cached_function_follow_the_trainer(node, function, mon
         for offset in (0, 100, 0):
             monkeypatch.setattr(toys, "OFFSET", offset)
             assert [value for value, _ in epoch(loader)] == [*range(offset, offset + 8)]
+
+
+@pytest.mark.filterwarnings("error::rpcloader.RpcLoaderWarning")
+@pytest.mark.parametrize("is_ignored", [False, True])
+def test_a_second_epoch_without_hits_is_reported(node, is_ignored):
+    dataset = toys.Epochs(ignore=["epoch"] if is_ignored else [])
+    with loader_of(dataset, node) as loader:
+        epoch(loader)
+        dataset.epoch = 1
+        loader.stats(reset=True)
+        with contextlib.nullcontext() if is_ignored else pytest.warns(match="0 cache hits in 40"):
+            assert epoch(loader) == [*range(40)]
+        assert loader.stats()["cache_hits"] == 40 * is_ignored
 
 
 def test_a_change_deep_inside_a_remote_dataset_is_seen(node):
@@ -197,10 +211,13 @@ def test_monai(launchers, node, tmp_path):
         nibabel.save(volume, item["image"])
     names = run_from_the_docs(1, items=items)
     prepare, dataset = names["prepare"], names["dataset"]
-    with loader_of(dataset, node) as loader:
+    # As with torch's loader, MONAI's transforms repeat their draws in epochs of one order.
+    torch.manual_seed(0)
+    with loader_of(dataset, node, shuffle=True) as loader:
         first, misses = epoch(loader), launchers[0].status().cache.misses
         second = epoch(loader)
-    assert not torch.equal(first[0]["image"], second[0]["image"])
+    crops = {sample["image"].numpy().tobytes() for sample in (*first, *second)}
+    assert len(crops) > len(items)
     with loader_of(Dataset(items, cached(prepare)), node) as loader:
         found = [sample["image"] for sample in epoch(loader)]
     assert launchers[0].status().cache.misses == misses

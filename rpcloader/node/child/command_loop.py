@@ -24,7 +24,7 @@ import torch
 from rpcloader.cache import node_cache
 from rpcloader.net.messages import Failure, InlinePayload, Message, Warned
 from rpcloader.node.child.node_host import NodeHost, capture_failure, refuse_breakpoint
-from rpcloader.node.child.output import OutputForwarder
+from rpcloader.node.child.output import OutputForwarder, sendable_number, sendable_text
 from rpcloader.node.child.sample_board import SampleBoard
 from rpcloader.node.child.worker import Worker
 from rpcloader.node.shared import commands, posix
@@ -37,6 +37,7 @@ from rpcloader.usercode.restore import assign_globals, rank_reads
 
 _SPARE_UPLOAD_BYTES = 64 << 20
 _MAX_DISTINCT_WARNINGS = 1000
+_MAX_WARNING_CHARACTERS = 10_000
 
 
 class _Forked(BaseException):
@@ -69,7 +70,7 @@ class CommandLoop:
         posix.die_with_lifeline(lifeline_fd)
         posix.survive_job_signals()
         self._pid, self._lifeline = os.getpid(), lifeline_fd
-        # Any of the user's threads may warn. Made anew here, as a fork could inherit it held.
+        # Any of the user's threads may warn. Each fork makes a new lock, as the old may be held.
         self._reporting = threading.RLock()
         self._channel = Channel(socket.socket(fileno=channel_fd), commands.COMMANDS)
         self._report(commands.Started(self._pid))
@@ -121,7 +122,7 @@ class CommandLoop:
 
     def _attach(self, attach: commands.Attach) -> None:
         inherited, self._stack_file = self._stack_file, self._channel.take_descriptor()
-        # Its handler needs no GIL, so it also answers from inside a call that holds that.
+        # faulthandler needs no GIL, so it answers even during a native call that holds the GIL.
         faulthandler.register(commands.STACK_SIGNAL, self._stack_file, all_threads=False)
         if inherited is not None:
             os.close(inherited)
@@ -162,7 +163,7 @@ class CommandLoop:
         return partial(self._unpack_stored, payload, self._channel.take_descriptor())
 
     def _unpack_stored(self, stored: UploadedPayload, fd: int) -> Any:
-        """Copies it out, as the user's code may keep it and the supervisor reuses the file."""
+        """Copies the upload out, because the supervisor reuses its file."""
         try:
             head = bytearray(stored.head_size)
             buffers = [self._allocate(size) for size in stored.sizes]
@@ -180,7 +181,7 @@ class CommandLoop:
     def _fork(self, child: int, session: int) -> None:
         descriptors = self._channel.take_descriptor(), self._channel.take_descriptor()
         self._signals = self._signals or posix.SignalPipe()
-        gc.freeze()  # Or the collector's bookkeeping would copy every page into every child.
+        gc.freeze()  # A collection writes to every object, which would copy each page in a child.
         signal.pthread_sigmask(signal.SIG_BLOCK, posix.JOB_SIGNALS)
         try:
             with warnings.catch_warnings():
@@ -223,18 +224,20 @@ class CommandLoop:
         file: object = None,
         line: object = None,
     ) -> None:
-        text = str(message).encode(errors="backslashreplace").decode()[:10_000]
+        text = sendable_text(message, _MAX_WARNING_CHARACTERS)
         if os.getpid() != self._pid:  # In a process of the user's, which has no channel.
             sys.stderr.write(warnings.formatwarning(message, category, filename, lineno))
         elif (text, category) not in self._warned and len(self._warned) < _MAX_DISTINCT_WARNINGS:
             self._warned.add((text, category))
-            kind = category.__module__, category.__qualname__
-            self._report(Warned(*kind, text, filename, lineno, _module_at(filename)))
+            kind = sendable_text(category.__module__), sendable_text(category.__qualname__)
+            where = sendable_text(filename), sendable_number(lineno)
+            self._report(Warned(*kind, text, *where, _module_at(str(filename))))
 
 
 def _module_at(filename: str) -> str | None:
     names = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
-    return next((n.get("__name__") for n in names if n.get("__file__") == filename), None)
+    found = next((n.get("__name__") for n in names if n.get("__file__") == filename), None)
+    return None if found is None else sendable_text(found)
 
 
 def main(channel_fd: int, lifeline_fd: int) -> NoReturn:
@@ -245,7 +248,8 @@ def main(channel_fd: int, lifeline_fd: int) -> NoReturn:
     os.register_at_fork(after_in_child=posix.obey_termination)
     if os.environ.get("PYTHONBREAKPOINT") is None:
         sys.breakpointhook = refuse_breakpoint
-    if not posix.is_readable(channel_fd):  # It can take a second, which no trainer should wait for.
+    # Collapsing can take a second, so skip it if a trainer's command is already waiting.
+    if not posix.is_readable(channel_fd):
         posix.collapse_into_huge_pages()
     runner, descriptors = CommandLoop(), (channel_fd, lifeline_fd)
     for descriptor in descriptors:

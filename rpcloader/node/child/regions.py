@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from rpcloader.net.messages import INLINE_BYTES
-from rpcloader.node.shared.posix import anonymous_file
+from rpcloader.node.shared.posix import anonymous_file, resize_anonymous_file
 from rpcloader.payload.buffers.allocators import Bytes
 from rpcloader.payload.buffers.tensors import is_ordinary
 from rpcloader.torch_compat import torch_internals
@@ -30,7 +30,7 @@ class WritableRegion:
         self.size = 0
         self.used = 0
         self._memory: mmap.mmap | None = None
-        # What take() handed out for this result: weakly, then its address, size and offset.
+        # For each array that take() handed out: a weak reference, its address, size and offset.
         self._taken: list[tuple[weakref.ref[Bytes], int, int, int]] = []
 
     def reset(self) -> None:
@@ -39,12 +39,12 @@ class WritableRegion:
 
     def reserve(self, size: int, alignment: int = 1) -> int:
         offset = -(-self.used // alignment) * alignment
+        if offset + size > self.size:
+            new_size = -(-(offset + size) // mmap.PAGESIZE) * mmap.PAGESIZE
+            resize_anonymous_file(self.fd, new_size)
+            # Arrays on the old mapping stay valid, as both mappings show the same pages.
+            self.size, self._memory = new_size, None
         self.used = offset + size
-        if self.used > self.size:
-            # Arrays on the old mapping keep it alive, and it shows the same pages.
-            self.size = -(-self.used // mmap.PAGESIZE) * mmap.PAGESIZE
-            os.ftruncate(self.fd, self.size)
-            self._memory = None
         return offset
 
     def view(self, offset: int, size: int) -> Bytes:
@@ -103,7 +103,7 @@ class WorkerRegions:
         return self.current
 
     def finish(self) -> WritableRegion | None:
-        """The region to hand over. Call it once the result has been dropped."""
+        """Returns the region to hand over. Call this only after dropping the result."""
         region = self.current
         if region is None or not region.still_in_use():
             return region

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from rpcloader.net.chunk_stream import CHUNK_BYTES
 from rpcloader.node.shared import commands
-from rpcloader.node.shared.posix import anonymous_file
+from rpcloader.node.shared.posix import anonymous_file, resize_anonymous_file
 from rpcloader.node.supervisor.children import ChildProcess
 
 SPARE_LIFETIME_S = 3.0
@@ -30,7 +30,7 @@ class SharedRegion:
                 yield os.pread(self.fd, min(CHUNK_BYTES, size - start), offset + start)
 
     def close(self) -> None:
-        """Closing, not truncating: the kernel may still be sending from these pages."""
+        """Doesn't truncate the file, because the kernel may still be sending from its pages."""
         os.close(self.fd)
         if self.owner.alive:
             self.owner.send(commands.DropRegion(self.number))
@@ -83,9 +83,9 @@ class UploadFile:
         self.size = max(1, size)
         self.fd = anonymous_file()
         try:
-            os.ftruncate(self.fd, self.size)
+            resize_anonymous_file(self.fd, self.size)
             self.view = memoryview(mmap.mmap(self.fd, self.size))
-        except OSError:
+        except BaseException:
             os.close(self.fd)
             raise
 
@@ -95,7 +95,7 @@ class UploadFile:
 
 
 class Upload:
-    """Arrives in two parts, its head and its buffers, which may take different routes."""
+    """A large request. Its pickle and its buffers arrive apart, and may take different routes."""
 
     def __init__(self, stored: commands.UploadedPayload, file: UploadFile) -> None:
         self.stored, self.file = stored, file

@@ -13,8 +13,8 @@ from rpcloader.net.pool_options import PoolOptions
 from rpcloader.system.python_path import python_path
 
 _EXIT_WAIT_S = 1.0
-# Runs the rest of its command line at the lowest priority, in a process group of its own. Not in a
-# session of its own: Linux may share the CPUs evenly between sessions, whatever their priorities.
+# Runs the rest of its command line at the lowest priority, in a new process group. A new session
+# would not do, because Linux may share the CPUs evenly between sessions, whatever their priorities.
 _YIELDING = "import os, sys; os.setpgid(0, 0); os.nice(19); os.execv(sys.argv[1], sys.argv[1:])"
 
 
@@ -27,7 +27,7 @@ class LocalNode:
         self._process: subprocess.Popen[bytes] | None = None
         self._stopped = False
         self.address: Address | None = None
-        # Whether it gets only the CPU time that the trainer leaves. Set it before the start.
+        # Whether the node gets only the CPU time that the trainer leaves. Set this before a start.
         self.yields = False
 
     def running_at(self) -> Address:
@@ -40,6 +40,9 @@ class LocalNode:
             read_end, write_end = os.pipe()
             try:
                 self._process = self._spawn(write_end)
+            except BaseException:
+                os.close(read_end)
+                raise
             finally:
                 os.close(write_end)
         with open(read_end) as pipe:
