@@ -21,16 +21,21 @@ class Witness:
         self.path.touch()
 
     def note(self, index):
+        place = os.environ.get("NODE_NAME", "fork" if get_worker_info() else "trainer")
         with self.path.open("a") as log:
-            log.write(f"{int(index)} {os.environ.get('NODE_NAME', 'trainer')}\n")
+            log.write(f"{int(index)} {place}\n")
 
     def sample(self, index):
         self.note(index)
         return {"index": int(index), "x": torch.rand(1)}
 
     def read(self):
-        """The indices made so far, and the places."""
+        """The indices made so far, and the places.
+
+        Those of the trainer's forks don't count, as a fork makes some samples to check the nodes.
+        """
         lines = [line.split() for line in self.path.read_text().split("\n")[:-1]]
+        lines = [(index, place) for index, place in lines if place != "fork"]
         return {int(index) for index, _ in lines}, {place for _, place in lines}
 
 

@@ -123,7 +123,7 @@ def test_autoreload_reaches_loaders_and_calls(node, tmp_path):
     assert output_of(tmp_path, script, node) == "2 2 2 2\n4 4 4 4\n6 6 6 6\n"
 
 
-def test_torchios_queue_is_named_as_depending_on_earlier_calls(node):
+def test_torchios_queue_depends_on_earlier_calls_and_gives_torchs_patches(node):
     import torchio
 
     def queue():
@@ -131,9 +131,14 @@ def test_torchios_queue_is_named_as_depending_on_earlier_calls(node):
         subjects = torchio.SubjectsDataset([torchio.Subject(i=image, n=n) for n in range(8)])
         return torchio.Queue(subjects, 16, 4, torchio.UniformSampler(8))
 
-    loader = RemoteDataLoader(RemoteDataset(node, queue), 4, collate_fn=len)
-    with pytest.warns(RpcLoaderWarning, match=r"dataset\.patches_list.*earlier calls"):
-        list(loader)
+    def origins(patches):
+        return [(patch["n"], patch[torchio.LOCATION].tolist()) for patch in patches]
+
+    options = {"batch_size": 4, "num_workers": 2, "collate_fn": origins}
+    torch.manual_seed(0)
+    expected = list(torch.utils.data.DataLoader(queue(), **options))
+    torch.manual_seed(0)
+    assert list(RemoteDataLoader(RemoteDataset(node, queue), **options)) == expected
 
 
 def test_polars_threads_are_named_and_spawn_cures_them(node, tmp_path):

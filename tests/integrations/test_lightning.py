@@ -69,6 +69,7 @@ def test_a_stream_resumes_exactly_though_lightning_reads_ahead(alone, kind):
         "stateful limit: last step",
         "stream limit: last step",
         "max_steps: epoch end",
+        "persistent stream: epoch end",
     ],
 )
 def test_a_resume_at_an_epochs_boundary_is_exact(alone, case):
@@ -80,7 +81,6 @@ def test_a_resume_at_an_epochs_boundary_is_exact(alone, case):
     [
         ("renumbered: epoch end", "skips an epoch number"),
         ("persistent validation: validation end", "Give that loader a `generator`"),
-        ("persistent stream: epoch end", "goes back to where that epoch began"),
         ("another loader: epoch end", "not for this loader"),
     ],
 )

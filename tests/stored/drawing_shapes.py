@@ -60,3 +60,22 @@ class KeepsItsPlace:
 
     def load_state_dict(self, state):
         vars(self).update(state)
+
+
+class HoldsGenerators(Augmenting):
+    def __getitem__(self, index):
+        index, drawn = super().__getitem__(index)
+        return index, drawn[:-1]
+
+
+class Counting(Dataset):
+    """Depends on its worker, and on what that has loaded before."""
+
+    calls = 0
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        self.calls += 1
+        return index, torch.tensor([torch.rand(()), get_worker_info().id, self.calls])

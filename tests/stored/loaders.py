@@ -54,6 +54,15 @@ LOADERS = {
     "persistent streams with a state": lambda shapes, workers: stream_loader(
         shapes, workers, "ResumablePasses", num_workers=2, persistent_workers=True
     ),
+    "held generators, on the pool": augmenting(dataset=lambda more, _: more.HoldsGenerators()),
+    "held generators, skipping": augmenting(
+        lambda _: {"skip_errors": 1}, lambda more, _: more.HoldsGenerators(5)
+    ),
+    "torch's workers": augmenting(lambda _: {"num_workers": 2}, lambda more, _: more.Counting()),
+}
+
+# A new run of these does not repeat, so they have samples only up to version 2 of the state.
+EARLIER_LOADERS = {
     "held generators": augmenting(),
     "worker_init_fn": augmenting(
         lambda more: {"num_workers": 2, "worker_init_fn": more.seed_by_id}

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.stored.loaders import LOADERS, epochs, seed
+from tests.stored.loaders import EARLIER_LOADERS, LOADERS, epochs, seed
 from tests.stored.write_samples import read_through
 from tests.toys import assert_same, through_a_file
 
@@ -50,7 +50,7 @@ def test_a_seed_gives_a_stream_the_same_draws(pool, shapes, name, run):
 @pytest.mark.parametrize(("name", "run"), stored_in("runs.pt"))
 def test_a_checkpoint_resumes(pool, shapes, name, run, when):
     seed(0 if name == DRAWING_CONSTRUCTOR else 7)  # The upgrade step for such a dataset.
-    loader = LOADERS[name](shapes, pool)
+    loader = (LOADERS | EARLIER_LOADERS)[name](shapes, pool)
     seed(7)
     loader.load_state_dict(run[when])
     delivered = len(run["batches"]) // 3 + (3 if when == "in the second epoch" else 0)
@@ -62,7 +62,7 @@ def test_a_checkpoint_resumes(pool, shapes, name, run, when):
 def test_a_checkpoint_is_refused_if_its_dataset_would_be_built_with_other_draws(pool, shapes):
     run = torch.load(HERE / "samples/0f676bb/runs.pt", weights_only=True)[DRAWING_CONSTRUCTOR]
     seed(7)
-    loader = LOADERS[DRAWING_CONSTRUCTOR](shapes, pool)
+    loader = EARLIER_LOADERS[DRAWING_CONSTRUCTOR](shapes, pool)
     loader.load_state_dict(run["between epochs"])
     with pytest.raises(ValueError, match=r"constructor draws.*Seed torch, NumPy and random with 0"):
         iter(loader)

@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -91,7 +92,7 @@ def main(target):
         try:
             launcher.stdout.readline()
             with WorkerPool(f"@{NODES}", key_file=KEY) as pool:
-                runs = {n: run_of(lambda m=make: m(shapes, pool)) for n, make in LOADERS.items()}
+                runs = {name: run_of(partial(make, shapes, pool)) for name, make in LOADERS.items()}
                 del sys.modules["drawing_shapes"]
                 pickles = {n: pickle.dumps(made) for n, made in objects_of(shapes, pool).items()}
             objects = {

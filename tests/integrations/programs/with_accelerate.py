@@ -10,7 +10,7 @@ import psutil
 import torch
 from torch.utils.data import DataLoader, Subset
 
-from rpcloader import RemoteDataLoader, RemoteDataset
+from rpcloader import RemoteDataLoader, RemoteDataset, WorkerPool
 from tests.integrations import ranks
 from tests.integrations.page import run_snippet
 from tests.integrations.samples import BATCH, SIZE, Numbers, Stream
@@ -173,7 +173,8 @@ def trainer(job):
 def repeated(job):
     """As a Trainer does for each evaluation."""
     accelerator, trace = make_accelerator(), job.trace()
-    dataset = RemoteDataset(job.nodes, Numbers, trace.witness)
+    # These batches differ between nodes on purpose.
+    dataset = RemoteDataset(WorkerPool(job.nodes, verify=False), Numbers, trace.witness)
     templates = set()
     for _ in range(4):
         for batch in accelerator.prepare(DataLoader(dataset, BATCH, collate_fn=_parent_of_worker)):
