@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from rpcloader import RemoteDataLoader, RemoteDataset, RpcLoaderWarning, WorkerPool
+from rpcloader import RemoteDataLoader, RemoteDataset, WorkerPool
 from rpcloader.integrations import make_remote
 from tests.scripts import output_of, write_files
 from tests.toys import Made, die, first_time

@@ -2,10 +2,12 @@
 
 import os
 
+from torch.utils.data import get_worker_info
+
 
 def note(value=None):
     with open(os.path.join(os.environ["WITNESS_FOLDER"], "made on"), "a") as file:
-        file.write(os.environ.get("NODE_NAME", "trainer") + "\n")
+        file.write(os.environ.get("NODE_NAME", "fork" if get_worker_info() else "trainer") + "\n")
     return value
 
 
