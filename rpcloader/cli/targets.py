@@ -5,7 +5,7 @@ import sys
 
 from rpcloader.errors import RpcLoaderError
 from rpcloader.net.addresses import WORKERS_VARIABLE, Address, WorkerList, parse_workers
-from rpcloader.net.discovery import read_announced
+from rpcloader.net.discovery import look_up, read_announced
 
 _ABOUT_LOCAL = "'local' is a node that each trainer starts for itself, and has no address to ask"
 
@@ -22,14 +22,14 @@ def parse_targets(words: list[str]) -> WorkerList:
     if workers.inline:
         raise RpcLoaderError("'inline' loads in the trainer's own process, with no node to ask.")
     if workers.local is not None:
-        if not (workers.addresses or workers.folders):
+        if not (workers.addresses or workers.may_grow):
             raise RpcLoaderError(f"{_ABOUT_LOCAL}. Name a launcher, or see loader.stats().")
         print(f"rpcloader: {_ABOUT_LOCAL}; skipping it", file=sys.stderr)
     return workers
 
 
 def find_addresses(workers: WorkerList) -> tuple[list[Address], list[str]]:
-    """The nodes as of now, and what is wrong with each folder that gives none."""
+    """The nodes as of now, and what is wrong with each folder or name that gives none."""
     addresses, problems = list(workers.addresses), []
     for folder in workers.folders:
         try:
@@ -44,4 +44,13 @@ def find_addresses(workers: WorkerList) -> tuple[list[Address], list[str]]:
                 if os.path.exists(folder)
                 else f"{folder} doesn't exist; check the path, or start a launcher with --announce"
             )
+    for name in workers.dns_names:
+        try:
+            found = look_up(name)
+        except ValueError as error:
+            problems.append(str(error))
+            continue
+        addresses += found
+        if not found:
+            problems.append(f"{name.host} has no address; check the name, or start its launchers")
     return list(dict.fromkeys(addresses)), problems

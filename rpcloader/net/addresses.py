@@ -1,4 +1,4 @@
-"""Reads the ways to name nodes: addresses, ranges, `local`, host files and announce folders."""
+"""Reads the ways to name nodes: addresses, ranges, `local`, host files, folders, DNS names."""
 
 import codecs
 import ipaddress
@@ -22,7 +22,9 @@ INLINE = "inline"
 
 # The most workers that one launcher runs.
 MAX_WORKERS = 4096
-_FORMS = "host, host:port, [::1]:port, node[01-04,07]:port, local, local:4 or @PATH"
+
+_DNS = "dns://"
+_FORMS = "host, host:port, [::1]:port, node[01-04,07]:port, local, local:4, @PATH or dns://NAME"
 _QUOTES = "\"'\u2018\u2019\u201c\u201d"
 # Whatever this doesn't match separates entries: white space, commas, semicolons and quotes.
 _TOKEN = re.compile(
@@ -70,6 +72,12 @@ class WorkerList:
     folders: tuple[Path, ...]
     # No node at all: the trainer loads in its own process.
     inline: bool = False
+    # Names whose every address is a node, with the port that those listen on.
+    dns_names: tuple[Address, ...] = ()
+
+    @property
+    def may_grow(self) -> bool:
+        return bool(self.folders or self.dns_names)
 
     def entries(self) -> list[str]:
         """As `workers` takes them, from any working folder."""
@@ -78,7 +86,9 @@ class WorkerList:
         local = (
             [f"local:{self.local.workers}" if self.local.workers else "local"] if self.local else []
         )
-        return [*map(str, self.addresses), *(f"@{folder}" for folder in self.folders), *local]
+        folders = [f"@{folder}" for folder in self.folders]
+        names = [f"{_DNS}{name}" for name in self.dns_names]
+        return [*map(str, self.addresses), *folders, *names, *local]
 
 
 def parse_workers(spec: str | Iterable[str | tuple[str, int]] | None) -> WorkerList | None:
@@ -148,13 +158,14 @@ class _Collector:
     def __init__(self) -> None:
         self._addresses: dict[Address, None] = {}
         self._folders: dict[Path, None] = {}
+        self._dns_names: dict[Address, None] = {}
         self._local: Local | None = None
         self._inline = False
         self._files_open: set[str] = set()
         self._files_read: set[str] = set()
 
     def finish(self, source: str) -> WorkerList:
-        has_nodes = bool(self._addresses or self._folders) or self._local is not None
+        has_nodes = bool(self._addresses or self._folders or self._dns_names or self._local)
         if self._inline and has_nodes:
             raise ValueError(
                 f"{source} has 'inline', which loads with no nodes, beside some; give it alone. "
@@ -162,7 +173,8 @@ class _Collector:
             )
         if not has_nodes and not self._inline:
             raise ValueError(f"{source} is empty; name at least one node, as {_FORMS}")
-        return WorkerList(tuple(self._addresses), self._local, tuple(self._folders), self._inline)
+        addresses, folders = tuple(self._addresses), tuple(self._folders)
+        return WorkerList(addresses, self._local, folders, self._inline, tuple(self._dns_names))
 
     def add_item(self, item: object) -> None:
         if isinstance(item, str):
@@ -214,6 +226,9 @@ class _Collector:
                 self._add_local(local[1])
             elif entry.lower() == INLINE:
                 self._inline = True
+            elif entry.lower().startswith(_DNS):
+                # gRPC writes three slashes.
+                self._dns_names[_split_address(entry[len(_DNS) :].strip("/"))] = None
             else:
                 for expanded in _expand_ranges(entry):
                     self._add_address(_split_address(expanded))
@@ -264,7 +279,7 @@ def _split_address(entry: str) -> Address:
     scheme, separator, rest = entry.partition("://")
     if separator:
         if scheme.lower() != "tcp":
-            raise ValueError("the only scheme is tcp://; write host:port")
+            raise ValueError("the only schemes are tcp:// and dns://; write host:port")
         entry = rest.removesuffix("/")
     parts = _HOST_AND_PORT.fullmatch(entry)
     if parts is None:

@@ -1,4 +1,4 @@
-"""Discovery through a shared folder: launchers announce themselves in it, and trainers read it.
+"""Finds nodes that come and go, by a DNS name or in a folder where they announce themselves.
 
 An entry is an empty file named `HOST_PORT_TOKEN.rpcloader`, and its modification time is its
 heartbeat. With the address in the name, an entry can't be half-written and a reader opens no
@@ -10,6 +10,7 @@ import logging
 import os
 import re
 import secrets
+import socket
 import stat
 import threading
 import time
@@ -147,6 +148,20 @@ def read_announced(path: Path) -> list[Address]:
     return sorted({entry.address for entry in found if entry and entry.mtime >= oldest_live_mtime})
 
 
+def look_up(name: Address) -> list[Address]:
+    """The nodes that a DNS name stands for now, sorted. Raises ValueError if no server answers."""
+    try:
+        found = socket.getaddrinfo(*name, type=socket.SOCK_STREAM)
+    except socket.gaierror as error:
+        # This is how Kubernetes and Docker answer for a service with nothing running.
+        if error.errno in (socket.EAI_NONAME, socket.EAI_NODATA):
+            return []
+        raise ValueError(f"can't look up {name.host}: {error.strerror}") from error
+    # A node with addresses of both families would otherwise count twice.
+    chosen = [entry for entry in found if entry[0] == socket.AF_INET] or found
+    return sorted({Address(str(entry[4][0]), name.port) for entry in chosen})
+
+
 def _read_entry(entry: os.DirEntry[str]) -> _Entry | None:
     """None for anything that a launcher did not make."""
     name = _ENTRY_NAME.fullmatch(entry.name)
@@ -176,9 +191,9 @@ def _remove_stale(path: str) -> None:
 
 def _read_late_host_file(path: Path) -> list[Address]:
     listed = read_host_file(path)
-    if listed.local is not None or listed.inline or listed.folders:
+    if listed.local is not None or listed.inline or listed.may_grow:
         raise ValueError(
-            f"the host file {path} appeared after the start, too late to name 'local' or a "
-            "folder; write it beforehand, or name those in workers"
+            f"the host file {path} appeared after the start, too late to name 'local', a "
+            "folder or a DNS name; write it beforehand, or name those in workers"
         )
     return list(listed.addresses)

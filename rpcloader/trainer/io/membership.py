@@ -17,13 +17,14 @@ from rpcloader.errors import (
 )
 from rpcloader.net.addresses import Address, WorkerList
 from rpcloader.net.dialer import Connection, Dialer
-from rpcloader.net.discovery import read_announced
+from rpcloader.net.discovery import look_up, read_announced
 from rpcloader.trainer.io.local_node import LocalNode
 from rpcloader.trainer.io.status import NodeStatus
 
 logger = logging.getLogger(__name__)
 
 _FOLDER_INTERVAL_S = 0.5
+_DNS_INTERVAL_S = 2.0
 _FIRST_RETRY_S = 0.1
 _MAX_RETRY_S = 1.0
 _RETRY_AFTER_REFUSAL_S = 5.0
@@ -37,7 +38,7 @@ class Node:
     name: str
     locate: Callable[[], Address]
     status: NodeStatus
-    # False once it is gone from its announce folder. Its dial thread reads this, and stops.
+    # False once it is gone from its folder or DNS name. Its dial thread reads this, and stops.
     wanted: bool = True
 
 
@@ -58,7 +59,9 @@ class Membership:
         warn: Callable[[str], None],
     ) -> None:
         self.nodes: dict[str, Node] = {}
-        self.folders_read = not workers.folders
+        self.folders_read = not workers.may_grow
+        # What each folder and DNS name last gave.
+        self._found: dict[object, list[Address]] = {}
         self._workers, self._dialer, self._stop = workers, dialer, stop
         self._post, self._on_connected = post, on_connected
         self._statuses: tuple[NodeStatus, ...] | None = None
@@ -72,8 +75,10 @@ class Membership:
     def start(self) -> None:
         for node in list(self.nodes.values()):
             self._dial(node, delay_s=0)
-        if self._workers.folders:
-            self._start_thread(self._follow_folders)
+        for folder in self._workers.folders:
+            self._start_thread(self._follow, read_announced, folder, _FOLDER_INTERVAL_S)
+        for name in self._workers.dns_names:
+            self._start_thread(self._follow, look_up, name, _DNS_INTERVAL_S)
 
     def statuses(self) -> tuple[NodeStatus, ...]:
         """The same object until something changes."""
@@ -140,24 +145,26 @@ class Membership:
             del self.nodes[node.name]
             self._statuses = None
 
-    def _follow_folders(self) -> None:
-        """On a thread of its own, because a network file system can block."""
-        known: set[Address] | None = None
+    def _follow(self, read: Callable[[Any], list[Address]], source: object, pause_s: float) -> None:
+        """On a thread of its own, because a network file system or a name server can block."""
+        known: list[Address] | None = None
         while True:
             try:
-                found = {entry for path in self._workers.folders for entry in read_announced(path)}
+                found = read(source)
             except (ValueError, OSError) as error:
                 self._warn(f"can't read the list of nodes: {error}")
-                found = known or set()
+                found = known or []
             if found != known:
                 known = found
-                self._post(self._announced, found)
-            if self._stop.wait(_FOLDER_INTERVAL_S):
+                self._post(self._announced, source, found)
+            if self._stop.wait(pause_s):
                 return
 
-    def _announced(self, addresses: set[Address]) -> None:
+    def _announced(self, source: object, found: list[Address]) -> None:
         if self._stop.is_set():
             return
+        self._found[source] = found
+        addresses = {address for each in self._found.values() for address in each}
         names = set(map(str, addresses))
         for node in self.nodes.values():
             # One that is connected stays until it says goodbye, whatever the folder shows.
@@ -165,7 +172,8 @@ class Membership:
         for address in sorted(addresses):
             if str(address) not in self.nodes:
                 self._dial(self._add(address, listed=False), delay_s=0)
-        self.folders_read = True
+        sources = {*self._workers.folders, *self._workers.dns_names}
+        self.folders_read = self._found.keys() == sources
 
     def join_threads(self, limit_s: float) -> None:
         """One may be stuck in a name lookup or on a file system, but it holds no socket then."""
