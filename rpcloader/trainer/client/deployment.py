@@ -309,4 +309,7 @@ class Deployment:
         for folder in workers.folders if workers else ():
             if all(node.listed for node in nodes):
                 lines.append(f"@{folder}: no launcher has announced itself there")
+        for name in workers.dns_names if workers else ():
+            if all(node.listed for node in nodes):
+                lines.append(f"dns://{name}: the name has no address")
         return "\n".join(f"  {line}" for line in lines)

@@ -76,7 +76,7 @@ class WorkerPool(Executor):
         else:
             nodes = parse_workers(workers)
         most = len(nodes.addresses) + bool(nodes.local or nodes.inline) if nodes else 1
-        if min_nodes > most and not (nodes and nodes.folders):
+        if min_nodes > most and not (nodes and nodes.may_grow):
             raise ValueError(f"min_nodes is {min_nodes}, but `workers` names only {most}")
         self._set_up(PoolConnections(nodes, options, explicit=True))
 
