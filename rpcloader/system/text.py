@@ -1,6 +1,7 @@
-"""Shows text that comes from a user or another machine."""
+"""Shows and splits text that comes from a user or another machine."""
 
-from collections.abc import Sequence
+import shlex
+from collections.abc import Iterable, Sequence
 
 
 def plain(value: object) -> str:
@@ -15,3 +16,14 @@ def first_few(names: Sequence[str], most: int) -> str:
     """As in "a, b and 7 more"."""
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
+
+
+def split_words(given: str | Iterable[str], what: str, example: str) -> tuple[str, ...]:
+    """Text is split as a shell would split it, but nothing in it is expanded or run."""
+    try:
+        words = tuple(shlex.split(given) if isinstance(given, str) else given)
+    except ValueError as error:
+        raise ValueError(f"can't split {what} {given!r}: {error}") from None
+    if not all(isinstance(word, str) and "\0" not in word for word in words):
+        raise TypeError(f"{what} must be text, such as {example}, not {given!r}")
+    return words
