@@ -1,4 +1,4 @@
-"""What this process may use of its machine, given affinity, cgroups and resource limits."""
+"""What this process may use of its machine, given affinity, cgroups, SLURM and ulimits."""
 
 import math
 import os
@@ -45,12 +45,29 @@ def _physical_memory() -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
-def _memory_limits(root: Path, membership: Path) -> Iterator[tuple[int, Path]]:
-    """Each that is below the machine's own, with its cgroup."""
+def _slurm_memory() -> int:
+    """What this SLURM job was given on this node. 0 outside a job, or if it has all of it."""
+
+    def number(name: str) -> int:
+        text = os.environ.get(name, "")
+        return int(text) if text.isdecimal() else 0
+
+    per_cpu = number("SLURM_MEM_PER_CPU") * number("SLURM_CPUS_ON_NODE")
+    return (number("SLURM_MEM_PER_NODE") or per_cpu) << 20
+
+
+def _memory_limits(root: Path, membership: Path) -> Iterator[tuple[int, Path | None]]:
+    """Each that is below the machine's own, with the cgroup that counts its use, if one does."""
+    job_cgroup = None
     for folder in _cgroup_folders("memory", root, membership):
         limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
         if limit and limit[0].isdigit() and int(limit[0]) < _physical_memory():
             yield int(limit[0]), folder
+        if folder.name == f"job_{os.environ.get('SLURM_JOB_ID')}":
+            job_cgroup = folder
+    # By default SLURM sets no limit on a job's cgroup, yet gives the rest of the node to others.
+    if 0 < _slurm_memory() < _physical_memory():
+        yield _slurm_memory(), job_cgroup
 
 
 def _memory_cgroup(root: Path, membership: Path) -> tuple[int, Path | None]:
@@ -70,8 +87,8 @@ def memory_limit(root: Path = _CGROUP_ROOT, membership: Path = _OWN_CGROUPS) -> 
 def memory_used() -> int:
     """What counts against `memory_limit()`, or 0 where the system doesn't say."""
     limit, folder = _memory_cgroup(_CGROUP_ROOT, _OWN_CGROUPS)
-    if folder is not None:
-        return _memory_used_in(folder)
+    if limit < _physical_memory():
+        return _memory_used_in(folder) if folder else 0
     available_kib = _figure(_words(_MEMORY_INFO), "MemAvailable:")
     return 0 if available_kib is None else limit - 1024 * available_kib
 
@@ -81,6 +98,9 @@ def memory_free(root: Path = _CGROUP_ROOT, membership: Path = _OWN_CGROUPS) -> i
     available_kib = _figure(_words(_MEMORY_INFO), "MemAvailable:")
     free = _physical_memory() if available_kib is None else 1024 * available_kib
     for limit, folder in _memory_limits(root, membership):
+        if folder is None:
+            free = min(free, limit)
+            continue
         details = _words(folder / "memory.stat")
         files = sum(
             _figure(details, f"total_{name}") or _figure(details, name) or 0

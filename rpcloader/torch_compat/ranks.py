@@ -1,6 +1,7 @@
 """Which rank of a distributed run this process is."""
 
 import functools
+import math
 import os
 import socket
 import uuid
@@ -8,6 +9,7 @@ import uuid
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
+from rpcloader.system import limits
 from rpcloader.system.processes import start_of
 from rpcloader.torch_compat import torch_internals
 
@@ -35,11 +37,18 @@ def rank_and_world_size() -> tuple[int, int]:
 
 
 def local_ranks() -> int:
-    """How many ranks share this machine, as torchrun or SLURM tells it."""
-    for name in ("LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE"):
-        if os.environ.get(name, "").isdecimal():
-            return max(1, int(os.environ[name]))
-    return 1
+    """How many ranks share this process's CPUs, as torchrun or SLURM tells it."""
+    tasks, node_cpus = _count_in("SLURM_NTASKS_PER_NODE"), _count_in("SLURM_CPUS_ON_NODE")
+    ranks = _count_in("LOCAL_WORLD_SIZE") or tasks or 1
+    if ranks == tasks and node_cpus:
+        # srun usually binds each task to its own part of the job's CPUs.
+        return min(ranks, math.ceil(ranks * limits.usable_cpus() / node_cpus))
+    return ranks
+
+
+def _count_in(variable: str) -> int:
+    text = os.environ.get(variable, "")
+    return int(text) if text.isdecimal() else 0
 
 
 def job_name() -> str:
@@ -61,12 +70,16 @@ def _name_from_store(group: object) -> str:
     # A forked process shares its parent's connection to the store, and must not write to that.
     if store is None or group is _inherited_group or get_worker_info():
         return ""
-    key = f"rpcloader/job/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
+    key = "rpcloader/job"
     try:
-        chosen: bytes = store.compare_set(key, "", uuid.uuid4().hex)
+        chosen: str = store.compare_set(key, "", uuid.uuid4().hex).decode()
+        # A name that this rank has taken before is from before a restart, so it is replaced.
+        # TORCHELASTIC_RESTART_COUNT can't tell that, because each machine's agent counts alone.
+        while store.add(f"{key}/{chosen}/{dist.get_rank()}", 1) > 1:
+            chosen = store.compare_set(key, chosen, uuid.uuid4().hex).decode()
     except dist.DistError:  # The rank that held the store has ended.
         return ""
-    return chosen.decode()
+    return chosen
 
 
 def _note_fork() -> None:

@@ -37,3 +37,17 @@ def test_without_a_quota_affinity_decides(tmp_path):
 )
 def test_the_tightest_memory_limit_applies(tmp_path, membership, files):
     assert limits.memory_limit(*cgroups(tmp_path, membership, files)) == 1000
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [{"SLURM_MEM_PER_NODE": "64"}, {"SLURM_MEM_PER_CPU": "16", "SLURM_CPUS_ON_NODE": "4"}],
+)
+def test_a_slurm_jobs_memory_is_a_limit_though_no_cgroup_enforces_it(
+    tmp_path, monkeypatch, variables
+):
+    monkeypatch.setattr(os, "environ", variables | {"SLURM_JOB_ID": "7"})
+    found = cgroups(tmp_path, "0::/", {})
+    assert limits.memory_limit(*found) == limits.memory_free(*found) == 64 << 20
+    found = cgroups(tmp_path, "0::/job_7/step", {"job_7/memory.current": str(1 << 20)})
+    assert limits.memory_free(*found) == 63 << 20
