@@ -26,10 +26,15 @@ mkdir -p -- "$folder"
 # srun would take one part's --mem together with the other's --mem-per-cpu, and refuse the two.
 # Without them, each step has all of its part's memory.
 unset SLURM_MEM_PER_NODE SLURM_MEM_PER_CPU
+# A job that was submitted from an `srun --pty` shell inherits that shell's binding to other CPUs.
+unset "${!SLURM_CPU_BIND@}"
 
-# With --kill-on-bad-exit=0 and --wait=0, the other launchers go on when one dies.
+# With --kill-on-bad-exit=0 and --wait=0, the other launchers go on when one dies. Without
+# --ntasks, SLURM 24.11 takes the trainer's count. env tells each launcher its part's memory.
 srun --het-group=1 --cpus-per-task="${SLURM_CPUS_PER_TASK_HET_GROUP_1:?set --cpus-per-task}" \
-    --job-name=rpcloader --kill-on-bad-exit=0 --wait=0 \
+    --ntasks="$SLURM_JOB_NUM_NODES_HET_GROUP_1" --job-name=rpcloader --kill-on-bad-exit=0 --wait=0 \
+    env SLURM_MEM_PER_NODE="${SLURM_MEM_PER_NODE_HET_GROUP_1:-}" \
+    SLURM_MEM_PER_CPU="${SLURM_MEM_PER_CPU_HET_GROUP_1:-}" \
     "${RPCLOADER_PYTHON:-python}" -m rpcloader.launch --host 0.0.0.0 --port 0 --announce "$folder" &
 launchers=$!
 

@@ -22,6 +22,8 @@ export RPCLOADER_WORKERS=@$folder
 mkdir -p -- "$folder"
 # A job that was submitted from inside another inherits these, and srun refuses the two together.
 unset SLURM_MEM_PER_NODE SLURM_MEM_PER_CPU
+# A job that was submitted from an `srun --pty` shell inherits that shell's binding to other CPUs.
+unset "${!SLURM_CPU_BIND@}"
 export RPCLOADER_CONNECT_TIMEOUT=${RPCLOADER_CONNECT_TIMEOUT:-inf}
 # This clears the entries of killed launchers. Live ones announce themselves again, which can
 # make rm fail, and that must not replace the trainer's exit code.

@@ -20,6 +20,8 @@ def job(slurm, training):
 
 def test_trains_to_the_end_on_both_nodes_and_leaves_nothing(slurm, training, job):
     assert slurm.announced() == ["cpu1", "cpu2"]
+    [folder] = slurm.announce_root.iterdir()
+    assert slurm("rpcloader", "status", f"@{folder}").count("/1.0 GiB") == 2  # The job's --mem.
     training.finish()
     assert slurm.wait_for_end(job) == ("COMPLETED", 0)
     assert [event["host"] for event in training.events("start")] == ["gpu1"]
