@@ -10,12 +10,16 @@ if __name__ == "__main__":
 
 import argparse
 import errno
+import fcntl
+import fnmatch
 import ipaddress
 import logging
 import os
 import socket
+import string
 import sys
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rpcloader.errors import RpcLoaderError
@@ -32,6 +36,37 @@ if TYPE_CHECKING:
     from rpcloader.node.supervisor.prometheus import MetricsPort
 
 logger = logging.getLogger("rpcloader.launch")
+
+# Linux's request for an interface's IPv4 address, the size of its `ifreq`, and the address in it.
+_SIOCGIFADDR, _IFREQ_BYTES, _IFREQ_ADDRESS = 0x8915, 40, slice(20, 24)
+
+
+def _interface_address(pattern: str) -> str:
+    """The IPv4 address of the first interface that matches and has one."""
+    names = [name for _, name in socket.if_nameindex()]
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as asker:
+        for name in fnmatch.filter(names, pattern):
+            with suppress(OSError):  # It has no address.
+                answer = fcntl.ioctl(asker, _SIOCGIFADDR, name.encode().ljust(_IFREQ_BYTES, b"\0"))
+                return socket.inet_ntoa(answer[_IFREQ_ADDRESS])
+    raise RpcLoaderError(
+        f"{socket.gethostname()} has no interface {pattern!r} with an IPv4 address. Choose among "
+        f"{', '.join(names)}, or give --host an address."
+    )
+
+
+def _cache_folder(given: Path | None) -> Path | None:
+    """A pool's flags pass through no shell, and a node's own disk is often named by a variable."""
+    if given is None:
+        return None
+    template = string.Template(str(given))
+    try:
+        return Path(template.substitute(os.environ))
+    except (KeyError, ValueError) as error:
+        raise RpcLoaderError(
+            f"--cache-dir {given} names a variable that is not set on {socket.gethostname()}. "
+            "Name another folder, or write $$ for a dollar sign."
+        ) from error
 
 
 def _listen(host: str, port: int, flag: str) -> socket.socket:
@@ -111,10 +146,12 @@ def _serve(arguments: argparse.Namespace) -> None:
         owner_pid=arguments.owner,
         adapts=arguments.workers is None,
         cache_bytes=_cache_bytes(arguments.cache_bytes),
-        cache_folder=arguments.cache_dir,
+        cache_folder=_cache_folder(arguments.cache_dir),
     )
     if arguments.ready_fd is not None:
         os.set_inheritable(arguments.ready_fd, False)
+    if arguments.interface:
+        arguments.host = _interface_address(arguments.interface)
     control = _listen(arguments.host, arguments.port, "--port")
     data = _listen(arguments.host, arguments.data_port, "--data-port")
     bound = Address(*control.getsockname()[:2])

@@ -4,7 +4,9 @@ import argparse
 import math
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
 from rpcloader.net.addresses import DEFAULT_PORT, MAX_WORKERS, checked_address
 from rpcloader.version import __version__
@@ -75,8 +77,32 @@ def _advertised_host(text: str) -> str:
     return host
 
 
-def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
+def _interface(text: str) -> str:
+    if not re.fullmatch(r"[^\s/]+", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not an interface's name, such as ib0")
+    return text
+
+
+class _RaisingParser(argparse.ArgumentParser):
+    """For flags that this process only passes on."""
+
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(f"bad launcher flags: {message}")
+
+    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
+        self.error("with --help or --version no launcher would run")
+
+
+def check_flags_for_pool(flags: Sequence[str]) -> None:
+    """Raises ValueError now, rather than have each job fail after its time in the queue."""
+    if parse_arguments(list(flags), _RaisingParser).key_file:
+        raise ValueError("leave --key-file out of the launcher flags: they get the pool's own key")
+
+
+def parse_arguments(
+    argv: list[str] | None, kind: type[argparse.ArgumentParser] = argparse.ArgumentParser
+) -> argparse.Namespace:
+    parser = kind(
         prog="python -m rpcloader.launch",
         description="Run a data node, which loads batches for trainers that hold the same key. "
         "SIGTERM lets it hand back its work and exit; SIGINT stops it at once.",
@@ -87,6 +113,13 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
         "--host",
         default="127.0.0.1",
         help="address to listen on; 0.0.0.0 serves other machines (default: %(default)s)",
+    )
+    add(
+        "--interface",
+        type=_interface,
+        metavar="NAME",
+        help="listen on the IPv4 address of this network interface instead of --host, and "
+        "announce that; a name such as ib0, or a pattern such as 'ib*'",
     )
     add("--port", type=_port, default=DEFAULT_PORT, help="0 picks one (default: %(default)s)")
     add(
@@ -142,7 +175,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
         type=_folder,
         metavar="DIR",
         help="also keep those results in DIR, on this node's own disk, where they outlive the "
-        "launcher (default: off)",
+        "launcher; a $NAME in it is this node's environment variable (default: off)",
     )
     add(
         "--metrics-port",
