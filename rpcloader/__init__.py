@@ -21,7 +21,7 @@ from rpcloader.version import __version__ as __version__
 if TYPE_CHECKING:
     from rpcloader.cache.function import cached
     from rpcloader.compute.on_trainer.module import RemoteModule
-    from rpcloader.elastic.pools import RayPool, SlurmPool
+    from rpcloader.elastic.pools import RayPool, SlurmPool, SshPool
     from rpcloader.integrations.serving import install
     from rpcloader.trainer.client.pool import WorkerPool
     from rpcloader.trainer.remote_dataset.handle import RemoteDataset
@@ -39,6 +39,7 @@ __all__ = [
     "RpcLoaderError",
     "RpcLoaderWarning",
     "SlurmPool",
+    "SshPool",
     "VersionMismatchError",
     "WorkerCrashError",
     "WorkerPool",
@@ -53,6 +54,7 @@ _LAZY = {
     "RemoteDataset": "rpcloader.trainer.remote_dataset.handle",
     "RemoteModule": "rpcloader.compute.on_trainer.module",
     "SlurmPool": "rpcloader.elastic.pools",
+    "SshPool": "rpcloader.elastic.pools",
     "WorkerPool": "rpcloader.trainer.client.pool",
     "cached": "rpcloader.cache.function",
     "install": "rpcloader.integrations.serving",

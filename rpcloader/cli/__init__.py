@@ -1,4 +1,4 @@
-"""The `rpcloader` command: run, status, check and key. None of them imports torch."""
+"""The `rpcloader` command: run, ssh, status, check and key. It starts without torch."""
 
 import io
 import os

@@ -3,13 +3,23 @@
 import argparse
 import math
 import os
+import re
+import shutil
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NoReturn
 
-from rpcloader.cli import check, key, status
+import msgspec
+
+from rpcloader.cli import check, key, ssh, status
+from rpcloader.cli.needs import Needs
 from rpcloader.cli.targets import parse_targets
-from rpcloader.elastic.providers.sbatch_flags import parse_sbatch_flags
-from rpcloader.net.addresses import MAX_NODES
+from rpcloader.elastic.folder import PoolOrder
+from rpcloader.elastic.orders import slurm_order, ssh_order
+from rpcloader.elastic.pace import pace_from_environment
+from rpcloader.errors import RpcLoaderError
+from rpcloader.net.addresses import MAX_NODES, parse_logins
 from rpcloader.net.keys import load_key
 from rpcloader.run.command import execute
 from rpcloader.run.startup import Options
@@ -18,6 +28,16 @@ from rpcloader.version import __version__
 
 _DEFAULT_INTERVAL_S = 2.0
 _MIN_INTERVAL_S, _MAX_INTERVAL_S = 0.1, 86400
+# The value of each of these is itself a list of flags.
+_TAKE_FLAGS = ("--slurm", "--launcher-flags")
+# The flags that describe a pool's nodes, and the kinds of pool that each is for.
+_POOL_FLAGS = {
+    "sync": ("ssh",),
+    "python": ("slurm", "ssh"),
+    "launcher_flags": ("slurm", "ssh"),
+    "interface": ("slurm",),
+    "wrap": ("slurm",),
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -45,17 +65,64 @@ def _variable_name(text: str) -> str:
     return text
 
 
-def _sbatch_flags(text: str) -> list[str]:
-    try:
-        return list(parse_sbatch_flags(text))
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
-
-
 def _count(text: str) -> int:
     if not text.isdecimal() or not 1 <= int(text) <= MAX_NODES:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {MAX_NODES}")
     return int(text)
+
+
+def _launcher_name(text: str) -> str:
+    if not re.fullmatch(r"\w[\w.]{0,63}", text, re.ASCII):
+        raise argparse.ArgumentTypeError(f"{text!r} is no name; use letters, digits, _ and .")
+    return text
+
+
+def _add_key_file(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--key-file",
+        metavar="PATH",
+        help="default: $RPCLOADER_KEY_FILE, else rpcloader/key in your config folder",
+    )
+
+
+def _add_node_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--sync",
+        action="append",
+        metavar="PATH",
+        help="a file or folder to copy to each ssh host, where it has the same path; repeatable",
+    )
+    parser.add_argument(
+        "--python", metavar="PATH", help="an existing Python on the nodes, to run the launchers"
+    )
+    parser.add_argument(
+        "--launcher-flags", metavar="FLAGS", help="for each launcher, such as '--workers 8'"
+    )
+
+
+def _add_ssh_command(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "For launchers that end with one run, see: rpcloader run --ssh"
+    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
+    for name, text in {
+        "start": "start a launcher that stays on each host, and print the addresses",
+        "status": "show what runs on each host, and what rpcloader keeps there",
+        "stop": "stop the launchers that `start` has started",
+        "clean": "show and remove all that rpcloader keeps on each host",
+    }.items():
+        action = actions.add_parser(name, help=text, description=f"{text.capitalize()}.")
+        action.add_argument(
+            "hosts", nargs="+", metavar="HOSTS", help="host, user@host:port, box[1-4] or @FILE"
+        )
+        if name in ("start", "stop"):
+            action.add_argument(
+                "--name",
+                type=_launcher_name,
+                default="default",
+                help="tells several launchers on one host apart (default: %(default)s)",
+            )
+        if name == "start":
+            _add_node_flags(action)
+            _add_key_file(action)
 
 
 def _build_parser() -> _Parser:
@@ -101,9 +168,16 @@ def _build_parser() -> _Parser:
         metavar="N",
         help="replaces every loader's num_workers: the number of streams, or of torch's workers",
     )
-    run_parser.add_argument(
+    source = run_parser.add_mutually_exclusive_group()
+    source.add_argument(
+        "--ssh",
+        action="append",
+        metavar="HOSTS",
+        help="make nodes of these hosts, such as 'box1,me@box2', with this Python's packages; "
+        "--workers serve beside them",
+    )
+    source.add_argument(
         "--slurm",
-        type=_sbatch_flags,
         metavar="FLAGS",
         help="get nodes from SLURM as they are needed, each with these sbatch flags, such as "
         "'-p cpu -c 16 --mem 32G -t 1:00:00'; --workers serve beside them",
@@ -111,7 +185,20 @@ def _build_parser() -> _Parser:
     run_parser.add_argument(
         "--max-nodes", type=_count, metavar="N", help="the most nodes to get with --slurm"
     )
+    run_parser.add_argument(
+        "--interface",
+        metavar="NAME",
+        help="with --slurm, the nodes' network interface that batches take, such as ib0",
+    )
+    run_parser.add_argument(
+        "--wrap",
+        metavar="COMMAND",
+        help="with --slurm, run each launcher inside this, such as 'apptainer exec image.sif'",
+    )
+    _add_node_flags(run_parser)
     run_parser.add_argument("words", nargs=argparse.REMAINDER, metavar="-- COMMAND")
+
+    _add_ssh_command(commands.add_parser("ssh", help="start, show, stop or clean up ssh hosts"))
 
     status_parser = commands.add_parser(
         "status",
@@ -140,6 +227,21 @@ def _build_parser() -> _Parser:
         "mistake in the command or the key file.",
     )
 
+    check_parser.add_argument(
+        "--path",
+        action="append",
+        default=[],
+        help="a file or folder that each node must be able to read; repeatable",
+    )
+    check_parser.add_argument(
+        "--import",
+        dest="modules",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="a module that each node must have, in this machine's version; repeatable",
+    )
+
     key_parser = commands.add_parser(
         "key",
         help="show the key's path and fingerprint, or replace it",
@@ -160,23 +262,67 @@ def _build_parser() -> _Parser:
             "an --announce folder (default: $RPCLOADER_WORKERS)",
         )
     for command in (status_parser, check_parser, key_parser):
-        command.add_argument(
-            "--key-file",
-            metavar="PATH",
-            help="default: $RPCLOADER_KEY_FILE, else rpcloader/key in your config folder",
-        )
+        _add_key_file(command)
     return parser
 
 
-def _with_slurm_joined(argv: list[str]) -> list[str]:
+def _with_values_joined(argv: list[str]) -> list[str]:
     """argparse would take the value in `--slurm --partition=cpu` for a flag of ours."""
-    own = argv[: argv.index("--")] if "--" in argv else []
-    if own[:1] != ["run"] or "--slurm" not in own[:-1]:
-        return argv
-    at = argv.index("--slurm")
-    if argv[at + 1].startswith("--max-nodes"):  # The value has been forgotten.
-        return argv
-    return [*argv[:at], f"--slurm={argv[at + 1]}", *argv[at + 2 :]]
+    own = argv.index("--") if "--" in argv else len(argv) if argv[:1] == ["ssh"] else 0
+    joined: list[str] = []
+    for word in argv[:own]:
+        # --max-nodes there means that the value has been forgotten.
+        if joined and joined[-1] in _TAKE_FLAGS and not word.startswith("--max-nodes"):
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    return joined + argv[own:]
+
+
+def _pool_order(parser: _Parser, arguments: argparse.Namespace) -> PoolOrder | None:
+    """Checked here, or a mistake would be raised from inside the command's `import torch`."""
+    kind = "ssh" if arguments.ssh else None if arguments.slurm is None else "slurm"
+    for name, kinds in _POOL_FLAGS.items():
+        if getattr(arguments, name) is not None and kind not in kinds:
+            parser.error(f"--{name.replace('_', '-')} goes with --{' or --'.join(kinds)}")
+    if kind is None:
+        return None
+    with _as_mistakes():
+        if kind == "ssh":
+            return _ssh_order(arguments, arguments.ssh)
+        order = slurm_order(
+            arguments.slurm,
+            arguments.max_nodes,
+            arguments.launcher_flags or (),
+            arguments.interface,
+            arguments.wrap or (),
+            arguments.python,
+        )
+        if shutil.which("sbatch") is None:
+            raise ValueError("--slurm needs sbatch, which is not on the PATH of this machine")
+        return order
+
+
+def _ssh_order(arguments: argparse.Namespace, hosts: list[str]) -> PoolOrder:
+    return ssh_order(hosts, arguments.sync or (), arguments.python, arguments.launcher_flags or ())
+
+
+@contextmanager
+def _as_mistakes() -> Iterator[None]:
+    """For a pool's arguments, which are checked by the same code as in Python."""
+    try:
+        pace_from_environment()
+        yield
+    except (ValueError, ImportError) as error:
+        raise RpcLoaderError(str(error)) from error
+
+
+def _ssh(arguments: argparse.Namespace, hosts: list[str]) -> bool:
+    with _as_mistakes():
+        if arguments.action == "start":
+            return ssh.start(_ssh_order(arguments, hosts), arguments.name, arguments.key_file)
+        name = [arguments.name] if arguments.action == "stop" else []
+        return ssh.call(parse_logins(hosts), arguments.action, *name)
 
 
 def _run(parser: _Parser, arguments: argparse.Namespace) -> NoReturn:
@@ -193,8 +339,7 @@ def _run(parser: _Parser, arguments: argparse.Namespace) -> NoReturn:
         arguments.env,
         arguments.seeding,
         arguments.num_workers,
-        arguments.slurm,
-        arguments.max_nodes,
+        msgspec.to_builtins(_pool_order(parser, arguments)),
         os.getpid(),
     )
     execute(words, arguments.workers, options)
@@ -204,9 +349,9 @@ def run_command(argv: list[str] | None) -> int:
     parser = _build_parser()
     # argparse takes only one run of positionals, so nodes named after a flag are left over.
     arguments, left_over = parser.parse_known_args(
-        _with_slurm_joined(sys.argv[1:] if argv is None else argv)
+        _with_values_joined(sys.argv[1:] if argv is None else argv)
     )
-    takes_workers = arguments.command in ("status", "check")
+    takes_workers = arguments.command in ("status", "check", "ssh")
     if unknown := [word for word in left_over if word.startswith("-") or not takes_workers]:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     if arguments.command is None:
@@ -214,6 +359,8 @@ def run_command(argv: list[str] | None) -> int:
         return 2
     if arguments.command == "run":
         _run(parser, arguments)
+    if arguments.command == "ssh":
+        return 0 if _ssh(arguments, [*arguments.hosts, *left_over]) else 1
     if arguments.command == "key":
         key.show(arguments.key_file, replace=arguments.new, path_only=arguments.path)
         return 0
@@ -221,7 +368,7 @@ def run_command(argv: list[str] | None) -> int:
     workers = parse_targets([*arguments.workers, *left_over])
     own_key = load_key(arguments.key_file, create=False)
     if arguments.command == "check":
-        return 0 if check.run(workers, own_key) else 1
+        return 0 if check.run(workers, own_key, Needs(arguments.path, arguments.modules)) else 1
     if arguments.watch or arguments.interval:
         status.watch(workers, own_key, arguments.json, arguments.interval or _DEFAULT_INTERVAL_S)
     return 0 if status.show(workers, own_key, arguments.json) else 1

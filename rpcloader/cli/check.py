@@ -10,10 +10,11 @@ from contextlib import closing
 from typing import NamedTuple
 
 from rpcloader.cli import version_check
+from rpcloader.cli.needs import Needs, Sighting, survey, survey_node
 from rpcloader.cli.observer import Observer, Visit
 from rpcloader.cli.targets import find_addresses
 from rpcloader.cli.terminal import byte_rate, counted
-from rpcloader.errors import AuthenticationError, VersionMismatchError
+from rpcloader.errors import AuthenticationError, RpcLoaderError, VersionMismatchError
 from rpcloader.net.addresses import Address, WorkerList
 from rpcloader.net.dialer import Unreachable
 from rpcloader.net.keys import Key
@@ -41,12 +42,20 @@ class Finding(NamedTuple):
     text: str
 
 
-def run(workers: WorkerList, key: Key) -> bool:
+def run(workers: WorkerList, key: Key, needs: Needs) -> bool:
     """True if no step failed."""
     addresses, folder_problems = find_addresses(workers)
     failed = warned = 0
+    own = survey(needs)
+
+    def examine(observer: Observer, address: Address) -> list[Finding]:
+        findings = _examine(observer, address)
+        if own and all(finding.verdict is not Verdict.FAIL for finding in findings):
+            findings += _judge_needs(needs, own, address, key)
+        return findings
+
     with closing(Observer(key)) as observer:
-        asked = [observer.in_background(_examine, address) for address in addresses]
+        asked = [observer.in_background(examine, address) for address in addresses]
         examined = [future.result() for future in asked]
         for address, findings in zip(addresses, examined, strict=True):
             # One node at a time, or they would share this machine's link and all look slow.
@@ -128,6 +137,23 @@ def _judge_data(visit: Visit) -> Finding:
         "slower. Open that port (--data-port fixes its number), or pass "
         "WorkerPool(encrypt=True), which does without it and gives no warning.",
     )
+
+
+def _judge_needs(needs: Needs, own: list[Sighting], address: Address, key: Key) -> list[Finding]:
+    try:
+        found = survey_node(needs, address, key)
+    except RpcLoaderError as error:
+        return [Finding(own[0].step, Verdict.FAIL, str(error))]
+    findings = []
+    for theirs, ours in zip(found, own, strict=True):
+        verdict, text = Verdict.OK, f"{theirs.name}: {theirs.text}"
+        if not theirs.is_found:
+            remedy = "put it there" if theirs.step == "path" else "install it there"
+            verdict, text = Verdict.FAIL, f"{text}; {remedy}"
+        elif ours.is_found and ours.text != theirs.text:
+            verdict, text = Verdict.WARN, f"{text}, but here {ours.text}"
+        findings.append(Finding(theirs.step, verdict, text))
+    return findings
 
 
 def _measure(observer: Observer, address: Address) -> Iterator[Finding]:

@@ -18,6 +18,7 @@ import os
 import re
 import shutil
 import socket
+import time
 from pathlib import Path
 from typing import Literal, TypeVar
 
@@ -26,6 +27,7 @@ import msgspec
 from rpcloader.elastic.load import Totals
 from rpcloader.elastic.pace import Pace
 from rpcloader.elastic.policy import LogLine, SupplyProblem, TrackRecord
+from rpcloader.net.addresses import Login
 from rpcloader.system.processes import start_of
 
 _ROOT_VARIABLE = "RPCLOADER_ANNOUNCE_ROOT"
@@ -41,10 +43,18 @@ class PoolOrder(msgspec.Struct, frozen=True):
     """What the user has asked for."""
 
     # A key of PROVIDER_KINDS.
-    provider: Literal["slurm", "ray"]
+    provider: Literal["slurm", "ray", "ssh"]
     max_nodes: int
     sbatch_flags: tuple[str, ...] = ()
     cpus: int = 0
+    launcher_flags: tuple[str, ...] = ()
+    # The command that a SLURM job's launcher runs inside.
+    wrap: tuple[str, ...] = ()
+    # The nodes' Python, if the user has named one.
+    python: str = ""
+    hosts: tuple[Login, ...] = ()
+    # The absolute paths that are copied to them.
+    sync: tuple[str, ...] = ()
 
 
 class Spec(msgspec.Struct, frozen=True):
@@ -58,6 +68,10 @@ class Spec(msgspec.Struct, frozen=True):
     # No other pool's jobs have this name, so cancelling by it is safe.
     job_name: str = ""
     ray_address: str = "auto"
+    # The `runtime_env` of the trainer's Ray job, as JSON.
+    ray_environment: str = "{}"
+    # Whether other nodes serve beside the pool's own.
+    has_other_nodes: bool = False
     # Of the managers before this one.
     track_record: TrackRecord = TrackRecord.NONE
 
@@ -99,24 +113,31 @@ class ManagerState(msgspec.Struct):
 
 
 class Clock:
-    """Tells how long others have been silent, by the time of a file that this process writes.
+    """Tells how long other processes have been silent, by watching their files change.
 
-    So only the file server's clock counts. Time in which this process could not write doesn't,
-    since the others most likely could not either.
+    A file's time is only compared with its earlier time, never with a clock, because some file
+    systems stamp it by the writer's. Time in which this process could not write its own file
+    doesn't count, since the others most likely could not write theirs either.
     """
 
     def __init__(self, path: Path, silence_s: float) -> None:
         self._path, self._outage_s = path, silence_s / 4
-        self.now = self._back_at = 0.0
+        self.now = self._back_at = time.monotonic()
+        # Each watched file's last stamp, and when this process first saw that.
+        self._seen: dict[Path, tuple[float | None, float]] = {}
 
     def tick(self, record: object) -> None:
-        now = write(self._path, record)
-        if self.now and now > self.now + self._outage_s:
+        write(self._path, record)
+        now = time.monotonic()
+        if now > self.now + self._outage_s:
             self._back_at = now
         self.now = now
 
-    def silent_s(self, written_at: float) -> float:
-        return self.now - max(written_at, self._back_at)
+    def silent_s(self, path: Path, stamp: float | None) -> float:
+        """How long `path` has had this modification time. None stands for a missing file."""
+        if path not in self._seen or self._seen[path][0] != stamp:
+            self._seen[path] = stamp, self.now
+        return self.now - max(self._seen[path][1], self._back_at)
 
 
 class PoolFolder:
@@ -129,8 +150,10 @@ class PoolFolder:
     def of(cls, spec: Spec) -> "PoolFolder":
         """The same for all ranks of one run that ask for the same."""
         root = os.environ.get(_ROOT_VARIABLE) or "~/.cache/rpcloader"
+        # An ssh tunnel serves only the machine that has opened it, so each has a manager.
+        machine = _machine() if spec.order.provider == "ssh" else ""
         identity = msgspec.json.encode(
-            [_run_id(), spec.order, spec.min_nodes, spec.key_file, spec.launcher_flags]
+            [_run_id(), machine, spec.order, spec.min_nodes, spec.key_file, spec.launcher_flags]
         )
         name = f"pool-{hashlib.sha256(identity).hexdigest()[:16]}"
         return cls(Path(root).expanduser().absolute() / name)
@@ -181,15 +204,15 @@ class PoolFolder:
                     shutil.rmtree(other)
 
 
-def write(path: Path, record: object) -> float:
-    """Returns the file server's time."""
-    with path.open("wb") as file:
-        file.write(msgspec.json.encode(record))
-    return path.stat().st_mtime
+def write(path: Path, record: object) -> None:
+    path.write_bytes(msgspec.json.encode(record))
 
 
 def read(path: Path, kind: type[Record]) -> tuple[Record | None, float | None]:
-    """The record unless it is half written, and when it was written unless there is no file."""
+    """The record unless it is half written, and its modification time unless there is no file."""
+    # NFS remembers that a name was missing for 30 s or more, unless the folder is listed again.
+    if not os.path.exists(path) and path.name not in names_in(path.parent):
+        return None, None
     try:
         with path.open("rb") as file:
             content, written_at = file.read(), os.fstat(file.fileno()).st_mtime
@@ -216,11 +239,9 @@ def names_in(folder: Path) -> list[str]:
 
 def manager_is_alive(manager: Path, clock: Clock, silence_s: float) -> bool:
     process, beat_at = read(manager / "beat", Process)
-    try:
-        beat_at = beat_at or manager.stat().st_mtime  # It is still starting.
-    except FileNotFoundError:
+    if beat_at is None and not os.path.exists(manager):  # With a folder, it is still starting.
         return False
-    return clock.silent_s(beat_at) < silence_s and not (process and process.has_died())
+    return clock.silent_s(manager, beat_at) < silence_s and not (process and process.has_died())
 
 
 def _run_id() -> str:

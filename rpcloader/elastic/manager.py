@@ -1,7 +1,9 @@
 """`python -m rpcloader.elastic.manager FOLDER`: the process that holds a pool's jobs."""
 
 import logging
+import logging.handlers
 import os
+import queue
 import signal
 import sys
 import threading
@@ -23,7 +25,14 @@ from rpcloader.elastic.policy import (
     SupplyProblem,
     TrackRecord,
 )
-from rpcloader.elastic.provider import Job, JobStage, Provider, ProviderError
+from rpcloader.elastic.provider import (
+    FinalError,
+    Job,
+    JobStage,
+    PassingError,
+    Provider,
+    ProviderError,
+)
 from rpcloader.elastic.providers.kinds import PROVIDER_KINDS
 from rpcloader.net import discovery
 from rpcloader.net.addresses import Address
@@ -58,6 +67,7 @@ class Manager:
         self._refreshed_at = 0.0
         self._lines: deque[LogLine] = deque(maxlen=_KEPT_LINES)
         self._line_count = 0
+        self.provider_logs: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
         self._failure: SupplyProblem | None = None
         self._complaints: deque[str] = deque(maxlen=_KEPT_COMPLAINTS)
         self._is_signalled = False
@@ -88,6 +98,7 @@ class Manager:
             self._close_provider()
             heart.join()
             if not self._has_left_jobs:  # Else a member finds it dead, and tries to cancel them.
+                _close_log()
                 folder.remove_manager(self._path)
             self._pool.remove_if_empty()
 
@@ -111,7 +122,7 @@ class Manager:
             self._close_provider()
 
     def _start(self) -> None:
-        self._pool.sweep_neighbours(self._clock.now)
+        self._pool.sweep_neighbours(time.time())
         for earlier in self._pool.managers():
             if earlier == self._path:
                 break
@@ -140,8 +151,9 @@ class Manager:
         found = {name: folder.read(self._pool.members / name, MemberReport) for name in names}
         for name, (report, written_at) in found.items():
             report = self._members[name] = report or self._members.get(name)
-            if written_at is None or self._is_gone(report, self._clock.silent_s(written_at)):
-                (self._pool.members / name).unlink(missing_ok=True)
+            path = self._pool.members / name
+            if written_at is None or self._is_gone(report, self._clock.silent_s(path, written_at)):
+                path.unlink(missing_ok=True)
                 names.remove(name)
         self._members = {name: each for name, each in self._members.items() if name in names}
 
@@ -186,6 +198,8 @@ class Manager:
         in_doubt = any(str(job.address) in troubled for job in self._jobs.values())
         try:
             self._jobs = self._provider.jobs(now, in_doubt)
+        except FinalError:
+            raise
         except ProviderError as error:
             self._complain(str(error))
         ids = {str(job.address): id for id, job in self._jobs.items() if job.address}
@@ -219,7 +233,7 @@ class Manager:
             try:
                 id = provider.submit()
             except ProviderError as error:
-                self._policy.refused(str(error), now)
+                self._policy.refused(str(error), now, may_pass=isinstance(error, PassingError))
                 return
             self._policy.submitted()
             # Known at once, so that a failed look at the queue can't have it submitted again.
@@ -252,6 +266,10 @@ class Manager:
             self._say(LogLine(text, is_warning=True))
 
     def _publish(self) -> None:
+        while not self.provider_logs.empty():
+            record = self.provider_logs.get()
+            if self._failure is None:  # Else the failure has the same words.
+                self._say(LogLine(record.getMessage(), record.levelno >= logging.WARNING))
         problem = self._failure or self._policy.problem
         lines, track_record = list(self._lines), self._policy.track_record
         state = ManagerState(list(self._members), problem, lines, self._line_count, track_record)
@@ -271,6 +289,14 @@ class Manager:
         self._announce(time.monotonic())
 
 
+def _close_log() -> None:
+    """NFS keeps a deleted file that is still open under another name, and so its folder too."""
+    with open(os.devnull, "wb") as nowhere:
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+            os.dup2(nowhere.fileno(), stream.fileno())
+
+
 def cancel_jobs_of(manager: Path) -> None:
     """For a manager that has died."""
     spec = folder.read(manager / "spec", Spec)[0]
@@ -286,7 +312,10 @@ def main(path: Path) -> None:
         signal.signal(number, lambda *_: None)
     # The member waits for the parent alone, and the manager may outlive it.
     if os.fork() == 0:
-        Manager(path, spec).run()
+        manager, providers = Manager(path, spec), logging.getLogger("rpcloader.elastic.providers")
+        providers.addHandler(logging.handlers.QueueHandler(manager.provider_logs))
+        providers.propagate = False
+        manager.run()
 
 
 if __name__ == "__main__":

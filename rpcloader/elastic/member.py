@@ -158,11 +158,11 @@ class Member:
                 # Ctrl-C is for the trainer, and torchrun ends a rank's whole process group.
                 start_new_session=True,
             )
-            if started.returncode:
-                text = f"the pool's manager did not start:\n{last_lines(log)}"
-                self._hear(SupplyProblem(text, is_final=self._track_record < TrackRecord.SUBMITTED))
-                self._start_again_at = time.monotonic() + spec.pace.patience_s
-                folder.remove_manager(path)
+            text = f"the pool's manager did not start:\n{last_lines(log)}"
+        if started.returncode:
+            self._hear(SupplyProblem(text, is_final=self._track_record < TrackRecord.SUBMITTED))
+            self._start_again_at = time.monotonic() + spec.pace.patience_s
+            folder.remove_manager(path)
 
     def _leave(self) -> None:
         """SLURM kills what is left of a job that ends, so the manager must be done before that."""

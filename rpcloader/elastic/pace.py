@@ -17,6 +17,8 @@ class Pace(NamedTuple):
     # Between questions to SLURM, while a job is starting or in trouble, and otherwise.
     busy_poll_s: float = 5.0
     calm_poll_s: float = 30.0
+    # The same, once all jobs have been queued for long. One that starts says so itself.
+    queued_poll_s: float = 120.0
     # Of loading time, for one measurement.
     window_s: float = 10.0
     # How long a dataset's needs are remembered, and a node that nothing uses is waited for.

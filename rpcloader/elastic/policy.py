@@ -1,8 +1,9 @@
 """Which jobs a pool asks for and gives back. Jobs, measurements and the time in, actions out.
 
 The Sizer says how many nodes there should be, and this keeps that many jobs, queued ones included.
-A job near its time limit is *expiring*: it no longer counts, so its successor is asked for, and it
-is released once it can be spared. Only expiring jobs are ever held beyond the target.
+A job near its time limit, or on its way out, is *expiring*: it no longer counts, so its successor
+is asked for, and it is released once it can be spared. Only expiring jobs are ever held beyond the
+target.
 """
 
 import enum
@@ -19,6 +20,8 @@ from rpcloader.elastic.sizing import Decision, Sizer
 from rpcloader.system.text import first_few
 
 _MAX_FAILED_STARTS = 3
+# The pause after repeated failures doubles this many times at most.
+_MAX_PAUSE_DOUBLINGS = 2
 _REMEMBERED_DELAYS = 16
 _MAX_NAMED_JOBS = 4
 
@@ -64,6 +67,7 @@ class _History:
     ready_at: float | None = None
     # Since when it has been running, and of no use.
     troubled_since: float | None = None
+    has_listened: bool = False
     is_proven: bool = False
     is_expiring: bool = False
 
@@ -88,7 +92,9 @@ class Policy:
         self._delivered: Mapping[str, int] = {}
         # From asking for a job to its node's being ready.
         self._delays_s: deque[float] = deque(maxlen=_REMEMBERED_DELAYS)
-        self._failed_starts = 0
+        # Jobs in a row that ended before they had served for long, and those of them whose own
+        # launcher was to blame.
+        self._failed_starts = self._failed_launchers = 0
         self._paused_until = -math.inf
         self._mention_queue_after_s = pace.patience_s
         self._actions: list[Action] = [LogLine(f"asking for {_nodes(min_nodes)} to start with")]
@@ -122,23 +128,22 @@ class Policy:
         actions, self._actions = self._actions, []
         return actions
 
-    def refused(self, text: str, now: float) -> None:
-        """A later refusal may pass: a limit on queued jobs, or a controller that is restarting."""
-        self._set_problem(
-            SupplyProblem(text, is_final=self.track_record < TrackRecord.SUBMITTED), now
-        )
+    def refused(self, text: str, now: float, may_pass: bool = False) -> None:
+        """Any refusal may pass once the same request has been accepted."""
+        is_final = not may_pass and self.track_record < TrackRecord.SUBMITTED
+        self._set_problem(SupplyProblem(text, is_final), now, self._pace.patience_s)
 
     def submitted(self) -> None:
         self.track_record = max(self.track_record, TrackRecord.SUBMITTED)
-        if self._failed_starts < _MAX_FAILED_STARTS:
+        if self._failed_launchers < _MAX_FAILED_STARTS:
             self.problem = None
 
-    def _set_problem(self, problem: SupplyProblem, now: float) -> None:
+    def _set_problem(self, problem: SupplyProblem, now: float, pause_s: float) -> None:
         if self.problem is None and not problem.is_final:
-            text = f"{problem.text}\nIt is tried again every {span(self._pace.patience_s)}."
+            text = f"{problem.text}\nIt is tried again in {span(pause_s)}."
             self._actions.append(LogLine(text, is_warning=True))
         self.problem = problem
-        self._paused_until = math.inf if problem.is_final else now + self._pace.patience_s
+        self._paused_until = math.inf if problem.is_final else now + pause_s
 
     def _follow(self, id: str, job: Job, is_ready: bool, trouble: str | None, now: float) -> None:
         history, pace = self._jobs[id], self._pace
@@ -146,6 +151,16 @@ class Policy:
             self._lose(id, job.reason, job.stage is JobStage.FAILED, job.last_lines, now)
             return
         if job.stage is JobStage.QUEUED:
+            if history.started_at is not None:  # It has dropped out, and starts again.
+                self._jobs[id] = _History(asked_at=now)
+            return
+        history.has_listened |= job.address is not None
+        # An epilog can take minutes. A job whose launcher never started waits for SLURM's verdict,
+        # so that failing ones are counted before more are submitted.
+        if job.stage is JobStage.ENDING and history.has_listened:
+            if not history.is_expiring:
+                self._actions.append(LogLine(f"replacing a node: {_named([id])} is ending"))
+            history.is_expiring = True
             return
         history.started_at = now if history.started_at is None else history.started_at
         if is_ready and history.ready_at is None:
@@ -155,7 +170,7 @@ class Policy:
             history.is_proven, self.track_record = True, TrackRecord.WORKED
             if self._failed_starts >= _MAX_FAILED_STARTS:
                 self.problem, self._paused_until = None, -math.inf
-            self._failed_starts = 0
+            self._failed_starts = self._failed_launchers = 0
         limit_s = pace.proof_s
         if job.address is None:
             trouble, limit_s = "its launcher is not listening", pace.start_s
@@ -166,24 +181,35 @@ class Policy:
 
     def _lose(self, id: str, reason: str, is_own_fault: bool, last_lines: str, now: float) -> None:
         history = self._jobs.pop(id)
-        text = f"job {id} {reason}" + (f". Its log ends with:\n{last_lines}" if last_lines else "")
+        text = f"{_named([id])} {reason}"
+        text += f". Its log ends with:\n{last_lines}" if last_lines else ""
         self._actions.append(ReleaseJobs([id]))
         if self.problem and self.problem.is_final:
             return
-        if is_own_fault and not history.is_proven:
+        if not history.is_proven:
             self._failed_starts += 1
-            if self._failed_starts >= _MAX_FAILED_STARTS:
-                is_final = self.track_record < TrackRecord.WORKED and all(
-                    other.started_at is None for other in self._jobs.values()
-                )
-                outcome = "so no more are submitted" if is_final else "the last of them so"
-                text = (
-                    f"{self._failed_starts} launchers in a row failed to start, {outcome}: {text}"
-                )
-                self._set_problem(SupplyProblem(text, is_final), now)
-                return
-        sequel = "" if history.is_expiring else "replacing a node: "
-        self._actions.append(LogLine(sequel + text, is_warning=is_own_fault))
+            self._failed_launchers += is_own_fault
+        excess = self._failed_starts - _MAX_FAILED_STARTS
+        if history.is_proven or excess < 0:
+            sequel = "" if history.is_expiring else "replacing a node: "
+            self._actions.append(LogLine(sequel + text, is_warning=is_own_fault))
+            return
+        pause_s = self._pace.patience_s * 2 ** min(excess, _MAX_PAUSE_DOUBLINGS)
+        if is_own_fault and self._failed_launchers >= _MAX_FAILED_STARTS:
+            is_final = self.track_record < TrackRecord.WORKED and all(
+                other.started_at is None for other in self._jobs.values()
+            )
+            outcome = "so no more are submitted" if is_final else "the last of them so"
+            text = f"{self._failed_launchers} launchers in a row failed to start, {outcome}: {text}"
+            self._set_problem(SupplyProblem(text, is_final), now, pause_s)
+        else:
+            # This is no SupplyProblem, which would end a run whose next job is merely queued.
+            self._paused_until = now + pause_s
+            text = (
+                f"{self._failed_starts} jobs in a row ended as they started, so the next is asked "
+                f"for in {span(pause_s)}: {text}"
+            )
+            self._actions.append(LogLine(text, is_warning=True))
 
     def _notice_time_limits(self, jobs: Mapping[str, Job], now: float) -> None:
         lead_s = 2 * max(self._delays_s, default=0.0) + self._pace.handover_s
@@ -221,7 +247,11 @@ class Policy:
         elif len(lasting) > self.target:
             surplus = sorted(lasting, key=worth)[: len(lasting) - self.target]
         missing = max(0, self.target - sum(id in ready for id in lasting))
-        expiring = [id for id, history in self._jobs.items() if history.is_expiring]
+        expiring = [
+            id
+            for id, history in self._jobs.items()
+            if history.is_expiring and jobs[id].stage is not JobStage.ENDING
+        ]
         if spared := sorted(expiring, key=worth, reverse=True)[missing:]:
             self._actions.append(LogLine(f"releasing {_named(spared)}: others have taken over"))
         if released := surplus + spared:
@@ -249,7 +279,9 @@ class Policy:
         if waited_s >= self._mention_queue_after_s:
             self._mention_queue_after_s = 2 * waited_s
             more = f", and {len(queued) - 1} more behind it" if len(queued) > 1 else ""
-            text = f"job {oldest} has been queued for {span(waited_s)}{more}: {jobs[oldest].reason}"
+            state = "queued" if oldest.isdecimal() else "unready"
+            text = f"{_named([oldest])} has been {state} for {span(waited_s)}{more}: "
+            text += jobs[oldest].reason
             self._actions.append(LogLine(text, is_warning=True))
 
 
@@ -266,4 +298,6 @@ def _nodes(count: int) -> str:
 
 
 def _named(ids: list[str]) -> str:
+    if not ids[0].isdecimal():  # The job of an ssh host bears that host's name.
+        return first_few(ids, _MAX_NAMED_JOBS)
     return f"job{'s' * (len(ids) > 1)} {first_few(ids, _MAX_NAMED_JOBS)}"

@@ -1,6 +1,6 @@
-"""SlurmPool and RayPool."""
+"""SlurmPool, RayPool and SshPool."""
 
-import importlib.util
+import json
 import math
 import os
 import sys
@@ -14,10 +14,10 @@ import msgspec
 from rpcloader.elastic.folder import PoolFolder, PoolOrder, Spec
 from rpcloader.elastic.member import Member
 from rpcloader.elastic.meter import Meter
+from rpcloader.elastic.orders import ray_order, slurm_order, ssh_order
 from rpcloader.elastic.pace import pace_from_environment
 from rpcloader.elastic.providers.kinds import PROVIDER_KINDS
-from rpcloader.elastic.providers.sbatch_flags import parse_sbatch_flags
-from rpcloader.net.addresses import MAX_NODES, WorkerList, parse_workers
+from rpcloader.net.addresses import WorkerList, parse_workers
 from rpcloader.net.pool_options import PoolOptions
 from rpcloader.system.text import first_few
 from rpcloader.trainer.client.connections import PoolConnections
@@ -40,15 +40,21 @@ class _ElasticConnections(PoolConnections):
         self._pace = pace_from_environment()
 
     def _new_io_loop(self) -> SuppliedLoop:
-        options = self.options
+        options, most = self.options, self.order.max_nodes
         spec = Spec(
             self.order,
-            min(options.min_nodes, self.order.max_nodes),
+            # Hosts cost nothing to hold, so all are started, however few the trainer waits for.
+            most if self.order.hosts else min(options.min_nodes, most),
             str(options.key_file),
-            (f"--max-message-bytes={int(min(options.max_message_bytes, 1 << 50))}",),
+            (
+                f"--max-message-bytes={int(min(options.max_message_bytes, 1 << 50))}",
+                *self.order.launcher_flags,
+            ),
             self._pace,
-            ray_address=_ray_address() if self.order.provider == "ray" else "",
+            has_other_nodes=self.beside != _NO_NODES,
         )
+        if self.order.provider == "ray":
+            spec = _with_ray_job(spec)
         # Only now: a framework may tell a rank of its run after the pool has been made.
         pool = PoolFolder.of(spec)
         self.workers = replace(self.beside, folders=(*self.beside.folders, pool.nodes))
@@ -61,7 +67,6 @@ class ElasticPool(WorkerPool):
     connections: _ElasticConnections
 
     def __init__(self, order: PoolOrder, workers: Workers, options: dict[str, Any]) -> None:
-        _check_count("max_nodes", order.max_nodes, MAX_NODES)
         if isinstance(workers, ElasticPool):
             raise TypeError("`workers` can't be another pool that gets its own nodes")
         beside = (
@@ -76,7 +81,7 @@ class ElasticPool(WorkerPool):
         # An announce folder stands for the nodes to come, while the options are checked.
         checked = WorkerPool("@/", **options).connections.options
         most = order.max_nodes + len(beside.addresses) + bool(beside.local)
-        if checked.min_nodes > most and not beside.folders:
+        if checked.min_nodes > most and not beside.may_grow:
             raise ValueError(f"min_nodes is {checked.min_nodes}, but there can be only {most}")
         self._begin(os.urandom(8).hex(), order, beside, checked)
 
@@ -93,7 +98,8 @@ class ElasticPool(WorkerPool):
         order, beside = self.connections.order, self.connections.beside.entries()
         source = PROVIDER_KINDS[order.provider].label
         own = f"up to {order.max_nodes} {source} node" + "s" * (order.max_nodes > 1)
-        return first_few([own, *beside], 4)
+        hosts = [f"ssh://{login}" for login in order.hosts]
+        return first_few([*(hosts or [own]), *beside], 4)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.summary()})"
@@ -113,6 +119,10 @@ class SlurmPool(ElasticPool):
         sbatch_flags: For one node's job, such as "-p cpu -c 16 --mem 32G -t 1:00:00".
         max_nodes: The most jobs to hold, apart from those that wait for their successors.
         workers: Nodes that serve beside them. "local" serves at once, at a low priority.
+        launcher_flags: For each launcher, such as "--cache-dir '$TMPDIR/cache'".
+        interface: The nodes' network interface that batches take, such as "ib0".
+        wrap: A command that each launcher runs inside, such as "apptainer exec image.sif".
+        python: The nodes' Python, which needs rpcloader's requirements. By default the trainer's.
         pool_options: WorkerPool's keywords. `connect_timeout` has no limit by default.
     """
 
@@ -122,9 +132,13 @@ class SlurmPool(ElasticPool):
         *,
         max_nodes: int,
         workers: Workers = None,
+        launcher_flags: str | Iterable[str] = (),
+        interface: str | None = None,
+        wrap: str | Iterable[str] = (),
+        python: str | os.PathLike[str] | None = None,
         **pool_options: Any,
     ) -> None:
-        order = PoolOrder("slurm", max_nodes, sbatch_flags=parse_sbatch_flags(sbatch_flags))
+        order = slurm_order(sbatch_flags, max_nodes, launcher_flags, interface, wrap, python)
         super().__init__(order, workers, pool_options)
 
 
@@ -135,27 +149,67 @@ class RayPool(ElasticPool):
         cpus: Of each node. Several nodes may share one of Ray's machines.
         max_nodes: The most nodes to hold.
         workers: Nodes that serve beside them. "local" serves at once, at a low priority.
+        launcher_flags: For each launcher, such as "--cache-dir /mnt/cache".
+        interface: The nodes' network interface that batches take, such as "ib0".
         pool_options: WorkerPool's keywords. `connect_timeout` has no limit by default.
     """
 
     def __init__(
-        self, *, cpus: int, max_nodes: int, workers: Workers = None, **pool_options: Any
+        self,
+        *,
+        cpus: int,
+        max_nodes: int,
+        workers: Workers = None,
+        launcher_flags: str | Iterable[str] = (),
+        interface: str | None = None,
+        **pool_options: Any,
     ) -> None:
-        _check_count("cpus", cpus, 4096)
-        if importlib.util.find_spec("ray") is None:
-            raise ImportError("RayPool needs Ray. Install it with: pip install 'rpcloader[ray]'")
-        super().__init__(PoolOrder("ray", max_nodes, cpus=cpus), workers, pool_options)
+        order = ray_order(cpus, max_nodes, launcher_flags, interface)
+        super().__init__(order, workers, pool_options)
 
 
-def _check_count(name: str, value: object, most: int) -> None:
-    if type(value) is not int or not 1 <= value <= most:
-        raise ValueError(f"{name} must be a whole number from 1 to {most}, not {value!r}")
+class SshPool(ElasticPool):
+    """A WorkerPool on any Linux hosts that ssh reaches, which get the trainer's environment.
+
+    Args:
+        hosts: As ssh knows them, such as "box1,me@box2:2222", "box[1-4]" or "@hosts.txt".
+        sync: Files and folders to copy to each host, where they appear under the same paths.
+        python: An existing Python on the hosts. By default an environment is made on each.
+        workers: Nodes that serve beside them. "local" serves at once, at a low priority.
+        launcher_flags: For each launcher, such as "--workers 8".
+        pool_options: WorkerPool's keywords. `connect_timeout` has no limit by default.
+    """
+
+    def __init__(
+        self,
+        hosts: str | Iterable[str],
+        *,
+        sync: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] = (),
+        python: str | os.PathLike[str] | None = None,
+        workers: Workers = None,
+        launcher_flags: str | Iterable[str] = (),
+        **pool_options: Any,
+    ) -> None:
+        super().__init__(ssh_order(hosts, sync, python, launcher_flags), workers, pool_options)
 
 
-def _ray_address() -> str:
-    """The cluster that the program has joined, or else the one that Ray itself would find."""
+def pool_of(order: dict[str, Any], **pool_options: Any) -> ElasticPool:
+    """For `rpcloader run`, which has checked the order already and passes it on as JSON."""
+    checked = msgspec.convert(order, PoolOrder)
+    pool: ElasticPool = object.__new__(SshPool if checked.hosts else SlurmPool)
+    ElasticPool.__init__(pool, checked, None, pool_options)
+    return pool
+
+
+def _with_ray_job(spec: Spec) -> Spec:
+    """Adds the cluster that the program has joined, if it has, and its `runtime_env` there."""
     ray = sys.modules.get("ray")
-    return ray.get_runtime_context().gcs_address if ray and ray.is_initialized() else "auto"
+    if not (ray and ray.is_initialized()):
+        return spec
+    job = ray.get_runtime_context()
+    return msgspec.structs.replace(
+        spec, ray_address=job.gcs_address, ray_environment=json.dumps(dict(job.runtime_env))
+    )
 
 
 def _rebuild(

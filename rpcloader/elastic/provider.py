@@ -13,9 +13,19 @@ class ProviderError(Exception):
     """The scheduler has refused or not answered. The text has its own words."""
 
 
+class PassingError(ProviderError):
+    """The same request may well succeed later, as after a timeout or at a limit on queued jobs."""
+
+
+class FinalError(ProviderError):
+    """No job can ever start, so the pool gives up."""
+
+
 class JobStage(enum.Enum):
     QUEUED = enum.auto()
     RUNNING = enum.auto()
+    # Its launcher is gone or going, and the scheduler has yet to say why.
+    ENDING = enum.auto()
     # By the scheduler's doing: a time limit, pre-emption, a lost machine.
     ENDED = enum.auto()
     # By its own.
@@ -40,7 +50,10 @@ class Job:
 
 
 class Provider(Protocol):
-    """Knows only the jobs that it has submitted, until each is released."""
+    """Knows only the jobs that it has submitted, until each is released.
+
+    The user sees what a provider's module logs, from any thread.
+    """
 
     def submit(self) -> str:
         """Asks for one node, and returns the job's id. Raises ProviderError."""

@@ -158,7 +158,9 @@ class Sizer:
             if need <= self.target:
                 return None  # Enough are coming.
             if self.target == self._most:
-                return self._stay("most", f"{waits} for the nodes' CPUs, but that is max_nodes")
+                return self._stay(
+                    "most", f"{waits} for the nodes' CPUs, but that is max_nodes, or every host"
+                )
             self._trial, self._last_excuse = _SizeTrial(self.target, load), ""
             size = min(self._size_for(need), self.target * _MAX_GROWTH)
             return Decision(size, f"{waits} for the nodes' CPUs")

@@ -44,6 +44,8 @@ _HOST_AND_PORT = re.compile(r"(?:\[(?P<ipv6>[^\]]*:[^\]]*)\]|(?P<host>[^:]*))(?:
 _HOST_NAME = re.compile(r"(?:\w[\w-]{0,62}\.)*\w[\w-]{0,62}\.?", re.ASCII)
 _RANGE_GROUP = re.compile(r"\[([^\[\]:]*)\]")  # With a colon it is an IPv6 address.
 _RANGE_PART = re.compile(r"\s*([0-9]{1,18})\s*(?:-\s*([0-9]{1,18})\s*)?")
+_USER = re.compile(r"\w[\w.@+\\-]*", re.ASCII)
+_LOGIN_FORMS = "host, user@host, user@host:2222, box[1-4], or @PATH of a file of those"
 _NUMBER = re.compile(r"[0-9]{1,9}")
 
 
@@ -55,6 +57,18 @@ class Address(NamedTuple):
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class Login(NamedTuple):
+    """A host for ssh. What is empty or 0 is left to ssh's own config."""
+
+    user: str
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        host = str(Address(self.host, self.port)) if self.port else self.host
+        return f"{self.user}@{host}" if self.user else host
 
 
 class Local(NamedTuple):
@@ -110,6 +124,19 @@ def parse_workers(spec: str | Iterable[str | tuple[str, int]] | None) -> WorkerL
     return collector.finish(source)
 
 
+def parse_logins(spec: str | Iterable[str]) -> tuple[Login, ...]:
+    """Read a list of ssh hosts, which is written as `workers` is."""
+    collector = _LoginCollector()
+    with _errors_prefixed("the ssh hosts"):
+        for item in [spec] if isinstance(spec, str) or not isinstance(spec, Iterable) else spec:
+            if not isinstance(item, str):
+                raise ValueError(f"bad entry {_shown(item)}: write {_LOGIN_FORMS}")
+            (collector.add_text if item is spec else collector.add_item)(item)
+        if not collector.logins:
+            raise ValueError(f"none is named; write {_LOGIN_FORMS}")
+    return tuple(collector.logins.values())
+
+
 def parse_address(text: str) -> Address:
     """Read one node's address: `host`, `host:port`, `tcp://host:port` or `[::1]:port`."""
     entry = _without_invisibles(text).strip()
@@ -154,6 +181,8 @@ def checked_address(host: str, port: int) -> Address:
 
 class _Collector:
     """Gathers entries in order, without repeats, through any files that they name."""
+
+    forms = _FORMS
 
     def __init__(self) -> None:
         self._addresses: dict[Address, None] = {}
@@ -210,7 +239,7 @@ class _Collector:
         text = _without_invisibles(_read_text(path))
         lines = re.split(r"\r\n|[\r\n\x85\u2028\u2029]", text)
         if not any(token["entry"] for line in lines for token in _TOKEN.finditer(line)):
-            raise ValueError(f"the host file {path} is empty; name at least one node, as {_FORMS}")
+            raise ValueError(f"the host file {path} is empty; name a node, as {self.forms}")
         for number, line in enumerate(lines, start=1):
             with _errors_prefixed(f"{path}, line {number}"):
                 self.add_text(line, path.parent)
@@ -222,23 +251,29 @@ class _Collector:
             self._add_path(entry.lstrip(_QUOTES)[1:].strip(_QUOTES), relative_to)
             return
         with _errors_prefixed(f"bad entry {_shown(entry)}"):
-            if local := _LOCAL.fullmatch(entry):
-                self._add_local(local[1])
-            elif entry.lower() == INLINE:
-                self._inline = True
-            elif entry.lower().startswith(_DNS):
-                # gRPC writes three slashes.
-                self._dns_names[_split_address(entry[len(_DNS) :].strip("/"))] = None
-            else:
-                for expanded in _expand_ranges(entry):
-                    self._add_address(_split_address(expanded))
+            self._add_nodes(entry)
+
+    def _add_nodes(self, entry: str) -> None:
+        if local := _LOCAL.fullmatch(entry):
+            self._add_local(local[1])
+        elif entry.lower() == INLINE:
+            self._inline = True
+        elif entry.lower().startswith(_DNS):
+            # gRPC writes three slashes.
+            self._dns_names[_split_address(entry[len(_DNS) :].strip("/"))] = None
+        else:
+            for expanded in _expand_ranges(entry):
+                self._add_address(_split_address(expanded))
+
+    def _add_folder(self, path: Path) -> None:
+        self._folders[path] = None
 
     def _add_path(self, text: str, relative_to: Path) -> None:
         if not text:
             raise ValueError("bad entry '@': put a host file or a folder right after the @")
         path = (relative_to / os.path.expanduser(text)).absolute()
         if os.path.isdir(path) or not os.path.exists(path):
-            self._folders[path] = None
+            self._add_folder(path)
         else:
             self.add_file(path)
 
@@ -254,6 +289,43 @@ class _Collector:
         self._addresses[address] = None
         if len(self._addresses) > MAX_NODES:
             raise ValueError(f"it takes the list over the limit of {MAX_NODES} nodes; name fewer")
+
+
+class _LoginCollector(_Collector):
+    """Gathers ssh hosts in place of nodes."""
+
+    forms = _LOGIN_FORMS
+
+    def __init__(self) -> None:
+        super().__init__()
+        # By their spelling in lower case.
+        self.logins: dict[str, Login] = {}
+
+    def _add_folder(self, path: Path) -> None:
+        raise ValueError(f"{path} is not a host file; check the path")
+
+    def _add_nodes(self, entry: str) -> None:
+        if _LOCAL.fullmatch(entry) or entry.lower() == INLINE:
+            raise ValueError("that is no host for ssh; name it in `workers`, or with --workers")
+        if entry.startswith("-"):
+            raise ValueError(
+                "ssh's options belong in its config or in $RPCLOADER_SSH, and a port is written "
+                "host:2222"
+            )
+        for expanded in _expand_ranges(entry.removeprefix("ssh://").removesuffix("/")):
+            user, at_sign, place = expanded.rpartition("@")
+            parts = _HOST_AND_PORT.fullmatch(place)
+            if not parts or (at_sign and not _USER.fullmatch(user)) or "/" in place:
+                raise ValueError(f"write {_LOGIN_FORMS}")
+            # ssh's config tells upper from lower case, so the host keeps its spelling.
+            host, port = parts["ipv6"] or parts["host"], parts["port"]
+            if not (parts["ipv6"] or _HOST_NAME.fullmatch(host)):
+                raise ValueError(f"not a host name; write {_LOGIN_FORMS}")
+            number = _split_address(place).port
+            login = Login(user, host, 0 if port is None else number)
+            self.logins.setdefault(str(login).lower(), login)
+            if len(self.logins) > MAX_NODES:
+                raise ValueError(f"it takes the list over the limit of {MAX_NODES} hosts")
 
 
 def _whole_path(text: str, relative_to: Path) -> str:

@@ -2,15 +2,13 @@
 
 import json
 import os
-import shutil
 import signal
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from rpcloader.elastic.pace import pace_from_environment
 from rpcloader.errors import RpcLoaderError
-from rpcloader.net.addresses import WORKERS_VARIABLE, WorkerList, parse_workers
+from rpcloader.net.addresses import WORKERS_VARIABLE, parse_workers
 from rpcloader.run.startup import OPTIONS_VARIABLE, OUTERMOST_VARIABLE, Options
 
 _SITE = Path(__file__).with_name("site")
@@ -19,8 +17,8 @@ _SITE = Path(__file__).with_name("site")
 def execute(command: Sequence[str], workers: str | None, options: Options) -> NoReturn:
     try:
         nodes = parse_workers(workers)
-        if options.sbatch_flags is not None:
-            _check_slurm(nodes)
+        if options.pool_order and nodes and nodes.inline:
+            raise ValueError("--workers inline uses no nodes; use --workers local beside a pool")
     except ValueError as error:
         raise RpcLoaderError(str(error)) from error
     environment = {
@@ -41,12 +39,3 @@ def execute(command: Sequence[str], workers: str | None, options: Options) -> No
             f"can't run {command[0]!r}: {error.strerror}. Give the whole command after --, as in: "
             "rpcloader run -- python train.py"
         ) from error
-
-
-def _check_slurm(beside: WorkerList | None) -> None:
-    """What would otherwise be raised from inside the command's `import torch`, or long after."""
-    pace_from_environment()
-    if beside and beside.inline:
-        raise ValueError("--workers inline uses no nodes; use --workers local beside --slurm")
-    if shutil.which("sbatch") is None:
-        raise ValueError("--slurm needs sbatch, which is not on the PATH of this machine")

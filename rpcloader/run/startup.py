@@ -9,7 +9,7 @@ import os
 import select
 import socket
 import sys
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import wrapt
 
@@ -28,8 +28,8 @@ class Options(NamedTuple):
     env: list[str]
     seeding: str | None
     num_workers: int | None
-    sbatch_flags: list[str] | None
-    max_nodes: int | None
+    # A PoolOrder, for --slurm or --ssh.
+    pool_order: dict[str, Any] | None
     # Of the command itself.
     pid: int
 
@@ -60,12 +60,12 @@ def _install(options: Options, _torch: object) -> None:
 def _pool(options: Options) -> "WorkerPool | None":
     from rpcloader.trainer.client.pool import WorkerPool, set_default_pool
 
-    if options.sbatch_flags is None or options.max_nodes is None:
+    if options.pool_order is None:
         return WorkerPool(env=options.env) if options.env else None
 
-    from rpcloader.elastic.pools import SlurmPool
+    from rpcloader.elastic.pools import pool_of
 
-    pool = SlurmPool(options.sbatch_flags, max_nodes=options.max_nodes, env=options.env)
+    pool = pool_of(options.pool_order, env=options.env)
     set_default_pool(pool)
     # The program knows nothing of the pool, so its own logging wouldn't show the decisions.
     handler, logger = logging.StreamHandler(), logging.getLogger("rpcloader.elastic")

@@ -5,6 +5,7 @@ from rpcloader.cli import check, version_check
 from rpcloader.net import dialer, handshake
 from rpcloader.net.keys import load_key
 from tests.cli.helpers import ESCAPED, HOSTILE, refusing_port
+from tests.scripts import write_files
 
 STEPS = ["name lookup", "connection", "key", "versions", "data port", "round trip", "bandwidth"]
 
@@ -106,3 +107,18 @@ def test_a_node_that_hangs_up_while_measured_fails_that_step(cli, node, monkeypa
     monkeypatch.setattr(check, "_FIRST_DOWNLOAD_BYTES", 1 << 40)  # More than a node will send.
     code, out, _ = cli("check", node)
     assert (code, verdicts(out)["bandwidth"]) == (1, "FAIL") and "launcher's log" in out
+
+
+def test_paths_and_modules_are_compared_with_this_machines(cli, start_node, tmp_path, monkeypatch):
+    for side, version in (("here", 1), ("there", 2)):
+        about = f"Metadata-Version: 2.1\nName: codec\nVersion: {version}\n"
+        files = {"codec.py": "", "codec.dist-info/top_level.txt": "codec"}
+        write_files(tmp_path / side / "site-packages", files | {"codec.dist-info/METADATA": about})
+    monkeypatch.syspath_prepend(tmp_path / "here/site-packages")
+    node = start_node(env={"PYTHONPATH": str(tmp_path / "there/site-packages")}, fresh=True)
+    paths = ["--path", tmp_path, "--path", tmp_path / "missing"]
+    modules = ["--import", "numpy", "--import", "codec", "--import", "missing"]
+    code, out, _ = cli("check", node.address, *paths, *modules)
+    found = re.findall(r"(\w+) +(?:path|import)  ", out)
+    assert (code, found) == (1, ["ok", "FAIL", "ok", "warn", "FAIL"])
+    assert "codec: codec 2, but here codec 1" in out and "No such file" in unwrapped(out)

@@ -24,7 +24,11 @@ _PACKAGES = {
     "ps": "procps",
     "sshd": "openssh-server",
     "ssh": "openssh-client",
+    "rsync": "rsync",
+    "dnsmasq": "dnsmasq-base",
     "shellcheck": "shellcheck",
+    # For the ssh hosts, which can't download one.
+    f"python3.{sys.version_info.minor}": f"python3.{sys.version_info.minor}",
 }
 
 

@@ -24,9 +24,9 @@ def wait_for(condition, timeout_s=60):
     return result
 
 
-def manual_block(word):
-    """The example in docs/pools.md that has this word."""
-    blocks = re.findall(r"```py\n(.*?)```", (ROOT / "docs/pools.md").read_text(), re.DOTALL)
+def manual_block(word, page="pools.md"):
+    """The example on that page of docs/ that has this word."""
+    blocks = re.findall(r"```py\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
     return next(block for block in blocks if word in block)
 
 

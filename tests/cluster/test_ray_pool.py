@@ -63,10 +63,11 @@ def test_it_grows_outlives_a_killed_machine_and_leaves_nothing(sandbox, ray, tra
 
 HOLDS_A_POOL = f"""
 import os, time, ray
-ray.init(os.environ.pop("RAY_ADDRESS"))
+ray.init(os.environ.pop("RAY_ADDRESS"), runtime_env={{"env_vars": {{"OF_THE_JOB": "yes"}}}})
 {manual_block("RayPool").replace("cpus=16", "cpus=1")}
 pool.connections.acquire()
 print("submitted by", os.getpid(), flush=True)
+print("a node has", pool.submit(os.getenv, "OF_THE_JOB").result(), flush=True)
 time.sleep(200)
 """
 
@@ -78,7 +79,10 @@ def test_ray_ends_the_nodes_if_trainer_and_manager_are_killed(sandbox, ray):
     env = {"RPCLOADER_RUN_ID": "one run"}
     first = sandbox.start("cpu1", "python", "-c", HOLDS_A_POOL, env=env)
     trainer = first.wait_for_output(r"submitted by (\d+)")[1]
-    wait_for(launchers)
+    assert first.wait_for_output(r"a node has (\w+)\n")[1] == "yes"
+    assert launchers()
+    claims = {h: "ray::Claim" in " ".join(sandbox.processes(h).values()) for h in _ADDRESSES}
+    assert claims == {"cpu1": True, "cpu2": False}
 
     # Another rank, on a machine that shares no folder, must not get as many nodes again.
     env["RPCLOADER_ANNOUNCE_ROOT"] = str(sandbox.folder / "elsewhere")

@@ -53,7 +53,7 @@ def test_it_outlives_a_time_limit_and_pre_emption(sandbox, slurm, training):
 
     [second] = slurm.pool_jobs()
     rival = slurm.take_cpu_nodes()
-    training.wait_for(lambda: training.logged(f"replacing a node: job {second} was pre-empted"))
+    training.wait_for(lambda: f"job {second} was pre-empted" in " ".join(training.texts("log")))
     slurm("scancel", rival)
     training.wait_for(lambda: len(training.logged("connected to")) == 3)
     assert_finishes(trainer, slurm, training)

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import torch
 
-from rpcloader import RayPool, RemoteDataLoader, SlurmPool, WorkerPool
+from rpcloader import RayPool, RemoteDataLoader, SlurmPool, SshPool, WorkerPool
 
 BATCHES = 40
 CHECKPOINT_AT = 5
@@ -102,6 +102,8 @@ def make_pool(arguments):
     options = {"max_nodes": arguments.max_nodes, "workers": arguments.beside}
     if arguments.slurm:
         return SlurmPool(arguments.slurm, **options)
+    if arguments.ssh:
+        return SshPool(arguments.ssh, workers=arguments.beside, launcher_flags="--workers 1")
     if arguments.ray_cpus:
         return RayPool(cpus=arguments.ray_cpus, **options)
     return WorkerPool(node_timeout=arguments.node_timeout) if arguments.node_timeout else None
@@ -112,6 +114,7 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--node-timeout", type=float)
     parser.add_argument("--slurm")
+    parser.add_argument("--ssh")
     parser.add_argument("--ray-cpus", type=int)
     parser.add_argument("--max-nodes", type=int)
     parser.add_argument("--beside")

@@ -1,6 +1,8 @@
 """A controller and a file server that fail for a while, which a real SLURM won't do on request."""
 
 import os
+import subprocess
+import sys
 import time
 from types import SimpleNamespace
 
@@ -14,7 +16,9 @@ from rpcloader.elastic.manager import Manager
 from rpcloader.elastic.member import Member
 from rpcloader.elastic.meter import Meter
 from rpcloader.elastic.pace import Pace
-from rpcloader.elastic.provider import ProviderError
+from rpcloader.elastic.provider import JobStage, PassingError, ProviderError
+from rpcloader.elastic.providers import slurm_provider
+from rpcloader.elastic.providers.sbatch_flags import parse_sbatch_flags
 from rpcloader.elastic.providers.slurm_job import ManagerWatch
 from rpcloader.elastic.providers.slurm_provider import SlurmProvider
 from rpcloader.net.addresses import Address
@@ -102,13 +106,21 @@ def test_a_job_bears_a_full_disk_for_a_while(manager, give_up_s):
 
 def test_a_stall_of_the_file_server_is_nobodys_silence(manager):
     clock = folder.Clock(manager / "7.clock", 60)
-    clock.tick(None)
     clock.now -= 100
-    os.utime(manager / "beat", (clock.now,) * 2)
+    assert folder.manager_is_alive(manager, clock, 60)
     clock.tick(None)
     assert folder.manager_is_alive(manager, clock, 60)
     clock.now += 61
     assert not folder.manager_is_alive(manager, clock, 60)
+
+
+def test_a_name_that_nfs_remembers_as_missing_is_found_by_listing_its_folder(manager, monkeypatch):
+    def list_and_refresh(path):
+        folder.write(manager / "state", 1)
+        return os.listdir(path)
+
+    monkeypatch.setattr(folder, "names_in", list_and_refresh)
+    assert folder.read(manager / "state", int)[0] == 1
 
 
 def test_a_manager_outlasts_a_folder_that_cannot_be_read(pool, manager):
@@ -165,6 +177,91 @@ def test_jobs_that_cannot_be_cancelled_are_named(slurm, pool, caplog):
     member = Member(pool, SPEC, Meter())
     member.start(Trainer())
     slurm.set(scancel=slurm.TIMES_OUT)
+    before = len(slurm.calls("scancel"))
     member.stop()
-    assert len(slurm.calls("scancel --quiet")) == 2 and "`scancel --name=rpcloader-" in caplog.text
+    assert len(slurm.calls("scancel")) == before + 2 and "`scancel --name=rpcloader-" in caplog.text
     assert not pool.path.exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "may_pass"),
+    [
+        ("Batch job submission failed: Socket timed out on send/recv operation", True),
+        ("Batch job submission failed: Unable to contact slurm controller (connect failure)", True),
+        ("QOSMaxSubmitJobPerUserLimit", True),
+        ("QOSMaxWallDurationPerJobLimit; Job violates QOS policy (job submit limit, ...)", False),
+        ("invalid partition specified: nowhere", False),
+    ],
+)
+def test_which_refusals_may_pass(slurm, manager, words, may_pass):
+    slurm.set(sbatch=f"echo 'sbatch: error: {words}' >&2; exit 1")
+    with pytest.raises(ProviderError) as raised:
+        SlurmProvider(SPEC, manager).submit()
+    assert isinstance(raised.value, PassingError) == may_pass
+
+
+def test_squeue_is_asked_ever_less_often_while_a_job_is_queued(slurm, manager, monkeypatch):
+    provider, now = SlurmProvider(SPEC, manager), 0
+    monkeypatch.setattr(slurm_provider, "time", SimpleNamespace(monotonic=lambda: now))
+    provider.submit()
+    for now in range(3600):
+        provider.jobs(now, False)
+    assert 30 <= len(slurm.calls("squeue")) <= 50
+    folder.write(manager / "7.address", Address("node", 1))
+    slurm.set(squeue="echo '7|RUNNING|4|10:00|None'")
+    assert provider.jobs(now, False)["7"].address == Address("node", 1)
+    now += 5
+    assert provider.jobs(now, False)["7"].ends_at <= now + 600
+
+
+@pytest.mark.parametrize(
+    ("state", "is_cancelled"),
+    [("RUNNING", True), ("SUSPENDED", True), ("TIMEOUT", False), ("COMPLETING", False)],
+)
+def test_only_live_jobs_are_cancelled_and_by_id_alone(slurm, manager, state, is_cancelled):
+    provider = SlurmProvider(SPEC, manager)
+    provider.submit()
+    slurm.set(squeue=f"echo '7|{state}|1|1:00|None'")
+    provider.jobs(time.monotonic(), False)
+    provider.release(["7"])
+    provider.close()
+    assert slurm.calls("scancel") == ["scancel --quiet 7"] * is_cancelled
+
+
+@pytest.mark.parametrize("flags", [("-M", "cpus"), ("-vMcpus",), ("--clusters=cpus",)])
+def test_all_three_commands_go_to_the_named_cluster(slurm, manager, flags):
+    order = PoolOrder("slurm", 1, parse_sbatch_flags(flags))
+    provider = SlurmProvider(msgspec.structs.replace(SPEC, order=order), manager)
+    slurm.set(sbatch="echo '7;cpus'", squeue="echo CLUSTER: cpus; echo '7|RUNNING|1|1:00|None'")
+    assert provider.jobs(time.monotonic(), False) == {} and provider.submit() == "7"
+    provider.close()
+    assert "--clusters=cpus" in slurm.calls("squeue")[0] and "cpus" in slurm.calls("sbatch")[0]
+    assert slurm.calls("scancel")[-1] == "scancel --quiet --clusters=cpus 7"
+
+
+@pytest.mark.parametrize("states", [["REVOKED"], ["REVOKED", "RUNNING"], ["RUNNING", "REVOKED"]])
+def test_a_job_that_a_sibling_cluster_runs_keeps_its_node(slurm, manager, states):
+    provider = SlurmProvider(SPEC, manager)
+    provider.submit()
+    folder.write(manager / "7.address", Address("node", 1))
+    slurm.set(squeue="; ".join(f"echo '7|{state}|1|1:00|None'" for state in states))
+    job = provider.jobs(time.monotonic(), False)["7"]
+    assert (job.stage, job.address) == (JobStage.RUNNING, Address("node", 1))
+    assert "--federation" in slurm.calls("squeue")[0]
+
+
+def test_the_manager_closes_its_log_before_it_removes_that_folder(pool, manager, tmp_path):
+    """NFS would keep the open file under another name, and the folder with it."""
+    code = f"""if True:
+        import os, pathlib
+        from rpcloader.elastic import folder, manager
+        def note_open_files(_):
+            open_files = [os.path.realpath(f"/proc/self/fd/{{n}}") for n in range(20)]
+            pathlib.Path({str(tmp_path / "open")!r}).write_text(" ".join(open_files))
+        folder.remove_manager = note_open_files
+        path = pathlib.Path({str(manager)!r})
+        manager.Manager(path, folder.read(path / "spec", folder.Spec)[0]).run()
+    """
+    with (manager / "log").open("w") as log:
+        subprocess.run([sys.executable, "-c", code], stdout=log, stderr=log, check=True)
+    assert str(manager) not in (tmp_path / "open").read_text()

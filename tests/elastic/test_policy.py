@@ -71,16 +71,38 @@ def test_a_pool_that_has_worked_keeps_trying_slowly_and_recovers():
     scheduler.next_job = FAILED
     scheduler.jobs = dict.fromkeys(scheduler.jobs, Job(JobStage.ENDED, "was pre-empted"))
     assert not scheduler.run(600).policy.problem.is_final
-    assert 10 < scheduler.tries <= 4 + 6 + 10
+    assert 4 + 4 < scheduler.tries <= 4 + 4 + 3
     scheduler.next_job = RUNNING
-    assert list(scheduler.run(200).jobs.values()) == [RUNNING] * 4
+    assert list(scheduler.run(400).jobs.values()) == [RUNNING] * 4
     assert scheduler.policy.problem is None
 
 
-def test_pre_emption_at_the_start_is_no_failure():
+def test_jobs_that_the_scheduler_ends_at_once_are_asked_for_ever_less_often_but_end_no_run():
     scheduler = Scheduler()
-    scheduler.next_job = Job(JobStage.ENDED, "was pre-empted")
-    assert scheduler.run(10).tries == 10 and scheduler.policy.problem is None
+    scheduler.next_job = Job(JobStage.ENDED, "was cancelled")
+    assert 15 <= scheduler.run(3600).tries <= 20 and scheduler.policy.problem is None
+    assert "3 jobs in a row ended as they started" in scheduler.lines[3]
+    scheduler.next_job = RUNNING
+    assert list(scheduler.run(300).jobs.values()) == [RUNNING]
+
+
+def test_a_job_in_its_epilog_is_replaced_at_once_unless_it_never_started():
+    scheduler = Scheduler().run(100)
+    scheduler.jobs["1"] = Job(JobStage.ENDING)
+    assert list(scheduler.run(5).jobs) == ["1", "2"]
+    scheduler.jobs["1"] = Job(JobStage.ENDED, "was pre-empted")
+    assert list(scheduler.run(1).jobs) == ["2"] and scheduler.lines[-1] == "job 1 was pre-empted"
+
+    scheduler = Scheduler()
+    scheduler.next_job = Job(JobStage.ENDING)
+    assert scheduler.run(100).tries == 1
+
+
+def test_a_first_refusal_that_may_pass_is_tried_again():
+    scheduler = Scheduler()
+    scheduler.policy.refused("Socket timed out", 0, may_pass=True)
+    assert not scheduler.policy.problem.is_final and not scheduler.run(59).jobs
+    assert scheduler.run(2).jobs and scheduler.policy.problem is None
 
 
 def test_only_a_first_refusal_is_final():

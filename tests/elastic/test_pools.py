@@ -49,6 +49,11 @@ def test_flags_are_split_but_not_expanded():
         ("cpu", {}, "'cpu' is no flag"),
         ("-c 1 : -c 2", {}, "':' is no flag"),
         ("-p 'cpu", {}, "No closing quotation"),
+        ("-M a,b", {}, "name one cluster"),
+        ("", {"launcher_flags": "--workers many"}, "bad launcher flags: .* not a whole number"),
+        ("", {"launcher_flags": "--key-file k"}, "the pool's own key"),
+        ("", {"interface": ""}, "not an interface's name"),
+        ("", {"wrap": "run 'image"}, "can't split wrap"),
         ("", {"max_nodes": 0}, "max_nodes must be a whole number"),
         ("", {"max_nodes": "8"}, "max_nodes must be a whole number"),
         ("", {"min_nodes": 4, "workers": "local"}, "there can be only 3"),
@@ -124,8 +129,10 @@ def test_a_manager_is_alive_until_it_is_silent_or_seen_to_be_dead(tmp_path):
     clock = folder.Clock(tmp_path / "clock", 60)
     clock.tick(None)
     folder.write(tmp_path / "beat", Process("another machine", 1, ""))
-    for age, is_alive in [(59, True), (61, False)]:
-        os.utime(tmp_path / "beat", (clock.now - age,) * 2)
+    # The stamps come from a clock that is hours off, and one that is set back.
+    for stamp, passed_s, is_alive in [(9, 0, True), (9, 59, True), (9, 2, False), (5, 0, True)]:
+        os.utime(tmp_path / "beat", (stamp, stamp))
+        clock.now += passed_s
         assert folder.manager_is_alive(tmp_path, clock, 60) == is_alive
     with subprocess.Popen(["/bin/cat"], stdin=subprocess.PIPE) as child:
         process = Process(Process.own().machine, child.pid, start_of(child.pid))

@@ -10,8 +10,10 @@ from rpcloader.net.addresses import (
     MAX_NODES,
     Address,
     Local,
+    Login,
     WorkerList,
     parse_address,
+    parse_logins,
     parse_workers,
     read_host_file,
 )
@@ -78,7 +80,7 @@ def test_variable_is_read_only_when_nothing_is_passed(monkeypatch):
         ("010.0.0.1", "IPv4"),
         ("::1", r"\[::1\]:port"),
         ("[::g]:1", "not an IPv6 address"),
-        ("http://a", "only scheme is tcp"),
+        ("http://a", "only schemes are tcp"),
         ("/etc/hostfile", "@PATH"),
         (Path("hosts"), "'@hosts'"),
         ("@", "right after the @"),
@@ -218,3 +220,44 @@ def test_a_path_may_have_spaces_without_quotes(tmp_path, name):
         assert (found.folders, [a.host for a in found.addresses]) == ((tmp_path / name,), more)
     assert parse_workers(f"@{tmp_path}/hosts").folders == (tmp_path / name,)
     assert parse_workers(f"@{tmp_path}/not yet/pool").folders == (tmp_path / "not yet/pool",)
+
+
+def test_dns_names_are_kept_apart_and_can_be_written_back():
+    found = parse_workers("a, dns://Nodes.ml.svc:7000 DNS:///other")
+    assert found.dns_names == (Address("nodes.ml.svc", 7000), Address("other", 6543))
+    assert parse_workers(found.entries()) == found and found.may_grow
+
+
+def test_ssh_hosts_keep_their_user_port_and_spelling(tmp_path):
+    (tmp_path / "my hosts").write_text("Box1  # the old one\r\nssh://me@[::1]:2222/\r\n")
+    found = parse_logins(["me@corp@gpu[1-2]; box1", f"@{tmp_path}/my hosts", "10.0.0.1:22"])
+    assert found == (
+        Login("me@corp", "gpu1", 0),
+        Login("me@corp", "gpu2", 0),
+        Login("", "box1", 0),
+        Login("me", "::1", 2222),
+        Login("", "10.0.0.1", 22),
+    )
+    assert parse_logins(map(str, found)) == found
+
+
+@pytest.mark.parametrize(
+    ("hosts", "message"),
+    [
+        ("", "none is named"),
+        (None, "bad entry None"),
+        ("ssh -p 2222 box", "a port is written host:2222"),
+        ("-oProxyCommand=id", "belong in its config"),
+        ("me@-oProxyCommand", "not a host name"),
+        ("$(id)@box", "write host, user@host"),
+        ("box`id`", "not a host name"),
+        ("box:/data", "write host, user@host"),
+        ("box:0", "from 1 to 65535"),
+        ("box 2222", "a port is joined to its host"),
+        ("box,local", "--workers"),
+        ("@missing", "not a host file"),
+    ],
+)
+def test_mistakes_in_ssh_hosts(hosts, message):
+    with pytest.raises(ValueError, match=f"the ssh hosts: .*{message}"):
+        parse_logins(hosts)

@@ -81,6 +81,12 @@ def test_an_interpreter_without_rpcloader_says_so_and_runs(tmp_path):
         (["--slurm", "-p cpu", "true"], "--slurm and --max-nodes go together"),
         (["--slurm", "--array=1-4", "--max-nodes", "2", "--", "true"], "each job is one node"),
         (["--slurm", "-p cpu", "--max-nodes", "2", "true"], "--slurm needs sbatch"),
+        (["--sync", "data", "true"], "--sync goes with --ssh"),
+        (["--ssh", "a", "--wrap", "env", "true"], "--wrap goes with --slurm"),
+        (["--ssh", "a", "--slurm", "", "true"], "not allowed with"),
+        (["--ssh", "a", "--sync", "dta", "true"], "no file or folder"),
+        (["--ssh", "a", "--launcher-flags", "--wrkers=2", "--", "true"], "bad launcher flags"),
+        (["--ssh", "a", "true"], "need ssh on this machine's PATH"),
     ],
 )
 def test_mistakes(tmp_path, words, message):

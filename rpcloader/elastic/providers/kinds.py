@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rpcloader.elastic.folder import Spec
 from rpcloader.elastic.provider import Provider
-from rpcloader.elastic.providers import slurm_provider
+from rpcloader.elastic.providers import slurm_provider, ssh_provider
 
 
 class ProviderKind(NamedTuple):
@@ -27,4 +27,5 @@ def _start_ray(spec: Spec, manager: Path) -> Provider:
 PROVIDER_KINDS = {
     "slurm": ProviderKind("SLURM", slurm_provider.SlurmProvider, slurm_provider.cancel_orphans),
     "ray": ProviderKind("Ray", _start_ray, None),
+    "ssh": ProviderKind("ssh", ssh_provider.SshProvider, None),
 }

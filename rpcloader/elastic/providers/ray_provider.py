@@ -5,6 +5,7 @@ The manager is their owner, so Ray ends them when it dies. The trainer itself ne
 
 import contextlib
 import itertools
+import json
 import logging
 import subprocess
 import tempfile
@@ -15,6 +16,7 @@ from typing import Any
 
 import ray
 from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rpcloader.elastic import folder
 from rpcloader.elastic.provider import Job, JobStage, ProviderError
@@ -35,12 +37,9 @@ class DataNode:
 
     def start(self, key: bytes, flags: list[str]) -> Address | None:
         host = ray.util.get_node_ip_address()
-        # Ray's machines need share no folder. The launcher has read the key once it listens.
-        with tempfile.NamedTemporaryFile(buffering=0) as key_file:
-            key_file.write(key)
-            flags = [f"--host={host}", f"--key-file={key_file.name}", *flags]
-            self._launcher, port = start_launcher(flags, self._log)
-        return None if port is None else Address(host, port)
+        # The key comes along, since Ray's machines need share no folder.
+        self._launcher, listening = start_launcher([f"--host={host}", *flags], self._log, key=key)
+        return None if listening is None else Address(listening.host or host, listening.port)
 
     def wait(self) -> tuple[int, str]:
         assert self._launcher
@@ -87,15 +86,22 @@ class RayProvider:
                 "machine or at $RAY_ADDRESS."
             ) from error
         name = f"{manager.parent.name}-{manager.name}"
+        # On any other machine, the claim would keep Ray's autoscaler from removing that one.
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         try:
-            self._claim = ray.remote(Claim).options(name=name, num_cpus=0).remote()
+            claim = ray.remote(Claim).options(name=name, num_cpus=0, scheduling_strategy=here)
+            self._claim = claim.remote()
         except ValueError as error:
             raise ProviderError(
                 "another rank runs this pool already, from a folder that this one can't see. Point "
                 "$RPCLOADER_ANNOUNCE_ROOT at a folder that the trainer's machines share."
             ) from error
         self._node: Any = ray.remote(DataNode).options(
-            num_cpus=spec.order.cpus, max_restarts=0, max_concurrency=2
+            num_cpus=spec.order.cpus,
+            max_restarts=0,
+            max_concurrency=2,
+            # The manager is a Ray job of its own, which inherits nothing from the trainer's.
+            runtime_env=json.loads(spec.ray_environment),
         )
 
     def submit(self) -> str:

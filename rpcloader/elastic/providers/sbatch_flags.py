@@ -1,8 +1,9 @@
 """Reads the user's flags for sbatch, and refuses those that would break one job for each node."""
 
 import re
-import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+
+from rpcloader.system.text import split_words
 
 _EXAMPLE = "'-p cpu -c 16 --mem 32G -t 1:00:00'"
 _ONE_NODE = "each job is one node, and max_nodes says how many there may be"
@@ -19,7 +20,6 @@ _REFUSED = {
     "output": ("o", _OWN_LOGS),
     "error": ("e", _OWN_LOGS),
     "wrap": ("", _OWN_SCRIPT),
-    "clusters": ("M", "the jobs must run on the cluster that squeue shows"),
     "requeue": ("", "the pool replaces a pre-empted job itself"),
     "wait": ("W", _MUST_SUBMIT),
     "test-only": ("", _MUST_SUBMIT),
@@ -31,13 +31,7 @@ _REFUSED = {
 
 
 def parse_sbatch_flags(flags: str | Iterable[str]) -> tuple[str, ...]:
-    """Text is split as a shell would split it, but nothing in it is expanded or run."""
-    try:
-        words = tuple(shlex.split(flags) if isinstance(flags, str) else flags)
-    except ValueError as error:
-        raise ValueError(f"can't split the sbatch flags {flags!r}: {error}") from None
-    if not all(isinstance(word, str) and "\0" not in word for word in words):
-        raise TypeError(f"the sbatch flags must be text, such as {_EXAMPLE}, not {flags!r}")
+    words = split_words(flags, "the sbatch flags", _EXAMPLE)
     before = ""
     for word, following in zip(words, (*words[1:], ""), strict=False):
         # sbatch would take a word that is no flag's value for the script to run.
@@ -52,4 +46,16 @@ def parse_sbatch_flags(flags: str | Iterable[str]) -> tuple[str, ...]:
             if (is_short or is_long) and not is_one_node:
                 raise ValueError(f"leave {word!r} out of the sbatch flags: {reason}")
         before = word
+    cluster = cluster_in(words)
+    if "," in cluster or cluster == "all":
+        raise ValueError(f"name one cluster in the sbatch flags, not {cluster!r}")
     return words
+
+
+def cluster_in(words: Sequence[str]) -> str:
+    """The value of the last -M or --clusters, if there is one."""
+    cluster = ""
+    for word, following in zip(words, (*words[1:], ""), strict=False):
+        if found := re.fullmatch(f"-[{_SWITCHES}]*M(.*)|--clusters?(?:=(.*))?", word):
+            cluster = found[1] or found[2] or following
+    return cluster

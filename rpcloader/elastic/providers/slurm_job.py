@@ -1,7 +1,7 @@
 """`python -m rpcloader.elastic.providers.slurm_job FOLDER NAME`: what a SlurmPool's job runs.
 
 It runs a launcher for as long as the manager in FOLDER is alive, and tells it the address. So a job
-whose manager was killed ends by itself, and one that starts too late ends at once.
+whose manager was killed ends by itself, and one that starts too late starts no launcher.
 """
 
 import contextlib
@@ -46,27 +46,38 @@ class ManagerWatch:
         self._heard_at = time.monotonic()
         return is_wanted
 
+    def wait_for_beat(self) -> bool:
+        """Whether the manager is alive, which only a change of its beat can show."""
+        stamps = set()
+        while self.is_wanted():
+            with contextlib.suppress(OSError):  # `is_wanted` reports a folder that fails.
+                stamps.add(folder.read(self._manager / "beat", folder.Process)[1])
+            if len(stamps - {None}) > 1:
+                return True
+            time.sleep(self._spec.pace.beat_s / 4)
+        return False
+
 
 def main(manager: Path, job_name: str) -> int:
     job, spec = os.environ["SLURM_JOB_ID"], folder.read(manager / "spec", folder.Spec)[0]
     watch = ManagerWatch(manager, spec, job) if spec and spec.job_name == job_name else None
-    if not (spec and watch and watch.is_wanted()):
+    for number in (signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, lambda *_: None)
+    if not (spec and watch and watch.wait_for_beat()):
         print("rpcloader: the trainer has ended, so there is nothing to serve", file=sys.stderr)
         return 0
-    flags = ["--host=0.0.0.0", f"--key-file={spec.key_file}", *spec.launcher_flags]
+    flags = ["--host=0.0.0.0", f"--key-file={spec.key_file}"]
     cpus = int(os.environ["SLURM_CPUS_ON_NODE"])
     if limits.usable_cpus() > cpus:  # This site doesn't bind jobs to their CPUs.
         flags.append(f"--workers={cpus}")
-    for number in (signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(number, lambda *_: None)
-    launcher, port = start_launcher(flags)
+    launcher, listening = start_launcher([*flags, *spec.launcher_flags])
     # Some versions of SLURM signal only this process. The launcher bears a second TERM.
     signal.signal(signal.SIGTERM, lambda *_: launcher.terminate())
-    if port is None:
+    if listening is None:
         return launcher.wait() or 1
     address = manager / f"{job}.address"
     try:
-        folder.write(address, Address(socket.gethostname(), port))
+        folder.write(address, Address(listening.host or socket.gethostname(), listening.port))
         while launcher.poll() is None:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 launcher.wait(spec.pace.silence_s / _CHECKS_PER_SILENCE)
