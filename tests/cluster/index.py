@@ -10,9 +10,10 @@ import zipfile
 from importlib import metadata
 from pathlib import Path
 
-import uv
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+
+from rpcloader.elastic.ssh.packages import find_uv
 
 SITE = Path(sysconfig.get_path("purelib"))
 
@@ -62,10 +63,10 @@ class Index:
         indexes = ["--no-index", *(f"--find-links={w.parent}" for w in root.glob("*/*/*.whl"))]
         packages = [*_requirements("rpcloader"), "decoder==1.0", "in-house"]
         self._uv(root, "pip", "install", f"--python={self.python}", *indexes, *packages)
-        (self.python.parent / "uv").symlink_to(uv.find_uv_bin())
+        (self.python.parent / "uv").symlink_to(find_uv())
 
     def _uv(self, root, *arguments):
-        command = [uv.find_uv_bin(), "--offline", "--no-config", f"--cache-dir={root}/cache"]
+        command = [find_uv(), "--offline", "--no-config", f"--cache-dir={root}/cache"]
         subprocess.run([*command, "--quiet", *arguments], check=True, env={})
 
     def _pack(self, name):

@@ -43,6 +43,10 @@ def hooks(sandbox):
 
     def configure(text):
         path.write_text(text)
+        # SLURM 22.05 notices a new prolog only as its controller starts.
+        sandbox.run("login", "kill", (sandbox.root / "login/slurmctld.pid").read_text().strip())
+        wait_for(lambda: "slurmctld" not in " ".join(sandbox.processes("login").values()))
+        sandbox.run("login", "slurmctld")
         sandbox.run("login", "scontrol", "reconfigure")
         wait_for(lambda: sandbox.attempt("login", "srun", "-pcpu", "-N2", "true").returncode == 0)
 
