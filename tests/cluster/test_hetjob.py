@@ -57,9 +57,10 @@ def test_usr1_reaches_the_trainer_and_spares_the_launchers(sandbox, slurm, train
         before = len(training.events("usr1"))
         slurm("scancel", "--signal=USR1", *flags, job)
         training.wait_for(lambda before=before: len(training.events("usr1")) > before)
+    assert processes() == launchers_and_workers  # Now, because workers end with their epoch.
     training.release()
     training.wait_for_batches_from("cpu1", "cpu2")
-    assert processes() == launchers_and_workers
+    assert [pids[:3] for pids in processes()] == [pids[:3] for pids in launchers_and_workers]
     training.finish()
     assert slurm.wait_for_end(job) == ("COMPLETED", 0)
     training.assert_undisturbed()
