@@ -170,7 +170,8 @@ def test_two_ranks_on_two_machines_of_one_job_share_a_pool(sandbox, slurm):
     job = slurm.sbatch("--partition=cpu", "--nodes=2", "--ntasks=2", "--mem=1G", "job.sh")
     assert slurm.wait_for_end(job) == ("COMPLETED", 0)
     assert len(slurm.pool_jobs("all")) == 1 and not slurm.pool_jobs()
-    assert set((sandbox.folder / "made on").read_text().split()) == {"pool"}
+    # Each rank also loads a few samples in a fork of its own, to check the node.
+    assert (sandbox.folder / "made on").read_text().split().count("pool") >= 16
     assert all(len((sandbox.folder / f"rank {n}").read_text().splitlines()) == 8 for n in (0, 1))
     assert slurm.output(job).count("rpcloader: asking for 1 node to start with") == 1
     slurm.assert_nothing_left()
@@ -186,7 +187,8 @@ FORKS_AND_PICKLES = """
         sys.exit()  # With all of its exit handlers.
     os.wait()
     print("torch's workers", *torch.utils.data.DataLoader(dataset, 4, num_workers=1))
-    print("made on", *rpcloader.RemoteDataLoader([0], collate_fn=lambda _: socket.gethostname()))
+    sign = lambda _: f"{socket.gethostname()} {os.getpid()}"
+    print("made on", *rpcloader.RemoteDataLoader([0], collate_fn=sign))
     print("done", flush=True)
     time.sleep(200)
 """

@@ -103,7 +103,8 @@ DESCRIBES_ITS_NODE = """
 
     def describe(_):
         marks = os.getenv("in_image".upper()), os.getenv("own_python".upper())
-        return *marks, limits.memory_limit() >> 20, os.path.isdir("disk-image")
+        found = *marks, limits.memory_limit() >> 20, os.path.isdir("disk-image")
+        return f"{found} {os.getpid()}"  # The check of nodes skips what differs by process.
 
     print(*torch.utils.data.DataLoader([0], num_workers=1, collate_fn=describe))
 """

@@ -54,7 +54,7 @@ READS_FILES = """
             texts = subprocess.check_output(["cat", *paths], text=True)
             return texts, sorted(os.listdir("data")), decoder.VERSION
 
-    sign = lambda samples: (*samples[0], socket.gethostname())
+    sign = lambda samples: (*samples[0], f"{socket.gethostname()} {os.getpid()}")
     print(*torch.utils.data.DataLoader(Files(), num_workers=1, collate_fn=sign))
 """
 
@@ -76,7 +76,7 @@ def test_an_unedited_program_gets_its_environment_and_data_and_only_changes_late
         result = sandbox.attempt("gpu1", "env", "-C", "project", *run, "--", "python", "train.py")
         assert result.returncode == 0, result.stderr
         ssh.assert_nothing_runs()
-        return result.stdout.strip(), result.stderr
+        return re.sub(r" \d+'", "'", result.stdout.strip()), result.stderr
 
     output, said = train()
     assert output == "('1234', ['a', 'large', 'link', 'old'], 1.0, 'cpu1')", said
@@ -222,7 +222,7 @@ def test_lasting_launchers_keep_their_own_data_until_stopped_and_clean_removes_a
     assert re.search(r"ok +path +data/changed: a file of 5 bytes", second_node)
     assert re.search(r"ok +import +decoder: decoder 1.0\n +FAIL +import +in_house", second_node)
     command = ["run", "--workers", "cpu2", "--", "python", "-c", UNCHANGED]
-    assert ssh.rpcloader_ok(*command).stdout == "made on cpu2\n"
+    assert ssh.rpcloader_ok(*command).stdout.startswith("made on cpu2 ")
 
     status = ssh.rpcloader_ok("ssh", "status", "Alias").stdout
     assert (

@@ -47,15 +47,16 @@ class Noise(torch.utils.data.Dataset):
 
 
 def collate_and_sign(samples):
-    """The host's name can't be in a sample: nodes whose samples differ are refused."""
+    """Batches then differ between hosts on purpose, so the pools need `verify=False`."""
     return *torch.utils.data.default_collate(samples), socket.gethostname()
 
 
-# A whole program that knows nothing of rpcloader.
+# A whole program that knows nothing of rpcloader. A field that differs between hosts is refused,
+# unless it differs between processes too.
 UNCHANGED = """
-import socket, torch
-loader = torch.utils.data.DataLoader([0], num_workers=1, collate_fn=lambda _: socket.gethostname())
-print("made on", *loader)
+import os, socket, torch
+sign = lambda _: f"{socket.gethostname()} {os.getpid()}"
+print("made on", *torch.utils.data.DataLoader([0], num_workers=1, collate_fn=sign))
 """
 
 
@@ -99,20 +100,22 @@ def train(folder, loader, report):
 
 
 def make_pool(arguments):
-    options = {"max_nodes": arguments.max_nodes, "workers": arguments.beside}
+    options = {"max_nodes": arguments.max_nodes, "workers": arguments.beside, "verify": False}
     if arguments.slurm:
         return SlurmPool(arguments.slurm, **options)
     if arguments.ssh:
-        return SshPool(arguments.ssh, workers=arguments.beside, launcher_flags="--workers 1")
+        return SshPool(
+            arguments.ssh, workers=arguments.beside, launcher_flags="--workers 1", verify=False
+        )
     if arguments.ray_cpus:
         return RayPool(cpus=arguments.ray_cpus, **options)
-    return WorkerPool(node_timeout=arguments.node_timeout) if arguments.node_timeout else None
+    return WorkerPool(node_timeout=arguments.node_timeout, verify=False)
 
 
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--node-timeout", type=float)
+    parser.add_argument("--node-timeout", type=float, default=15)
     parser.add_argument("--slurm")
     parser.add_argument("--ssh")
     parser.add_argument("--ray-cpus", type=int)

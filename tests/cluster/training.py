@@ -2,6 +2,7 @@
 
 import json
 
+from rpcloader import WorkerPool
 from tests.cluster import trainer
 from tests.cluster.sandbox import wait_for
 
@@ -56,7 +57,8 @@ class Training:
 
     def undisturbed(self, epochs):
         """The stream of a run on one node of this machine."""
-        with trainer.make_loader(self._reference_node, delay_s=0) as loader:
+        pool = WorkerPool(self._reference_node, verify=False)
+        with pool, trainer.make_loader(pool, delay_s=0) as loader:
             return [trainer.describe(batch) for _ in range(epochs) for batch in loader]
 
     def assert_undisturbed(self):
