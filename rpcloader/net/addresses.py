@@ -1,4 +1,4 @@
-"""Reads the ways to name nodes: addresses, ranges, `local`, host files and announce folders."""
+"""Reads the ways to name nodes: addresses, ranges, `local`, host files, folders, DNS names."""
 
 import codecs
 import ipaddress
@@ -22,7 +22,9 @@ INLINE = "inline"
 
 # The most workers that one launcher runs.
 MAX_WORKERS = 4096
-_FORMS = "host, host:port, [::1]:port, node[01-04,07]:port, local, local:4 or @PATH"
+
+_DNS = "dns://"
+_FORMS = "host, host:port, [::1]:port, node[01-04,07]:port, local, local:4, @PATH or dns://NAME"
 _QUOTES = "\"'\u2018\u2019\u201c\u201d"
 # Whatever this doesn't match separates entries: white space, commas, semicolons and quotes.
 _TOKEN = re.compile(
@@ -42,6 +44,8 @@ _HOST_AND_PORT = re.compile(r"(?:\[(?P<ipv6>[^\]]*:[^\]]*)\]|(?P<host>[^:]*))(?:
 _HOST_NAME = re.compile(r"(?:\w[\w-]{0,62}\.)*\w[\w-]{0,62}\.?", re.ASCII)
 _RANGE_GROUP = re.compile(r"\[([^\[\]:]*)\]")  # With a colon it is an IPv6 address.
 _RANGE_PART = re.compile(r"\s*([0-9]{1,18})\s*(?:-\s*([0-9]{1,18})\s*)?")
+_USER = re.compile(r"\w[\w.@+\\-]*", re.ASCII)
+_LOGIN_FORMS = "host, user@host, user@host:2222, box[1-4], or @PATH of a file of those"
 _NUMBER = re.compile(r"[0-9]{1,9}")
 
 
@@ -53,6 +57,18 @@ class Address(NamedTuple):
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class Login(NamedTuple):
+    """A host for ssh. What is empty or 0 is left to ssh's own config."""
+
+    user: str
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        host = str(Address(self.host, self.port)) if self.port else self.host
+        return f"{self.user}@{host}" if self.user else host
 
 
 class Local(NamedTuple):
@@ -70,6 +86,12 @@ class WorkerList:
     folders: tuple[Path, ...]
     # No node at all: the trainer loads in its own process.
     inline: bool = False
+    # Names whose every address is a node, with the port that those listen on.
+    dns_names: tuple[Address, ...] = ()
+
+    @property
+    def may_grow(self) -> bool:
+        return bool(self.folders or self.dns_names)
 
     def entries(self) -> list[str]:
         """As `workers` takes them, from any working folder."""
@@ -78,7 +100,9 @@ class WorkerList:
         local = (
             [f"local:{self.local.workers}" if self.local.workers else "local"] if self.local else []
         )
-        return [*map(str, self.addresses), *(f"@{folder}" for folder in self.folders), *local]
+        folders = [f"@{folder}" for folder in self.folders]
+        names = [f"{_DNS}{name}" for name in self.dns_names]
+        return [*map(str, self.addresses), *folders, *names, *local]
 
 
 def parse_workers(spec: str | Iterable[str | tuple[str, int]] | None) -> WorkerList | None:
@@ -98,6 +122,19 @@ def parse_workers(spec: str | Iterable[str | tuple[str, int]] | None) -> WorkerL
             for item in spec:
                 collector.add_item(item)
     return collector.finish(source)
+
+
+def parse_logins(spec: str | Iterable[str]) -> tuple[Login, ...]:
+    """Read a list of ssh hosts, which is written as `workers` is."""
+    collector = _LoginCollector()
+    with _errors_prefixed("the ssh hosts"):
+        for item in [spec] if isinstance(spec, str) or not isinstance(spec, Iterable) else spec:
+            if not isinstance(item, str):
+                raise ValueError(f"bad entry {_shown(item)}: write {_LOGIN_FORMS}")
+            (collector.add_text if item is spec else collector.add_item)(item)
+        if not collector.logins:
+            raise ValueError(f"none is named; write {_LOGIN_FORMS}")
+    return tuple(collector.logins.values())
 
 
 def parse_address(text: str) -> Address:
@@ -145,16 +182,19 @@ def checked_address(host: str, port: int) -> Address:
 class _Collector:
     """Gathers entries in order, without repeats, through any files that they name."""
 
+    forms = _FORMS
+
     def __init__(self) -> None:
         self._addresses: dict[Address, None] = {}
         self._folders: dict[Path, None] = {}
+        self._dns_names: dict[Address, None] = {}
         self._local: Local | None = None
         self._inline = False
         self._files_open: set[str] = set()
         self._files_read: set[str] = set()
 
     def finish(self, source: str) -> WorkerList:
-        has_nodes = bool(self._addresses or self._folders) or self._local is not None
+        has_nodes = bool(self._addresses or self._folders or self._dns_names or self._local)
         if self._inline and has_nodes:
             raise ValueError(
                 f"{source} has 'inline', which loads with no nodes, beside some; give it alone. "
@@ -162,7 +202,8 @@ class _Collector:
             )
         if not has_nodes and not self._inline:
             raise ValueError(f"{source} is empty; name at least one node, as {_FORMS}")
-        return WorkerList(tuple(self._addresses), self._local, tuple(self._folders), self._inline)
+        addresses, folders = tuple(self._addresses), tuple(self._folders)
+        return WorkerList(addresses, self._local, folders, self._inline, tuple(self._dns_names))
 
     def add_item(self, item: object) -> None:
         if isinstance(item, str):
@@ -198,7 +239,7 @@ class _Collector:
         text = _without_invisibles(_read_text(path))
         lines = re.split(r"\r\n|[\r\n\x85\u2028\u2029]", text)
         if not any(token["entry"] for line in lines for token in _TOKEN.finditer(line)):
-            raise ValueError(f"the host file {path} is empty; name at least one node, as {_FORMS}")
+            raise ValueError(f"the host file {path} is empty; name a node, as {self.forms}")
         for number, line in enumerate(lines, start=1):
             with _errors_prefixed(f"{path}, line {number}"):
                 self.add_text(line, path.parent)
@@ -210,20 +251,29 @@ class _Collector:
             self._add_path(entry.lstrip(_QUOTES)[1:].strip(_QUOTES), relative_to)
             return
         with _errors_prefixed(f"bad entry {_shown(entry)}"):
-            if local := _LOCAL.fullmatch(entry):
-                self._add_local(local[1])
-            elif entry.lower() == INLINE:
-                self._inline = True
-            else:
-                for expanded in _expand_ranges(entry):
-                    self._add_address(_split_address(expanded))
+            self._add_nodes(entry)
+
+    def _add_nodes(self, entry: str) -> None:
+        if local := _LOCAL.fullmatch(entry):
+            self._add_local(local[1])
+        elif entry.lower() == INLINE:
+            self._inline = True
+        elif entry.lower().startswith(_DNS):
+            # gRPC writes three slashes.
+            self._dns_names[_split_address(entry[len(_DNS) :].strip("/"))] = None
+        else:
+            for expanded in _expand_ranges(entry):
+                self._add_address(_split_address(expanded))
+
+    def _add_folder(self, path: Path) -> None:
+        self._folders[path] = None
 
     def _add_path(self, text: str, relative_to: Path) -> None:
         if not text:
             raise ValueError("bad entry '@': put a host file or a folder right after the @")
         path = (relative_to / os.path.expanduser(text)).absolute()
         if os.path.isdir(path) or not os.path.exists(path):
-            self._folders[path] = None
+            self._add_folder(path)
         else:
             self.add_file(path)
 
@@ -239,6 +289,43 @@ class _Collector:
         self._addresses[address] = None
         if len(self._addresses) > MAX_NODES:
             raise ValueError(f"it takes the list over the limit of {MAX_NODES} nodes; name fewer")
+
+
+class _LoginCollector(_Collector):
+    """Gathers ssh hosts in place of nodes."""
+
+    forms = _LOGIN_FORMS
+
+    def __init__(self) -> None:
+        super().__init__()
+        # By their spelling in lower case.
+        self.logins: dict[str, Login] = {}
+
+    def _add_folder(self, path: Path) -> None:
+        raise ValueError(f"{path} is not a host file; check the path")
+
+    def _add_nodes(self, entry: str) -> None:
+        if _LOCAL.fullmatch(entry) or entry.lower() == INLINE:
+            raise ValueError("that is no host for ssh; name it in `workers`, or with --workers")
+        if entry.startswith("-"):
+            raise ValueError(
+                "ssh's options belong in its config or in $RPCLOADER_SSH, and a port is written "
+                "host:2222"
+            )
+        for expanded in _expand_ranges(entry.removeprefix("ssh://").removesuffix("/")):
+            user, at_sign, place = expanded.rpartition("@")
+            parts = _HOST_AND_PORT.fullmatch(place)
+            if not parts or (at_sign and not _USER.fullmatch(user)) or "/" in place:
+                raise ValueError(f"write {_LOGIN_FORMS}")
+            # ssh's config tells upper from lower case, so the host keeps its spelling.
+            host, port = parts["ipv6"] or parts["host"], parts["port"]
+            if not (parts["ipv6"] or _HOST_NAME.fullmatch(host)):
+                raise ValueError(f"not a host name; write {_LOGIN_FORMS}")
+            number = _split_address(place).port
+            login = Login(user, host, 0 if port is None else number)
+            self.logins.setdefault(str(login).lower(), login)
+            if len(self.logins) > MAX_NODES:
+                raise ValueError(f"it takes the list over the limit of {MAX_NODES} hosts")
 
 
 def _whole_path(text: str, relative_to: Path) -> str:
@@ -264,7 +351,7 @@ def _split_address(entry: str) -> Address:
     scheme, separator, rest = entry.partition("://")
     if separator:
         if scheme.lower() != "tcp":
-            raise ValueError("the only scheme is tcp://; write host:port")
+            raise ValueError("the only schemes are tcp:// and dns://; write host:port")
         entry = rest.removesuffix("/")
     parts = _HOST_AND_PORT.fullmatch(entry)
     if parts is None:
