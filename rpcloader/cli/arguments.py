@@ -13,6 +13,7 @@ from typing import NoReturn
 import msgspec
 
 from rpcloader.cli import check, key, ssh, status
+from rpcloader.cli.keyword_flags import LOADER_KEYWORDS, POOL_KEYWORDS, add_keyword_flags, given
 from rpcloader.cli.needs import Needs
 from rpcloader.cli.targets import parse_targets
 from rpcloader.elastic.folder import PoolOrder
@@ -55,14 +56,6 @@ def _interval(text: str) -> float:
             f"{text!r} is not a number of seconds from {_MIN_INTERVAL_S} to {_MAX_INTERVAL_S}"
         )
     return seconds
-
-
-def _variable_name(text: str) -> str:
-    if not text or "=" in text:
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is no variable's name. Export the variable, and give its name alone"
-        )
-    return text
 
 
 def _count(text: str) -> int:
@@ -147,27 +140,7 @@ def _build_parser() -> _Parser:
     run_parser.add_argument(
         "--all-loaders", action="store_true", help="also serve loaders with num_workers=0"
     )
-    run_parser.add_argument(
-        "--env",
-        action="append",
-        default=[],
-        type=_variable_name,
-        metavar="NAME",
-        help="an environment variable to send as well, or a pattern such as 'AWS_*'; repeatable",
-    )
-    run_parser.add_argument(
-        "--seeding",
-        choices=("auto", "batch", "sample", "worker"),
-        help="'worker' gives torch's very draws, on num_workers workers; 'batch' uses the whole "
-        "pool; 'sample' also lets workers share a batch (default: auto, which is 'worker' for a "
-        "dataset that depends on its worker, and otherwise 'batch')",
-    )
-    run_parser.add_argument(
-        "--num-workers",
-        type=_count,
-        metavar="N",
-        help="replaces every loader's num_workers: the number of streams, or of torch's workers",
-    )
+    add_keyword_flags(run_parser)
     source = run_parser.add_mutually_exclusive_group()
     source.add_argument(
         "--ssh",
@@ -336,9 +309,8 @@ def _run(parser: _Parser, arguments: argparse.Namespace) -> NoReturn:
         )
     options = Options(
         arguments.all_loaders,
-        arguments.env,
-        arguments.seeding,
-        arguments.num_workers,
+        given(arguments, POOL_KEYWORDS),
+        given(arguments, LOADER_KEYWORDS),
         msgspec.to_builtins(_pool_order(parser, arguments)),
         os.getpid(),
     )

@@ -15,7 +15,7 @@ _UNITS = {"": 0, "k": 10, "m": 20, "g": 30, "t": 40}
 _MAX_BYTES = 1 << 60
 
 
-def _byte_count(text: str) -> int:
+def byte_count(text: str) -> int:
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])i?)?b?", text.strip().lower())
     size = float(match[1]) * (1 << _UNITS[match[2] or ""]) if match else 0
     if not 1 <= size <= _MAX_BYTES:
@@ -24,7 +24,7 @@ def _byte_count(text: str) -> int:
 
 
 def _byte_count_or_zero(text: str) -> int:
-    return 0 if text.strip() == "0" else _byte_count(text)
+    return 0 if text.strip() == "0" else byte_count(text)
 
 
 def _port(text: str) -> int:
@@ -33,7 +33,7 @@ def _port(text: str) -> int:
     return int(text)
 
 
-def _worker_count(text: str) -> int:
+def worker_count(text: str) -> int:
     if not text.isdecimal() or not 1 <= int(text) <= MAX_WORKERS:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {MAX_WORKERS}")
     return int(text)
@@ -124,7 +124,7 @@ def parse_arguments(
     add("--port", type=_port, default=DEFAULT_PORT, help="0 picks one (default: %(default)s)")
     add(
         "--workers",
-        type=_worker_count,
+        type=worker_count,
         help="batches to work on at once (default: the CPUs that affinity and the cgroup allow)",
     )
     add("--data-port", type=_port, default=0, help="port for tensor bytes (default: a free one)")
@@ -152,13 +152,13 @@ def parse_arguments(
     )
     add(
         "--max-buffer-bytes",
-        type=_byte_count,
+        type=byte_count,
         metavar="SIZE",
         help="memory for finished batches, such as 8G (default: a quarter of the memory limit)",
     )
     add(
         "--max-message-bytes",
-        type=_byte_count,
+        type=byte_count,
         default=4 << 30,
         metavar="SIZE",
         help="the largest batch or upload (default: 4G)",

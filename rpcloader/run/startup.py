@@ -25,9 +25,9 @@ OUTERMOST_VARIABLE = "RPCLOADER_RUN_OUTERMOST"
 
 class Options(NamedTuple):
     all_loaders: bool
-    env: list[str]
-    seeding: str | None
-    num_workers: int | None
+    # The keywords of WorkerPool, and of RemoteDataLoader, that flags have set.
+    of_pool: dict[str, Any]
+    of_loader: dict[str, Any]
     # A PoolOrder, for --slurm or --ssh.
     pool_order: dict[str, Any] | None
     # Of the command itself.
@@ -52,20 +52,18 @@ def _address() -> str:
 def _install(options: Options, _torch: object) -> None:
     from rpcloader.integrations.serving import Installation
 
-    given = {"seeding": options.seeding, "num_workers": options.num_workers}
-    loader_options = {name: value for name, value in given.items() if value is not None}
-    Installation(_pool(options), options.all_loaders, loader_options, _tell_outermost)
+    Installation(_pool(options), options.all_loaders, options.of_loader, _tell_outermost)
 
 
 def _pool(options: Options) -> "WorkerPool | None":
     from rpcloader.trainer.client.pool import WorkerPool, set_default_pool
 
     if options.pool_order is None:
-        return WorkerPool(env=options.env) if options.env else None
+        return WorkerPool(**options.of_pool) if options.of_pool else None
 
     from rpcloader.elastic.pools import pool_of
 
-    pool = pool_of(options.pool_order, env=options.env)
+    pool = pool_of(options.pool_order, **options.of_pool)
     set_default_pool(pool)
     # The program knows nothing of the pool, so its own logging wouldn't show the decisions.
     handler, logger = logging.StreamHandler(), logging.getLogger("rpcloader.elastic")

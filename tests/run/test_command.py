@@ -42,6 +42,41 @@ def test_a_shell_script_that_changes_folder_is_served_with_its_options(node, tmp
     assert serving.endswith(f"DataLoader(Where of 4) from {node}") and "4 samples" in summary
 
 
+def test_flags_reach_the_pool_and_the_loader(node, tmp_path):
+    script = """
+        import os
+        from torch.utils.data import DataLoader
+
+        def where(_):
+            return os.environ["NODE_NAME"]
+
+        loader = DataLoader(range(1), num_workers=1, collate_fn=where)
+        print(*loader, (remote := loader._rpcloader.remote).lookahead, remote.trust_state)
+        pool = remote._current_version().pool.connections.options
+        print(pool.encrypt, pool.max_message_bytes)
+    """
+    write_files(tmp_path, {"train.py": script})
+    flags = "--per-node NODE_NAME --no-verify --no-encrypt --max-message-bytes 1M --lookahead 0"
+    command = [*RUN, "--workers", node, *flags.split(), "--trust-state", sys.executable, "train.py"]
+    result = finished(command, tmp_path, env={**os.environ, "NODE_NAME": "trainer"})
+    assert result.stdout == f"a 0 True\nFalse {1 << 20}\n", result.stderr
+
+
+def test_a_module_edited_since_its_import_is_left_to_torchs_workers(node, tmp_path):
+    script = """
+        from pathlib import Path
+        from torch.utils.data import DataLoader
+        import labels
+
+        Path("labels.py").write_text("def collate(batch):\\n    return batch[0] + 2000\\n")
+        print(*DataLoader(range(3), num_workers=1, collate_fn=labels.collate))
+    """
+    labels = "def collate(batch):\n    return batch[0] + 10\n"
+    write_files(tmp_path, {"train.py": script, "labels.py": labels})
+    result = finished([*RUN, "--workers", node, sys.executable, "train.py"], tmp_path)
+    assert result.stdout == "10 11 12\n" and "has been edited" in result.stderr, result.stderr
+
+
 def test_a_process_without_torch_keeps_its_streams_its_path_and_its_sitecustomize(tmp_path):
     write_files(tmp_path, {"site/sitecustomize.py": "MINE = 1"})
     code = (
@@ -77,6 +112,8 @@ def test_an_interpreter_without_rpcloader_says_so_and_runs(tmp_path):
         (["--", "no-such-program"], "can't run 'no-such-program'"),
         (["--workers", "a:b:c", "true"], "too many colons"),
         (["--env", "A=1", "true"], "give its name alone"),
+        (["--lookahead", "many", "true"], "not a number of batches"),
+        (["--max-message-bytes", "big", "true"], "not a size"),
         (["--seeding", "epoch", "true"], "invalid choice"),
         (["--slurm", "-p cpu", "true"], "--slurm and --max-nodes go together"),
         (["--slurm", "--array=1-4", "--max-nodes", "2", "--", "true"], "each job is one node"),
