@@ -1,7 +1,10 @@
-"""Tells a process from a later one that has its id."""
+"""What /proc says of another process: whether it is still there, and what it has open."""
 
+import contextlib
 import os
 from pathlib import Path
+
+_NOT_FILES = ("/proc/", "/memfd:", "/dev/null")
 
 
 def start_of(pid: int) -> str:
@@ -16,3 +19,16 @@ def start_of(pid: int) -> str:
 def is_present(pid: int) -> bool:
     """True until the process has exited and its parent has reaped it."""
     return os.path.exists(f"/proc/{pid}")
+
+
+def open_files(pid: int) -> set[str] | None:
+    """The paths of those that others could open too. None if the process can't be looked into."""
+    folder, paths = f"/proc/{pid}/fd", set()
+    try:
+        descriptors = os.listdir(folder)
+    except OSError:
+        return None
+    for descriptor in descriptors:
+        with contextlib.suppress(OSError):  # It has been closed since.
+            paths.add(os.readlink(f"{folder}/{descriptor}"))
+    return {path for path in paths if path[0] == "/" and not path.startswith(_NOT_FILES)}

@@ -32,7 +32,7 @@ from rpcloader.node.supervisor.shared_memory import SharedRegion, SpareRegions, 
 from rpcloader.node.supervisor.template import Template, for_child
 from rpcloader.system import limits
 from rpcloader.system.event_loop import EventLoop, Timer
-from rpcloader.system.processes import is_present
+from rpcloader.system.processes import is_present, open_files
 
 logger = logging.getLogger(__name__)
 
@@ -392,14 +392,24 @@ class NodeReplica:
         limit, seed = self._client.max_message_bytes, (self._request.seed, next(self._serials))
         process.send(commands.BecomeWorker(worker.index, self.queue.workers, limit, seed))
 
-    def _stop_worker(self, worker: WorkerState, reason: str) -> None:
+    def _stop_worker(self, worker: WorkerState, reason: str, is_busy: bool) -> None:
         child = self._workers.pop(worker)
         logger.debug("stopping worker %s after %s", child.process.pid, reason)
+        # Each exit takes milliseconds, so an epoch's end waits only for those that free a file.
+        if child.process.pid and (is_busy or _holds_files(child.process.pid)):
+            self._exiting = [*filter(is_present, self._exiting), child.process.pid]
         child.process.kill()
-        self._exiting = list(filter(is_present, [*self._exiting, child.process.pid or 0]))
         self._node.spare_regions.forget(child.process)
         if child.lent_region:
             child.lent_region.close()
+
+
+def _holds_files(pid: int) -> bool:
+    """The launcher's own, such as its log, don't count."""
+    files = open_files(pid)
+    if files is None:
+        return True
+    return bool(files and files - (open_files(os.getpid()) or set()))
 
 
 def _run_command(

@@ -39,6 +39,7 @@ class StartWorker(NamedTuple):
 class StopWorker(NamedTuple):
     worker: WorkerState
     reason: str
+    is_busy: bool
 
 
 class Start(NamedTuple):
@@ -211,7 +212,7 @@ class WorkerGroup:
 
     def retire(self, worker: WorkerState, reason: str, suspect: bool, now: float) -> None:
         """Its process has died, or must. `suspect`: the running attempt may be the cause."""
-        self.actions.append(StopWorker(worker, reason))
+        self.actions.append(StopWorker(worker, reason, worker.running is not None))
         attempt, worker.running = worker.running, None
         if attempt:
             self._abandon(attempt, Crashed(attempt.message.attempt, reason, suspect), now)
