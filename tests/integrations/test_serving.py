@@ -1,14 +1,14 @@
 """Loaders as libraries write them: under install(), make_remote, or with our class as base."""
 
 import copy
-import os
+import multiprocessing
 import pickle
 import threading
 from itertools import islice
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import rpcloader
@@ -21,7 +21,8 @@ pytestmark = pytest.mark.filterwarnings("error::rpcloader.RpcLoaderWarning")
 
 
 def is_on_a_node(_=None):
-    return "NODE_NAME" in os.environ
+    """Also true in the fork that checks the nodes, but not in the trainer or torch's workers."""
+    return get_worker_info() is not None and multiprocessing.parent_process() is None
 
 
 def placed(length=8):

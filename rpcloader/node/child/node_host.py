@@ -55,6 +55,7 @@ class NodeHost(DatasetHost):
         return {id(part): part for _, part in found}
 
     def apply(self, step: object) -> None:
+        vars(self).pop("known_to_collate", None)
         if isinstance(step, steps.Rank):
             environment.become(step)
             return
@@ -66,6 +67,8 @@ class NodeHost(DatasetHost):
     def describe(self) -> Description:
         description = super().describe()
         description.threads = tuple(sorted(self._threads))
+        if description.divides_batches and self.loader and self.loader.worker_init_fn is None:
+            _ = self.known_to_collate  # Once for all workers, which are forked anew in each epoch.
         return description
 
 

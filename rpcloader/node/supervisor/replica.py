@@ -41,6 +41,7 @@ _ALL_CLAIMED = 1 << 40
 # A process that is stuck in the kernel, on a mount that hangs, may never exit.
 _EXIT_WAIT_S = 0.5
 _EXIT_POLL_S = 0.001
+_ANSWER_LEAVES_S = 0.002
 _NEVER_STARTED = "a failure to fork (a limit on memory, processes or open files?)"
 
 
@@ -133,6 +134,8 @@ class NodeReplica:
         self._serials = itertools.count()
         # The pids of workers that have been killed, and may still hold their files.
         self._exiting: list[int] = []
+        # While it is set, used workers are about to be replaced, and must get no new attempt.
+        self._renewal: Timer | None = None
         # The SampleBoard of each divided attempt, and the helpers' work that is yet to be reported.
         self._boards: dict[NodeAttempt, int] = {}
         self._help: Timing | None = None
@@ -202,6 +205,8 @@ class NodeReplica:
     # Events for the WorkerGroup
 
     def accept(self, attempt: NodeAttempt) -> None:
+        if self._renewal:
+            self._renew()
         self._group.accept(attempt, time.monotonic())
         if isinstance(attempt.request, Upload) and not attempt.request.complete:
             attempt.request.when_complete(lambda: self._group.enqueue(attempt, time.monotonic()))
@@ -229,6 +234,23 @@ class NodeReplica:
         self._act()
 
     def renew_workers(self, on_ended: Callable[[], None]) -> None:
+        """`on_ended` is called once no used worker holds a file."""
+        if any(map(is_present, self._exiting)) or any(
+            _may_hold_files(child.process, worker.running is not None)
+            for worker, child in self._workers.items()
+            if worker.is_used
+        ):
+            self._renew(on_ended)
+        else:
+            # The answer leaves first, as many exits at once can keep this process from its CPU.
+            on_ended()
+            if self._renewal is None:
+                self._renewal = self._node.event_loop.after(_ANSWER_LEAVES_S, self._renew)
+
+    def _renew(self, on_ended: Callable[[], None] = lambda: None) -> None:
+        if self._renewal:
+            self._renewal.cancel()
+            self._renewal = None
         self._group.retire_used_workers(time.monotonic())
         self._act()
         self._await_exits(on_ended, time.monotonic() + _EXIT_WAIT_S)
@@ -395,8 +417,7 @@ class NodeReplica:
     def _stop_worker(self, worker: WorkerState, reason: str, is_busy: bool) -> None:
         child = self._workers.pop(worker)
         logger.debug("stopping worker %s after %s", child.process.pid, reason)
-        # Each exit takes milliseconds, so an epoch's end waits only for those that free a file.
-        if child.process.pid and (is_busy or _holds_files(child.process.pid)):
+        if child.process.pid and _may_hold_files(child.process, is_busy):
             self._exiting = [*filter(is_present, self._exiting), child.process.pid]
         child.process.kill()
         self._node.spare_regions.forget(child.process)
@@ -404,12 +425,13 @@ class NodeReplica:
             child.lent_region.close()
 
 
-def _holds_files(pid: int) -> bool:
-    """The launcher's own, such as its log, don't count."""
-    files = open_files(pid)
-    if files is None:
-        return True
-    return bool(files and files - (open_files(os.getpid()) or set()))
+def _may_hold_files(process: ChildProcess, is_busy: bool) -> bool:
+    """Each exit takes milliseconds, so an epoch's end waits only for those that free a file.
+
+    The launcher's own files, such as its log, don't count.
+    """
+    files = None if is_busy or process.pid is None else open_files(process.pid)
+    return files is None or bool(files and files - (open_files(os.getpid()) or set()))
 
 
 def _run_command(
