@@ -20,11 +20,10 @@ import torch
 
 from rpcloader.cache import entry, images, recording
 from rpcloader.cache.draws import UNSEEDED_SOURCES, GeneratorStates, entropy_requests, other_seeds
-from rpcloader.cache.keys import files, libraries
-from rpcloader.cache.keys.digest import PLAIN, Digest, Unknowable
+from rpcloader.cache.keys import files, libraries, settings
+from rpcloader.cache.keys.digest import Digest, Unknowable
 from rpcloader.cache.node_cache import NodeCache
 from rpcloader.errors import RpcLoaderError, RpcLoaderWarning
-from rpcloader.payload.library_settings import LIBRARY_SETTINGS
 from rpcloader.payload.pickling import Payload, pack_result
 
 _MAX_KNOWN_FUNCTIONS = 64
@@ -70,11 +69,9 @@ class _Function:
         found = Digest(self.ignore, is_kept=True)
         found.say(self.version, libraries.installed(), torch.__version__, np.__version__)
         found.say(found.watch.value("the default dtype", torch.get_default_dtype))
-        for setting in LIBRARY_SETTINGS.values():
-            for name, value in (setting.changes() or {}).items():
-                if type(name) is str and type(value) in (*PLAIN, str):
-                    found.say(name, value)
+        settings.add_switches(found)
         found.add(self.fn, "self")
+        settings.add_registries(found)
         found.finish()
         if found.names & {"get_rank", "get_world_size"}:
             found.say(os.environ.get("RANK"), os.environ.get("WORLD_SIZE"))
@@ -88,6 +85,7 @@ class _Function:
             if name not in self.ignore:
                 found.say(place)
                 found.add(value, name)
+        settings.add_registries(found, settings.CONFIGURATION_PACKAGES)
         return found
 
     def refusal(self, reason: str, consequence: str) -> RpcLoaderError:

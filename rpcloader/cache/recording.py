@@ -8,6 +8,7 @@ bytes that Python's file objects read are counted too, and the rest have to be a
 import builtins
 import contextlib
 import functools
+import importlib
 import io
 import itertools
 import os
@@ -32,12 +33,17 @@ _UNSEEN_EVENTS = {
 }
 _FILE_EVENTS = frozenset(["open", "os.listdir", "os.scandir", "os.mkdir"])
 UNNAMED_FILE = "read bytes in native code that the files in its arguments don't account for"
-# Native readers that read some bytes twice, so that no total would match. Each reads only the file
-# that is its first argument, or one that Python has opened.
+# Native readers that read some bytes twice, so that no total would match, or that map a file, which
+# the kernel doesn't count. Each reads only the file that is its first argument, or one that Python
+# has opened.
 _KNOWN_READERS = [
     ("numpy", "fromfile"),
     ("cv2", "imread"),
     ("PIL.TiffImagePlugin", "TiffImageFile._load_libtiff"),
+    ("torch", "from_file"),
+    ("torch", "UntypedStorage.from_file"),
+    ("safetensors.torch", "safe_open"),
+    ("safetensors.numpy", "safe_open"),
 ]
 # With more files, too many totals could be explained by chance.
 _MAX_NATIVE_FILES = 4
@@ -226,8 +232,13 @@ def _patch() -> None:
     places += [(builtins, "open", _counting), (io, "open", _counting)]
     places += [(socket.socket, name, _noting_socket) for name in ("recv", "recv_into")]
     places.append((type(os.environ), "__getitem__", _noting_variable))
+    places.append((type(os.environ), "__iter__", _noting_variable_names))
+    places.append((os, "getcwd", _noting_working_folder))
+    # `import_module` calls this, also where a library has imported that function by name.
+    places.append((vars(importlib)["_bootstrap"], "_gcd_import", _noting_users_module))
     if accessor := vars(pathlib).get("_normal_accessor"):  # Python 3.10 binds these early.
         places += [(accessor, "stat", _noting_path), (accessor, "open", _counting)]
+        places.append((accessor, "getcwd", _noting_working_folder))
     for module, dotted in _KNOWN_READERS:
         *path, name = dotted.split(".")
         owner = functools.reduce(lambda o, n: getattr(o, n, None), path, sys.modules.get(module))
@@ -259,6 +270,37 @@ def _noting_variable(get: Callable[..., Any]) -> Callable[..., Any]:
         if isinstance(name, str | bytes):
             _note(files.VARIABLE + os.fsdecode(name))
         return get(environ, name)
+
+    return noting
+
+
+@functools.cache
+def _noting_variable_names(iterate: Callable[..., Any]) -> Callable[..., Any]:
+    def noting(environ: object) -> Any:
+        _note(files.VARIABLE_NAMES)
+        return iterate(environ)
+
+    return noting
+
+
+@functools.cache
+def _noting_working_folder(get: Callable[[], str]) -> Callable[[], str]:
+    def noting() -> str:
+        _note(files.EXISTENCE + os.curdir)  # A relative path's stamp has the working folder.
+        return get()
+
+    return noting
+
+
+@functools.cache
+def _noting_users_module(find: Callable[..., Any]) -> Callable[..., Any]:
+    """For a library that finds the user's code by a string, as Hydra's `instantiate` does."""
+
+    def noting(name: str, *args: Any, **kwargs: Any) -> Any:
+        module = find(name, *args, **kwargs)
+        if not libraries.owns(getattr(module, "__dict__", {})):
+            _note_unseen(f"looked up the module {name} by its name")
+        return module
 
     return noting
 

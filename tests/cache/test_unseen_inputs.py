@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import pkgutil
 import socket
 import subprocess
 import sys
@@ -61,6 +62,9 @@ UNSEEN = {
     "by a process": lambda folder: (lambda: subprocess.check_output(["cat", f"{folder}/data"]),),
     "remembered": remembered,
     "through eval": lambda folder: (lambda: eval("b'old'"),),
+    "through a library's lookup": lambda folder: (
+        lambda: pkgutil.resolve_name("tests.cache.toys:OFFSET") * b"" + b"old",
+    ),
     "through sys.modules": lambda folder: (lambda: sys.modules["os"].fsencode("old"),),
 }
 

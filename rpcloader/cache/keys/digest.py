@@ -27,6 +27,7 @@ from functools import partial
 from pathlib import Path, PurePath
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 from torch.utils.data import get_worker_info
@@ -34,6 +35,7 @@ from torch.utils.data import get_worker_info
 from rpcloader.cache.keys import files, libraries
 from rpcloader.cache.keys.code_facts import facts_of
 from rpcloader.cache.keys.watch import MAX_ITEMS, Watch
+from rpcloader.payload.library_settings.configuration import is_gin_wrapper, reduce_library_object
 from rpcloader.payload.object_graph import attributes_of, is_a
 from rpcloader.payload.reducers import CACHED_FUNCTION
 from rpcloader.payload.variable_paths import MISSING, is_special
@@ -56,7 +58,7 @@ _DESCRIBED_BY: dict[Any, tuple[str, ...]] = {
 }
 # What code reads from the process without naming a global, by the names that give it away.
 _AMBIENT: dict[tuple[str, ...], Any] = {
-    **dict.fromkeys([("parse_args",), ("parse_known_args",)], lambda: sys.argv),
+    **dict.fromkeys([("parse_args",), ("parse_known_args",), ("from_cli",)], lambda: sys.argv),
     ("get_worker_info", "id"): lambda: getattr(get_worker_info(), "id", None),
     ("get_worker_info", "num_workers"): lambda: getattr(get_worker_info(), "num_workers", None),
     ("get_worker_info", "dataset"): lambda: getattr(get_worker_info(), "dataset", None),
@@ -92,6 +94,8 @@ class Digest:
         self.classes: list[type] = []
         self.memos: list[Any] = []
         self.names: set[str] = set()
+        # The installed packages whose functions, classes or modules turned up.
+        self.packages: set[str] = set()
         # A function such as `eval`, through which the code may read what it doesn't name.
         self.computed_lookup: str | None = None
         self._ignored: dict[str, set[str]] = defaultdict(set)
@@ -124,12 +128,19 @@ class Digest:
             self.say(name)
             self.add(self.watch.value(name, look), name)
 
+    def add_unless_ignored(self, obj: Any, name: str) -> None:
+        if name not in self._ignored[""]:
+            self.say(name)
+            self.add(obj, name)
+
     def add(self, obj: Any, name: str) -> None:
         """`name` is the dotted name by which `ignore` and messages know the object."""
         kind = type(obj)
         if kind is str:
             self.say(obj)
             self._add_path(obj, name)
+            if "${hydra:" in obj:
+                self.packages.add("hydra")
         elif kind in PLAIN:
             self.say(hex(obj) if kind is int else obj, kind is int)  # A huge int has no repr.
         elif kind is bytes:
@@ -294,7 +305,8 @@ class Digest:
         self.add(kind, name)
         try:
             reduce = copyreg.dispatch_table.get(kind)
-            reduced: Any = reduce(obj) if reduce else obj.__reduce_ex__(4)
+            reduced: Any = reduce_library_object(obj)
+            reduced = reduced or (reduce(obj) if reduce else obj.__reduce_ex__(4))
         except Exception as error:
             raise Unknowable(name, f"a {kind.__name__}, which can't be pickled") from error
         if isinstance(reduced, str):
@@ -324,7 +336,10 @@ class Digest:
         self.say("function", digest)
         if is_a_librarys := libraries.owns(namespace):
             self.say(namespace["__name__"], function.__qualname__)
-            if _is_importable_from_a_library(function):
+            is_importable = _is_importable_from_a_library(function)
+            if is_importable or is_gin_wrapper(function):
+                self._note_package(namespace["__name__"])
+            if is_importable:
                 return
         for attribute in ("__defaults__", "__kwdefaults__"):
             self.add(self.watch.value(name, partial(getattr, function, attribute)), name)
@@ -348,6 +363,7 @@ class Digest:
             # A call that imports one of the user's modules changes this digest, and is not kept.
             self.add_variable(module, partial(_users_module, module))
             used += [sys.modules.get(module)] if module in sys.builtin_module_names else []
+            self._note_package(module)
         for value in used:
             self._add_library_variables(value, names, depth=3)
         for needed, look in _AMBIENT.items():
@@ -355,14 +371,18 @@ class Digest:
                 self.add_variable(needed[-1], look)
 
     def _add_library_variables(self, module: Any, names: set[str], depth: int) -> None:
-        """Adds the data that code may take from an installed module, such as `sys.argv`."""
-        if depth and is_a(module, types.ModuleType) and libraries.owns(own := vars(module)):
-            for name in sorted(names & own.keys()):
+        """Adds what `_add_module` leaves out and the code names: `sys.argv`, `config.__file__`."""
+        if depth and is_a(module, types.ModuleType):
+            is_installed = libraries.owns(own := vars(module))
+            for name in sorted(n for n in names & own.keys() if is_installed or is_special(n)):
                 if type(value := own[name]) in (*PLAIN, str, list) or value is sys.modules:
                     self.add_variable(f"{module.__name__}.{name}", partial(own.get, name))
                 elif is_a(value, type):
                     self._note_generators_of(value)
                 self._add_library_variables(value, names, depth - 1)
+
+    def _note_package(self, module: str) -> None:
+        self.packages.add(module.partition(".")[0])
 
     def _note_generators_of(self, kind: type) -> None:
         """MONAI's random transforms share a generator that is an attribute of their base class."""
@@ -375,8 +395,14 @@ class Digest:
         module = sys.modules.get(kind.__module__)
         if "<locals>" not in kind.__qualname__ and module and libraries.owns(vars(module)):
             self._note_generators_of(kind)
+            self._note_package(kind.__module__)
             return
         self.classes.append(kind)
+        # Reading a class's annotations leaves an empty dict here. A native class has a descriptor.
+        annotations = vars(kind).get("__annotations__")
+        self.say(*(annotations if type(annotations) is dict else ()))
+        if isinstance(kind, type(msgspec.Struct)):  # Native code holds these.
+            self.add(getattr(kind, "__struct_defaults__", ()), kind.__name__)
         self.add((type(kind), *kind.__bases__), kind.__name__)
         # Python and pickle keep notes of their own in a class, some of them from first use on.
         own = dict(sorted(vars(kind).items()))
@@ -387,6 +413,7 @@ class Digest:
         own = vars(module)
         self.say("module", own.get("__name__"))
         if libraries.owns(own):
+            self._note_package(own["__name__"])
             return
         if not str(path := own.get("__file__") or ".py").endswith(".py"):
             self._add_path(path, name)  # The user's own compiled code counts by its file.

@@ -8,11 +8,14 @@ from typing import NamedTuple
 
 # Prefixes for inputs other than a file's contents. No path has a null character.
 VARIABLE, EXISTENCE = "\0$", "\0?"
+# Stands for the list of all variables' names.
+VARIABLE_NAMES = "\0*"
 _MAX_PATH_CHARACTERS = 4096
 # A second change within one tick of the file system's clock leaves a file's time as it is.
 _TICK_NS, _COARSE_TICK_NS = 20_000_000, 2_000_000_000
 # A recording replaces these in `os`. Taking a stamp must not be recorded as an input.
 _stat, _lstat, _access, _readlink = os.stat, os.lstat, os.access, os.readlink
+_getcwd = os.getcwd
 _environ = vars(os.environ)["_data"]
 
 
@@ -33,6 +36,8 @@ Stamps = dict[str, Stamp | None]
 
 
 def stamp_of(name: str) -> Stamp | None:
+    if name == VARIABLE_NAMES:
+        return Stamp(0, target=hashlib.sha256(b"=".join(sorted(_environ))).hexdigest())
     if name.startswith(VARIABLE):
         value = _environ.get(os.fsencode(name.removeprefix(VARIABLE)))
         return None if value is None else Stamp(0, target=hashlib.sha256(value).hexdigest())
@@ -41,7 +46,7 @@ def stamp_of(name: str) -> Stamp | None:
         return None
     try:
         path = os.path.expanduser(path) if path[0] == "~" else path
-        found, target = _lstat(path), "" if path[0] == os.sep else os.getcwd()
+        found, target = _lstat(path), "" if path[0] == os.sep else _getcwd()
         if stat.S_ISLNK(found.st_mode):
             target += _readlink(path)
             found = _stat(path) if _access(path, os.F_OK) else found

@@ -161,6 +161,12 @@ PROGRAMS = {
     "memo as a special method": "import functools\nclass C:\n @functools.cache\n"
     " def __getitem__(s, x): return X\nc = C()\nf = lambda x: c[x]",
     "metaclass": "class M(type):\n k = X\nclass C(metaclass=M): pass\nf = lambda x: C.k",
+    "module's special name": "import types\nm = types.ModuleType('m'); m.__file__ = '/X/m.py'\n"
+    "f = lambda x: m.__file__",
+    "annotation": "class C:\n kX: int\nf = lambda x: list(C.__annotations__)",
+    "annotations that are no dict": "class C:\n __annotations__ = property()\n k = X\n"
+    "f = lambda x: C.k",
+    "struct": "import msgspec\nclass C(msgspec.Struct):\n k: int = X\nf = lambda x: C().k",
     "sentinel": "A, B = object(), object()\nK = (A, B)[X - 2]\nf = lambda x: K is A",
 }
 
