@@ -227,8 +227,7 @@ def _listen() -> None:
 
 def _patch() -> None:
     """Replaces the functions that raise no audit event, until the last recording ends."""
-    lookups = ("stat", "lstat", "access", "readlink")
-    places: list[tuple[Any, str, Any]] = [(os, name, _noting_path) for name in lookups]
+    places: list[tuple[Any, str, Any]] = [(os, name, _noting_path) for name in files.FILE_LOOKUPS]
     places += [(builtins, "open", _counting), (io, "open", _counting)]
     places += [(socket.socket, name, _noting_socket) for name in ("recv", "recv_into")]
     places.append((type(os.environ), "__getitem__", _noting_variable))

@@ -61,6 +61,12 @@ UNSEEN = {
     "picked from a list": picked_from_a_list,
     "by a process": lambda folder: (lambda: subprocess.check_output(["cat", f"{folder}/data"]),),
     "remembered": remembered,
+    "through a stat of its own": lambda folder: (
+        lambda look=os.stat: b"old"[: look(f"{folder}/data").st_size],
+    ),
+    "through a listing's entry": lambda folder: (
+        lambda: b"old"[: min(entry.stat().st_size for entry in os.scandir(folder))],
+    ),
     "through eval": lambda folder: (lambda: eval("b'old'"),),
     "through a library's lookup": lambda folder: (
         lambda: pkgutil.resolve_name("tests.cache.toys:OFFSET") * b"" + b"old",

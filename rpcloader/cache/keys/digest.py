@@ -34,6 +34,7 @@ from torch.utils.data import get_worker_info
 
 from rpcloader.cache.keys import files, libraries
 from rpcloader.cache.keys.code_facts import facts_of
+from rpcloader.cache.keys.files import FILE_LOOKUPS
 from rpcloader.cache.keys.watch import MAX_ITEMS, Watch
 from rpcloader.payload.library_settings.configuration import is_gin_wrapper, reduce_library_object
 from rpcloader.payload.object_graph import attributes_of, is_a
@@ -179,6 +180,8 @@ class Digest:
             self._add_module(obj, name)
         elif is_a(obj, types.BuiltinFunctionType):
             self.say(obj.__module__, obj.__name__)
+            if obj.__module__ == "posix" and obj.__name__ in FILE_LOOKUPS:
+                self.computed_lookup = f"a {obj.__name__} that is not called as os.{obj.__name__}"
             self.add(None if obj.__module__ else obj.__self__, name)
         elif parts := next((v for k, v in _DESCRIBED_BY.items() if issubclass(kind, k)), None):
             self.say(kind.__name__)
@@ -354,6 +357,8 @@ class Digest:
         self.names |= names
         for lookup in sorted(global_names & _LOOKUPS_BY_COMPUTED_NAME | names & {"import_module"}):
             self.computed_lookup = lookup
+        if self.names >= {"scandir", "stat"}:
+            self.computed_lookup = "the stat() of an entry of os.scandir"
         for variable in sorted(global_names):
             self.add_variable(variable, partial(namespace.get, variable, MISSING))
         used = [namespace.get(variable) for variable in sorted(global_names)]

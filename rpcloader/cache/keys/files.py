@@ -10,6 +10,8 @@ from typing import NamedTuple
 VARIABLE, EXISTENCE = "\0$", "\0?"
 # Stands for the list of all variables' names.
 VARIABLE_NAMES = "\0*"
+# The functions of `os` that look at a file and raise no audit event.
+FILE_LOOKUPS = ("stat", "lstat", "access", "readlink")
 _MAX_PATH_CHARACTERS = 4096
 # A second change within one tick of the file system's clock leaves a file's time as it is.
 _TICK_NS, _COARSE_TICK_NS = 20_000_000, 2_000_000_000

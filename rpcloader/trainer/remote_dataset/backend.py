@@ -230,13 +230,15 @@ class DatasetBackend:
                 outcome = calls.exchange(deployment, payload, what, worker)
                 if isinstance(outcome, Loss):
                     continue
-                result, changed = unpack(outcome, what)
+                result, changed, holder = unpack(outcome, what)
                 self._method_worker = None if changed else worker
             finally:
                 if self._method_worker is not worker:
                     deployment.close_dedicated(worker)
             if changed:
                 self.change(call, f"in {what}")
+            elif holder:
+                self.edited_copies.add(holder, result)
             return result
         return unpack(outcome, what)
 

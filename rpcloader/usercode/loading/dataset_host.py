@@ -246,13 +246,14 @@ class DatasetHost(abc.ABC):
         )
         return is_method, None if is_method else value
 
-    def call_method(self, call: requests.CallMethod) -> tuple[Any, list[str]]:
+    def call_method(self, call: requests.CallMethod) -> tuple[Any, list[str], str | None]:
+        """The result, the attributes that it has changed, and the one that holds the result."""
         finder = self._change_finder = self._change_finder or inspect_dataset.ChangeFinder(
             self.dataset
         )
         before = finder.outline()
         result = getattr(self.dataset, call.name)(*call.args, **call.kwargs)
-        return result, finder.changed_since(before)
+        return result, finder.changed_since(before), finder.holder_of(result, before)
 
 
 def _is_plain_attribute(dataset: object, name: str) -> bool:

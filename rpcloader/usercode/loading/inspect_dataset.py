@@ -62,12 +62,18 @@ class ChangeFinder:
     def outline(self) -> dict[str, _Outline]:
         return {
             name: ([value, *_contents(value)], self._digest(name, value))
-            for name, value in attributes_of(self._dataset).items()
+            for name, value in _data_of(self._dataset).items()
         }
 
     def changed_since(self, before: Mapping[str, _Outline]) -> list[str]:
         after = self.outline()
         return [n for n in sorted({*before, *after}) if not _same(before.get(n), after.get(n))]
+
+    @staticmethod
+    def holder_of(result: object, outline: Mapping[str, _Outline]) -> str | None:
+        """The attribute that is `result`, or that contains it directly."""
+        held = (name for name, (parts, _) in outline.items() if id(result) in map(id, parts))
+        return next(held, None)
 
     def _digest(self, name: str, value: object) -> int | None:
         if not self._is_large.get(name):
@@ -79,6 +85,16 @@ class ChangeFinder:
         return digest_if_possible(
             [_sample(part) for _, part in nearest_parts(value)], _MAX_COMPARED_BYTES
         )
+
+
+def _data_of(dataset: object) -> dict[str, object]:
+    """Its own attributes, and under their classes' names those of its classes that are no code."""
+    return attributes_of(dataset) | {
+        f"{kind.__name__}.{name}": value
+        for kind in type(dataset).__mro__
+        for name, value in vars(kind).items()
+        if not (name.startswith(("__", "_abc_")) or hasattr(type(value), "__get__"))
+    }
 
 
 def _contents(value: Any) -> list[object]:

@@ -217,6 +217,28 @@ def test_an_edited_copy_is_refused_until_it_is_handed_back(node, use):
     assert ds[0] == 8
 
 
+def test_a_methods_change_to_its_class_counts_and_so_does_an_edit_to_what_it_hands_out(node):
+    class Scaled(Shifted):
+        scale = 1
+
+        def rescale(self):
+            type(self).scale = 5
+
+        def get_steps(self, copied):
+            return list(self.steps) if copied else self.steps
+
+        def __getitem__(self, index):
+            return self.scale * super().__getitem__(index)
+
+    ds = RemoteDataset(node, Scaled)
+    ds.rescale()
+    ds.get_steps(copied=True).append(1)
+    assert epoch_of(RemoteDataLoader(ds)) == [*range(0, 30, 5)]
+    ds.get_steps(copied=False).append(1)
+    with pytest.raises(RpcLoaderError, match="'steps' was edited"):
+        ds[0]
+
+
 def test_a_plain_dataset_or_collate_fn_is_sent_again_only_if_it_changed(node):
     class Collate:
         scale = 1
