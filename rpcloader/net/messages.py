@@ -372,7 +372,7 @@ class Resized(Message):
 
 
 class WorkersEnded(Message):
-    """The workers that were renewed or closed so far have exited, and so hold no file or lock."""
+    """The workers that were renewed or closed so far hold no file or lock any more."""
 
     # That of the RenewWorkers.
     number: int

@@ -16,7 +16,7 @@ class SharedWorkers:
     """
 
     def __init__(self, renew: Callable[[Callable[[], None]], None]) -> None:
-        """`renew` has the nodes replace used workers, and calls back once those have exited."""
+        """`renew` has the nodes replace used workers, and calls back once those hold no file."""
         self._renew = renew
         self._users: set[object] = set()
 
@@ -32,7 +32,7 @@ class SharedWorkers:
         self._users.add(token)
 
     def release(self, token: object) -> None:
-        """The last user waits for them to exit, as the program may now write to their files."""
+        """The last user waits until their files are closed, as the program may now write to them."""
         self._users.discard(token)
         if self._users:
             return
