@@ -32,7 +32,7 @@ class SharedWorkers:
         self._users.add(token)
 
     def release(self, token: object) -> None:
-        """The last user waits until their files are closed, as the program may now write to them."""
+        """The last user waits until their files are closed, as the program may now write those."""
         self._users.discard(token)
         if self._users:
             return
