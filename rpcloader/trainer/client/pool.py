@@ -135,6 +135,9 @@ class WorkerPool(Executor):
         options, env_token = pickled_options.without_env_values(replace(options, setup=None))
         return _rebuild, (nodes, options, self.connections.explicit, setup, env_token)
 
+    def check_before_epoch(self) -> None:
+        """For a pool that copies data to its nodes: raises if that copy is out of date."""
+
     def note_batch(self, received: ReceivedResult, elapsed_s: float, wait_s: float) -> None:
         """For a pool that sizes itself: a loader has delivered a batch, on the caller's thread.
 

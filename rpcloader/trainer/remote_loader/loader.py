@@ -201,6 +201,7 @@ class RemoteDataLoader(torch_internals.LoaderSeam[Sample]):
         own = {name: self._option(name) for name in EpochOptions._fields if name != "measured"}
         options = EpochOptions(**own, measured=measured)
         _check_seeding(self.dataset, options.seeding, options.skip_errors)
+        version.pool.check_before_epoch()
         may_change_dataset = False
         if not isinstance(self.dataset, IterableDataset):
             may_change_dataset = samplers_of(self).runs_users_code
