@@ -72,6 +72,8 @@ class Spec(msgspec.Struct, frozen=True):
     ray_environment: str = "{}"
     # Whether other nodes serve beside the pool's own.
     has_other_nodes: bool = False
+    # Of the synced files. A member that has seen other files must not get these hosts' copies.
+    data_version: str = ""
     # Of the managers before this one.
     track_record: TrackRecord = TrackRecord.NONE
 
@@ -152,9 +154,8 @@ class PoolFolder:
         root = os.environ.get(_ROOT_VARIABLE) or "~/.cache/rpcloader"
         # An ssh tunnel serves only the machine that has opened it, so each has a manager.
         machine = _machine() if spec.order.provider == "ssh" else ""
-        identity = msgspec.json.encode(
-            [_run_id(), machine, spec.order, spec.min_nodes, spec.key_file, spec.launcher_flags]
-        )
+        asked = spec.order, spec.min_nodes, spec.key_file, spec.launcher_flags, spec.data_version
+        identity = msgspec.json.encode([_run_id(), machine, *asked])
         name = f"pool-{hashlib.sha256(identity).hexdigest()[:16]}"
         return cls(Path(root).expanduser().absolute() / name)
 

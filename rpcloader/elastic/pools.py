@@ -17,9 +17,11 @@ from rpcloader.elastic.meter import Meter
 from rpcloader.elastic.orders import ray_order, slurm_order, ssh_order
 from rpcloader.elastic.pace import pace_from_environment
 from rpcloader.elastic.providers.kinds import PROVIDER_KINDS
+from rpcloader.elastic.ssh.changes import SyncedFiles
+from rpcloader.errors import DatasetMismatchError
 from rpcloader.net.addresses import WorkerList, parse_workers
 from rpcloader.net.pool_options import PoolOptions
-from rpcloader.system.text import first_few
+from rpcloader.system.text import first_few, plain
 from rpcloader.trainer.client.connections import PoolConnections
 from rpcloader.trainer.client.pool import WorkerPool, Workers
 from rpcloader.trainer.client.supplied import SuppliedLoop
@@ -38,9 +40,18 @@ class _ElasticConnections(PoolConnections):
         super().__init__(beside, options, explicit=True)
         self.order, self.beside, self.meter = order, beside, Meter()
         self._pace = pace_from_environment()
+        self._synced: SyncedFiles | None = None
+        self._synced_in = 0
+
+    def changed_file(self) -> str | None:
+        """Since this process joined the pool. A fork has yet to, and then takes its own look."""
+        is_own = self._synced_in == os.getpid()
+        return self._synced.change() if self._synced and is_own else None
 
     def _new_io_loop(self) -> SuppliedLoop:
         options, most = self.options, self.order.max_nodes
+        if self.order.sync:
+            self._synced, self._synced_in = SyncedFiles(self.order.sync), os.getpid()
         spec = Spec(
             self.order,
             # Hosts cost nothing to hold, so all are started, however few the trainer waits for.
@@ -52,6 +63,7 @@ class _ElasticConnections(PoolConnections):
             ),
             self._pace,
             has_other_nodes=self.beside != _NO_NODES,
+            data_version=self._synced.version if self._synced else "",
         )
         if self.order.provider == "ray":
             spec = _with_ray_job(spec)
@@ -91,6 +103,15 @@ class ElasticPool(WorkerPool):
         self._set_up(_ElasticConnections(order, beside, options))
         self._token, _pools[token] = token, self
 
+    def check_before_epoch(self) -> None:
+        if changed := self.connections.changed_file():
+            raise DatasetMismatchError(
+                f"{plain(changed)} has changed since the ssh hosts got their copy, so they would "
+                "serve old data. If the dataset doesn't read it, sync only the paths that it does "
+                "read. If it does, keep what changes in an attribute of the dataset, which is sent "
+                "at each epoch, or make a new SshPool after each change."
+            )
+
     def note_batch(self, received: ReceivedResult, elapsed_s: float, wait_s: float) -> None:
         self.connections.meter.add(received, elapsed_s, wait_s)
 
@@ -107,9 +128,9 @@ class ElasticPool(WorkerPool):
     def __reduce__(self) -> tuple[Any, ...]:
         connections = self.connections
         # WorkerPool knows how to pickle the nodes and the options.
-        plain = WorkerPool.__new__(WorkerPool)
-        plain._set_up(PoolConnections(connections.beside, connections.options, explicit=True))
-        return _rebuild, (type(self), self._token, msgspec.to_builtins(connections.order), plain)
+        base = WorkerPool.__new__(WorkerPool)
+        base._set_up(PoolConnections(connections.beside, connections.options, explicit=True))
+        return _rebuild, (type(self), self._token, msgspec.to_builtins(connections.order), base)
 
 
 class SlurmPool(ElasticPool):
@@ -213,11 +234,11 @@ def _with_ray_job(spec: Spec) -> Spec:
 
 
 def _rebuild(
-    kind: type[ElasticPool], token: str, order: dict[str, Any], plain: WorkerPool
+    kind: type[ElasticPool], token: str, order: dict[str, Any], base: WorkerPool
 ) -> ElasticPool:
     pool = _pools.get(token)
     if pool is None or pool.connections.closed:
-        pool, connections = kind.__new__(kind), plain.connections
+        pool, connections = kind.__new__(kind), base.connections
         assert connections.workers
         pool._begin(
             token, msgspec.convert(order, PoolOrder), connections.workers, connections.options

@@ -149,6 +149,46 @@ def test_closed_ports_and_a_jump_host_take_a_tunnel_and_sigkill_leaves_nothing(
     ssh.assert_nothing_runs()
 
 
+REWRITES_LABELS = """
+    import pathlib, torch, rpcloader
+
+    class Labels(torch.utils.data.Dataset):
+        def __len__(self):
+            return 1
+
+        def __getitem__(self, _):
+            return pathlib.Path("data/labels").read_text()
+
+    loader = torch.utils.data.DataLoader(Labels(), batch_size=None, num_workers=1)
+    pathlib.Path("checkpoints").mkdir()
+    for epoch in range(2):
+        print(*loader, flush=True)
+        pathlib.Path("train.log").write_text(f"epoch {epoch}")
+        torch.save(epoch, f"checkpoints/{epoch}.pt")
+    pathlib.Path("data/labels").write_text("new")
+    try:
+        print(next(iter(loader)))
+    except rpcloader.DatasetMismatchError as error:
+        print(error)
+    # The very same order as that of the first pool, which is still open.
+    with rpcloader.SshPool("cpu1", sync=".", launcher_flags="--workers 1") as pool:
+        print(*rpcloader.RemoteDataLoader(Labels(), batch_size=None, workers=pool))
+"""
+
+
+def test_rewritten_labels_are_refused_until_a_new_pool_but_logs_are_no_fault(sandbox, ssh):
+    files = {"train.py": REWRITES_LABELS, "data/labels": "old", "train.log": ""}
+    write_files(sandbox.folder / "project", files)
+    ssh.boot("cpu1")
+    run = ["python", "-m", "rpcloader", "run", "--ssh=cpu1", "--sync=.", *ONE_WORKER]
+    result = sandbox.attempt("gpu1", "env", "-C", "project", *run, "--", "python", "train.py")
+    assert result.returncode == 0, result.stderr
+    first, second, error, last = result.stdout.splitlines()
+    assert (first, second, last) == ("old", "old", "new")
+    assert error.startswith(f"{sandbox.folder}/project/data/labels has changed")
+    ssh.assert_nothing_runs()
+
+
 HOLDS_A_POOL = """
 import sys, time, rpcloader
 pool = rpcloader.SshPool("cpu1", sync=sys.argv[1:])

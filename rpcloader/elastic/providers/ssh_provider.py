@@ -4,9 +4,7 @@ No queue decides when such a job starts, so each has a thread that prepares its 
 again after any failure. Meanwhile the job counts as queued, and no host holds up another.
 """
 
-import contextlib
 import logging
-import os
 import secrets
 import threading
 import time
@@ -16,6 +14,7 @@ from pathlib import Path
 from rpcloader.elastic.folder import Spec
 from rpcloader.elastic.policy import TrackRecord
 from rpcloader.elastic.provider import FinalError, Job, JobStage, PassingError, ProviderError
+from rpcloader.elastic.ssh.changes import SyncedFiles
 from rpcloader.elastic.ssh.on_host.agent import Instructions
 from rpcloader.elastic.ssh.session import CLOSE_WAIT_S, HostSession, instructions
 from rpcloader.net.addresses import Login
@@ -85,30 +84,20 @@ class _HostKeeper:
         return session
 
 
-def _warn_of_change(path: str, pause_s: float) -> None:
-    """A host keeps the copy that it started with, where torch's workers would see the change."""
+def _warn_of_change(paths: Collection[str], pause_s: float) -> None:
+    """A loader raises at its next epoch. Calls, and a RemoteDataset's items, have no such point."""
     began_at = time.monotonic()
-    first = _last_change_in(path)
+    files = SyncedFiles(paths, uses_inotify=False)
     pause_s = max(pause_s, _REST_FACTOR * (time.monotonic() - began_at))
-    while True:
+    changed = None
+    while not changed:
         time.sleep(pause_s)
-        if (last := _last_change_in(path)) != first:
-            logger.warning(
-                "%s has changed since the pool started, and hosts that are serving still have the "
-                "old files. If the dataset reads what has changed, make a new pool.",
-                plain(last[1]),
-            )
-            return
-
-
-def _last_change_in(path: str) -> tuple[int, str]:
-    """The latest time at which a file or folder was changed, and which one that was."""
-    latest = 0, path
-    for folder, _, names in os.walk(path) if os.path.isdir(path) else [(path, [], [])]:
-        for each in (folder, *(os.path.join(folder, name) for name in names)):
-            with contextlib.suppress(OSError):  # If it has just gone, its folder's time shows that.
-                latest = max(latest, (os.stat(each).st_ctime_ns, each))
-    return latest
+        changed = files.change()
+    logger.warning(
+        "%s has changed since the pool started, and hosts that are serving still have the old "
+        "files. No loader can start another epoch on this pool.",
+        plain(changed),
+    )
 
 
 class SshProvider:
@@ -120,8 +109,8 @@ class SshProvider:
         # The hosts that have no job, in the order in which they get one.
         self._idle = list(spec.order.hosts)
         self._may_give_up = not spec.has_other_nodes and spec.track_record < TrackRecord.WORKED
-        for path in spec.order.sync:
-            arguments = path, spec.pace.calm_poll_s
+        if spec.order.sync:
+            arguments = spec.order.sync, spec.pace.calm_poll_s
             threading.Thread(target=_warn_of_change, args=arguments, daemon=True).start()
         self._told = instructions(
             "", spec.key_file, spec.launcher_flags, spec.order.sync, spec.pace, stays=False
