@@ -24,7 +24,7 @@ def project(request, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", ["data/a", "data/deep/b", "data/new", "labels.pt", "file link", "data/folder link/e"]
+    "name", ["data/a", "data/deep/b", "data/new", "labels.pth", "file link", "data/folder link/e"]
 )
 def test_a_written_file_is_named(project, name):
     files = SyncedFiles([str(project)])

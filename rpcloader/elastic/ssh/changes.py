@@ -22,7 +22,8 @@ _OUTPUTS = re.compile(
             fnmatch.translate,
             [
                 *("logs", "*_logs", "runs", "wandb", "mlruns", "*.log", "*.out", "*.tfevents.*"),
-                *("checkpoint*", "ckpt*", "*.ckpt", "*.pth", "model*.pt", "best*.pt", "last*.pt"),
+                *("checkpoint*", "ckpt*", "*.ckpt", "model*.pt", "best*.pt", "last*.pt"),
+                *("model*.pth", "best*.pth", "last*.pth"),
                 *("*.py", "*.ipynb", "__pycache__", ".git", ".ipynb_checkpoints", ".*.sw?"),
             ],
         )
