@@ -9,6 +9,7 @@ from typing import IO
 from rpcloader.elastic.folder import PoolOrder
 from rpcloader.elastic.pace import pace_from_environment
 from rpcloader.elastic.provider import ProviderError
+from rpcloader.elastic.ssh.changes import SyncedFiles
 from rpcloader.elastic.ssh.session import HostSession, instructions
 from rpcloader.net.addresses import DEFAULT_PORT, Login
 
@@ -19,6 +20,7 @@ def start(order: PoolOrder, name: str, key_file: str | None) -> bool:
     """Prints the address of each launcher that is up. True if all are."""
     flags = (f"--port={DEFAULT_PORT}", *order.launcher_flags)
     told = instructions(name, key_file, flags, order.sync, pace_from_environment(), stays=True)
+    told = told._replace(data_version=SyncedFiles(order.sync, uses_inotify=False).version)
 
     def start_one(session: HostSession) -> None:
         address = session.start(told, order.python)

@@ -253,6 +253,8 @@ def test_lasting_launchers_keep_their_own_data_until_stopped_and_clean_removes_a
     assert "port 6543" in ssh.rpcloader(*start, "--name=second").stderr
 
     (sandbox.folder / "data/changed").write_text("newer")
+    stale = ssh.rpcloader(*start)
+    assert (stale.returncode, stale.stdout) == (1, "") and "with other data" in stale.stderr
     second = ssh.rpcloader_ok(*start, "--name=second", "--launcher-flags", "--port=0")
     assert "copying 5 B of" in second.stderr
     paths = ["--path=data/changed", "--import=decoder", "--import=in_house"]

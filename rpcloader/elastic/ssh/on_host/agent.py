@@ -50,6 +50,8 @@ class Instructions(NamedTuple):
     silence_s: float
     # Whether the launcher outlives the connection.
     stays: bool
+    # Of the synced files, for a launcher that stays. A later start compares it.
+    data_version: str = ""
 
 
 class Agent:
@@ -87,7 +89,8 @@ class Agent:
             raise AgentError(f"its launcher did not start:\n{last_lines(log)}")
         answer = [listening, listening.host in ("", reached)]
         summary = f"port {listening.port}, log {log.name}"
-        _rewrite(record, os.getpid(), summary, json.dumps([self._key_digest(), answer]))
+        details = [self._key_digest(), self._told.data_version, answer]
+        _rewrite(record, os.getpid(), summary, json.dumps(details))
         if self._told.stays:
             self._lifeline.cut()
         send("listening", answer)
@@ -107,10 +110,12 @@ class Agent:
         lines = (self._run / "record").read_text().splitlines()
         if len(lines) < 3:
             raise AgentError(f"another command is starting {self._told.name} there")
-        key_digest, (listening, is_at_ssh_address) = json.loads(lines[2])
+        key_digest, data_version, (listening, is_at_ssh_address) = json.loads(lines[2])
         if key_digest != self._key_digest():
             raise AgentError(f"{self._told.name} is running there with another key; stop it first")
-        send("warn", f"{self._told.name} is running already; stop it to change its flags or data")
+        if self._synced and data_version != self._told.data_version:
+            raise AgentError(f"{self._told.name} is running there with other data; stop it first")
+        send("warn", f"{self._told.name} is running already; stop it to change its flags")
         send("listening", [Listening(*listening), is_at_ssh_address])
 
     def _prepare_python(self) -> str:
