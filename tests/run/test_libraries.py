@@ -56,8 +56,8 @@ def test_the_nodes_make_what_torch_would(nodes, tmp_path, program, starter, rank
     )
     assert len(batches) == ranks and batches == run_in(tmp_path / "torch", command)[1]
     # A fork of the trainer makes a few samples, to check the nodes.
-    assert {*(tmp_path / "ours/made on").read_text().split()} <= {"a", "b", "fork"}
-    assert "stayed on this machine" not in result.stderr
+    places = {*(tmp_path / "ours/made on").read_text().split()} - {"fork"}
+    assert places and places <= {"a", "b"}
     lines = said(result)
     assert len(lines) == len(set(lines)) and "RpcLoaderWarning" not in result.stderr, result.stderr
     assert any("samples at" in line for line in lines) and "no loader" not in result.stderr
