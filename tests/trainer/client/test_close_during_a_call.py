@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -48,11 +49,12 @@ def attempts(function):
     tried = set()
 
     def attempt(call, close):
-        before = len(tried)
+        before, pid = len(tried), os.getpid()
 
         def trace(frame, event, _):
             code = frame.f_code
-            is_ours = code.co_filename.startswith(CALLERS_CODE)
+            # The fork that checks the nodes inherits this function.
+            is_ours = code.co_filename.startswith(CALLERS_CODE) and os.getpid() == pid
             if len(tried) > before or not is_ours or function not in (None, code.co_name):
                 return None
             if event == "line" and (code, frame.f_lineno) not in tried:
