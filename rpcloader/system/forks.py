@@ -1,5 +1,6 @@
 """Runs a function in a fork of this process, so that nothing it does lasts."""
 
+import _thread
 import contextlib
 import ctypes
 import gc
@@ -9,9 +10,9 @@ import os
 import selectors
 import signal
 import sys
-import threading
 import time
 import warnings
+import weakref
 from collections.abc import Callable
 
 _PR_SET_PDEATHSIG = 1
@@ -28,8 +29,8 @@ class ForkedCall:
             with warnings.catch_warnings():
                 # torch's own workers are forked from a trainer with threads too.
                 warnings.simplefilter("ignore", DeprecationWarning)
-                self._pid = os.fork()
-            if self._pid == 0:
+                pid = os.fork()
+            if pid == 0:
                 try:
                     _isolate(but=write_end)
                     made = make()
@@ -42,6 +43,9 @@ class ForkedCall:
             raise
         finally:
             os.close(write_end)
+        # An interrupt may keep its maker from ever calling close().
+        self._end = weakref.finalize(self, _end, os.getpid(), pid, self._pipe)
+        self._end.atexit = False
 
     def result(self, timeout_s: float = math.inf) -> bytes | None:
         """What the function returned, or None if it raised or died. Raises TimeoutError."""
@@ -61,16 +65,20 @@ class ForkedCall:
 
     def close(self) -> None:
         """Ends it, and whatever it has started."""
-        pid, self._pid = self._pid, 0
-        if not pid:
-            return
-        os.close(self._pipe)
-        # It may not lead its group yet, or may have been reaped already.
-        for end in (os.killpg, os.kill):
-            with contextlib.suppress(ProcessLookupError):
-                end(pid, signal.SIGKILL)
-        # A large process is slow to exit, and one that is stuck in a mount may never do so.
-        threading.Thread(target=_reap, args=(pid,), name="rpcloader-reaper", daemon=True).start()
+        self._end()
+
+
+def _end(parent: int, pid: int, pipe: int) -> None:
+    if os.getpid() != parent:
+        return
+    os.close(pipe)
+    # It may not lead its group yet, or may have been reaped already.
+    for end in (os.killpg, os.kill):
+        with contextlib.suppress(ProcessLookupError):
+            end(pid, signal.SIGKILL)
+    # A large process is slow to exit, and one that is stuck in a mount may never do so. The
+    # collector may call this while a lock of `threading` is held, so we avoid that module.
+    _thread.start_new_thread(_reap, (pid,))
 
 
 def _reap(pid: int) -> None:
