@@ -88,7 +88,8 @@ class Victim:
                 chance.choice(processes).kill()
 
     def freeze_a_process(self, chance):
-        processes = sorted(self.launcher.descendants(), key=lambda process: process.pid)
+        # There are none while a fork server that was killed is being replaced.
+        processes = sorted(wait_until(self.launcher.descendants), key=lambda process: process.pid)
         with contextlib.suppress(psutil.NoSuchProcess):
             processes[-1].suspend()
             return lambda: is_running(processes[-1]) and processes[-1].kill()
