@@ -22,6 +22,7 @@ from rpcloader.elastic.pace import pace_from_environment
 from rpcloader.errors import RpcLoaderError
 from rpcloader.net.addresses import MAX_NODES, parse_logins
 from rpcloader.net.keys import load_key
+from rpcloader.node.arguments import count_up_to
 from rpcloader.run.command import execute
 from rpcloader.run.startup import Options
 from rpcloader.system.text import plain
@@ -58,10 +59,8 @@ def _interval(text: str) -> float:
     return seconds
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal() or not 1 <= int(text) <= MAX_NODES:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {MAX_NODES}")
-    return int(text)
+def _node_count(text: str) -> int:
+    return count_up_to(MAX_NODES, text)
 
 
 def _launcher_name(text: str) -> str:
@@ -156,7 +155,7 @@ def _build_parser() -> _Parser:
         "'-p cpu -c 16 --mem 32G -t 1:00:00'; --workers serve beside them",
     )
     run_parser.add_argument(
-        "--max-nodes", type=_count, metavar="N", help="the most nodes to get with --slurm"
+        "--max-nodes", type=_node_count, metavar="N", help="the most nodes to get with --slurm"
     )
     run_parser.add_argument(
         "--interface",

@@ -33,10 +33,14 @@ def _port(text: str) -> int:
     return int(text)
 
 
-def worker_count(text: str) -> int:
-    if not text.isdecimal() or not 1 <= int(text) <= MAX_WORKERS:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {MAX_WORKERS}")
+def count_up_to(most: int, text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= most:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {most}")
     return int(text)
+
+
+def worker_count(text: str) -> int:
+    return count_up_to(MAX_WORKERS, text)
 
 
 def _seconds(text: str) -> float:

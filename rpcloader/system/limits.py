@@ -45,15 +45,16 @@ def _physical_memory() -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
+def count_in(variable: str) -> int:
+    """The whole number in that environment variable, or 0 if it holds none."""
+    text = os.environ.get(variable, "")
+    return int(text) if text.isdecimal() else 0
+
+
 def _slurm_memory() -> int:
     """What this SLURM job was given on this node. 0 outside a job, or if it has all of it."""
-
-    def number(name: str) -> int:
-        text = os.environ.get(name, "")
-        return int(text) if text.isdecimal() else 0
-
-    per_cpu = number("SLURM_MEM_PER_CPU") * number("SLURM_CPUS_ON_NODE")
-    return (number("SLURM_MEM_PER_NODE") or per_cpu) << 20
+    per_cpu = count_in("SLURM_MEM_PER_CPU") * count_in("SLURM_CPUS_ON_NODE")
+    return (count_in("SLURM_MEM_PER_NODE") or per_cpu) << 20
 
 
 def _memory_limits(root: Path, membership: Path) -> Iterator[tuple[int, Path | None]]:
@@ -66,8 +67,8 @@ def _memory_limits(root: Path, membership: Path) -> Iterator[tuple[int, Path | N
         if folder.name == f"job_{os.environ.get('SLURM_JOB_ID')}":
             job_cgroup = folder
     # By default SLURM sets no limit on a job's cgroup, yet gives the rest of the node to others.
-    if 0 < _slurm_memory() < _physical_memory():
-        yield _slurm_memory(), job_cgroup
+    if 0 < (given := _slurm_memory()) < _physical_memory():
+        yield given, job_cgroup
 
 
 def _memory_cgroup(root: Path, membership: Path) -> tuple[int, Path | None]:

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
 from rpcloader.system import limits
+from rpcloader.system.limits import count_in
 from rpcloader.system.processes import start_of
 from rpcloader.torch_compat import torch_internals
 
@@ -38,17 +39,12 @@ def rank_and_world_size() -> tuple[int, int]:
 
 def local_ranks() -> int:
     """How many ranks share this process's CPUs, as torchrun or SLURM tells it."""
-    tasks, node_cpus = _count_in("SLURM_NTASKS_PER_NODE"), _count_in("SLURM_CPUS_ON_NODE")
-    ranks = _count_in("LOCAL_WORLD_SIZE") or tasks or 1
+    tasks, node_cpus = count_in("SLURM_NTASKS_PER_NODE"), count_in("SLURM_CPUS_ON_NODE")
+    ranks = count_in("LOCAL_WORLD_SIZE") or tasks or 1
     if ranks == tasks and node_cpus:
         # srun usually binds each task to its own part of the job's CPUs.
         return min(ranks, math.ceil(ranks * limits.usable_cpus() / node_cpus))
     return ranks
-
-
-def _count_in(variable: str) -> int:
-    text = os.environ.get(variable, "")
-    return int(text) if text.isdecimal() else 0
 
 
 def job_name() -> str:
