@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from rpcloader.elastic.folder import PoolOrder
 from rpcloader.elastic.providers.sbatch_flags import parse_sbatch_flags
 from rpcloader.elastic.ssh import commands, packages
-from rpcloader.net.addresses import MAX_NODES, parse_logins
+from rpcloader.net.addresses import MAX_NODES, MAX_WORKERS, parse_logins
 from rpcloader.node.arguments import check_flags_for_pool
 from rpcloader.system.text import split_words
 
@@ -37,7 +37,7 @@ def ray_order(cpus: int, max_nodes: int, launcher_flags: Words, interface: str |
     order = PoolOrder(
         "ray",
         _count("max_nodes", max_nodes, MAX_NODES),
-        cpus=_count("cpus", cpus, 4096),
+        cpus=_count("cpus", cpus, MAX_WORKERS),
         launcher_flags=_launcher_flags(launcher_flags, interface),
     )
     if importlib.util.find_spec("ray") is None:
