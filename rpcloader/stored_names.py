@@ -1,10 +1,15 @@
-"""Keeps users' pickles readable when our code moves.
+"""Keeps users' pickles readable when our code moves. tests/stored has samples of them.
 
-A pickled handle or loader names our classes and functions by module, and so do the pickles inside
-it. Each name that a release has stored is listed here with its present home, and importing the old
-module gives a stand-in that holds just those names. tests/stored has samples.
+A pickle names a class or a function by its module, which would fix that module's name for ever. So
+our pickles name only the functions of this module, which look the real names up in `_HOMES`. When
+one of those moves, change its place in that table. When it is renamed, add it to `_RENAMED` too.
+
+Pickles of format versions 1 and 2 do name our modules. Importing such a module that has gone gives
+a stand-in, which looks each name up in the same table.
 """
 
+import copyreg
+import functools
 import importlib
 import importlib.abc
 import sys
@@ -13,95 +18,152 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, TypeVar
 
-# Of pickled handles and loaders. One without a version is of version 1.
+# The format version of pickled handles and loaders. A pickle without one has version 1.
 PICKLE_VERSION = 3
 
-# The old module, then each present module and the names that it took over, as `old` or `old:new`.
-_MOVED: dict[str, dict[str, str]] = {
-    "rpcloader.wire": {},
-    "rpcloader.wire.addresses": {"net.addresses": "Address Local WorkerList"},
-    "rpcloader.wire.codec": {"payload.pickling": "_class_for _restore_packed:_restore_payload"},
-    # Not in pickles, but in the copies of launch/ssh-pool that users have made.
-    "rpcloader.wire.keys": {"net.keys": "key_path load_key"},
-    "rpcloader.wire.messages": {"net.messages": "Description"},
-    "rpcloader.wire.randomness": {"torch_compat.seeding": "global_generator"},
-    "rpcloader.wire.reducers": {
-        "payload.reducers": "_cached function_in restore_function sentinel_in",
-        "payload.mapped_files": "_map_file",
-    },
-    "rpcloader.wire.requests": {
-        "payload.requests": "CallMethod unchanged",
-        "payload.steps": "Apply Assign Construct Delete Environment Serve Source "
-        "Shelve:StoreDataset Surroundings:ProcessSettings from_shelf:stored_dataset",
-    },
-    "rpcloader.wire.tensors": {
-        "payload.buffers.tensors": "Buffer rebuild_strided _rebuild_array _rebuild_sparse "
-        "_rebuild_subclass _set_attributes"
-    },
-    "rpcloader.wire.variables": {
-        "payload.variable_paths": "NoValue Place:VariablePath Variable shared_globals"
-    },
-    "rpcloader.trainer.cursor": {"trainer.epochs.stream_cursor": "Cursor:StreamCursor"},
-    "rpcloader.trainer.dataset": {
-        "trainer.remote_dataset.handle": "RemoteDataset RemoteIterableDataset"
-    },
-    "rpcloader.trainer.loader": {"trainer.remote_loader.loader": "RemoteDataLoader"},
-    "rpcloader.trainer.options": {"net.pool_options": "PoolOptions"},
-    "rpcloader.trainer.pool": {"trainer.client.pool": "WorkerPool _rebuild"},
-    "rpcloader.trainer.recipe": {"trainer.client.building": "Recipe:BuildSteps"},
-    "rpcloader.trainer.remote": {"trainer.remote_dataset.backend": "Remote:DatasetBackend"},
-    "rpcloader.trainer.stamps": {
-        "usercode.capture.change_tracking": "Sent:SentGlobals Stamp:ValueFingerprint"
-    },
-    "rpcloader.trainer.stats": {"trainer.remote_loader.stats": "LoaderStats"},
-    "rpcloader.trainer.streams": {"trainer.epochs.stream_cursor": "StreamPlan StreamProgress"},
-    "rpcloader.trainer.timeline": {"trainer.remote_loader.progress": "Timeline:LoaderProgress"},
-    "rpcloader.payload.tensors": {"payload.buffers.tensors": "Buffer"},
-    "rpcloader.trainer.epochs.stream_position": {
-        "trainer.epochs.stream_cursor": "StreamPlan StreamPosition:StreamCursor StreamProgress"
-    },
-    "rpcloader.compute.module": {"compute.on_trainer.module": "RemoteModule"},
-    "rpcloader.compute.stats": {"compute.on_trainer.stats": "Cost ModuleStats"},
+# Each module, and those of its names that a stored pickle may hold.
+_HOMES = {
+    "cache.function": "Cached _call",
+    "compute.on_trainer.stats": "Cost ModuleStats",
+    "net.addresses": "Address Local WorkerList",
+    "net.messages": "Description",
+    "net.pool_options": "PoolOptions",
+    "payload.buffers.tensors": "Buffer rebuild_strided _rebuild_array _rebuild_sparse "
+    "_rebuild_subclass _set_attributes",
+    "payload.comparison.outline": "Outline",
+    "payload.mapped_files": "_map_file _view_of",
+    "payload.pickling": "_class_for _code_from _restore_payload class_by_value",
+    "payload.reducers": "_cached function_in restore_function sentinel_in",
+    "payload.requests": "CallMethod unchanged",
+    "payload.steps": "Apply Assign Construct Delete Environment Import ProcessSettings "
+    "SeedConstructor Serve SetAside Setup Source TimeZone",
+    "payload.variables": "NoValue SentVariable Variable VariablePath",
+    "torch_compat.seeding": "global_generator",
+    "trainer.client.building": "BuildSteps",
+    "trainer.client.pool": "_rebuild",
+    "trainer.epochs.stream_cursor": "StreamCursor StreamPlan StreamProgress",
+    "trainer.remote_dataset.backend": "DatasetBackend",
+    "trainer.remote_dataset.handle": "RemoteDataset RemoteIterableDataset",
+    "trainer.remote_loader.loader": "RemoteDataLoader",
+    "trainer.remote_loader.progress": "LoaderProgress",
+    "trainer.remote_loader.stats": "LoaderStats",
+    "trainer.step_storage": "Step",
+    "usercode.capture.change_tracking": "SentGlobals ValueFingerprint",
+    "usercode.library_settings.configuration": "GinReference",
+    "usercode.loading.dataset_host": "dataset_set_aside",
+    "usercode.restore.assign_globals": "shared_globals",
 }
-_OLD_MODULE_NAMES = {name: name for name in _MOVED}
+_HOME_OF = {name: f"rpcloader.{home}" for home, names in _HOMES.items() for name in names.split()}
+_RENAMED = {
+    "Cursor": "StreamCursor",
+    "Place": "VariablePath",
+    "Recipe": "BuildSteps",
+    "Remote": "DatasetBackend",
+    "Sent": "SentGlobals",
+    "Shelve": "SetAside",
+    "Stamp": "ValueFingerprint",
+    "StoreDataset": "SetAside",
+    "StreamPosition": "StreamCursor",
+    "Surroundings": "ProcessSettings",
+    "Timeline": "LoaderProgress",
+    "_restore_packed": "_restore_payload",
+    "from_shelf": "dataset_set_aside",
+    "stored_dataset": "dataset_set_aside",
+}
+# The modules that earlier pickles name and that have gone, by their packages.
+_GONE = {
+    "compute": "stats",
+    "payload": "stored_steps tensors variable_paths",
+    "trainer": "cursor dataset loader options pool recipe remote stamps stats streams timeline",
+    "trainer.epochs": "stream_position",
+    "wire": "addresses codec messages randomness reducers requests tensors variables",
+}
+_OLD_PACKAGE = "rpcloader.wire"
+_OLD_MODULES = {f"rpcloader.{at}.{name}" for at, names in _GONE.items() for name in names.split()}
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Class = TypeVar("Class", bound=type)
+
+
+@functools.cache
+def find(name: str) -> Any:
+    """Returns the class or function that a pickle knows by this name."""
+    present = _RENAMED.get(name, name)
+    if present not in _HOME_OF:
+        raise AttributeError(f"this release of rpcloader has no {name!r}. A later one may have it.")
+    return getattr(importlib.import_module(_HOME_OF[present]), present)
+
+
+def call(name: str, *arguments: Any) -> Any:
+    return find(name)(*arguments)
+
+
+def new(name: str, *arguments: Any) -> Any:
+    """Makes an instance without calling `__init__`, as pickle does."""
+    kind = find(name)
+    return kind.__new__(kind, *arguments)
+
+
+def is_listed(code: Any) -> bool:
+    """Whether `find` knows this class or function."""
+    name = getattr(code, "__qualname__", "")
+    return name in _HOME_OF and code.__module__ == _HOME_OF[name]
+
+
+def stable_name(kind: Class) -> Class:
+    """Decorates a class of `_HOMES`, so that any pickler writes its instances without a module."""
+    copyreg.pickle(kind, _reduce)
+    return kind
+
+
+def _reduce(obj: Any) -> Any:
+    make, arguments, *state = obj.__reduce_ex__(2)
+    if make.__name__ == "__newobj__" and is_listed(arguments[0]):
+        return new, (arguments[0].__name__, *arguments[1:]), *state
+    if is_listed(make):
+        return call, (make.__name__, *arguments), *state
+    return make, arguments, *state
 
 
 class _OldModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """An import hook that makes the stand-ins."""
+    """An import hook that makes the stand-ins for modules that have gone."""
 
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if fullname not in _MOVED:
+        if fullname not in _OLD_MODULES and fullname != _OLD_PACKAGE:
             return None
-        return ModuleSpec(fullname, self, is_package=not _MOVED[fullname])
+        return ModuleSpec(fullname, self, is_package=fullname == _OLD_PACKAGE)
 
     def exec_module(self, module: ModuleType) -> None:
-        for home, names in _MOVED[module.__name__].items():
-            present = importlib.import_module(f"rpcloader.{home}")
-            for old, _, new in (name.partition(":") for name in names.split()):
-                setattr(module, old, getattr(present, new or old))
+        serve_former_names(vars(module))
 
 
 def serve_old_modules() -> None:
     sys.meta_path.append(_OldModules())
 
 
+def serve_former_names(namespace: dict[str, Any]) -> None:
+    """Lets earlier pickles find the names that have left the module with these globals."""
+    namespace["__getattr__"] = find
+
+
 def pickled_under(old_module: str) -> Callable[[Function], Function]:
-    """For a function that batches' pickles name. Stream checkpoints hold checksums of those."""
+    """Keeps the module name that a function has in the pickles of batches.
+
+    A stream's checkpoint holds checksums of those pickles, so their bytes must never change.
+    """
 
     def keep_name(function: Function) -> Function:
-        # One string object for each module, because pickle writes a repeated one differently.
-        function.__module__ = _OLD_MODULE_NAMES[old_module]
+        # Interned, because pickle writes a string differently when it is the same object again.
+        function.__module__ = sys.intern(old_module)
         return function
 
     return keep_name
 
 
 def with_renamed_fields(**present_names: str) -> Callable[[Any, dict[str, Any]], None]:
-    """A `__setstate__` that also takes the fields' earlier names."""
+    """Returns a `__setstate__` that also accepts the fields' earlier names."""
 
     def set_state(self: object, state: dict[str, Any]) -> None:
         vars(self).update({present_names.get(name, name): value for name, value in state.items()})
@@ -110,7 +172,7 @@ def with_renamed_fields(**present_names: str) -> Callable[[Any, dict[str, Any]],
 
 
 def check_pickle_version(state: dict[str, Any]) -> int:
-    """Takes the version out of an object's pickled state."""
+    """Takes the version out of an object's pickled state, and refuses a later release's."""
     version: int = state.pop("_pickle_version", 1)
     if version > PICKLE_VERSION:
         raise ValueError(

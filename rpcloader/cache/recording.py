@@ -22,8 +22,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from rpcloader.cache.keys import files, libraries
+from rpcloader.cache.keys import files
 from rpcloader.cache.keys.files import Stamps
+from rpcloader.introspection.ownership import is_installed_module, is_installed_path
 
 _NOT_DATA = ("/proc/", "/sys/")
 _SOCKET, _PROCESS = "used a socket", "started another process"
@@ -201,7 +202,7 @@ def _note_unseen(how: str) -> None:
 def _data_path(path: object) -> str | None:
     """None for a descriptor, and for a file that belongs to the kernel or to a package."""
     text = os.fsdecode(path) if isinstance(path, str | bytes | os.PathLike) else None
-    return None if text is None or text.startswith(_NOT_DATA) or libraries.holds(text) else text
+    return None if text is None or text.startswith(_NOT_DATA) or is_installed_path(text) else text
 
 
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
@@ -297,7 +298,7 @@ def _noting_users_module(find: Callable[..., Any]) -> Callable[..., Any]:
 
     def noting(name: str, *args: Any, **kwargs: Any) -> Any:
         module = find(name, *args, **kwargs)
-        if not libraries.owns(getattr(module, "__dict__", {})):
+        if not is_installed_module(getattr(module, "__dict__", {})):
             _note_unseen(f"looked up the module {name} by its name")
         return module
 

@@ -2,7 +2,7 @@
 
 from torch.utils.data import Dataset
 
-from rpcloader.payload.object_graph import Parts, data_parts, is_a, walk
+from rpcloader.introspection.object_graph import Parts, data_parts, is_a, walk
 from rpcloader.trainer.client.building import Handle
 
 _MAX_DEPTH = 64

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from rpcloader.errors import RpcLoaderError
+from rpcloader.introspection.object_graph import find_unpicklable
 from rpcloader.net.messages import Failure, InlinePayload
-from rpcloader.payload.object_graph import find_unpicklable
 from rpcloader.payload.pickling import pack_result, unpack_result
 from rpcloader.payload.tracebacks import from_users_code, with_sources
 

@@ -16,8 +16,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from rpcloader import stored_names
+from rpcloader.introspection.functions import SCRIPT_NAMES, module_of
+from rpcloader.introspection.object_graph import is_a, optional_attribute
 from rpcloader.net.messages import InlinePayload
-from rpcloader.payload import reducers, variable_paths
+from rpcloader.payload import reducers
 from rpcloader.payload.buffers import plain_batch
 from rpcloader.payload.buffers.allocators import Bytes
 from rpcloader.payload.buffers.tensors import (
@@ -28,16 +31,14 @@ from rpcloader.payload.buffers.tensors import (
     reduce_tensor,
 )
 from rpcloader.payload.mapped_files import MappedFiles
-from rpcloader.payload.object_graph import is_a, optional_attribute
 from rpcloader.payload.requests import Batch, unchanged
-from rpcloader.stored_names import pickled_under
 from rpcloader.torch_compat.ranks import job_name
 from rpcloader.torch_compat.seeding import GLOBAL_GENERATORS, global_generator
 
 # Each buffer has an entry in a control message. Beyond this many, they go inside the pickle.
 _MAX_BUFFERS = 100_000
 # Marks the commonest request, whose pickle then needs no class looked up on either side.
-PLAIN_BATCH = b"B"
+INDEX_BATCH = b"B"
 # Marks a batch's request that has its epoch's seeds, and their length, in front of it.
 SEEDED_BATCH = b"S"
 _SEEDS_START = len(SEEDED_BATCH) + 4
@@ -209,7 +210,7 @@ class _DetachingPickler(ResultPickler):
         return super().reducer_override(obj)
 
 
-@pickled_under("rpcloader.wire.codec")
+@stored_names.pickled_under("rpcloader.wire.codec")
 def _class_for(token: str) -> type:
     return _classes[token]
 
@@ -270,7 +271,7 @@ class _SharedGlobals(NamedTuple):
     def __reduce__(self) -> tuple[Any, ...]:
         present = self.present
         names = {name: present[name] for name in ("__package__", "__file__") if name in present}
-        return variable_paths.shared_globals, (present["__name__"], names)
+        return stored_names.call, ("shared_globals", present["__name__"], names)
 
 
 class RequestPickler(_Pickler):
@@ -295,6 +296,8 @@ class RequestPickler(_Pickler):
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
+        if (kind is types.FunctionType or kind is type) and stored_names.is_listed(obj):
+            return stored_names.find, (obj.__name__,)  # A pickled handle holds its build steps.
         if kind is np.ndarray or kind is np.memmap:
             if by_path := self._mapped_files.reduce(obj):
                 return by_path
@@ -308,7 +311,7 @@ class RequestPickler(_Pickler):
             if kind is types.FunctionType:
                 self.referenced.by_name.append(obj)
             return replacement
-        if kind is types.FunctionType and self._is_step and variable_paths.module_of(obj):
+        if kind is types.FunctionType and self._is_step and module_of(obj):
             self.globals_ref.setdefault(id(obj.__globals__), _SharedGlobals(obj.__globals__))
         if kind is types.CodeType:
             # cloudpickle drops the file's name, which tracebacks and debuggers need.
@@ -355,7 +358,7 @@ def _is_in_shared_memory(obj: Any) -> bool:
 
 
 def _script_names(code: Any) -> bool:
-    is_the_scripts = code.__module__ in variable_paths.SCRIPT_NAMES
+    is_the_scripts = code.__module__ in SCRIPT_NAMES
     return is_the_scripts and vars(sys.modules[code.__module__]).get(code.__qualname__) is code
 
 
@@ -366,7 +369,7 @@ def pack_request(obj: object) -> Payload:
 def pack_batch(seed: int, indices: Any, places: Sequence[int] | None = None) -> Payload:
     """A Batch request, which the sampler's later changes to `indices` can't reach."""
     if type(indices) is list and set(map(type, indices)) == {int}:
-        return Payload(PLAIN_BATCH + pickle.dumps((seed, indices, places)))
+        return Payload(INDEX_BATCH + pickle.dumps((seed, indices, places)))
     return pack_request(Batch(seed, indices, places)).snapshot()
 
 
@@ -389,8 +392,8 @@ def unpack_request(head: bytes, buffers: Sequence[Storage]) -> Any:
         seeds, head = split_seeds(head)
         seed, indices, places, _ = unpack_request(head, buffers)
         return Batch(seed, indices, places, seeds)
-    if head.startswith(PLAIN_BATCH):
-        return Batch(*pickle.loads(head[len(PLAIN_BATCH) :]))
+    if head.startswith(INDEX_BATCH):
+        return Batch(*pickle.loads(head[len(INDEX_BATCH) :]))
     file = io.BytesIO(head)
     unpickler = pickle.Unpickler(file, buffers=buffers)
     obj = unpickler.load()

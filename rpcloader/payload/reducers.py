@@ -12,8 +12,8 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from rpcloader.introspection.functions import SCRIPT_NAMES
 from rpcloader.payload.buffers.tensors import Reduction
-from rpcloader.payload.variable_paths import SCRIPT_NAMES
 from rpcloader.stored_names import pickled_under
 from rpcloader.torch_compat import torch_internals
 

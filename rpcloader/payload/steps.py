@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rpcloader.payload.variable_paths import SentVariable
+from rpcloader.payload.variables import SentVariable
+from rpcloader.stored_names import serve_former_names
 from rpcloader.torch_compat.ranks import OWN_RANK_VARIABLES
 
 # Ranks may share a build although these differ, provided that building doesn't read them.
@@ -108,7 +109,7 @@ class Apply(NamedTuple):
     seed: int
 
 
-class StoreDataset(NamedTuple):
+class SetAside(NamedTuple):
     """Puts the dataset made so far aside, for a later step that mentions its handle."""
 
     key: str
@@ -126,9 +127,4 @@ class Serve(NamedTuple):
     num_workers: int = 0
 
 
-# The datasets that StoreDataset has put aside in this process.
-stored_datasets: dict[str, Any] = {}
-
-
-def stored_dataset(key: str) -> Any:
-    return stored_datasets[key]
+serve_former_names(globals())

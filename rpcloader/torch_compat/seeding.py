@@ -91,7 +91,7 @@ def changed_generators(before: dict[str, Any], after: dict[str, Any]) -> set[str
     }
 
 
-def plain_number(value: Any) -> Any:
+def python_number(value: Any) -> Any:
     """A NumPy scalar, or a tensor or array of no dimensions, as Python's own. Else `value`."""
     if issubclass(type(value), np.generic | np.ndarray | torch.Tensor) and not value.shape:
         return value.item()

@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torchvision import tv_tensors
 
+from rpcloader.introspection.object_graph import find_unpicklable
 from rpcloader.payload import exceptions, pickling
 from rpcloader.payload.buffers.allocators import Recycler, bytes_of
 from rpcloader.payload.buffers.tensors import strided_parts
-from rpcloader.payload.object_graph import find_unpicklable
 
 Pair = collections.namedtuple("Pair", "left right")
 DTYPES = [

@@ -133,7 +133,7 @@ def test_the_table_knows_each_librarys_own_entries(tmp_path):
     script = """
         import importlib, importlib.util, warnings
         from PIL import Image
-        from rpcloader.payload.library_settings import LIBRARY_SETTINGS
+        from rpcloader.usercode.library_settings import LIBRARY_SETTINGS
 
         warnings.filterwarnings("ignore", "Implicitly cleaning up")  # Of torch 2.6, at exit.
         Image.init()

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from rpcloader import RemoteDataLoader, RemoteDataset, WorkerPool
-from rpcloader.usercode.capture import static_analysis, user_modules
+from rpcloader.usercode.capture import user_modules
 from tests.scripts import output_of, write_files
 
 PROJECT = {
@@ -61,7 +61,7 @@ def shelf():
 
 
 def test_threads_that_read_a_module_at_once_see_no_reload(project, monkeypatch):
-    together, parse = threading.Barrier(2), static_analysis.parse
+    together, parse = threading.Barrier(2), user_modules.parse
 
     def parse_together(text):
         if text == PROJECT["plugin.py"]:
@@ -69,7 +69,7 @@ def test_threads_that_read_a_module_at_once_see_no_reload(project, monkeypatch):
         return parse(text)
 
     user_modules.collect([], [])
-    monkeypatch.setattr(static_analysis, "parse", parse_together)
+    monkeypatch.setattr(user_modules, "parse", parse_together)
     with ThreadPoolExecutor(2) as threads:
         shipped = list(threads.map(lambda _: user_modules.collect([], ["plugin"]), range(2)))
     assert not any(map(user_modules.was_reloaded, shipped))

@@ -10,7 +10,6 @@ Too much in a digest costs a cache miss, and too little gives a wrong batch.
 import copyreg
 import functools
 import hashlib
-import importlib.util
 import io
 import operator
 import os
@@ -32,17 +31,19 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from rpcloader.cache.keys import files, libraries
-from rpcloader.cache.keys.code_facts import facts_of
+from rpcloader.cache.keys import files
 from rpcloader.cache.keys.files import FILE_LOOKUPS
 from rpcloader.cache.keys.watch import MAX_ITEMS, Watch
-from rpcloader.payload.library_settings.configuration import is_gin_wrapper, reduce_library_object
-from rpcloader.payload.object_graph import attributes_of, is_a
+from rpcloader.introspection.bytecode import absolute_name, digest_of_code, names_in
+from rpcloader.introspection.functions import is_special
+from rpcloader.introspection.object_graph import attributes_of, is_a
+from rpcloader.introspection.ownership import is_installed_module
 from rpcloader.payload.reducers import CACHED_FUNCTION
-from rpcloader.payload.variable_paths import MISSING, is_special
+from rpcloader.payload.variables import MISSING
 from rpcloader.torch_compat.generators import GENERATORS
+from rpcloader.usercode.library_settings.configuration import is_gin_wrapper, reduce_library_object
 
-PLAIN = frozenset([type(None), bool, int, float, complex, type(...), type(NotImplemented)])
+SCALARS = frozenset([type(None), bool, int, float, complex, type(...), type(NotImplemented)])
 _LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition)
 _MAX_WATCHED_ARRAY_BYTES = 1 << 14
 # Each file that a function's own strings name costs a system call on every cache hit.
@@ -142,7 +143,7 @@ class Digest:
             self._add_path(obj, name)
             if "${hydra:" in obj:
                 self.packages.add("hydra")
-        elif kind in PLAIN:
+        elif kind in SCALARS:
             self.say(hex(obj) if kind is int else obj, kind is int)  # A huge int has no repr.
         elif kind is bytes:
             self.say(hashlib.sha256(obj).digest())
@@ -225,7 +226,7 @@ class Digest:
             if type(view) is not tuple:
                 (self.watch.sample if is_long else self.watch.items)(name, view)
         items = sorted(container, key=repr) if isinstance(container, Set) else container
-        may_skip_paths = is_long and (self._is_kept or set(map(type, items)) <= PLAIN)
+        may_skip_paths = is_long and (self._is_kept or set(map(type, items)) <= SCALARS)
         if may_skip_paths and (self._is_kept or not is_mapping) and self._add_in_bulk(items):
             return
         outer = self.watch, self._is_in_long_container
@@ -335,9 +336,9 @@ class Digest:
     def _add_function(self, function: types.FunctionType) -> None:
         name, namespace = function.__name__, function.__globals__
         code = self.watch.value(name, partial(getattr, function, "__code__"))
-        digest, global_names, imports, names = facts_of(code)
-        self.say("function", digest)
-        if is_a_librarys := libraries.owns(namespace):
+        global_names, names, _, imports = names_in(code)
+        self.say("function", digest_of_code(code))
+        if is_a_librarys := is_installed_module(namespace):
             self.say(namespace["__name__"], function.__qualname__)
             is_importable = _is_importable_from_a_library(function)
             if is_importable or is_gin_wrapper(function):
@@ -364,7 +365,9 @@ class Digest:
         used = [namespace.get(variable) for variable in sorted(global_names)]
         used += map(_in_cell, function.__closure__ or ())
         package = namespace.get("__package__") or "__main__"
-        for module in sorted(importlib.util.resolve_name(each, package) for each in imports):
+        # `import a.b` binds the package a, and `from a.b import c` reads the module a.b.
+        bound = {(i.module if i.names else i.module.partition(".")[0], i.level) for i in imports}
+        for module in sorted(absolute_name(*each, package) for each in bound):
             # A call that imports one of the user's modules changes this digest, and is not kept.
             self.add_variable(module, partial(_users_module, module))
             used += [sys.modules.get(module)] if module in sys.builtin_module_names else []
@@ -375,12 +378,12 @@ class Digest:
             if names.issuperset(needed):
                 self.add_variable(needed[-1], look)
 
-    def _add_library_variables(self, module: Any, names: set[str], depth: int) -> None:
+    def _add_library_variables(self, module: Any, names: Set[str], depth: int) -> None:
         """Adds what `_add_module` leaves out and the code names: `sys.argv`, `config.__file__`."""
         if depth and is_a(module, types.ModuleType):
-            is_installed = libraries.owns(own := vars(module))
+            is_installed = is_installed_module(own := vars(module))
             for name in sorted(n for n in names & own.keys() if is_installed or is_special(n)):
-                if type(value := own[name]) in (*PLAIN, str, list) or value is sys.modules:
+                if type(value := own[name]) in (*SCALARS, str, list) or value is sys.modules:
                     self.add_variable(f"{module.__name__}.{name}", partial(own.get, name))
                 elif is_a(value, type):
                     self._note_generators_of(value)
@@ -398,7 +401,7 @@ class Digest:
     def _add_class(self, kind: type) -> None:
         self.say("class", kind.__module__, kind.__qualname__, vars(kind).get("_fields"))
         module = sys.modules.get(kind.__module__)
-        if "<locals>" not in kind.__qualname__ and module and libraries.owns(vars(module)):
+        if "<locals>" not in kind.__qualname__ and module and is_installed_module(vars(module)):
             self._note_generators_of(kind)
             self._note_package(kind.__module__)
             return
@@ -417,7 +420,7 @@ class Digest:
     def _add_module(self, module: types.ModuleType, name: str) -> None:
         own = vars(module)
         self.say("module", own.get("__name__"))
-        if libraries.owns(own):
+        if is_installed_module(own):
             self._note_package(own["__name__"])
             return
         if not str(path := own.get("__file__") or ".py").endswith(".py"):
@@ -429,7 +432,7 @@ class Digest:
 
 def _users_module(name: str) -> object:
     module = sys.modules.get(name)
-    return None if libraries.owns(getattr(module, "__dict__", {})) else module
+    return None if is_installed_module(getattr(module, "__dict__", {})) else module
 
 
 def _in_cell(cell: types.CellType) -> object:
@@ -448,7 +451,7 @@ def _generator_attributes(kind: type) -> list[tuple[type, str]]:
 def _is_importable_from_a_library(function: types.FunctionType) -> bool:
     """False for a function that a library's decorator has made around the user's code."""
     found: Any = sys.modules.get(function.__module__)
-    if found is None or not libraries.owns(vars(found)):
+    if found is None or not is_installed_module(vars(found)):
         return False
     for name in function.__qualname__.split("."):
         found = getattr(found, "__dict__", {}).get(name)

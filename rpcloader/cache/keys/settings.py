@@ -5,8 +5,8 @@ import os
 import time
 from collections.abc import Set
 
-from rpcloader.cache.keys.digest import PLAIN, Digest
-from rpcloader.payload.library_settings import LIBRARY_SETTINGS
+from rpcloader.cache.keys.digest import SCALARS, Digest
+from rpcloader.usercode.library_settings import LIBRARY_SETTINGS
 
 # An argument from one of these stands for values that the package holds. The registries of other
 # packages would cost too much to read on every call.
@@ -18,7 +18,7 @@ def add_switches(digest: Digest) -> None:
     digest.say(os.environ.get("TZ"), time.tzname, time.timezone, locale.setlocale(locale.LC_ALL))
     for setting in LIBRARY_SETTINGS.values():
         for name, value in (setting.changes() or {}).items():
-            if type(name) is str and type(value) in (*PLAIN, str):
+            if type(name) is str and type(value) in (*SCALARS, str):
                 digest.say(name, value)
 
 

@@ -8,7 +8,6 @@ from rpcloader.compute.on_node import hosted_module
 from rpcloader.errors import NodeUnavailableError, RpcLoaderError
 from rpcloader.payload import requests
 from rpcloader.payload.pickling import Payload, ReferencedCode, pack_request
-from rpcloader.payload.stored_steps import Step
 from rpcloader.trainer.client import building, calls
 from rpcloader.trainer.client.building import CodeForCalls
 from rpcloader.trainer.client.deployment import Deployment
@@ -16,6 +15,7 @@ from rpcloader.trainer.client.pool import WorkerPool
 from rpcloader.trainer.client.result_queue import ResultQueue, unpack
 from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec
 from rpcloader.trainer.scheduling.records import DedicatedWorker, Loss, ReceivedResult, Task
+from rpcloader.trainer.step_storage import Step
 
 
 class ModuleProcess:

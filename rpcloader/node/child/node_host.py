@@ -6,10 +6,10 @@ from types import ModuleType
 from typing import NoReturn
 
 from rpcloader.errors import RpcLoaderError
+from rpcloader.introspection.object_graph import Parts, code_parts, data_parts, walk
 from rpcloader.net.messages import Description, Failure
 from rpcloader.node.shared import posix
 from rpcloader.payload import exceptions, steps
-from rpcloader.payload.object_graph import Parts, code_parts, data_parts, walk
 from rpcloader.torch_compat import torch_internals
 from rpcloader.usercode.loading.dataset_host import DatasetHost
 from rpcloader.usercode.restore import environment, importer, library_state

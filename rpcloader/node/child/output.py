@@ -12,7 +12,7 @@ from typing import Any, TextIO
 
 from rpcloader.net.messages import Dropped, Logged, Output, Printed
 from rpcloader.system.rate_limit import RateLimit
-from rpcloader.torch_compat.seeding import plain_number
+from rpcloader.torch_compat.seeding import python_number
 
 _MAX_LINE_CHARACTERS = 4000
 _MAX_RECORD_CHARACTERS = 16_000
@@ -170,7 +170,7 @@ def sendable_text(value: object, limit: int = _MAX_LINE_CHARACTERS) -> str:
 def _extra_of(record: logging.LogRecord) -> dict[str, Any]:
     """The attributes from `extra=`, which the trainer's format may name, as numbers or text."""
     extra = [pair for pair in vars(record).items() if pair[0] not in _USUAL_ATTRIBUTES]
-    return {str(_field(name)): _field(plain_number(value)) for name, value in extra[:_MAX_EXTRAS]}
+    return {str(_field(name)): _field(python_number(value)) for name, value in extra[:_MAX_EXTRAS]}
 
 
 def _field(value: Any) -> Any:

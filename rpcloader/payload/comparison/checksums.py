@@ -6,17 +6,17 @@ import zlib
 from rpcloader.payload.pickling import Payload, pack_result
 
 
-def digest_of(payload: Payload) -> int:
+def checksum_of(payload: Payload) -> int:
     digest = zlib.crc32(payload.head_without_tokens())
     for buffer in payload.buffers:
         digest = zlib.crc32(buffer.data.data, digest)
     return digest
 
 
-def digest_if_possible(value: object, limit_bytes: float = math.inf) -> int | None:
+def checksum_if_possible(value: object, limit_bytes: float = math.inf) -> int | None:
     """None for what can't be pickled within the limit."""
     try:
-        return digest_of(pack_result(value, limit_bytes))
+        return checksum_of(pack_result(value, limit_bytes))
     except Exception:
         return None
 

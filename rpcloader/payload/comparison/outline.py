@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from rpcloader.payload.comparison.checksums import digest_if_possible
-from rpcloader.payload.object_graph import Parts, data_parts, is_a, walk
+from rpcloader.introspection.object_graph import Parts, data_parts, is_a, walk
+from rpcloader.payload.comparison.checksums import checksum_if_possible
 
 _RESOURCE_MODULES = ("_thread", "threading", "queue", "concurrent", "multiprocessing.synchronize")
 _PLAIN = (int, float, str, bytes, np.generic, enum.Enum, os.PathLike, type(None))
@@ -60,7 +60,7 @@ def _is_plain(value: object) -> bool:
 
 def _checksum(part: Any) -> int | None:
     if is_a(part, np.ndarray | torch.Tensor):
-        return digest_if_possible(part)
+        return checksum_if_possible(part)
     if _is_plain(part):
         text = repr(part)
     elif is_a(part, set | frozenset):

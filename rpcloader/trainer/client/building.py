@@ -15,31 +15,31 @@ from typing import Any
 import cloudpickle
 
 from rpcloader.errors import RpcLoaderError, warn_user
+from rpcloader.introspection.functions import SCRIPT_NAMES
+from rpcloader.introspection.object_graph import find_unpicklable, is_a
 from rpcloader.net.messages import too_large
 from rpcloader.net.pool_options import PoolOptions
 from rpcloader.payload import steps
 from rpcloader.payload.buffers.tensors import Reduction
-from rpcloader.payload.comparison.checksums import digest_of
+from rpcloader.payload.comparison.checksums import checksum_of
 from rpcloader.payload.exceptions import add_note
-from rpcloader.payload.object_graph import find_unpicklable, is_a
 from rpcloader.payload.pickling import Payload, ReferencedCode, RequestPickler, pack_request
 from rpcloader.payload.requests import unchanged
 from rpcloader.payload.steps import ProcessSettings, Source
-from rpcloader.payload.stored_steps import Step
-from rpcloader.payload.variable_paths import SCRIPT_NAMES
 from rpcloader.stored_names import with_renamed_fields
 from rpcloader.torch_compat.ranks import job_name
 from rpcloader.trainer.client import build_keys
 from rpcloader.trainer.scheduling.deployment_spec import Sharing
+from rpcloader.trainer.step_storage import Step
 from rpcloader.usercode.capture import (
     find_globals,
     process_settings,
     shared_state,
-    static_analysis,
     user_modules,
 )
 from rpcloader.usercode.capture.change_tracking import SentGlobals
 from rpcloader.usercode.capture.pickle_by_reference import NotAVariable, Singletons
+from rpcloader.usercode.loading.dataset_host import dataset_set_aside
 
 _ON_EVERY_NODE = {
     *("torch", "numpy", "rpcloader", "cloudpickle"),
@@ -57,7 +57,7 @@ class BuildSteps:
     modules: dict[str, Source] = field(default_factory=dict)
     settings: ProcessSettings | None = None
     sent: SentGlobals = field(default_factory=SentGlobals)
-    stored: frozenset[str] = frozenset()
+    set_aside: frozenset[str] = frozenset()
     # The words in the code so far that could name an environment variable.
     words: frozenset[str] = frozenset()
     has_setup: bool = False
@@ -65,7 +65,8 @@ class BuildSteps:
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        with_renamed_fields(surroundings="settings", shelved="stored")(self, state)
+        renamed = {"surroundings": "settings", "shelved": "set_aside", "stored": "set_aside"}
+        with_renamed_fields(**renamed)(self, state)
         # Format version 1 held bare payloads.
         vars(self)["steps"] = tuple(Step(s) if type(s) is Payload else s for s in state["steps"])
 
@@ -150,7 +151,7 @@ def _pack_object(obj: object, is_step: bool) -> PackedObject:
             return singletons.reduce(part)
         build_steps = part._steps_for_nodes()
         handles[build_steps] = part
-        return steps.stored_dataset, (build_steps.key,)
+        return dataset_set_aside, (build_steps.key,)
 
     pickler = RequestPickler(replace_handle, is_step=is_step)
     return PackedObject(pickler.pack(obj), handles, pickler.referenced, pickler.shared_memory)
@@ -197,7 +198,7 @@ def _with_code(
         modules |= collect(functions, but=found)
     words = base.words.union(
         user_modules.words_in(found | modules),
-        *map(static_analysis.words_of, referenced.functions_by_value + functions),
+        *map(process_settings.words_of, referenced.functions_by_value + functions),
     )
     base = replace(base, words=words, sent=finder.sent)
     if not modules and not finder.variables and base.has_current_code(options):
@@ -215,7 +216,7 @@ def _with_code(
 def _with_setup(base: BuildSteps, options: PoolOptions, watch: bool) -> BuildSteps:
     if options.setup is None or base.has_setup:
         return base
-    digest = digest_of(pack_object(options.setup).payload)
+    digest = checksum_of(pack_object(options.setup).payload)
     step = pack_object(steps.Setup(options.setup, digest), is_step=True)
     ready = _with_code(base, step.referenced, options, watch)
     return ready.followed_by(step.snapshot(options), has_setup=True)
@@ -280,16 +281,16 @@ def extend(base: BuildSteps, step: PackedObject, options: PoolOptions) -> BuildS
 def prepared_for(base: BuildSteps, step: PackedObject, options: PoolOptions) -> BuildSteps:
     """`base`, then the datasets of the handles in `step`, and the code that it needs."""
     ready = base
-    needed = [handle for handle in step.handles if handle.key not in base.stored]
+    needed = [handle for handle in step.handles if handle.key not in base.set_aside]
     if needed and base.steps:
-        ready = _store(ready, base.key)
+        ready = _set_aside(ready, base.key)
     if not any(handle.has_setup for handle in needed):
         ready = _with_setup(ready, options, watch=True)
     for handle in needed:
-        if handle.key not in ready.stored:
-            ready = _store(_joined(ready, handle), handle.key)
+        if handle.key not in ready.set_aside:
+            ready = _set_aside(_joined(ready, handle), handle.key)
     if needed and base.steps:
-        restore_base = steps.Construct(steps.stored_dataset, (base.key,), {})
+        restore_base = steps.Construct(dataset_set_aside, (base.key,), {})
         ready = ready.followed_by(pack_request(restore_base))
     coded = _with_code(ready, step.referenced, options, watch=True)
     _warn_of_old_code(ready.modules if base.steps or needed else {}, coded.modules)
@@ -302,7 +303,7 @@ def _joined(first: BuildSteps, second: BuildSteps) -> BuildSteps:
         first.modules | second.modules,
         second.settings,
         first.sent | second.sent,
-        first.stored | second.stored,
+        first.set_aside | second.set_aside,
         first.words | second.words,
         first.has_setup or second.has_setup,
         build_keys.joined(first.key if first.steps else "", second.key),
@@ -318,7 +319,7 @@ def _warn_of_old_code(built_with: dict[str, Source], now: dict[str, Source]) -> 
         )
 
 
-def _store(build_steps: BuildSteps, key: str) -> BuildSteps:
+def _set_aside(build_steps: BuildSteps, key: str) -> BuildSteps:
     return build_steps.followed_by(
-        pack_request(steps.StoreDataset(key)), stored=build_steps.stored | {key}
+        pack_request(steps.SetAside(key)), set_aside=build_steps.set_aside | {key}
     )

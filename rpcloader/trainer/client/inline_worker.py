@@ -14,23 +14,23 @@ from typing import Any
 import torch
 from torch.utils.data import get_worker_info
 
+from rpcloader.introspection.object_graph import is_a
 from rpcloader.net.addresses import INLINE
 from rpcloader.net.messages import Description, Failure, Ready, Timing
 from rpcloader.net.pool_options import Env
 from rpcloader.payload import exceptions, steps
-from rpcloader.payload.local_copy import LocalCopy
-from rpcloader.payload.object_graph import is_a
 from rpcloader.payload.pickling import Payload
-from rpcloader.payload.stored_steps import Step
-from rpcloader.payload.variable_paths import MISSING
+from rpcloader.payload.variables import MISSING
 from rpcloader.torch_compat import torch_internals
 from rpcloader.torch_compat.generators import restorer_of
 from rpcloader.torch_compat.seeding import GLOBAL_GENERATORS, seed_all
 from rpcloader.trainer.scheduling.records import ReceivedResult
+from rpcloader.trainer.step_storage import Step
 from rpcloader.usercode.capture import user_modules
-from rpcloader.usercode.loading.dataset_host import DatasetHost
+from rpcloader.usercode.loading.dataset_host import DatasetHost, datasets_set_aside
 from rpcloader.usercode.loading.held_generators import find_generators
 from rpcloader.usercode.loading.responder import Responder
+from rpcloader.usercode.local_copy import LocalCopy
 
 GeneratorRestorers = list[Callable[[], object]]
 # By their digests. A pool's `setup` runs once in each process, and here all are one.
@@ -110,7 +110,7 @@ class InlineWorker:
             for step in build_steps:
                 self._apply(step)
         finally:
-            steps.stored_datasets.clear()
+            datasets_set_aside.clear()
         with self._in_its_place():
             self.description: Description = host.describe()
         self.states_as_built = self._own_states = earlier_states or self._own_states

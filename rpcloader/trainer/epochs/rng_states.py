@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from rpcloader.payload.object_graph import optional_attribute
+from rpcloader.introspection.object_graph import optional_attribute
 from rpcloader.torch_compat.seeding import global_states, set_global_states
 
 States = dict[str, Any]

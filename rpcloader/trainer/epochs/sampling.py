@@ -20,10 +20,10 @@ import msgspec
 import numpy as np
 
 from rpcloader.errors import RpcLoaderError
-from rpcloader.payload.object_graph import is_stateful, optional_attribute
+from rpcloader.introspection.object_graph import is_stateful, optional_attribute
 from rpcloader.payload.pickling import Payload
 from rpcloader.torch_compat.lengths import length_of
-from rpcloader.torch_compat.seeding import changed_generators, plain_number
+from rpcloader.torch_compat.seeding import changed_generators, python_number
 from rpcloader.trainer.epochs import rng_states
 from rpcloader.trainer.epochs.dealing import Deal
 from rpcloader.trainer.epochs.places import Places
@@ -83,7 +83,7 @@ def from_plain(value: Any) -> Any:
 
 def whole_number(holder: object, name: str) -> int | None:
     """The attribute, if it is an integer of any library's."""
-    value = plain_number(optional_attribute(holder, name))
+    value = python_number(optional_attribute(holder, name))
     return value if isinstance(value, int) else None
 
 

@@ -14,10 +14,9 @@ from rpcloader.net.messages import Description
 from rpcloader.net.pickled_options import is_for_a_child_process
 from rpcloader.payload import requests, steps
 from rpcloader.payload.pickling import Payload, pack_request
-from rpcloader.payload.stored_steps import Step
 from rpcloader.stored_names import PICKLE_VERSION, check_pickle_version
 from rpcloader.torch_compat.ranks import job_name, rank_and_world_size
-from rpcloader.torch_compat.seeding import cpu_states, derive_seed, plain_number, set_global_states
+from rpcloader.torch_compat.seeding import cpu_states, derive_seed, python_number, set_global_states
 from rpcloader.trainer.client import building, calls
 from rpcloader.trainer.client.building import BuildSteps
 from rpcloader.trainer.client.close_group import CloseGroup
@@ -31,6 +30,7 @@ from rpcloader.trainer.remote_dataset.history import ChangeHistory
 from rpcloader.trainer.scheduling.blame import MAX_CRASHES
 from rpcloader.trainer.scheduling.deployment_spec import DatasetHistory, DeploymentSpec
 from rpcloader.trainer.scheduling.records import DedicatedWorker, Loss
+from rpcloader.trainer.step_storage import Step
 
 _BUILDING = "while building the dataset"
 _requests_made = itertools.count()
@@ -145,7 +145,7 @@ class DatasetBackend:
 
     def change_seed(self, name: str, *arguments: object) -> int:
         """New each time, yet the same for set_epoch(3) in a resumed run and on every rank."""
-        plain = [a for a in map(plain_number, arguments) if isinstance(a, int | float | str)]
+        plain = [a for a in map(python_number, arguments) if isinstance(a, int | float | str)]
         call = repr((name, plain))
         self.changes[call] += 1
         return derive_seed(call, self.changes[call])

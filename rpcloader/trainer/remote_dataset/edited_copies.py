@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from rpcloader.errors import RpcLoaderError
-from rpcloader.payload.comparison.checksums import digest_if_possible
+from rpcloader.payload.comparison.checksums import checksum_if_possible
 
 _IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, range, frozenset, type)
 _COPIES_PER_ATTRIBUTE = 4
@@ -37,8 +37,8 @@ class EditedCopies:
             copies = self._copies.setdefault(name, deque())
             if len(copies) == _COPIES_PER_ATTRIBUTE and _was_edited(copies.popleft()):
                 self._edited.add(name)
-            is_small = digest_if_possible(value, _SMALL_BYTES) is not None
-            copies.append(_Copy(value, digest_if_possible(value), is_small))
+            is_small = checksum_if_possible(value, _SMALL_BYTES) is not None
+            copies.append(_Copy(value, checksum_if_possible(value), is_small))
             self._unchecked.add(name)
 
     def forget(self, name: str) -> None:
@@ -80,4 +80,4 @@ class EditedCopies:
 
 
 def _was_edited(copy: _Copy) -> bool:
-    return digest_if_possible(copy.value) != copy.digest
+    return checksum_if_possible(copy.value) != copy.digest

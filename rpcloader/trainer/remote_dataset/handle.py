@@ -11,8 +11,8 @@ from typing import Any, cast
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from rpcloader.errors import warn_user
+from rpcloader.introspection.functions import is_special
 from rpcloader.payload import requests, steps
-from rpcloader.payload.variable_paths import is_special
 from rpcloader.plugins import hook_frameworks
 from rpcloader.torch_compat.seeding import derive_seed
 from rpcloader.trainer.client import building

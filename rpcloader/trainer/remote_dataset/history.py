@@ -4,8 +4,8 @@ import os
 from dataclasses import replace
 
 from rpcloader.errors import warn_user
-from rpcloader.payload.stored_steps import Step, StepFile
 from rpcloader.trainer.client.building import BuildSteps
+from rpcloader.trainer.step_storage import SpillFile, Step
 
 _MAX_BYTES_IN_MEMORY = 16 << 20
 
@@ -20,7 +20,7 @@ class ChangeHistory:
     def __init__(self) -> None:
         # By attribute, the plain assignments since the dataset's own code last ran.
         self._unread: dict[str, Step] = {}
-        self._file: StepFile | None = None
+        self._file: SpillFile | None = None
         self._can_write = True
 
     def without_replaced(self, changed: BuildSteps, assigned: str | None) -> BuildSteps:
@@ -42,7 +42,7 @@ class ChangeHistory:
     def _move_to_disk(self, steps: list[Step]) -> None:
         try:
             if self._file is None or self._file.pid != os.getpid():
-                self._file = StepFile()
+                self._file = SpillFile()
             for step in steps:
                 step.move_to(self._file)
         except OSError as error:

@@ -11,15 +11,15 @@ from itertools import islice
 from typing import Any
 
 from rpcloader.net.pool_options import PoolOptions
-from rpcloader.payload.library_settings import is_configuration
 from rpcloader.payload.pickling import pack_request, unpack_request
 from rpcloader.payload.steps import Environment, ProcessSettings
-from rpcloader.payload.stored_steps import Step
 from rpcloader.trainer.client import build_keys
 from rpcloader.trainer.client.building import BuildSteps
+from rpcloader.trainer.step_storage import Step
 from rpcloader.usercode.capture import process_settings
 from rpcloader.usercode.capture.change_tracking import SentGlobals
 from rpcloader.usercode.capture.find_globals import GlobalsFinder
+from rpcloader.usercode.library_settings import is_configuration
 
 
 def without_settings(build_steps: BuildSteps) -> BuildSteps:

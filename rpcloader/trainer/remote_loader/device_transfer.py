@@ -12,8 +12,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from rpcloader.errors import warn_user
+from rpcloader.introspection.object_graph import data_parts, is_a, optional_attribute, walk
 from rpcloader.payload.buffers.allocators import Allocator
-from rpcloader.payload.object_graph import data_parts, is_a, optional_attribute, walk
 from rpcloader.trainer.remote_loader import accelerator as accelerators
 from rpcloader.trainer.remote_loader.accelerator import Event, Stream
 

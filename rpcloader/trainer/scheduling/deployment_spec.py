@@ -8,10 +8,10 @@ from typing import NamedTuple
 from rpcloader.net.messages import Description
 from rpcloader.payload.pickling import Payload
 from rpcloader.payload.requests import Probe
-from rpcloader.payload.stored_steps import Step
 from rpcloader.trainer.scheduling.health import NodeRecords
 from rpcloader.trainer.scheduling.records import ReplicaSet, next_number
 from rpcloader.trainer.scheduling.replica_check import Sampled
+from rpcloader.trainer.step_storage import Step
 
 
 class Problem(NamedTuple):

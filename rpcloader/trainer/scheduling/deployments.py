@@ -2,7 +2,6 @@
 
 from collections import deque
 
-from rpcloader.payload.stored_steps import Step
 from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec, Phase
 from rpcloader.trainer.scheduling.replica_check import Sampled
 from rpcloader.trainer.scheduling.rollout import (
@@ -13,6 +12,7 @@ from rpcloader.trainer.scheduling.rollout import (
     ReplicaOrder,
     Rollout,
 )
+from rpcloader.trainer.step_storage import Step
 
 _NOT_YET_BUILT = (Phase.WAITING, Phase.OPENING)
 

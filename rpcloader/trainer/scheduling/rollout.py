@@ -16,7 +16,6 @@ from typing import NamedTuple, Protocol
 
 from rpcloader.errors import DatasetMismatchError, RpcLoaderError, WorkerCrashError
 from rpcloader.net.messages import Description
-from rpcloader.payload.stored_steps import Step
 from rpcloader.trainer.scheduling import placement
 from rpcloader.trainer.scheduling.blame import MAX_CRASHES
 from rpcloader.trainer.scheduling.deployment_spec import (
@@ -37,6 +36,7 @@ from rpcloader.trainer.scheduling.replica_check import (
     reordered_list,
     unloadable,
 )
+from rpcloader.trainer.step_storage import Step
 
 _SAME_DATA = (
     "Give every node the same files, and build lists in a fixed order: sort what glob, listdir "

@@ -7,13 +7,13 @@ from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from rpcloader.payload.comparison.checksums import digest_of
+from rpcloader.payload.comparison.checksums import checksum_of
 from rpcloader.payload.comparison.outline import Outline
-from rpcloader.payload.library_settings import LIBRARY_SETTINGS
 from rpcloader.payload.pickling import Payload, classes_by_token, pack_request
-from rpcloader.payload.variable_paths import MISSING, VariablePath
+from rpcloader.payload.variables import MISSING, VariablePath
 from rpcloader.stored_names import with_renamed_fields
 from rpcloader.usercode.capture.pickle_by_reference import variable_pickler
+from rpcloader.usercode.library_settings import LIBRARY_SETTINGS
 
 
 def holder_of(where: VariablePath) -> object:
@@ -41,9 +41,9 @@ class ValueFingerprint:
     def of(cls, value: object, packed: Payload | None = None) -> "ValueFingerprint":
         """`packed` is what a variable_pickler has just made of it, and saves doing that again."""
         try:
-            digest = digest_of(packed or variable_pickler(math.inf).pack(value))
+            digest = checksum_of(packed or variable_pickler(math.inf).pack(value))
         except Exception:  # Whatever pickling the user's objects may raise.
-            return cls("outline", digest_of(pack_request(Outline.of(value))), _refer_to(value))
+            return cls("outline", checksum_of(pack_request(Outline.of(value))), _refer_to(value))
         return cls("content", digest, _refer_to(value))
 
     @classmethod

@@ -17,9 +17,10 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from typing import Any
 
-from rpcloader.payload.object_graph import is_a
-from rpcloader.payload.variable_paths import innermost
-from rpcloader.usercode.capture.static_analysis import code_within, without_positions
+from rpcloader.introspection.bytecode import code_within, digest_of_code
+from rpcloader.introspection.functions import innermost
+from rpcloader.introspection.object_graph import is_a
+from rpcloader.system.processes import start_of
 
 _PYC_HEADER_BYTES = 16
 # For a file server whose clock is behind.
@@ -28,12 +29,10 @@ _DEFINITIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 
 def _process_start() -> float:
-    try:
-        ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
-    except OSError:
-        return 0.0  # Every file is then compared.
+    if not (ticks := start_of(os.getpid())):
+        return 0.0  # Without /proc, every file is compared.
     uptime_s = time.clock_gettime(time.CLOCK_BOOTTIME)
-    return time.time() - uptime_s + ticks / os.sysconf("SC_CLK_TCK")
+    return time.time() - uptime_s + int(ticks) / os.sysconf("SC_CLK_TCK")
 
 
 # Taken at import, since a fork starts later than the imports that it inherits.
@@ -55,14 +54,16 @@ def was_edited(spec: ModuleSpec, tree: ast.Module, trusts_bytecode_file: bool) -
     except SyntaxError:
         return True  # What was imported did compile.
     imported = _bytecode_of(spec) if trusts_bytecode_file else None
-    if imported and without_positions(imported) != without_positions(compiled):
+    if imported and _digest(imported) != _digest(compiled):
         return True
     module = sys.modules[spec.name]
-    in_file = set(map(without_positions, code_within(compiled)))
+    in_file = set(map(_digest, code_within(compiled)))
     live = (code for code in _live_code(module, tree) if code.co_filename == path)
-    return any(without_positions(code) not in in_file for code in live) or (
-        _lacks_a_method(module, tree)
-    )
+    return any(_digest(code) not in in_file for code in live) or (_lacks_a_method(module, tree))
+
+
+def _digest(code: types.CodeType) -> bytes:
+    return digest_of_code(code, may_have_moved=True)
 
 
 def _bytecode_of(spec: ModuleSpec) -> types.CodeType | None:

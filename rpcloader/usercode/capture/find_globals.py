@@ -13,17 +13,9 @@ from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 from rpcloader.errors import RpcLoaderError, warn_user
-from rpcloader.payload.comparison.outline import Outline, is_a_resource
-from rpcloader.payload.library_settings import LIBRARY_SETTINGS, is_configuration
-from rpcloader.payload.object_graph import enclosed, is_a
-from rpcloader.payload.pickling import Payload, ReferencedCode, TooLarge, pack_request, token_of
-from rpcloader.payload.variable_paths import (
-    DEFAULTS,
-    MISSING,
+from rpcloader.introspection import bytecode
+from rpcloader.introspection.functions import (
     SCRIPT_NAMES,
-    NoValue,
-    SentVariable,
-    VariablePath,
     innermost,
     is_code,
     is_special,
@@ -31,7 +23,11 @@ from rpcloader.payload.variable_paths import (
     module_of,
     wrapped_in,
 )
-from rpcloader.usercode.capture import shared_state, static_analysis, user_modules
+from rpcloader.introspection.object_graph import enclosed, is_a
+from rpcloader.payload.comparison.outline import Outline, is_a_resource
+from rpcloader.payload.pickling import Payload, ReferencedCode, TooLarge, pack_request, token_of
+from rpcloader.payload.variables import DEFAULTS, MISSING, NoValue, SentVariable, VariablePath
+from rpcloader.usercode.capture import shared_state, user_modules
 from rpcloader.usercode.capture.change_tracking import (
     SentGlobals,
     ValueFingerprint,
@@ -39,6 +35,7 @@ from rpcloader.usercode.capture.change_tracking import (
     value_at,
 )
 from rpcloader.usercode.capture.pickle_by_reference import variable_pickler
+from rpcloader.usercode.library_settings import LIBRARY_SETTINGS, is_configuration
 
 _LIBRARY_PATHS = [VariablePath("library", s.module, name) for name, s in LIBRARY_SETTINGS.items()]
 
@@ -158,11 +155,11 @@ class GlobalsFinder:
                 self._reach(where)
 
     def _note_names(self, function: types.FunctionType) -> frozenset[str]:
-        used, attributes, _ = static_analysis.names_in(function.__code__)
-        self._attributes |= {name for name in attributes if not is_special(name)}
-        imported = (sys.modules.get(name) for name in static_analysis.imports_of(function))
+        found = bytecode.names_in(function.__code__)
+        self._attributes |= {name for name in found.names | found.strings if not is_special(name)}
+        imported = (sys.modules.get(name) for name in bytecode.imports_of(function))
         self._pending += filter(None, imported)
-        return used
+        return found.globals
 
     def _reach(self, where: VariablePath) -> None:
         if where not in self._fingerprints:
@@ -296,6 +293,6 @@ def _places_by_value(code: types.FunctionType | type) -> Iterator[VariablePath]:
     if isinstance(code, type):
         yield from (VariablePath("class", token_of(code), name) for name in _attributes_of(code))
     elif module := module_of(code):
-        for name in sorted(static_analysis.names_in(code.__code__)[0] & code.__globals__.keys()):
+        for name in sorted(bytecode.names_in(code.__code__).globals & code.__globals__.keys()):
             if not is_special(name):
                 yield VariablePath("globals", module, name)

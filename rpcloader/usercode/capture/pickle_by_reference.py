@@ -5,14 +5,14 @@ import sys
 import types
 from typing import Any
 
+from rpcloader.introspection.functions import SCRIPT_NAMES, module_of
+from rpcloader.introspection.object_graph import enclosed, is_a
 from rpcloader.payload.buffers.tensors import Reduction
-from rpcloader.payload.library_settings.configuration import is_gin_wrapper, reduce_library_object
-from rpcloader.payload.object_graph import enclosed, is_a
 from rpcloader.payload.pickling import RequestPickler
 from rpcloader.payload.reducers import function_in, restore_function, sentinel_in
 from rpcloader.payload.requests import unchanged
-from rpcloader.payload.variable_paths import SCRIPT_NAMES, module_of
 from rpcloader.usercode.capture import shared_state, user_modules
+from rpcloader.usercode.library_settings.configuration import is_gin_wrapper, reduce_library_object
 
 _FUNCTION_STATE = ("__name__", "__qualname__", "__defaults__", "__kwdefaults__", "__dict__")
 

@@ -9,14 +9,18 @@ import functools
 import locale
 import multiprocessing
 import os
+import re
 import sys
-from collections.abc import Mapping
+import types
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 import torch
 
 from rpcloader.errors import RpcLoaderError
+from rpcloader.introspection.bytecode import code_within, names_in
+from rpcloader.introspection.object_graph import enclosed
 from rpcloader.net.pool_options import Env, PoolOptions
 from rpcloader.payload.steps import ProcessSettings
 from rpcloader.torch_compat.ranks import process_group, rank_variables
@@ -39,9 +43,30 @@ _LOCALE_CATEGORIES = (
     "LC_MESSAGES",
 )
 _LOCALE_VARIABLES = ("LANG", "LANGUAGE", "LC_ALL", *_LOCALE_CATEGORIES)
+_VARIABLE_NAME = re.compile(r"(?:\A(?=\w+\Z)|\$\{?)(\w+)")
 
 # Not from os.environ, where on a node a copy would count as reading the rank.
 _at_import = {os.fsdecode(name): os.fsdecode(value) for name, value in os.environb.items()}
+
+
+def words_among(constants: Iterable[object]) -> frozenset[str]:
+    """Returns what could name an environment variable: a whole string, or a $NAME inside one."""
+    texts = (constant for constant in constants if type(constant) is str)
+    return frozenset(word for text in texts for word in _VARIABLE_NAME.findall(text))
+
+
+def words_of(function: types.FunctionType) -> frozenset[str]:
+    """Finds such words in a function's code, its defaults, and the variables that it uses."""
+    code = function.__code__
+    values = [
+        *(constant for inner in code_within(code) for constant in inner.co_consts),
+        *(function.__globals__.get(name) for name in names_in(code).globals),
+        *(value for _, value in enclosed(function)),
+        function.__defaults__,
+        *(function.__kwdefaults__ or {}).values(),
+    ]
+    in_tuples = (item for value in values if type(value) is tuple for item in value[:256])
+    return words_among([*values, *in_tuples])
 
 
 def current(named: frozenset[str], options: PoolOptions) -> ProcessSettings:

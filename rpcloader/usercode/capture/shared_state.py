@@ -5,7 +5,7 @@ from functools import partial
 from multiprocessing.managers import BaseProxy
 
 from rpcloader.errors import warn_user
-from rpcloader.payload.object_graph import Parts, code_parts, data_parts, is_a, walk
+from rpcloader.introspection.object_graph import Parts, code_parts, data_parts, is_a, walk
 from rpcloader.payload.steps import Serve
 
 _MAX_DEPTH = 12

@@ -5,9 +5,7 @@ import functools
 import importlib.util
 import os
 import pkgutil
-import site
 import sys
-import sysconfig
 import tokenize
 import types
 from collections.abc import Callable, Container, Iterable, Iterator
@@ -15,10 +13,14 @@ from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder
 from itertools import islice, repeat
 from typing import Any, NamedTuple
 
-from rpcloader.payload.object_graph import is_a
+from rpcloader.introspection import bytecode
+from rpcloader.introspection.functions import SCRIPT_NAMES, innermost
+from rpcloader.introspection.object_graph import is_a
+from rpcloader.introspection.ownership import is_installed_path
+from rpcloader.introspection.source import bindings_in, imports_in, parse
 from rpcloader.payload.steps import Source
-from rpcloader.payload.variable_paths import SCRIPT_NAMES, VariablePath, innermost
-from rpcloader.usercode.capture import edited_source, static_analysis
+from rpcloader.payload.variables import VariablePath
+from rpcloader.usercode.capture import edited_source, process_settings
 
 # A node has its own copy of these loaded already, however the trainer's is installed.
 _NEVER = {"rpcloader", "torch", "numpy", "zmq", "cloudpickle", "msgspec", *SCRIPT_NAMES}
@@ -33,7 +35,7 @@ class _Read(NamedTuple):
     imports: frozenset[str]
     # Those of them that could be modules of the user's.
     candidates: frozenset[str]
-    # Of its `from ... import` statements. See static_analysis.bindings_in.
+    # Of its `from ... import` statements. See bindings_in.
     bindings: tuple[tuple[str, str, str], ...]
     words: frozenset[str]
     # A reload or a fresh import gives a module a new spec. None: it was not imported yet.
@@ -49,22 +51,10 @@ _cache: dict[str, _Read] = {}
 _submodule_specs: dict[tuple[str, tuple[str, ...]], ModuleSpec] = {}
 
 
-@functools.cache
-def _installed_folders() -> tuple[str, ...]:
-    paths = sysconfig.get_paths()
-    folders = [paths[name] for name in ("stdlib", "platstdlib", "purelib", "platlib")]
-    folders += [*site.getsitepackages(), site.getusersitepackages()]
-    return tuple(os.path.join(form, "") for f in folders for form in (f, os.path.realpath(f)))
-
-
 def _is_users(spec: ModuleSpec) -> bool:
     place = spec.origin or next(iter(spec.submodule_search_locations or ()), "")
-    return (
-        (place.endswith(".py") or (spec.origin is None and bool(place)))
-        and not place.startswith(_installed_folders())
-        and f"{os.sep}site-packages{os.sep}" not in place
-        and f"{os.sep}dist-packages{os.sep}" not in place
-    )
+    is_source = place.endswith(".py") or (spec.origin is None and bool(place))
+    return is_source and not is_installed_path(place)
 
 
 def _loaded_spec(name: str) -> ModuleSpec | None:
@@ -125,14 +115,14 @@ def _read(name: str, spec: ModuleSpec) -> _Read | None:
                 text = file.read()
         except (OSError, SyntaxError, UnicodeDecodeError):
             return None  # If the node needs it and lacks it, that error names it.
-    tree, loaded = static_analysis.parse(text), _loaded_spec(name)
+    tree, loaded = parse(text), _loaded_spec(name)
     # %autoreload may patch a module's functions, and leave its bytecode file as it was.
     was_edited = bool(
         loaded and edited_source.was_edited(loaded, tree, _AUTORELOAD not in sys.modules)
     )
     source = Source(path, text, folders, was_edited)
     nodes = list(ast.walk(tree))
-    imports = set(static_analysis.imports_in(nodes, _package_of(name, source)))
+    imports = set(imports_in(nodes, _package_of(name, source)))
     if folders and path and "." not in name:
         parts = list(islice(_submodules(name, folders), _WHOLE_PACKAGE_MODULES + 1))
         imports.update(parts if len(parts) <= _WHOLE_PACKAGE_MODULES else ())
@@ -141,8 +131,8 @@ def _read(name: str, spec: ModuleSpec) -> _Read | None:
         source,
         frozenset(imports),
         frozenset(each for each in imports if each.partition(".")[0] not in _LEFT_OUT),
-        tuple(static_analysis.bindings_in(nodes, _package_of(name, source))),
-        static_analysis.words_among(constants),
+        tuple(bindings_in(nodes, _package_of(name, source))),
+        process_settings.words_among(constants),
         loaded,
         modified_ns,
         _live_code(name),
@@ -286,7 +276,7 @@ def _imports_in(name: str, source: Source) -> frozenset[str]:
 
 @functools.lru_cache(maxsize=1024)
 def _parse_imports(text: str, package: str) -> frozenset[str]:
-    return frozenset(static_analysis.imports_in(ast.walk(static_analysis.parse(text)), package))
+    return frozenset(imports_in(ast.walk(parse(text)), package))
 
 
 def collect(
@@ -301,7 +291,7 @@ def collect(
     users, compiled = _survey(tuple(sys.modules))
     wanted = [*forced, *users]
     for function in functions:
-        wanted += static_analysis.imports_of(function)
+        wanted += bytecode.imports_of(function)
     left_out = _LEFT_OUT | compiled
     found: dict[str, Source] = {}
     seen: set[str] = set()

@@ -15,8 +15,8 @@ from typing import Any
 
 import msgspec
 
+from rpcloader.introspection.object_graph import attributes_of
 from rpcloader.net.messages import GeneratorState
-from rpcloader.payload.object_graph import attributes_of
 from rpcloader.payload.requests import Batch, WorkerSeeds
 from rpcloader.torch_compat import torch_internals
 from rpcloader.torch_compat.seeding import GLOBAL_GENERATORS, derive_seed, seed_as_worker, seed_each

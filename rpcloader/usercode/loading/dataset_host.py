@@ -15,9 +15,9 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, Subset
 
+from rpcloader.introspection.object_graph import attributes_of, optional_attribute
 from rpcloader.net.messages import Description, GeneratorState
 from rpcloader.payload import requests, steps
-from rpcloader.payload.object_graph import attributes_of, optional_attribute
 from rpcloader.torch_compat import torch_internals
 from rpcloader.torch_compat.lengths import map_style_length
 from rpcloader.torch_compat.library_versions import library_versions
@@ -25,7 +25,7 @@ from rpcloader.torch_compat.ranks import rank_and_world_size
 from rpcloader.torch_compat.seeding import (
     changed_generators,
     cpu_states,
-    plain_number,
+    python_number,
     seed_all,
     seed_torch,
     set_global_states,
@@ -35,6 +35,14 @@ from rpcloader.usercode.loading.held_generators import HeldGenerators
 from rpcloader.usercode.loading.machine import installed_packages
 
 _CHANGES = (steps.Assign, requests.CallMethod, steps.Apply)
+
+# The datasets that SetAside steps have put aside in this process, by their keys.
+datasets_set_aside: dict[str, Any] = {}
+
+
+def dataset_set_aside(key: str) -> Any:
+    """A RemoteDataset inside a step is unpickled by this function."""
+    return datasets_set_aside[key]
 
 
 class DatasetHost(abc.ABC):
@@ -112,8 +120,8 @@ class DatasetHost(abc.ABC):
                 getattr(self.dataset, step.name)(*step.args, **step.kwargs)
             case steps.Apply():
                 step.fn(self.dataset)
-            case steps.StoreDataset():
-                steps.stored_datasets[step.key] = self.dataset
+            case steps.SetAside():
+                datasets_set_aside[step.key] = self.dataset
                 if self._generators_as_built is not None:
                     self._changed_generators |= (
                         self._dataset_generators() - self._generators_as_built
@@ -210,7 +218,7 @@ class DatasetHost(abc.ABC):
         try:
             return self.dataset[key]
         except Exception:
-            self.failed_index = reprlib.repr(plain_number(key))
+            self.failed_index = reprlib.repr(python_number(key))
             raise
 
     def get_items(self, keys: Any) -> Any:

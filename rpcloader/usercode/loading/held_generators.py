@@ -5,7 +5,6 @@ a batch would depend on which worker made it.
 """
 
 import random
-import sys
 import types
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -16,8 +15,9 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from rpcloader.payload.object_graph import Parts, code_parts, data_parts, is_a, walk
-from rpcloader.payload.variable_paths import SCRIPT_NAMES, module_of
+from rpcloader.introspection.functions import SCRIPT_NAMES, module_of
+from rpcloader.introspection.object_graph import Parts, code_parts, data_parts, is_a, walk
+from rpcloader.introspection.ownership import is_in_base_package
 from rpcloader.torch_compat.generators import GENERATORS, state_of
 from rpcloader.torch_compat.seeding import GLOBAL_GENERATORS, derive_seed
 
@@ -26,10 +26,8 @@ _LEAVES = (
     *(types.GetSetDescriptorType, types.MemberDescriptorType),
     *(types.MethodDescriptorType, types.WrapperDescriptorType),
 )
-# Their classes hold no generator of the user's, and lead on to a great many objects.
-_SKIPPED_PACKAGES = {"torch", "numpy", "rpcloader", *sys.stdlib_module_names} - {"__main__"}
 # A longer list is taken for samples, unless it starts with a generator, dataset or transform.
-_MAX_PLAIN_ITEMS = 256
+_MAX_SEARCHED_ITEMS = 256
 _IMPORT_SYSTEMS = ("__loader__", "__spec__")
 _MAX_PARTS = 200_000
 _MAX_DEPTH = 32
@@ -92,8 +90,10 @@ def _is_held_generator(part: object) -> bool:
 def _parts_of(obj: Any) -> Parts:
     if issubclass(type(obj), GENERATORS) or _is_a_librarys_class(obj):
         return
-    parts = list(data_parts(obj, _MAX_PLAIN_ITEMS))
-    if len(parts) >= _MAX_PLAIN_ITEMS and (_starts_a_pipeline(parts[0][1]) or _is_namespace(obj)):
+    parts = list(data_parts(obj, _MAX_SEARCHED_ITEMS))
+    if len(parts) >= _MAX_SEARCHED_ITEMS and (
+        _starts_a_pipeline(parts[0][1]) or _is_namespace(obj)
+    ):
         parts = list(data_parts(obj, _MAX_PARTS))
     # Globals of code that a node imports are reached through the user's modules, or not at all.
     is_imported = is_a(obj, types.FunctionType) and module_of(obj) not in (None, *SCRIPT_NAMES)
@@ -112,7 +112,7 @@ def _is_namespace(obj: Any) -> bool:
 
 def _is_a_librarys_class(obj: Any) -> bool:
     module = vars(obj).get("__module__", "builtins") if is_a(obj, type) else None
-    return is_a(module, str) and str(module).partition(".")[0] in _SKIPPED_PACKAGES
+    return is_a(module, str) and is_in_base_package(str(module))
 
 
 def digest_of_state(generator: Any) -> int:

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from rpcloader.introspection.object_graph import attributes_of, is_a, nearest_parts
 from rpcloader.payload.buffers.tensors import is_ordinary
-from rpcloader.payload.comparison.checksums import digest_if_possible
-from rpcloader.payload.object_graph import attributes_of, is_a, nearest_parts
+from rpcloader.payload.comparison.checksums import checksum_if_possible
 
 _MAX_COMPARED_ITEMS = 100_000
 _MAX_COMPARED_BYTES = 16 << 20
@@ -78,11 +78,11 @@ class ChangeFinder:
     def _digest(self, name: str, value: object) -> int | None:
         if not self._is_large.get(name):
             started = time.process_time()
-            digest = digest_if_possible(value, _MAX_COMPARED_BYTES)
+            digest = checksum_if_possible(value, _MAX_COMPARED_BYTES)
             is_large = digest is None or time.process_time() - started > _SLOW_PICKLE_S
             if not self._is_large.setdefault(name, is_large):
                 return digest
-        return digest_if_possible(
+        return checksum_if_possible(
             [_sample(part) for _, part in nearest_parts(value)], _MAX_COMPARED_BYTES
         )
 

@@ -6,7 +6,8 @@ import zlib
 from collections.abc import Iterable
 from types import ModuleType
 
-from rpcloader.payload.object_graph import is_a
+from rpcloader.introspection.object_graph import is_a
+from rpcloader.introspection.ownership import is_installed_path
 
 _MAX_FILES = 64
 _COMPARED_BYTES = 1 << 20
@@ -50,6 +51,6 @@ def installed_packages() -> dict[str, str]:
         if is_a(version, str):
             # The part after + names the build, and CPU nodes may well have another.
             versions[name] = str(version).partition("+")[0]
-        elif f"-packages{os.sep}" in path and path.endswith(".py"):
+        elif is_installed_path(path) and path.endswith(".py"):
             versions[name] = f"with the checksum {_digest_of_file(path) or 0:x}"
     return versions

@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate, default_convert
 
+from rpcloader.introspection.object_graph import data_parts, is_a
 from rpcloader.net.messages import Excerpt, Fingerprint, SampleField
-from rpcloader.payload.comparison.checksums import digest_if_possible
+from rpcloader.payload.comparison.checksums import checksum_if_possible
 from rpcloader.payload.comparison.closeness import excerpt_of
-from rpcloader.payload.object_graph import data_parts, is_a
 from rpcloader.payload.requests import Probe
 from rpcloader.torch_compat.lengths import length_of
-from rpcloader.torch_compat.seeding import derive_seed, plain_number, seed_all, seed_as_worker
+from rpcloader.torch_compat.seeding import derive_seed, python_number, seed_all, seed_as_worker
 from rpcloader.usercode.loading import machine
 from rpcloader.usercode.loading.dataset_host import DatasetHost
 
@@ -140,14 +140,16 @@ def _fields(value: Any, path: str, depth: int) -> Iterator[SampleField]:
             yield SampleField(_text(path), shown, _digest(shown), _digest(shown))
         elif not parts:
             # Equal objects may pickle otherwise in two processes, so only one node's compare this.
-            yield SampleField(_text(path), type(value).__name__, 0, digest_if_possible(value) or 0)
+            yield SampleField(
+                _text(path), type(value).__name__, 0, checksum_if_possible(value) or 0
+            )
         for suffix, part in parts:
             yield from _fields(part, path + suffix, depth - 1)
 
 
 def _as_number(value: Any) -> Any:
     """Short floats stay arrays, which remember how coarsely they are rounded."""
-    number = plain_number(value)
+    number = python_number(value)
     return value if is_a(number, float) else number
 
 
@@ -161,7 +163,7 @@ def _array_field(path: str, array: Any) -> SampleField:
     if is_a(array, torch.Tensor):
         array = torch.Tensor.as_subclass(array, torch.Tensor).detach()
         if array.layout is not torch.strided or array.is_nested or array.is_quantized:
-            return SampleField(path, "a tensor", 0, digest_if_possible(array) or 0)
+            return SampleField(path, "a tensor", 0, checksum_if_possible(array) or 0)
         if array.is_floating_point():  # NumPy has no bfloat16.
             epsilon = torch.finfo(array.dtype).eps
             array = array if array.dtype is torch.float64 else array.float()

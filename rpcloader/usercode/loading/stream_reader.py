@@ -15,11 +15,11 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from rpcloader.errors import RpcLoaderWarning
+from rpcloader.introspection.object_graph import attributes_of, is_a, is_stateful, nearest_parts
 from rpcloader.net.messages import MAX_FRAME_BYTES, InlinePayload, StreamReport
 from rpcloader.payload import reducers
 from rpcloader.payload.buffers import plain_batch
-from rpcloader.payload.comparison.checksums import digest_if_possible, digest_of, extend_chain
-from rpcloader.payload.object_graph import attributes_of, is_a, is_stateful, nearest_parts
+from rpcloader.payload.comparison.checksums import checksum_if_possible, checksum_of, extend_chain
 from rpcloader.payload.pickling import Payload, pack_result, unpack_request
 from rpcloader.payload.requests import AbandonedPass, Read, Seek, StreamPass
 from rpcloader.torch_compat import torch_internals
@@ -154,7 +154,7 @@ class StreamReader:
         try:
             if "dataset" in state:
                 kept = _load_state(dataset, state["dataset"])
-                self._kept_state = [(held, n, digest_if_possible(held[n])) for held, n in kept]
+                self._kept_state = [(held, n, checksum_if_possible(held[n])) for held, n in kept]
             self._items = iter(dataset)
             if "iterator" in state:
                 self._items.load_state_dict(state["iterator"])
@@ -171,7 +171,7 @@ class StreamReader:
         """Hugging Face's streams keep it, and would start every later pass from it too."""
         while self._kept_state:
             held, name, digest = self._kept_state.pop()
-            if digest_if_possible(held.get(name)) == digest:  # Or it is the state in use.
+            if checksum_if_possible(held.get(name)) == digest:  # Or it is the state in use.
                 held[name] = None
 
     def _catch_up(self, abandoned: Sequence[AbandonedPass]) -> None:
@@ -274,7 +274,9 @@ class StreamReader:
 
     def _digest_of(self, latest: Payload) -> int:
         return (
-            digest_of(latest) if self._contents is None else reduce(extend_chain, self._contents, 0)
+            checksum_of(latest)
+            if self._contents is None
+            else reduce(extend_chain, self._contents, 0)
         )
 
 

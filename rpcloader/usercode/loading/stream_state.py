@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from rpcloader.errors import DatasetMismatchError
+from rpcloader.introspection.object_graph import attributes_of, data_parts, is_a, nearest_parts
 from rpcloader.payload import reducers
-from rpcloader.payload.comparison.checksums import digest_if_possible
-from rpcloader.payload.object_graph import attributes_of, data_parts, is_a, nearest_parts
+from rpcloader.payload.comparison.checksums import checksum_if_possible
 from rpcloader.torch_compat.generators import set_state, state_of
 from rpcloader.torch_compat.seeding import global_states, set_global_states
 from rpcloader.usercode.loading.dataset_host import DatasetHost
@@ -27,7 +27,7 @@ _REMEDY = (
 
 def _digest(value: object) -> int | None:
     """None for what is large, and for an open file or the like, which a process makes itself."""
-    return digest_if_possible(value, _MAX_ATTRIBUTE_BYTES)
+    return checksum_if_possible(value, _MAX_ATTRIBUTE_BYTES)
 
 
 def _is_under_way(value: Any) -> bool:
@@ -170,4 +170,4 @@ class PersistentState:
 
 def _holds_only_data(container: object) -> bool:
     """Judged by its first item, which tells a buffer of samples from a table of open files."""
-    return all(digest_if_possible(item) is not None for _, item in data_parts(container, 1))
+    return all(checksum_if_possible(item) is not None for _, item in data_parts(container, 1))

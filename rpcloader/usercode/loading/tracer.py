@@ -15,16 +15,15 @@ from typing import Any
 import torch
 from torch.utils.data import Dataset
 
+from rpcloader.introspection.functions import SCRIPT_NAMES
+from rpcloader.introspection.ownership import is_in_base_package
 from rpcloader.net.messages import PartCost, Span, Stage, Trace
 from rpcloader.payload.pickling import pack_result
-from rpcloader.payload.variable_paths import SCRIPT_NAMES
 from rpcloader.usercode.loading.dataset_host import DatasetHost
 
 _MAX_SPANS = 20_000
 _DATASET_METHODS = ("__getitem__", "__getitems__", "__iter__", "__next__")
 _TRANSFORM_METHODS = ("__call__", "forward")
-# Their callable objects are plumbing, and their functions too small to name.
-_PLUMBING = {"torch", "numpy", "rpcloader", *sys.stdlib_module_names} - set(SCRIPT_NAMES)
 _OWN_STAGES: dict[CodeType, tuple[Stage, str]] = {
     DatasetHost.collate.__code__: ("collating", "collate_fn"),
     pack_result.__code__: ("coding", "pickling"),
@@ -87,7 +86,7 @@ class Tracer:
             kind = type(owner)
             if owner is outer.owner:
                 return None  # As when __call__ calls forward.
-            is_plumbing = str(kind.__module__).partition(".")[0] in _PLUMBING
+            is_plumbing = is_in_base_package(str(kind.__module__))
             # The outermost may be a dataset of no base class, or a stream's iterator.
             is_dataset = issubclass(kind, Dataset) or (outer.frame is None and not is_plumbing)
             if name in _DATASET_METHODS and is_dataset:
@@ -100,7 +99,7 @@ class Tracer:
             return stage, f"lambda at {os.path.basename(code.co_filename)}:{frame.f_lineno}", None
         elif not name.startswith(("<", "__")):
             is_a_datasets_call = frame.f_back is outer.frame and isinstance(outer.owner, Dataset)
-            is_plumbing = module.partition(".")[0] in _PLUMBING
+            is_plumbing = is_in_base_package(module)
             if module in self._users or (is_a_datasets_call and not is_plumbing):
                 return stage, name, None
         return None

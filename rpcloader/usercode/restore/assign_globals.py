@@ -12,20 +12,12 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from rpcloader.errors import DatasetMismatchError, RpcLoaderWarning
-from rpcloader.payload.comparison.checksums import digest_if_possible
+from rpcloader.introspection.functions import data_in, innermost, layers_of
+from rpcloader.payload.comparison.checksums import checksum_if_possible
 from rpcloader.payload.comparison.outline import Outline
-from rpcloader.payload.library_settings import is_configuration
 from rpcloader.payload.pickling import classes_by_token, unpack_request
-from rpcloader.payload.variable_paths import (
-    MISSING,
-    NoValue,
-    SentVariable,
-    VariablePath,
-    data_in,
-    innermost,
-    layers_of,
-    namespaces,
-)
+from rpcloader.payload.variables import MISSING, NoValue, SentVariable, VariablePath
+from rpcloader.usercode.library_settings import is_configuration
 from rpcloader.usercode.restore import library_state
 from rpcloader.usercode.restore.update_in_place import overwrite
 
@@ -38,6 +30,15 @@ _received: dict[VariablePath, int | None] = {}
 _imported: dict[VariablePath, object] = {}
 # Each waits for its module, which the dataset may never need.
 _pending: dict[VariablePath, tuple[Callable[[], Any], SentVariable]] = {}
+# By the name of a module of the trainer's, the globals that its functions share in all steps.
+_namespaces: dict[str, types.ModuleType] = {}
+
+
+def shared_globals(module: str, names: dict[str, object]) -> dict[str, object]:
+    """A function that travels by value in a build step gets its globals from this function."""
+    namespace = vars(_namespaces.setdefault(module, types.ModuleType(module)))
+    namespace.update(names)
+    return namespace
 
 
 def receive(variables: list[SentVariable]) -> None:
@@ -72,7 +73,7 @@ def _holder(where: VariablePath) -> object:
     """None until there is something to assign to."""
     if where.kind == "library":
         return library_state if library_state.is_installed(where.path) else None
-    roots = {"module": sys.modules, "globals": namespaces, "class": classes_by_token()}
+    roots = {"module": sys.modules, "globals": _namespaces, "class": classes_by_token()}
     return where.holder_in(roots[where.kind].get(where.owner))
 
 
@@ -147,7 +148,7 @@ def _mismatch(where: VariablePath, finding: str) -> DatasetMismatchError:
 
 def _digest(value: object) -> int | None:
     # Always with a limit, which keeps the form of the pickle the same as in unpack_step.
-    return digest_if_possible(value, _MAX_COMPARED_VARIABLE_BYTES)
+    return checksum_if_possible(value, _MAX_COMPARED_VARIABLE_BYTES)
 
 
 def _is_news(where: VariablePath, digest: int | None) -> bool:
@@ -160,7 +161,7 @@ def unpack_step(unpack: Callable[[], Any]) -> Any:
     before = {where: value for where, _, value in _of_code_by_value()}
     step = unpack()
     arrived = [
-        (where, holder, digest_if_possible(value, _MAX_COMPARED_BYTES))
+        (where, holder, checksum_if_possible(value, _MAX_COMPARED_BYTES))
         for where, holder, value in _of_code_by_value()
         if before.get(where, MISSING) is not value
     ]
@@ -171,7 +172,7 @@ def unpack_step(unpack: Callable[[], Any]) -> Any:
 
 
 def _of_code_by_value() -> Iterator[tuple[VariablePath, object, object]]:
-    for module, namespace in list(namespaces.items()):
+    for module, namespace in list(_namespaces.items()):
         for name, value in data_in(namespace):
             yield VariablePath("globals", module, name), namespace, value
     for token, kind in list(classes_by_token().items()):

@@ -6,8 +6,8 @@ import importlib.util
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from rpcloader.payload.library_settings import LIBRARY_SETTINGS, Entries
-from rpcloader.payload.variable_paths import MISSING
+from rpcloader.payload.variables import MISSING
+from rpcloader.usercode.library_settings import LIBRARY_SETTINGS, Entries
 
 _wanted: dict[str, Entries] = {}
 # For each entry that is in force, by its setting and its key: the value that it replaced.

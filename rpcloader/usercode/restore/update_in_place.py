@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from rpcloader.introspection.functions import is_code
 from rpcloader.payload.buffers.tensors import is_ordinary
-from rpcloader.payload.variable_paths import is_code
 
 _CONTAINERS = (OrderedDict, dict, set, list)
 

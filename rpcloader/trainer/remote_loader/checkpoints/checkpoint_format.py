@@ -34,7 +34,7 @@ from typing import Any
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from rpcloader.errors import warn_user
-from rpcloader.payload.object_graph import optional_attribute
+from rpcloader.introspection.object_graph import optional_attribute
 from rpcloader.torch_compat.lengths import map_style_length
 from rpcloader.torch_compat.ranks import rank_and_world_size
 from rpcloader.trainer.epochs import rng_states

@@ -5,7 +5,7 @@ from collections import Counter
 from typing import Any
 
 from rpcloader.errors import warn_user
-from rpcloader.payload.object_graph import attributes_of
+from rpcloader.introspection.object_graph import attributes_of
 from rpcloader.trainer.client.building import Handle
 from rpcloader.trainer.epochs.sampling import Samplers, is_epochal
 from rpcloader.trainer.remote_dataset.handle import backend_of

@@ -4,20 +4,13 @@ A forked worker would inherit what the trainer has done to them. A node imports 
 """
 
 import enum
-import functools
-import sys
-import types
-from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
+from rpcloader.introspection.functions import innermost
 from rpcloader.payload.buffers.allocators import Bytes
-from rpcloader.payload.object_graph import is_a, optional_attribute
 
-SCRIPT_NAMES = ("__main__", "__mp_main__")
 # A function's default arguments count as variables too.
 DEFAULTS = ("__defaults__", "__kwdefaults__")
-_WRAPPED = ("__func__", "__wrapped__", "fget", "fset", "func")
-_MAX_LAYERS = 32
 
 
 class NoValue(enum.Enum):
@@ -81,56 +74,3 @@ class Variable:
     def __new__(cls, *fields: Any) -> Any:
         places, head, buffers, _, in_place, *rest = fields
         return SentVariable(places, head, buffers, in_place, rest[0] if rest else True)
-
-
-# On a node, the globals that all steps' functions from one of the trainer's modules share.
-namespaces: dict[str, types.ModuleType] = {}
-
-
-def shared_globals(module: str, names: dict[str, object]) -> dict[str, object]:
-    namespace = vars(namespaces.setdefault(module, types.ModuleType(module)))
-    namespace.update(names)
-    return namespace
-
-
-def module_of(function: types.FunctionType) -> str | None:
-    """The loaded module whose globals it has."""
-    name = function.__globals__.get("__name__")
-    module = sys.modules.get(name) if isinstance(name, str) else None
-    return name if getattr(module, "__dict__", None) is function.__globals__ else None
-
-
-def is_special(name: str) -> bool:
-    return name.startswith("__") and name.endswith("__")
-
-
-def is_code(value: object) -> bool:
-    kind = type(value)
-    if issubclass(kind, functools.partial | types.MethodType):
-        return False  # They hold data, and only some versions of Python give them a __get__.
-    return issubclass(kind, types.ModuleType | type) or hasattr(kind, "__get__")
-
-
-def wrapped_in(code: object) -> list[object]:
-    """The functions in a property, a static method, a decorated function or the like."""
-    if not is_code(code) or is_a(code, types.ModuleType | type):
-        return []
-    return [inner for name in _WRAPPED if is_code(inner := optional_attribute(code, name))]
-
-
-def layers_of(code: object) -> list[object]:
-    layers = [code]
-    while len(layers) < _MAX_LAYERS and (inner := wrapped_in(layers[-1])):
-        layers.append(inner[0])
-    return layers
-
-
-def innermost(code: object) -> object:
-    return layers_of(code)[-1]
-
-
-def data_in(holder: object) -> Iterator[tuple[str, object]]:
-    if not isinstance(holder, enum.EnumMeta):
-        for name, value in list(vars(holder).items()):
-            if not is_special(name) and not is_code(value):
-                yield name, value

@@ -11,7 +11,7 @@ from rpcloader.payload.buffers.tensors import Buffer
 from rpcloader.payload.pickling import Payload
 
 
-class StepFile:
+class SpillFile:
     """Only ever appended to, and by one process, so a forked child can go on reading it."""
 
     def __init__(self) -> None:
@@ -35,7 +35,7 @@ class StepFile:
 
 
 class _OnDisk(NamedTuple):
-    file: StepFile
+    file: SpillFile
     # The offset and size of the head, then of each buffer.
     spans: list[tuple[int, int]]
     classes: tuple[type, ...]
@@ -63,7 +63,7 @@ class Step:
         head, *buffers = (content.file.read(*span) for span in content.spans)
         return Payload(head.tobytes(), [Buffer(data) for data in buffers], content.classes)
 
-    def move_to(self, file: StepFile) -> None:
+    def move_to(self, file: SpillFile) -> None:
         payload = self.load()
         parts = memoryview(payload.head), *(buffer.data.data for buffer in payload.buffers)
         self._content = _OnDisk(file, [file.append(part) for part in parts], payload.classes)

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from rpcloader.payload.library_settings import configuration
-from rpcloader.payload.variable_paths import MISSING, VariablePath
+from rpcloader.payload.variables import MISSING, VariablePath
+from rpcloader.usercode.library_settings import configuration
 
 Entries = dict[Any, Any]
 

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
-from rpcloader.payload import pickling, variable_paths
+from rpcloader import stored_names
+from rpcloader.payload import pickling
 from rpcloader.payload.comparison.outline import Outline
 from rpcloader.payload.pickling import Payload
-from rpcloader.payload.variable_paths import NoValue, SentVariable
+from rpcloader.payload.variables import NoValue, SentVariable
 
 
 class LocalCopy:
@@ -44,20 +45,21 @@ class LocalCopy:
         if head.startswith(pickling.SEEDED_BATCH):
             seeds, head = pickling.split_seeds(head)
             return self._unpack(head, data)._replace(seeds=seeds)
-        if head.startswith(pickling.PLAIN_BATCH):
+        if head.startswith(pickling.INDEX_BATCH):
             return pickling.unpack_request(head, ())
-        own: dict[object, object] = {
-            pickling.class_by_value: self._class,
-            variable_paths.shared_globals: self._globals,
-        }
+        own: dict[str, Any] = {"class_by_value": self._class, "shared_globals": self._globals}
 
+        def find(name: str) -> Any:
+            return own.get(name) or stored_names.find(name)
+
+        own |= {"find": find, "call": lambda name, *arguments: find(name)(*arguments)}
         modules_named = self.modules_named
 
         class Unpickler(pickle.Unpickler):
             def find_class(self, module: str, name: str) -> Any:
                 modules_named.add(module)
-                found = super().find_class(module, name)
-                return own.get(found, found) if type(found) is types.FunctionType else found
+                is_replaced = module.startswith("rpcloader.") and name in own
+                return own[name] if is_replaced else super().find_class(module, name)
 
         buffers = [torch.from_numpy(each.copy()) for each in data]
         return Unpickler(io.BytesIO(head), buffers=buffers).load()

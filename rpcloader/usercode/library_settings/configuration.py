@@ -11,7 +11,7 @@ import types
 from typing import Any, NamedTuple
 
 from rpcloader.payload.buffers.tensors import Reduction
-from rpcloader.payload.variable_paths import MISSING
+from rpcloader.payload.variables import MISSING
 
 # The entry that says that absl has parsed the command line. No flag can have an empty name.
 _PARSED = ""

@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
+from rpcloader.introspection.bytecode import code_within
+
 # A part, and what to add to its holder's path to name it.
 Parts = Iterator[tuple[str, Any]]
 
@@ -97,7 +99,7 @@ def code_parts(obj: Any, with_globals: bool = True) -> Parts:
         yield from ((f" -> variable {code.co_freevars[i]}", value) for i, value in enclosed(obj))
         yield ".__defaults__", obj.__defaults__
         yield ".__kwdefaults__", obj.__kwdefaults__
-        names = [n for n in _global_names(code) if n in obj.__globals__] if with_globals else []
+        names = [n for n in _names_in(code) if n in obj.__globals__] if with_globals else []
         yield from ((f" -> global {name}", obj.__globals__[name]) for name in names)
     elif is_a(obj, _METHOD):
         yield ".__self__", obj.__self__
@@ -120,11 +122,10 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
 }
 
 
-def _global_names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _global_names(constant)
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    # Attributes' names are among these. Leaving them out, or sorting, would change the paths by
+    # which generators are found, and with them the seeds that checkpoints rely on.
+    return (name for inner in code_within(code) for name in inner.co_names)
 
 
 def walk(
