@@ -13,6 +13,7 @@ from typing import Any
 from rpcloader.net.pool_options import PoolOptions
 from rpcloader.payload.pickling import pack_request, unpack_request
 from rpcloader.payload.steps import Environment, ProcessSettings
+from rpcloader.stored_names import find
 from rpcloader.trainer.client import build_keys
 from rpcloader.trainer.client.building import BuildSteps
 from rpcloader.trainer.step_storage import Step
@@ -59,10 +60,12 @@ def _environments(build_steps: BuildSteps) -> Iterator[tuple[int, Environment]]:
     """Only these steps are unpickled. Any other could run the user's code."""
     for position, step in enumerate(build_steps.steps):
         payload = step.load()
-        # A step's pickle starts with the module and the name of its class.
+        # A step's pickle starts with a module and a name. Those are its class's in a stored pickle
+        # of version 2, and otherwise those of `stored_names.find`, which the class's name follows.
         arguments: Iterator[Any] = (argument for _, argument, _ in pickletools.genops(payload.head))
-        _, name = islice((text for text in arguments if isinstance(text, str)), 2)
-        if name == Environment.__name__:
+        texts = (text for text in arguments if isinstance(text, str))
+        _, name = islice(texts, 2)
+        if (next(texts) if name == find.__name__ else name) == Environment.__name__:
             yield (
                 position,
                 unpack_request(payload.head, [bytearray(b.data.data) for b in payload.buffers]),
