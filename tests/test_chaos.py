@@ -179,7 +179,7 @@ def run_chaos(start_node, steady, folder, faults):
             assert list(islice(stream, 10)) == wanted[:10]
             if fault in NEED_A_HEALTHY_NODE:
                 # The loader's, not its handle's: a node whose probes failed still serves that one.
-                deployment = loader._versions._version.deployment
+                deployment = loader._core._versions._version.deployment
                 wait_until(lambda d=deployment: d.status.serving == 2, MAX_PAUSE_S + 30)
             # The first node is never restarted, so that a leak in it would add up.
             mend = fault(victims[1] if fault is Victim.restart else chance.choice(victims), chance)

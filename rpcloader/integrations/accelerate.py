@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from rpcloader.integrations import rebuild
 from rpcloader.integrations.find_handle import holds_handle
 from rpcloader.integrations.patch_function import intercept, warn_unsupported
-from rpcloader.trainer.remote_loader.loader import RemoteDataLoader, copy_progress, share_workers
+from rpcloader.trainer.remote_loader.loader import RemoteDataLoader, core_of
 
 _latest = rebuild.LatestLoaders()
 
@@ -41,7 +41,7 @@ def _prepare(prepare: Callable[..., Any], call: BoundArguments) -> Any:
             adapter.adjust_state_dict_for_prefetch = _leave_state_alone
         remote = _stand_in(plain, adapter, source)
         if isinstance(source, RemoteDataLoader):
-            copy_progress(source, remote)
+            core_of(remote).continue_from(core_of(source))
         if stateful:
             adapter.dl_state_dict = remote.state_dict()
         return remote
@@ -93,11 +93,11 @@ def _stand_in(
 ) -> RemoteDataLoader[Any]:
     if isinstance(source, RemoteDataLoader):
         remote = rebuild.remote_copy(plain, adapter, rebuild.own_options(source))
-        share_workers(source, remote)
+        core_of(remote).share_workers_of(core_of(source))
     else:
         options = {"num_workers": source.num_workers, "prefetch_factor": source.prefetch_factor}
         remote = rebuild.remote_copy(plain, adapter, options)
-        _latest.add(source.dataset, remote)
+        _latest.add(source.dataset, core_of(remote))
     return remote
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
 from rpcloader.torch_compat import torch_internals
 
@@ -30,15 +30,17 @@ class _Resuming:
 
 
 class StandInLoader(DataLoader[Any]):
-    """A copy of a loader that is meant to run on torch's workers, and so needs no warning."""
+    """Our own copy of a program's loader. It gets no warning if it runs on torch's workers."""
+
+    def __init__(self, original: DataLoader[Any]) -> None:
+        torch_internals.copy_loader_fields(original, self)
 
 
 def on_torchs_workers(
     loader: DataLoader[Any], seed_source: torch.Generator, indices: Iterator[Any] | None
 ) -> Iterator[Any]:
     """`seed_source` gives the epoch's base seed. `indices` is None for an iterable dataset."""
-    stand_in = StandInLoader(Dataset(), sampler=[])
-    torch_internals.copy_loader_fields(loader, stand_in)
+    stand_in = StandInLoader(loader)
     fields = vars(stand_in)
     fields["generator"] = seed_source
     if indices is not None:

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 from torch.utils.data import DataLoader
 
 from rpcloader.integrations.subclasses import with_class_of
-from rpcloader.trainer.remote_loader.loader import OWN_OPTIONS, RemoteDataLoader, share_workers
+from rpcloader.trainer.remote_loader.core import LoaderCore
+from rpcloader.trainer.remote_loader.loader import RemoteDataLoader, options_of
 
 Loader = TypeVar("Loader")
 
@@ -51,13 +52,12 @@ class LatestLoaders:
     """
 
     def __init__(self) -> None:
-        self._by_id: weakref.WeakValueDictionary[int, RemoteDataLoader[Any]]
-        self._by_id = weakref.WeakValueDictionary()
+        self._by_id: weakref.WeakValueDictionary[int, LoaderCore] = weakref.WeakValueDictionary()
 
-    def add(self, dataset: object, loader: RemoteDataLoader[Any]) -> None:
+    def add(self, dataset: object, core: LoaderCore) -> None:
         if (donor := self._by_id.get(id(dataset))) is not None:
-            share_workers(donor, loader)
-        self._by_id[id(dataset)] = loader
+            core.share_workers_of(donor)
+        self._by_id[id(dataset)] = core
 
 
 def make_remote(loader: Loader, **options: Any) -> Loader:
@@ -108,8 +108,9 @@ def _locate(loader: Any) -> tuple[object, str, DataLoader[Any]]:
 
 
 def own_options(loader: RemoteDataLoader[Any]) -> dict[str, Any]:
-    """Those that a plain DataLoader lacks, or changes."""
-    return {name: loader._option(name) for name in ("num_workers", "prefetch_factor", *OWN_OPTIONS)}
+    """Returns the options that a plain DataLoader lacks, or would change if it were given them."""
+    changed = {"num_workers": loader.num_workers, "prefetch_factor": loader.prefetch_factor}
+    return changed | options_of(loader)._asdict()
 
 
 def remote_copy(

@@ -1,7 +1,7 @@
 """`install()`: serves torch's own DataLoaders, subclasses included, from the nodes.
 
-A served loader stays the object that it was. It keeps a RemoteDataLoader out of sight, which copies
-its options at the start of each epoch, and makes the iterator that torch would have made.
+A served loader stays the object that it was, and gains one hidden attribute: a ServedLoader, whose
+core makes the iterator that torch would have made.
 """
 
 from collections.abc import Callable, Iterator
@@ -17,13 +17,15 @@ from rpcloader.integrations.report import ServingReport
 from rpcloader.torch_compat import torch_internals
 from rpcloader.trainer.client.building import StaysInTrainer
 from rpcloader.trainer.client.pool import Workers, pool_for
+from rpcloader.trainer.remote_loader.core import LoaderCore, LoaderOptions
 from rpcloader.trainer.remote_loader.epoch_start import TORCH_PREFETCH_FACTOR
+from rpcloader.trainer.remote_loader.iterator import LoaderIterator
 from rpcloader.trainer.remote_loader.loader import RemoteDataLoader
 
 _ATTRIBUTE = "_rpcloader"
 _NO_WORKERS = "it has num_workers=0. To serve those too, use --all-loaders or all_loaders=True."
 
-# The innermost `with` is last.
+# The installation of the innermost `with` block comes last.
 _installed: list["Installation"] = []
 
 
@@ -43,27 +45,10 @@ def install(
     return Installation(workers, all_loaders, _checked(loader_options), lambda: None)
 
 
-class _Attachment(StaysInTrainer):
-    """What a loader holds from its first epoch on.
-
-    A pickled or deep-copied loader starts without it. One from `copy.copy` has the same one, and so
-    shares the original's workers and its count of epochs.
-    """
-
-    def __init__(self, installation: "Installation", is_remote_data: bool) -> None:
-        self.installation, self.is_remote_data = installation, is_remote_data
-        self.remote: RemoteDataLoader[Any] | None = None
-        # Its dataset can't be sent, or gives other samples on the nodes, so it stays with torch.
-        self.is_refused = False
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()
-
-
 class Installation:
     """What `install` returns: the patch that has the nodes serve torch's own loaders.
 
-    In force from its creation until `close()`, which also prints its report.
+    The patch is in force from its creation until `close()`, which also prints a report.
     """
 
     def __init__(
@@ -73,19 +58,23 @@ class Installation:
         options: dict[str, Any],
         on_first_loader: Callable[[], None],
     ) -> None:
-        """`options` are taken as checked.
+        """`options` must have been checked already.
 
-        Checking makes a loader, which hooks the frameworks. `rpcloader run` can't have that, since
-        it gets here while torch is being imported, perhaps by a half-imported framework.
+        Checking them makes a loader, which hooks the frameworks. That would fail under
+        `rpcloader run`, which gets here while torch is being imported, perhaps by a framework.
         """
-        self._pool, self._options = pool_for(workers), options
-        self._all_loaders, self._report = all_loaders, ServingReport(on_first_loader)
-        self._latest = rebuild.LatestLoaders()
+        own = {name: options[name] for name in options if name in LoaderOptions._fields}
+        self.options = LoaderOptions(pool_for(workers), **own)
+        # These replace the values that the program gave to torch's class.
+        self.overrides = {name: options[name] for name in options if name not in own}
+        self.report = ServingReport(on_first_loader)
+        self.latest = rebuild.LatestLoaders()
+        self._all_loaders = all_loaders
 
         _installed.append(self)
         unserved.watch()
         unserved.listeners.append(self._notice_torch_iterator)
-        torch_internals.replace_iterator_source(_new_iterator)
+        torch_internals.replace_iterator_source(_start_epoch)
 
     def close(self) -> None:
         """Epochs that are under way go on. Later ones are torch's own again."""
@@ -94,7 +83,7 @@ class Installation:
             unserved.listeners.remove(self._notice_torch_iterator)
             if not _installed:
                 torch_internals.replace_iterator_source(torch_internals.torch_iterator)
-            self._report.finish()
+            self.report.finish()
 
     def __enter__(self) -> "Installation":
         return self
@@ -102,63 +91,26 @@ class Installation:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def start_epoch(self, loader: DataLoader[Any]) -> Iterator[Any] | None:
-        """None if it stays with torch."""
-        attachment = vars(loader).get(_ATTRIBUTE)
-        if attachment is None or attachment.installation is not self:
-            attachment = vars(loader)[_ATTRIBUTE] = _Attachment(self, holds_handle(loader.dataset))
-        num_workers = self._options.get("num_workers") or loader.num_workers
-        if not (num_workers or self._all_loaders or attachment.is_remote_data):
-            self._report.leave_local(unserved.name_of(loader), _NO_WORKERS)
+    def attach(self, loader: DataLoader[Any]) -> "ServedLoader | None":
+        """Returns the loader's ServedLoader, or None for a loader that is not to be served."""
+        served: ServedLoader | None = vars(loader).get(_ATTRIBUTE)
+        if served is None or served.installation is not self:
+            served = vars(loader)[_ATTRIBUTE] = ServedLoader(self, holds_handle(loader.dataset))
+        num_workers = self.overrides.get("num_workers") or loader.num_workers
+        if not (num_workers or self._all_loaders or served.is_remote_data):
+            self.report.leave_local(unserved.name_of(loader), _NO_WORKERS)
             return None
-        if attachment.is_refused:
-            return None
-        if attachment.remote is None:
-            workers = None if attachment.is_remote_data else self._pool
-            attachment.remote = self._new_remote(loader, workers)
-        remote: RemoteDataLoader[Any] = attachment.remote
-        torch_internals.copy_loader_fields(loader, remote)
-        if remote.prefetch_factor == TORCH_PREFETCH_FACTOR:
-            remote.prefetch_factor = None  # torch's default, which is too shallow for a network.
-        for name, value in self._options.items():
-            object.__setattr__(remote, name, value)
-        try:
-            version = remote._current_version()
-        except Exception as error:  # Whatever pickling the user's objects may raise.
-            attachment.remote, attachment.is_refused = None, True
-            self._leave_local(loader, str(error) or repr(error))
-            return None
-        remote._recorder = self._report.serve(unserved.name_of(loader), version.pool.summary())
-        return remote._start_epoch(remote._device_transfer(), version, loader)
+        return None if served.is_refused else served
 
-    def fall_back(self, loader: DataLoader[Any], error: DatasetMismatchError) -> Iterator[Any]:
-        """For an epoch that has delivered nothing. Its batches will be exactly torch's."""
-        attachment = vars(loader)[_ATTRIBUTE]
-        # torch's workers would read the same nodes, or would have to meet the other ranks again.
-        if attachment.is_remote_data or torch_internals.is_datapipe(loader.dataset):
-            raise error
-        remote, attachment.remote, attachment.is_refused = attachment.remote, None, True
-        seed_source, indices = remote._progress.give_back()
-        remote.close()
-        self._report.withdraw(unserved.name_of(loader))
-        self._leave_local(loader, str(error))
-        return fallback.on_torchs_workers(loader, seed_source, indices)
-
-    def _new_remote(self, loader: DataLoader[Any], workers: Workers) -> RemoteDataLoader[Any]:
-        remote: RemoteDataLoader[Any] = RemoteDataLoader(Dataset(), workers=workers)
-        if not isinstance(loader.dataset, IterableDataset):
-            self._latest.add(loader.dataset, remote)
-        return remote
-
-    def _leave_local(self, loader: DataLoader[Any], cause: str) -> None:
-        if self._report.leave_local(unserved.name_of(loader), cause):
+    def leave_local(self, loader: DataLoader[Any], cause: str) -> None:
+        if self.report.leave_local(unserved.name_of(loader), cause):
             unserved.warn(loader, cause)
 
     def _notice_torch_iterator(self, loader: DataLoader[Any]) -> None:
         if isinstance(loader, fallback.StandInLoader):
             return
         if get_worker_info() is None and (loader.num_workers or self._all_loaders):
-            self._leave_local(loader, unserved.BYPASSES)
+            self.leave_local(loader, unserved.BYPASSES)
 
 
 def _checked(options: dict[str, Any]) -> dict[str, Any]:
@@ -168,17 +120,87 @@ def _checked(options: dict[str, Any]) -> dict[str, Any]:
     return {name: getattr(loader, name) for name in options}
 
 
-def _installation() -> Installation | None:
+def served_loader(loader: DataLoader[Any]) -> "ServedLoader | None":
+    """Returns None unless an installation is in force and is to serve this loader."""
     # A loader inside a dataset belongs to the worker that runs it.
-    return _installed[-1] if _installed and get_worker_info() is None else None
+    return _installed[-1].attach(loader) if _installed and get_worker_info() is None else None
 
 
-def _new_iterator(loader: DataLoader[Any]) -> Iterator[Any]:
-    installation = _installation()
-    epoch = installation.start_epoch(loader) if installation else None
-    if installation is None or epoch is None:
+class ServedLoader(StaysInTrainer):
+    """What an installation keeps for one of the program's loaders, from its first epoch on.
+
+    The loader holds this, so its methods take the loader as an argument to avoid a reference cycle.
+    A pickled or deep-copied loader starts without it. One from `copy.copy` has the same one, and so
+    shares the original's workers and its count of epochs.
+    """
+
+    def __init__(self, installation: Installation, is_remote_data: bool) -> None:
+        self.installation, self.is_remote_data = installation, is_remote_data
+        # A RemoteDataset is read on the nodes that hold it.
+        options = installation.options
+        self.options = options._replace(workers=None) if is_remote_data else options
+        # Whether the nodes have given other samples than the trainer, so that it stays with torch.
+        self.is_refused = False
+        self._core: LoaderCore | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+    def core(self, loader: DataLoader[Any]) -> LoaderCore:
+        if self._core is None:
+            self._core = LoaderCore()
+            if not isinstance(loader.dataset, IterableDataset):
+                self.installation.latest.add(loader.dataset, self._core)
+        return self._core
+
+    def copy_of(self, loader: DataLoader[Any]) -> DataLoader[Any]:
+        """Returns a plain DataLoader with the loader's present fields and the overrides."""
+        plain = fallback.StandInLoader(loader)
+        if plain.prefetch_factor == TORCH_PREFETCH_FACTOR:
+            plain.prefetch_factor = None  # torch's default is too shallow for a network.
+        for name, value in self.installation.overrides.items():
+            object.__setattr__(plain, name, value)
+        return plain
+
+    def start_epoch(self, loader: DataLoader[Any], plain: DataLoader[Any]) -> LoaderIterator | None:
+        """Starts an epoch of `plain`, which is from `copy_of`. Returns None if it can't be sent.
+
+        The cause may pass, as when the dataset holds an open file, so each epoch tries again.
+        """
+        core, installation = self.core(loader), self.installation
+        try:
+            version = core.current_version(plain, self.options)
+        except Exception as error:  # Pickling the user's objects may raise anything.
+            installation.leave_local(loader, str(error) or repr(error))
+            return None
+        core.recorder = installation.report.serve(unserved.name_of(loader), version.pool.summary())
+        return core.start_epoch(plain, self.options, version, loader)
+
+    def refuse(self, loader: DataLoader[Any], error: DatasetMismatchError) -> None:
+        """Leaves the loader to torch for good. Raises `error` if torch can't take it over."""
+        # torch's workers would read the same nodes, or would have to meet the other ranks again.
+        if self.is_remote_data or torch_internals.is_datapipe(loader.dataset):
+            raise error
+        self.is_refused = True
+        self.installation.report.withdraw(unserved.name_of(loader))
+        self.installation.leave_local(loader, str(error))
+
+    def fall_back(self, loader: DataLoader[Any], error: DatasetMismatchError) -> Iterator[Any]:
+        """Gives torch's workers an epoch that has delivered nothing yet."""
+        self.refuse(loader, error)
+        core, self._core = self.core(loader), None
+        seed_source, indices = core.progress.give_back()
+        core.close()
+        return fallback.on_torchs_workers(loader, seed_source, indices)
+
+
+def _start_epoch(loader: DataLoader[Any]) -> Iterator[Any]:
+    """Chooses between the nodes and torch's workers."""
+    served = served_loader(loader)
+    epoch = served.start_epoch(loader, served.copy_of(loader)) if served else None
+    if served is None or epoch is None:
         return torch_internals.torch_iterator(loader)
-    return _ServedIterator(epoch, partial(installation.fall_back, loader))
+    return _ServedIterator(epoch, partial(served.fall_back, loader))
 
 
 class _ServedIterator(torch_internals.PersistentIteratorSeam, StaysInTrainer, Iterator[Any]):
@@ -190,16 +212,16 @@ class _ServedIterator(torch_internals.PersistentIteratorSeam, StaysInTrainer, It
         self._epoch, self._fall_back = epoch, fall_back
 
     def restart(self, loader: DataLoader[Any]) -> None:
+        # torch's persistent workers may hold state, so they keep the loader once they have it.
         if torch_internals.is_torch_iterator(self._epoch):
             torch_internals.reset_iterator(self._epoch, loader)
             return
         self.close()
-        installation = _installation()
-        epoch = installation.start_epoch(loader) if installation else None
-        if installation is None or epoch is None:
-            self._epoch, self._fall_back = torch_internals.torch_iterator(loader), None
+        started = _start_epoch(loader)
+        if isinstance(started, _ServedIterator):
+            self._epoch, self._fall_back = started._epoch, started._fall_back
         else:
-            self._epoch, self._fall_back = epoch, partial(installation.fall_back, loader)
+            self._epoch, self._fall_back = started, None
 
     def close(self) -> None:
         if not torch_internals.is_torch_iterator(self._epoch):
@@ -216,7 +238,8 @@ class _ServedIterator(torch_internals.PersistentIteratorSeam, StaysInTrainer, It
             self._epoch, self._fall_back = self._fall_back(error), None
         finally:
             if self._fall_back and self._epoch.has_delivered:
-                self._fall_back = None  # It refers to the loader, which may refer to this.
+                # The callback refers to the loader, and a persistent loader to this iterator.
+                self._fall_back = None
         return next(self._epoch)
 
     def __len__(self) -> int:

@@ -7,16 +7,16 @@ from torch.utils.data import DataLoader
 
 from rpcloader.integrations import unserved
 from rpcloader.torch_compat import torch_internals
-from rpcloader.trainer.remote_loader.loader import OWN_OPTIONS, RemoteDataLoader
+from rpcloader.trainer.remote_loader.loader import RemoteDataLoader, options_of
 
 
 def with_class_of(loader: DataLoader[Any], remote: RemoteDataLoader[Any]) -> RemoteDataLoader[Any]:
     """`remote`, with the methods and the other attributes of `loader`."""
     unserved.watch()
-    options = {name: getattr(remote, name) for name in OWN_OPTIONS}
+    options = options_of(remote)._asdict()
     kind = vars(type(loader)).get("_library_class", type(loader))
     is_ours = isinstance(loader, RemoteDataLoader)
-    taken = [name for name in OWN_OPTIONS if not is_ours and hasattr(loader, name)]
+    taken = [name for name in options if not is_ours and hasattr(loader, name)]
     hidden = [*taken, *getattr(loader, "_hidden_options", ())]
     joined = _new_joined(kind, options, hidden)
     own = {name: value for name, value in vars(remote).items() if name not in hidden}

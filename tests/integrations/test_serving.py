@@ -211,6 +211,17 @@ def test_one_that_does_not_pickle_stays_with_torch_and_says_why_once(nodes, caps
     assert "no loader was served" in capsys.readouterr().err
 
 
+def test_one_that_failed_to_pickle_is_served_once_it_pickles(nodes):
+    dataset = placed()
+    dataset.rows = (row for row in range(3))
+    loader = DataLoader(dataset, 2, num_workers=1)
+    with rpcloader.install(nodes):
+        with pytest.warns(RpcLoaderWarning, match="stays on torch's workers"):
+            assert not all_on_nodes(loader)
+        del dataset.rows
+        assert all_on_nodes(loader)
+
+
 @pytest.mark.filterwarnings("ignore:'set_vital'")
 def test_one_that_makes_its_own_iterator_is_named(nodes):
     expected = "StatefulDataLoader.* stays on torch's workers.*_get_iterator"

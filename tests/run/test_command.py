@@ -25,7 +25,7 @@ TRAIN = """
             return os.environ["NODE_NAME"], token, [*inner] == [os.getpid()]
 
     loader = DataLoader(Where(), None)
-    print({tuple(sample) for sample in loader}, loader._rpcloader.remote.seeding)
+    print({tuple(sample) for sample in loader}, loader._rpcloader.options.seeding)
 """
 
 
@@ -51,8 +51,8 @@ def test_flags_reach_the_pool_and_the_loader(node, tmp_path):
             return os.environ["NODE_NAME"]
 
         loader = DataLoader(range(1), num_workers=1, collate_fn=where)
-        print(*loader, (remote := loader._rpcloader.remote).lookahead, remote.trust_state)
-        pool = remote._current_version().pool.connections.options
+        print(*loader, (given := loader._rpcloader.options).lookahead, given.trust_state)
+        pool = given.workers.connections.options
         print(pool.encrypt, pool.max_message_bytes)
     """
     write_files(tmp_path, {"train.py": script})

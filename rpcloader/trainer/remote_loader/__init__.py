@@ -1,4 +1,4 @@
-"""RemoteDataLoader, on the caller's thread.
+"""RemoteDataLoader, and the LoaderCore that runs its epochs, on the caller's thread.
 
 At each `iter()`, DatasetVersions finds or makes the deployment for the dataset as it now is, and
 LoaderProgress starts an epoch: a new one, or one from `checkpoints`. A LoaderIterator hands out its

@@ -37,7 +37,7 @@ def growing(nodes, tmp_path, caplog):
 
     def join(loader):
         Announcement(tmp_path / "pool", parse_address(nodes[1]))
-        wait_until(lambda: nodes[1] in loader._versions._version.deployment.serving_nodes)
+        wait_until(lambda: nodes[1] in loader._core._versions._version.deployment.serving_nodes)
 
     with WorkerPool([nodes[0], f"@{tmp_path / 'pool'}"]) as pool:
         yield pool, join

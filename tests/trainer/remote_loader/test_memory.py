@@ -6,6 +6,7 @@ import os
 import weakref
 from itertools import islice
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -37,7 +38,8 @@ class Ledger:
 def epoch_in(loader, allocator):
     transfer = DeviceTransfer(None, None, pin=False)
     transfer.allocator, transfer.stage = allocator, Staged
-    return loader._start_epoch(transfer, loader._current_version(), loader)
+    with mock.patch("rpcloader.trainer.remote_loader.core.DeviceTransfer", return_value=transfer):
+        return iter(loader)
 
 
 def test_tensors_are_delivered_in_the_very_buffers_that_they_were_received_in(pool):
