@@ -16,7 +16,7 @@ from rpcloader.cli.poll_nodes import NodePoller, NodeReport, NodeState, PoolRepo
 from rpcloader.cli.terminal import byte_rate, columns, counted, table
 from rpcloader.net.addresses import WorkerList
 from rpcloader.net.keys import Key
-from rpcloader.system.text import plain
+from rpcloader.system.text import byte_size, plain
 
 _VERSION_HEADINGS = ("NODE", "STATE", "RPCLOADER", "PYTHON", "TORCH")
 _FIGURE_HEADINGS = ("BUSY", "LOAD", "MEMORY", "TRAINERS", "SAMPLES/S", "SENT")
@@ -139,18 +139,14 @@ def _cache_table(report: PoolReport) -> list[str]:
             f"{cache.misses:,}",
             f"{cache.hits / max(1, cache.hits + cache.misses):.0%}",
             f"{cache.entries:,}",
-            f"{_size(cache.memory_bytes)} of {_size(cache.max_memory_bytes)}",
-            _size(cache.disk_bytes),
+            f"{byte_size(cache.memory_bytes)} of {byte_size(cache.max_memory_bytes)}",
+            byte_size(cache.disk_bytes),
         ]
         for address, cache in caches
         if cache.hits or cache.misses or cache.disk_bytes
     ]
     figures = range(1, len(_CACHE_HEADINGS))
     return table([_CACHE_HEADINGS, *rows], right_aligned=figures) if rows else []
-
-
-def _size(size: int) -> str:
-    return f"{size / _GIB:.1f} GiB" if size >= _GIB else f"{size / (1 << 20):.1f} MiB"
 
 
 def _notes(report: PoolReport) -> list[str]:

@@ -3,37 +3,16 @@
 from collections import Counter, defaultdict
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
 
 import msgspec
+
+from rpcloader.trainer.scheduling.bottleneck import Limit, NodeTotals, Utilization
 
 # Batches come in waves, so a window must hold several of them to show a rate.
 _MIN_BATCHES = 8
 _MIN_WAVES = 4
-_BUSY_SHARE = 0.7
-_COMPUTING_SHARE = 0.5
-# A loop that does nothing but load would seem to want endless samples.
+# Without this limit, a loop that does nothing but load would seem to want endless samples.
 _MAX_WAIT_SHARE = 0.95
-
-Limit = Literal["cpu", "storage", "network", "trainer"]
-
-
-class NodeTotals(msgspec.Struct, array_like=True):
-    """Sums over the batches that one node has delivered to one member."""
-
-    workers: int = 0
-    batches: int = 0
-    samples: int = 0
-    work_s: float = 0.0
-    blocked_s: float = 0.0
-    transfer_s: float = 0.0
-
-    def add(self, other: "NodeTotals", sign: int = 1) -> None:
-        self.batches += sign * other.batches
-        self.samples += sign * other.samples
-        self.work_s += sign * other.work_s
-        self.blocked_s += sign * other.blocked_s
-        self.transfer_s += sign * other.transfer_s
 
 
 class Totals(msgspec.Struct):
@@ -63,7 +42,7 @@ class Load:
     # What one more node would give at best. 0 if that can't be told.
     node_rate: float
     # Samples by node.
-    delivered: Mapping[str, int] = field(default_factory=dict)
+    delivered: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def wanted_rate(self) -> float:
@@ -113,64 +92,42 @@ def _add_difference(window: Totals, totals: Totals, last: Totals) -> None:
         part = window.nodes.setdefault(name, NodeTotals())
         part.workers = node.workers
         part.add(node)
-        if before and before.batches < node.batches:  # Or the node has left and come back.
-            part.add(before, sign=-1)
-
-
-@dataclass
-class _Use:
-    """A node's part in a window, for each second: so `busy` is a number of workers."""
-
-    workers: int = 0
-    rate: float = 0.0
-    busy: float = 0.0
-    computing: float = 0.0
-    sending: float = 0.0
+        # A lower count means that the node has left and come back, and its sums began again.
+        if before and before.batches < node.batches:
+            part.add(before, -1)
 
 
 def _load_of(
     window: Mapping[str, Totals], longest_s: float, dataset: int, pool: Container[str], cpus: int
 ) -> Load:
-    uses: defaultdict[str, _Use] = defaultdict(_Use)
-    delivered: Counter[str] = Counter()
+    # Each node's sums over all members, scaled to one second.
+    rates: defaultdict[str, NodeTotals] = defaultdict(NodeTotals)
+    delivered: defaultdict[str, float] = defaultdict(float)
     wait_share = 0.0
     for member_name, member in window.items():
         # Members report at different moments, so each goes by its own time, if it took part.
         elapsed_s = member.elapsed_s if member.elapsed_s > longest_s / 2 else longest_s
         wait_share = max(wait_share, member.wait_s / elapsed_s)
         for name, node in member.nodes.items():
-            use = uses[f"local {member_name}" if name == "local" else name]
-            use.workers = max(1, node.workers)
-            use.rate += node.samples / elapsed_s
-            use.busy += node.work_s / elapsed_s
-            use.computing += (node.work_s - node.blocked_s) / elapsed_s
-            use.sending += node.transfer_s / elapsed_s
+            rate = rates[f"local {member_name}" if name == "local" else name]
+            rate.workers = max(1, node.workers)
+            rate.add(node, 1 / elapsed_s)
             delivered[name] += node.samples
-    own = [use for name, use in uses.items() if name in pool]
-    judged = own or list(uses.values())
-    # A launcher may run more workers than it has CPUs, while they mostly wait.
-    cores = sum(min(use.workers, cpus) if own and cpus else use.workers for use in judged)
-    computing_share = sum(use.computing for use in judged) / cores
-    workers_share = sum(use.busy for use in judged) / sum(use.workers for use in judged)
-    busy_share = min(1.0, max(computing_share, workers_share, 1e-6))
-    link_share = sum(use.sending for use in judged) / len(judged)
-    full_rate = sum(use.rate for use in judged) / busy_share
+    own = [rate for name, rate in rates.items() if name in pool]
+    # Until one of the pool's own nodes delivers, the nodes beside them show what a CPU can give.
+    judged = own or list(rates.values())
+    used = Utilization.of([(rate, 1.0) for rate in judged], cpus if own else 0)
+    busy_share = min(1.0, max(used.busy_share, 1e-6))
+    full_rate = sum(rate.samples for rate in judged) / busy_share
+    share_of_one = 1 / len(own) if own else cpus / sum(rate.workers for rate in judged)
     return Load(
         dataset,
-        rate=sum(use.rate for use in uses.values()),
+        rate=sum(rate.samples for rate in rates.values()),
         wait_share=wait_share,
-        limit=_limit(busy_share, computing_share, link_share),
+        limit=used.limit,
         nodes=len(own),
-        pool_rate=sum(use.rate for use in own),
+        pool_rate=sum(rate.samples for rate in own),
         busy_share=busy_share,
-        node_rate=full_rate / len(own) if own else full_rate / cores * cpus,
-        delivered=delivered,
+        node_rate=full_rate * share_of_one,
+        delivered=dict(delivered),
     )
-
-
-def _limit(busy_share: float, computing_share: float, link_share: float) -> Limit:
-    if link_share > max(busy_share, _COMPUTING_SHARE):
-        return "network"
-    if busy_share < _BUSY_SHARE:
-        return "trainer"
-    return "cpu" if computing_share > _COMPUTING_SHARE else "storage"

@@ -1,5 +1,6 @@
 """One process's part in a pool: it reports to the manager, and starts one if there is none."""
 
+import copy
 import logging
 import math
 import os
@@ -8,18 +9,24 @@ import subprocess
 import sys
 import threading
 import time
+from collections import Counter, deque
+from collections.abc import Container, Hashable
 from pathlib import Path
 
 import msgspec
 
 from rpcloader.elastic import folder
 from rpcloader.elastic.folder import ManagerState, MemberReport, PoolFolder, Process, Spec
+from rpcloader.elastic.load import Totals
 from rpcloader.elastic.manager import cancel_jobs_of
-from rpcloader.elastic.meter import Meter
+from rpcloader.elastic.pace import span
 from rpcloader.elastic.policy import SupplyProblem, TrackRecord
-from rpcloader.elastic.providers.launcher import last_lines, python_environment
 from rpcloader.errors import NodeUnavailableError
-from rpcloader.trainer.client.supplied import SuppliedLoop
+from rpcloader.system.launcher_process import python_environment
+from rpcloader.system.text import last_lines
+from rpcloader.trainer.client.supplied import PoolView
+from rpcloader.trainer.scheduling.bottleneck import NodeTotals
+from rpcloader.trainer.scheduling.records import ReceivedResult
 
 logger = logging.getLogger("rpcloader.elastic")
 
@@ -27,11 +34,53 @@ _SLICE_S = 0.05
 _LEAVE_WAIT_S = 15.0
 
 
+class Meter:
+    """One process's running totals, which loaders add to and the member's thread reads.
+
+    It takes no lock: a reading that is off by part of one batch is put right by the next.
+    """
+
+    def __init__(self) -> None:
+        self._totals = Totals()
+        self._last_at = 0.0
+        # All ranks number their datasets alike, in the order of first use.
+        self._numbers: dict[Hashable, int] = {}
+        # The dataset of each batch since the last reading.
+        self._lately: deque[int] = deque()
+
+    def add(
+        self, dataset: Hashable, received: ReceivedResult, elapsed_s: float, wait_s: float
+    ) -> None:
+        now, totals = time.perf_counter(), self._totals
+        since_last_s, self._last_at = now - self._last_at, now
+        self._lately.append(self._numbers.setdefault(dataset, len(self._numbers)))
+        if elapsed_s == wait_s:
+            return  # This is an epoch's first batch, whose wait no number of nodes would spare.
+        # Two loaders that are read side by side would each count the whole step.
+        totals.elapsed_s += min(elapsed_s, since_last_s)
+        totals.wait_s += min(wait_s, since_last_s)
+        node = totals.nodes.get(received.node)
+        if node is None:
+            node = totals.nodes[received.node] = NodeTotals()
+        node.count(received.timing, received.workers, received.transfer_s)
+
+    def read(self, present: Container[str]) -> Totals:
+        """Returns a copy of the totals, and forgets the nodes that are no longer `present`."""
+        totals = self._totals
+        for name in list(totals.nodes):
+            if name not in present:
+                del totals.nodes[name]
+        if lately := Counter(self._lately.popleft() for _ in range(len(self._lately))):
+            totals.dataset = lately.most_common(1)[0][0]
+        nodes = {name: copy.copy(node) for name, node in totals.nodes.copy().items()}
+        return Totals(totals.elapsed_s, totals.wait_s, nodes, totals.dataset)
+
+
 class Member:
     """The Supply of one I/O thread. It works on its own thread, as a file system can block."""
 
-    def __init__(self, pool: PoolFolder, spec: Spec, meter: Meter) -> None:
-        self._pool, self._spec, self._meter = pool, spec, meter
+    def __init__(self, pool: PoolFolder, spec: Spec, meter: Meter, view: PoolView) -> None:
+        self._pool, self._spec, self._meter, self._view = pool, spec, meter, view
         self._process = Process.own()
         self._path = pool.members / secrets.token_hex(8)
         self._clock = folder.Clock(self._path, spec.pace.silence_s)
@@ -44,25 +93,33 @@ class Member:
         self._stuck_since = 0.0
         self._has_heard = threading.Event()
         self._leaving = threading.Event()
-        self._thread: threading.Thread | None = None
+        self._thread = threading.Thread(target=self._run, name="rpcloader-member", daemon=True)
 
-    def start(self, io_loop: SuppliedLoop) -> None:
-        """Waits for the scheduler's first answer, so that a refusal is raised in any case."""
-        self._thread = threading.Thread(
-            target=self._run, args=(io_loop,), name="rpcloader-member", daemon=True
-        )
+    def start(self) -> None:
+        """Waits for the scheduler's first answer, so that a refusal is raised in any case.
+
+        Without an answer in time, other nodes may serve meanwhile, and `check` ends the wait.
+        """
         self._thread.start()
-        self._has_heard.wait()
+        patience_s = self._spec.pace.patience_s
+        if not self._has_heard.wait(patience_s):
+            text = (
+                f"the pool's manager has not answered in {span(patience_s)}. The scheduler or the "
+                f"file system may be stuck; the manager's log is under {self._pool.path}."
+            )
+            logger.warning("%s", text)
+            self._hear(SupplyProblem(text, is_final=False))
         if self._problem and self._problem.is_final:
             raise NodeUnavailableError(self._problem.text)
 
-    def check(self, io_loop: SuppliedLoop) -> None:
+    def check(self) -> None:
+        """Raises if waiting for nodes is in vain."""
         problem = self._problem
         if problem is None:
             return
-        if any(node.connected for node in io_loop.status.nodes):
+        if self._view.has_connected_node():
             if problem.is_final:
-                io_loop.warning_queue.warn(f"going on without the pool's nodes. {problem.text}")
+                self._view.warn(f"going on without the pool's nodes. {problem.text}")
         elif problem.is_final or time.monotonic() > self._stuck_since + self._spec.pace.give_up_s:
             raise NodeUnavailableError(problem.text)
 
@@ -70,16 +127,16 @@ class Member:
         """Returns once the jobs are cancelled, if no other member is left."""
         self._leaving.set()
         # The collector may run a finalizer on one of our own threads.
-        if self._thread and not threading.current_thread().name.startswith("rpcloader-"):
+        if self._thread.is_alive() and not threading.current_thread().name.startswith("rpcloader-"):
             self._thread.join(_LEAVE_WAIT_S + 1)
 
-    def _run(self, io_loop: SuppliedLoop) -> None:
+    def _run(self) -> None:
         try:
-            while not io_loop.stopping.is_set():
-                if self._problem is None or any(node.connected for node in io_loop.status.nodes):
+            while not self._view.is_closed():
+                if self._problem is None or self._view.has_connected_node():
                     self._stuck_since = time.monotonic()
                 try:
-                    self._beat(io_loop)
+                    self._beat()
                 except OSError as error:
                     text = (
                         f"can't use the pool's folder: {error}. $RPCLOADER_ANNOUNCE_ROOT names "
@@ -96,10 +153,9 @@ class Member:
         finally:
             self._has_heard.set()
 
-    def _beat(self, io_loop: SuppliedLoop) -> None:
-        ready, troubles, refusal = io_loop.node_conditions()
-        present = {node.name for node in io_loop.status.nodes}
-        totals = self._meter.read(present, io_loop.busiest_dataset())
+    def _beat(self) -> None:
+        ready, troubles, refusal = self._view.node_conditions()
+        totals = self._meter.read(self._view.node_names())
         self._write(MemberReport(self._process, totals, ready, troubles))
         last, silence_s = next(reversed(self._pool.managers()), None), self._spec.pace.silence_s
         if last is None or not folder.manager_is_alive(last, self._clock, silence_s):

@@ -89,7 +89,7 @@ class Policy:
         self.track_record = track_record
         self._sizer, self._pace = Sizer(min_nodes, max_nodes, pace), pace
         self._jobs: dict[str, _History] = {}
-        self._delivered: Mapping[str, int] = {}
+        self._delivered: Mapping[str, float] = {}
         # From asking for a job to its node's being ready.
         self._delays_s: deque[float] = deque(maxlen=_REMEMBERED_DELAYS)
         # Jobs in a row that ended before they had served for long, and those of them whose own

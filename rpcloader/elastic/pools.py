@@ -5,26 +5,25 @@ import math
 import os
 import sys
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import msgspec
 
 from rpcloader.elastic.folder import PoolFolder, PoolOrder, Spec
-from rpcloader.elastic.member import Member
-from rpcloader.elastic.meter import Meter
+from rpcloader.elastic.member import Member, Meter
 from rpcloader.elastic.orders import ray_order, slurm_order, ssh_order
 from rpcloader.elastic.pace import pace_from_environment
 from rpcloader.elastic.providers.kinds import PROVIDER_KINDS
 from rpcloader.elastic.ssh.changes import SyncedFiles
 from rpcloader.errors import DatasetMismatchError
-from rpcloader.net.addresses import WorkerList, parse_workers
+from rpcloader.net.addresses import WorkerList
 from rpcloader.net.pool_options import PoolOptions
 from rpcloader.system.text import first_few, plain
-from rpcloader.trainer.client.connections import PoolConnections
+from rpcloader.trainer.client.connections import Loop, PoolConnections
 from rpcloader.trainer.client.pool import WorkerPool, Workers
-from rpcloader.trainer.client.supplied import SuppliedLoop
 from rpcloader.trainer.scheduling.records import ReceivedResult
 
 _NO_NODES = WorkerList((), None, ())
@@ -48,7 +47,7 @@ class _ElasticConnections(PoolConnections):
         is_own = self._synced_in == os.getpid()
         return self._synced.change() if self._synced and is_own else None
 
-    def _new_io_loop(self) -> SuppliedLoop:
+    def _new_io_loop(self) -> Loop:
         options, most = self.options, self.order.max_nodes
         if self.order.sync:
             self._synced, self._synced_in = SyncedFiles(self.order.sync), os.getpid()
@@ -70,7 +69,7 @@ class _ElasticConnections(PoolConnections):
         # Only now: a framework may tell a rank of its run after the pool has been made.
         pool = PoolFolder.of(spec)
         self.workers = replace(self.beside, folders=(*self.beside.folders, pool.nodes))
-        return SuppliedLoop(self._nodes(), options, Member(pool, spec, self.meter))
+        return self._supplied_loop(partial(Member, pool, spec, self.meter))
 
 
 class ElasticPool(WorkerPool):
@@ -81,21 +80,19 @@ class ElasticPool(WorkerPool):
     def __init__(self, order: PoolOrder, workers: Workers, options: dict[str, Any]) -> None:
         if isinstance(workers, ElasticPool):
             raise TypeError("`workers` can't be another pool that gets its own nodes")
-        beside = (
-            workers.connections.workers
-            if isinstance(workers, WorkerPool)
-            else parse_workers(workers)
-        ) or _NO_NODES
-        if beside.inline:
-            raise ValueError('workers="inline" uses no nodes; use "local" beside a pool')
         if options.get("connect_timeout") is None:
             options = options | {"connect_timeout": math.inf}  # A queue takes as long as it takes.
-        # An announce folder stands for the nodes to come, while the options are checked.
-        checked = WorkerPool("@/", **options).connections.options
-        most = order.max_nodes + len(beside.addresses) + bool(beside.local)
-        if checked.min_nodes > most and not beside.may_grow:
-            raise ValueError(f"min_nodes is {checked.min_nodes}, but there can be only {most}")
-        self._begin(os.urandom(8).hex(), order, beside, checked)
+        self._order = order
+        super().__init__(workers, **options)
+
+    def _adopt(self, nodes: WorkerList | None, options: PoolOptions) -> None:
+        beside = nodes or _NO_NODES
+        if beside.inline:
+            raise ValueError('workers="inline" uses no nodes; use "local" beside a pool')
+        most = self._order.max_nodes + len(beside.addresses) + bool(beside.local)
+        if options.min_nodes > most and not beside.may_grow:
+            raise ValueError(f"min_nodes is {options.min_nodes}, but there can be only {most}")
+        self._begin(os.urandom(8).hex(), self._order, beside, options)
 
     def _begin(
         self, token: str, order: PoolOrder, beside: WorkerList, options: PoolOptions
@@ -112,8 +109,8 @@ class ElasticPool(WorkerPool):
                 "at each epoch, or make a new SshPool after each change."
             )
 
-    def note_batch(self, received: ReceivedResult, elapsed_s: float, wait_s: float) -> None:
-        self.connections.meter.add(received, elapsed_s, wait_s)
+    def batch_listener(self, dataset: Hashable) -> Callable[[ReceivedResult, float, float], None]:
+        return partial(self.connections.meter.add, dataset)
 
     def summary(self) -> str:
         order, beside = self.connections.order, self.connections.beside.entries()

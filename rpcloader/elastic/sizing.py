@@ -18,8 +18,8 @@ from typing import NamedTuple
 
 from rpcloader.elastic.load import Load
 from rpcloader.elastic.pace import Pace, span
+from rpcloader.trainer.scheduling.bottleneck import TOLERATED_WAIT_SHARE
 
-_TOLERATED_WAIT_SHARE = 0.015
 _WINDOWS_TO_GROW = 2
 _WINDOWS_TO_JUDGE = 3
 _WINDOWS_TO_SHRINK = 30
@@ -96,7 +96,7 @@ class Sizer:
 
     def observe(self, load: Load, ready: int, now: float) -> Decision | None:
         """`ready` is how many nodes could have delivered."""
-        if load.wait_share > _TOLERATED_WAIT_SHARE:
+        if load.wait_share > TOLERATED_WAIT_SHARE:
             self._waiting.append(load)
         else:
             self._waiting.clear()
@@ -127,7 +127,7 @@ class Sizer:
         return None
 
     def _need(self, load: Load, now: float) -> float:
-        if load.wait_share <= _TOLERATED_WAIT_SHARE:
+        if load.wait_share <= TOLERATED_WAIT_SHARE:
             return (load.pool_rate + load.wanted_rate - load.rate) / load.node_rate
         if load.limit != "cpu" or now < self._ceiling.until:
             return load.pool_rate / load.node_rate
@@ -214,7 +214,7 @@ class Sizer:
 
     def _judge_growth(self, trial: _SizeTrial, after: list[Load], now: float) -> Decision | None:
         before, wait_share = trial.before, median(load.wait_share for load in after)
-        if wait_share <= _TOLERATED_WAIT_SHARE or not before.rate or not before.node_rate:
+        if wait_share <= TOLERATED_WAIT_SHARE or not before.rate or not before.node_rate:
             return None
         added = median(self._serving(load) for load in after) - before.nodes
         expected = min(before.wanted_rate, before.rate + added * before.node_rate) / before.rate - 1
@@ -235,7 +235,7 @@ class Sizer:
     def _judge_shrinking(self, trial: _SizeTrial, after: list[Load], now: float) -> Decision | None:
         wait_share = median(load.wait_share for load in after)
         is_short = any(load.nodes < self.target for load in after)  # Pre-emption, not this step.
-        if is_short or wait_share <= trial.before.wait_share + _TOLERATED_WAIT_SHARE:
+        if is_short or wait_share <= trial.before.wait_share + TOLERATED_WAIT_SHARE:
             return None
         hold_s = self._floor.set(trial.from_target, wait_share, now, self._pace.hold_s)
         return Decision(

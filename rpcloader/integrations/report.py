@@ -7,7 +7,8 @@ from multiprocessing.util import Finalize
 
 from rpcloader.system.rank import is_first_rank
 from rpcloader.system.text import plain
-from rpcloader.trainer.remote_loader.stats import LoaderStats, Recorder
+from rpcloader.trainer.remote_loader.recorder import Recorder
+from rpcloader.trainer.remote_loader.stats import LoaderStats
 
 
 class ServingReport:

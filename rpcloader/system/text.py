@@ -1,7 +1,12 @@
 """Shows and splits text that comes from a user or another machine."""
 
+import os
 import shlex
 from collections.abc import Iterable, Sequence
+from typing import IO
+
+_LAST_LINES = 12
+_TAIL_BYTES = 8192
 
 
 def plain(value: object) -> str:
@@ -16,6 +21,23 @@ def first_few(names: Sequence[str], most: int) -> str:
     """As in "a, b and 7 more"."""
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
+
+
+def byte_size(count: float) -> str:
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count:.0f} B"
+
+
+def last_lines(log: IO[bytes]) -> str:
+    log.seek(max(0, log.seek(0, os.SEEK_END) - _TAIL_BYTES))
+    return quoted_end(log.read().decode(errors="replace"))
+
+
+def quoted_end(text: str) -> str:
+    """Returns the last lines of `text`, indented to stand under a message."""
+    return "\n".join(f"  {plain(line)}" for line in text.strip().splitlines()[-_LAST_LINES:])
 
 
 def split_words(given: str | Iterable[str], what: str, example: str) -> tuple[str, ...]:

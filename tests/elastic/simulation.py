@@ -7,11 +7,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rpcloader.elastic.load import Gauge, NodeTotals, Totals
+from rpcloader.elastic.load import Gauge, Totals
 from rpcloader.elastic.pace import Pace
 from rpcloader.elastic.policy import Policy, ReleaseJobs, RequestJobs
 from rpcloader.elastic.provider import Job, JobStage
 from rpcloader.net.addresses import Address
+from rpcloader.trainer.scheduling.bottleneck import NodeTotals
 
 HOUR = 3600
 STEP_S = 10

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 import time
 from types import SimpleNamespace
 
@@ -13,8 +14,7 @@ from rpcloader import NodeUnavailableError
 from rpcloader.elastic import folder
 from rpcloader.elastic.folder import MemberReport, PoolFolder, PoolOrder, Process, Spec
 from rpcloader.elastic.manager import Manager
-from rpcloader.elastic.member import Member
-from rpcloader.elastic.meter import Meter
+from rpcloader.elastic.member import Member, Meter
 from rpcloader.elastic.pace import Pace
 from rpcloader.elastic.provider import JobStage, PassingError, ProviderError
 from rpcloader.elastic.providers import slurm_provider
@@ -124,7 +124,7 @@ def test_a_name_that_nfs_remembers_as_missing_is_found_by_listing_its_folder(man
 
 
 def test_a_manager_outlasts_a_folder_that_cannot_be_read(pool, manager):
-    folder.write(pool.members / "a", MemberReport(Process.own(), Meter().read(set(), None), [], {}))
+    folder.write(pool.members / "a", MemberReport(Process.own(), Meter().read(set()), [], {}))
     running = Manager(manager, SPEC)
     assert running._is_needed()
     moved = pool.path.rename(pool.path.with_name("moved"))
@@ -146,36 +146,58 @@ def test_a_pools_nodes_are_found_whatever_the_file_servers_time(pool, monkeypatc
 class Trainer:
     """What a Member sees of an I/O thread with one node."""
 
-    def __init__(self):
-        self.node = SimpleNamespace(name="node", connected=True)
-        self.status = SimpleNamespace(nodes=[self.node])
-        self.stopping = SimpleNamespace(is_set=bool)
+    is_connected = True
+
+    def is_closed(self):
+        return False
+
+    def has_connected_node(self):
+        return self.is_connected
+
+    def node_names(self):
+        return {"node"}
 
     def node_conditions(self):
         return [], {}, None
 
-    def busiest_dataset(self):
-        return None
-
 
 def test_patience_with_refusals_runs_from_the_loss_of_the_last_node(slurm, pool):
     pace = Pace(beat_s=0.02, busy_poll_s=0.02, patience_s=0.1, give_up_s=2)
-    member, trainer = Member(pool, msgspec.structs.replace(SPEC, pace=pace), Meter()), Trainer()
-    member.start(trainer)
+    trainer = Trainer()
+    member = Member(pool, msgspec.structs.replace(SPEC, pace=pace), Meter(), trainer)
+    member.start()
     try:
+        wait_until(lambda: any(pool.path.glob("*/state")))
         slurm.set(sbatch=slurm.TIMES_OUT, squeue="")
         wait_until(lambda: len(slurm.calls("sbatch")) > 2 + pace.give_up_s / pace.patience_s)
-        trainer.node.connected = False
-        member.check(trainer)
+        trainer.is_connected = False
+        member.check()
         with pytest.raises(NodeUnavailableError, match="timed out"):
-            wait_until(lambda: member.check(trainer))
+            wait_until(member.check)
     finally:
         member.stop()
 
 
+def test_a_manager_that_never_answers_is_named_and_then_given_up(pool, manager, caplog):
+    spec = msgspec.structs.replace(SPEC, pace=Pace(beat_s=0.02, patience_s=0.1, give_up_s=0.2))
+    trainer = Trainer()
+    trainer.is_connected = False
+    member = Member(pool, spec, Meter(), trainer)  # The fixture's manager is alive, and mute.
+    starting = threading.Thread(target=member.start, daemon=True)
+    starting.start()
+    try:
+        wait_until(lambda: not starting.is_alive(), 10)
+        assert "manager has not answered" in caplog.text and str(pool.path) in caplog.text
+        with pytest.raises(NodeUnavailableError, match="manager has not answered"):
+            wait_until(member.check)
+    finally:
+        (pool.members / "another").touch()  # So it doesn't wait for the manager to end.
+        member.stop()
+
+
 def test_jobs_that_cannot_be_cancelled_are_named(slurm, pool, caplog):
-    member = Member(pool, SPEC, Meter())
-    member.start(Trainer())
+    member = Member(pool, SPEC, Meter(), Trainer())
+    member.start()
     slurm.set(scancel=slurm.TIMES_OUT)
     before = len(slurm.calls("scancel"))
     member.stop()

@@ -4,9 +4,10 @@ import time
 
 import pytest
 
-from rpcloader.elastic.load import Gauge, NodeTotals, Totals
-from rpcloader.elastic.meter import Meter
+from rpcloader.elastic.load import Gauge, Totals
+from rpcloader.elastic.member import Meter
 from rpcloader.net.messages import Timing
+from rpcloader.trainer.scheduling.bottleneck import NodeTotals
 from rpcloader.trainer.scheduling.records import ReceivedResult
 
 
@@ -38,10 +39,10 @@ def test_slow_batches_need_a_longer_window():
 def test_the_meter_leaves_out_an_epochs_start_and_counts_a_step_once():
     meter, batch = Meter(), ReceivedResult("a", "", 4, Timing(samples=8), None)
     began = time.perf_counter()
-    meter.add(batch, 600, 600)
+    meter.add("train", batch, 600, 600)
     for _ in range(2):  # Two loaders, side by side.
-        meter.add(batch, 100, 0)
-    totals = meter.read({"a"}, dataset=0)
+        meter.add("train", batch, 100, 0)
+    totals = meter.read({"a"})
     assert totals.nodes["a"].samples == 16 and totals.wait_s == 0
     assert totals.elapsed_s < time.perf_counter() - began
-    assert not meter.read(set(), dataset=0).nodes
+    assert not meter.read(set()).nodes

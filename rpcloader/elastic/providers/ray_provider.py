@@ -7,7 +7,7 @@ import contextlib
 import itertools
 import json
 import logging
-import subprocess
+import signal
 import tempfile
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -20,9 +20,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rpcloader.elastic import folder
 from rpcloader.elastic.provider import Job, JobStage, ProviderError
-from rpcloader.elastic.providers.launcher import last_lines, quoted_end, start_launcher
 from rpcloader.net.addresses import Address
-from rpcloader.system.text import plain
+from rpcloader.system.launcher_process import LauncherProcess
+from rpcloader.system.text import last_lines, plain, quoted_end
 
 # For a launcher to hand its work back, before its actor is killed.
 _DRAIN_S = 6.0
@@ -33,22 +33,22 @@ class DataNode:
 
     def __init__(self) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self._launcher: subprocess.Popen[bytes] | None = None
+        self._launcher: LauncherProcess | None = None
 
     def start(self, key: bytes, flags: list[str]) -> Address | None:
         host = ray.util.get_node_ip_address()
         # The key comes along, since Ray's machines need share no folder.
-        self._launcher, listening = start_launcher([f"--host={host}", *flags], self._log, key=key)
+        self._launcher = LauncherProcess([f"--host={host}", *flags], self._log, key=key)
+        listening = self._launcher.wait_until_listening()
         return None if listening is None else Address(listening.host or host, listening.port)
 
     def wait(self) -> tuple[int, str]:
         assert self._launcher
-        return self._launcher.wait(), last_lines(self._log)
+        return self._launcher.process.wait(), last_lines(self._log)
 
     def stop(self) -> None:
         if self._launcher:
-            self._launcher.terminate()
-            self._launcher.wait()
+            self._launcher.stop(signal.SIGTERM, wait_s=None)
 
 
 class Claim:

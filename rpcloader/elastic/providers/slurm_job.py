@@ -15,9 +15,9 @@ import time
 from pathlib import Path
 
 from rpcloader.elastic import folder
-from rpcloader.elastic.providers.launcher import start_launcher
 from rpcloader.net.addresses import Address
 from rpcloader.system import limits
+from rpcloader.system.launcher_process import LauncherProcess
 
 _CHECKS_PER_SILENCE = 12
 
@@ -70,7 +70,8 @@ def main(manager: Path, job_name: str) -> int:
     cpus = int(os.environ["SLURM_CPUS_ON_NODE"])
     if limits.usable_cpus() > cpus:  # This site doesn't bind jobs to their CPUs.
         flags.append(f"--workers={cpus}")
-    launcher, listening = start_launcher([*flags, *spec.launcher_flags])
+    started = LauncherProcess([*flags, *spec.launcher_flags])
+    launcher, listening = started.process, started.wait_until_listening()
     # Some versions of SLURM signal only this process. The launcher bears a second TERM.
     signal.signal(signal.SIGTERM, lambda *_: launcher.terminate())
     if listening is None:

@@ -18,15 +18,15 @@ from typing import IO, Any
 
 from rpcloader.elastic.pace import Pace
 from rpcloader.elastic.provider import PassingError, ProviderError
-from rpcloader.elastic.providers.launcher import Listening, last_lines
 from rpcloader.elastic.ssh import commands, packages
 from rpcloader.elastic.ssh.on_host.agent import Instructions, Synced
 from rpcloader.elastic.ssh.on_host.channel import MARK
 from rpcloader.net.addresses import Address, Login
 from rpcloader.net.handshake import PYTHON_VERSION
 from rpcloader.net.keys import load_key
+from rpcloader.system.launcher_process import Listening
 from rpcloader.system.python_path import PACKAGE
-from rpcloader.system.text import plain
+from rpcloader.system.text import byte_size, last_lines, plain
 
 _SSH_FAILED = 255
 # Of a socket, of its protocol's stream, a timeout, and ssh's own.
@@ -253,12 +253,12 @@ class HostSession:
             plans.append((source, size, flags, sources, destination))
         if needed_bytes > free_bytes:
             raise ProviderError(
-                f"the data needs {_size(needed_bytes)} more there, and only {_size(free_bytes)} "
-                f"are free. Make room, as with `rpcloader ssh clean {self._login}`, or point "
-                "$XDG_CACHE_HOME at a larger disk there."
+                f"the data needs {byte_size(needed_bytes)} more there, and only "
+                f"{byte_size(free_bytes)} are free. Make room, as with `rpcloader ssh clean "
+                f"{self._login}`, or point $XDG_CACHE_HOME at a larger disk there."
             )
         for source, size, flags, sources, destination in plans:
-            what = f"{_size(size)} of {plain(source)}"
+            what = f"{byte_size(size)} of {plain(source)}"
             if size:
                 self._say(f"copying {what}", False)
             began_at = said_at = time.monotonic()
@@ -327,10 +327,3 @@ def _figure(statistics: str, name: str) -> int:
     if found is None:
         raise ProviderError(f"rsync's statistics lack {name!r}; rsync 3.1.3 or later is needed")
     return int(found[1])
-
-
-def _size(count: float) -> str:
-    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= scale:
-            return f"{count / scale:.1f} {unit}"
-    return f"{count:.0f} B"

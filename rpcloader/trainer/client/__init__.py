@@ -5,6 +5,6 @@ version of a dataset, and a Deployment puts them on all nodes until it is closed
 go in through a ResultQueue, and their outcomes are unpickled here. It all runs on the caller's
 thread, except that a thread of its own resolves Futures.
 
-Two classes can take the IOLoop's place: an InlineLoop loads in this process, and a SuppliedLoop
-gets its nodes from `elastic`.
+An InlineLoop takes the IOLoop's place to load in this process. `elastic` gives an IOLoop a Supply
+of nodes, which sees that loop through a PoolView.
 """

@@ -3,6 +3,7 @@
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from dataclasses import replace
 
 from rpcloader.errors import RpcLoaderError
@@ -10,7 +11,8 @@ from rpcloader.net.addresses import Local, WorkerList
 from rpcloader.net.pool_options import PoolOptions
 from rpcloader.trainer.client.close_group import CloseGroup
 from rpcloader.trainer.client.inline_loop import InlineLoop
-from rpcloader.trainer.io.loop import IOLoop
+from rpcloader.trainer.client.supplied import PoolView
+from rpcloader.trainer.io.loop import IOLoop, Supply
 
 Loop = IOLoop | InlineLoop
 
@@ -53,6 +55,20 @@ class PoolConnections:
         if self.workers and self.workers.inline:
             return InlineLoop(self.options)
         return IOLoop(self._nodes(), self.options)
+
+    def _supplied_loop(self, new_supply: Callable[[PoolView], Supply]) -> Loop:
+        """Starts an I/O thread whose nodes come from a supply, which stops with that thread.
+
+        The local node then only stands in for the others, and so yields its CPUs to the trainer.
+        """
+        io_loop = IOLoop(self._nodes(), self.options, local_yields=True)
+        try:
+            io_loop.supply = supply = new_supply(PoolView(io_loop))
+            supply.start()
+        except BaseException:
+            io_loop.close()
+            raise
+        return io_loop
 
     def _nodes(self) -> WorkerList:
         nodes = self.workers or WorkerList((), Local(None), ())

@@ -5,7 +5,7 @@ import os
 import pickle
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from concurrent.futures import Executor, Future
 from dataclasses import replace
 from types import TracebackType
@@ -75,9 +75,13 @@ class WorkerPool(Executor):
             nodes = workers.connections.workers
         else:
             nodes = parse_workers(workers)
+        self._adopt(nodes, options)
+
+    def _adopt(self, nodes: WorkerList | None, options: PoolOptions) -> None:
+        """Checks the options against the nodes. A pool that gets its own nodes overrides this."""
         most = len(nodes.addresses) + bool(nodes.local or nodes.inline) if nodes else 1
-        if min_nodes > most and not (nodes and nodes.may_grow):
-            raise ValueError(f"min_nodes is {min_nodes}, but `workers` names only {most}")
+        if options.min_nodes > most and not (nodes and nodes.may_grow):
+            raise ValueError(f"min_nodes is {options.min_nodes}, but `workers` names only {most}")
         self._set_up(PoolConnections(nodes, options, explicit=True))
 
     def _set_up(self, connections: PoolConnections) -> None:
@@ -138,11 +142,14 @@ class WorkerPool(Executor):
     def check_before_epoch(self) -> None:
         """For a pool that copies data to its nodes: raises if that copy is out of date."""
 
-    def note_batch(self, received: ReceivedResult, elapsed_s: float, wait_s: float) -> None:
-        """For a pool that sizes itself: a loader has delivered a batch, on the caller's thread.
+    def batch_listener(
+        self, dataset: Hashable
+    ) -> Callable[[ReceivedResult, float, float], None] | None:
+        """A pool that sizes itself returns a function to be called as Recorder.add is.
 
-        `elapsed_s` have passed since that epoch's last one, and `wait_s` of them waiting for data.
+        `dataset` tells one loader's work from another's, as validation's from training's.
         """
+        return None
 
     def _names(self) -> list[str]:
         nodes = self.connections.workers

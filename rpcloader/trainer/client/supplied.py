@@ -1,93 +1,40 @@
-"""The I/O thread of a pool whose nodes something else supplies, and what that supply may see."""
+"""What a supplier of nodes, such as an elastic pool's Member, may see of a pool's I/O thread."""
 
-import os
-from collections import Counter, deque
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-from rpcloader.net.addresses import WorkerList
-from rpcloader.net.pool_options import PoolOptions
 from rpcloader.trainer.io.loop import IOLoop
-from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec, Phase
-from rpcloader.trainer.scheduling.records import Task
-
-
-class Supply(Protocol):
-    """Brings nodes into one of the pool's announce folders, for as long as the I/O thread runs."""
-
-    def start(self, io_loop: "SuppliedLoop") -> None: ...
-    def check(self, io_loop: "SuppliedLoop") -> None:
-        """Raises if waiting for nodes is in vain. Every wait calls it, so it must be quick."""
-
-    def stop(self) -> None: ...
+from rpcloader.trainer.scheduling.deployment_spec import Phase
 
 
 class NodeConditions(NamedTuple):
-    # Those that have built every dataset that they can.
+    # The nodes that have built every dataset that they can.
     ready: list[str]
-    # Why each of those that can't be reached, or can't serve, is so.
+    # The reason for each node that can't be reached or can't serve.
     troubles: dict[str, str]
     # Why some node refuses this process, if one does.
     refusal: str | None
 
 
-class SuppliedLoop(IOLoop):
-    """An IOLoop whose nodes come from a Supply, which starts and stops with it.
+class PoolView:
+    """The state of one I/O thread's nodes. Any thread may use it."""
 
-    Its local node only stands in for the others, and so yields its CPUs to the trainer.
-    """
+    def __init__(self, io_loop: IOLoop) -> None:
+        self._io_loop = io_loop
 
-    def __init__(self, workers: WorkerList, options: PoolOptions, supply: Supply) -> None:
-        self._supply = supply
-        # The dataset of each open deployment. All ranks number them alike, by first use.
-        self._datasets: dict[int, int] = {}
-        self._numbers: dict[tuple[int, int | None], int] = {}
-        # The deployment of each result, on its way from the caller's thread to the supply's.
-        self._taken: deque[int] = deque()
-        self._busiest = 0
-        super().__init__(workers, options)
-        try:
-            supply.start(self)
-        except BaseException:
-            self.close()
-            raise
+    def is_closed(self) -> bool:
+        return self._io_loop.stopping.is_set()
 
-    def _run(self) -> None:
-        if self.local:
-            self.local.yields = True
-        super()._run()
+    def node_names(self) -> set[str]:
+        return {node.name for node in self._io_loop.status.nodes}
 
-    def open_deployment(self, spec: DeploymentSpec) -> None:
-        # The splits of one RemoteDataset share a history, but hardly a length.
-        dataset = spec.history.number, spec.expected_length
-        self._datasets[spec.number] = self._numbers.setdefault(dataset, len(self._numbers))
-        super().open_deployment(spec)
+    def has_connected_node(self) -> bool:
+        return any(node.connected for node in self._io_loop.status.nodes)
 
-    def close_deployment(self, spec: DeploymentSpec) -> None:
-        self._datasets.pop(spec.number, None)
-        super().close_deployment(spec)
-
-    def take(self, task: Task, can_wait: bool) -> None:
-        self._taken.append(task.queue.replica_set.number)
-        super().take(task, can_wait)
-
-    def check_alive(self) -> None:
-        super().check_alive()
-        self._supply.check(self)
-
-    def close(self) -> None:
-        super().close()
-        if self.pid == os.getpid():
-            self._supply.stop()
-
-    def busiest_dataset(self) -> int:
-        """The one of which most results were taken since the last call, or else as then."""
-        taken = [self._taken.popleft() for _ in range(len(self._taken))]
-        for deployment, _ in Counter(taken).most_common(1):
-            self._busiest = self._datasets.get(deployment, self._busiest)
-        return self._busiest
+    def warn(self, text: str) -> None:
+        self._io_loop.warning_queue.warn(text)
 
     def node_conditions(self) -> NodeConditions:
-        status = self.status
+        status = self._io_loop.status
         served = [d.replicas for d in status.deployments.values() if d.serving or d.arriving]
         ready, troubles, refusal = [], {}, None
         for node in status.nodes:

@@ -15,7 +15,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 import zmq
 
@@ -60,13 +60,26 @@ _CLOSE_WAIT_S = 1.5
 _DRAINING = "it is shutting down"
 
 
+class Supply(Protocol):
+    """Brings nodes into one of the pool's announce folders, for as long as the I/O thread runs."""
+
+    def start(self) -> None: ...
+
+    def check(self) -> None:
+        """Raises if waiting for nodes is in vain. Every wait calls it, so it must be quick."""
+
+    def stop(self) -> None: ...
+
+
 class IOLoop:
     """A pool's I/O thread, which alone touches its control sockets and its scheduler.
 
     Each turn runs the queued commands, acts on the scheduler's plan, publishes and sleeps.
     """
 
-    def __init__(self, workers: WorkerList, options: PoolOptions) -> None:
+    def __init__(
+        self, workers: WorkerList, options: PoolOptions, local_yields: bool = False
+    ) -> None:
         key = load_key(options.key_file)
         limits.allow_many_descriptors()
         # Any thread may use these.
@@ -74,7 +87,9 @@ class IOLoop:
         self.warning_queue = WarningQueue()
         self.output_queue = OutputQueue()
         self.stopping = threading.Event()
-        self.local = local = LocalNode(workers.local.workers, options) if workers.local else None
+        local = LocalNode(workers.local.workers, options, local_yields) if workers.local else None
+        self.local = local
+        self.supply: Supply | None = None
         # Called with each new status, to wake whoever waits.
         self.listeners: set[Callable[[], None]] = set()
 
@@ -150,6 +165,10 @@ class IOLoop:
     def close_dedicated(self, worker: DedicatedWorker) -> None:
         self._post(self._task_io.close_dedicated, worker)
 
+    def call_later(self, delay_s: float, function: Callable[[], object]) -> None:
+        """Runs `function` on the I/O thread, unless the pool has been closed by then."""
+        self._post(self._event_loop.after, delay_s, function)
+
     def locate(self, task: Task) -> list[str]:
         """The names of the nodes that are working on it. Waits for the I/O thread to say."""
         answer: queue.SimpleQueue[list[str]] = queue.SimpleQueue()
@@ -179,6 +198,8 @@ class IOLoop:
             ) from self._failure
         if self.stopping.is_set():
             raise RpcLoaderError("the pool has been closed")
+        if self.supply:
+            self.supply.check()
 
     def attend_to(self, task_queue: TaskQueue) -> None:
         """Its consumer is about to wait, so nothing that it has asked for may be put off."""
@@ -192,14 +213,17 @@ class IOLoop:
                 self._wake_sender.send(b"\0")
 
     def close(self) -> None:
-        if self.pid != os.getpid() or self.stopping.is_set():
+        if self.pid != os.getpid():
             return
-        self.stopping.set()
-        self._post(self._notify)
-        # The collector may run a finalizer on one of our own threads.
-        if not threading.current_thread().name.startswith("rpcloader-"):
-            self._thread.join(_CLOSE_WAIT_S)
-            self.output_queue.emit(is_last=True)
+        if not self.stopping.is_set():
+            self.stopping.set()
+            self._post(self._notify)
+            # The collector may run a finalizer on one of our own threads.
+            if not threading.current_thread().name.startswith("rpcloader-"):
+                self._thread.join(_CLOSE_WAIT_S)
+                self.output_queue.emit(is_last=True)
+        if self.supply:
+            self.supply.stop()
 
     def _post(self, function: Callable[..., object], *args: Any) -> None:
         """Runs `function` on the I/O thread."""

@@ -33,8 +33,9 @@ from rpcloader.trainer.remote_loader.device_transfer import DeviceTransfer
 from rpcloader.trainer.remote_loader.epoch_start import EpochOptions
 from rpcloader.trainer.remote_loader.iterator import LoaderIterator
 from rpcloader.trainer.remote_loader.progress import LoaderProgress
+from rpcloader.trainer.remote_loader.recorder import Limits, Recorder
 from rpcloader.trainer.remote_loader.replay import BatchHistory
-from rpcloader.trainer.remote_loader.stats import Limits, LoaderStats, Recorder
+from rpcloader.trainer.remote_loader.stats import LoaderStats
 
 _REPLAY_ADVICE = "To make this batch again in this process: loader.replay({position})"
 # A loader that `install()` serves has no `replay` method.
@@ -146,7 +147,7 @@ class LoaderCore:
             loader.__len__,
             on_read,
             length,
-            version.pool.note_batch,
+            version.pool.batch_listener((version.history.number, version.length)),
             self._history,
         )
         self._iterators.add(iterator)

@@ -16,8 +16,8 @@ from rpcloader.trainer.client.building import StaysInTrainer
 from rpcloader.trainer.client.result_queue import unpack
 from rpcloader.trainer.epochs.skipping import cause_of
 from rpcloader.trainer.remote_loader.device_transfer import DeviceTransfer, Staged
+from rpcloader.trainer.remote_loader.recorder import Recorder
 from rpcloader.trainer.remote_loader.replay import BatchHistory
-from rpcloader.trainer.remote_loader.stats import Recorder
 from rpcloader.trainer.scheduling.records import Loss, ReceivedResult, Task
 
 # torch's profiler, and the tools that read its traces, know a loader's waits by this form.

@@ -8,7 +8,7 @@ import torch
 from rpcloader import RemoteDataLoader, WorkerPool
 from rpcloader.net.chunk_stream import WINDOW_CHUNKS, ChunkStream
 from rpcloader.trainer.io import node_link
-from rpcloader.trainer.remote_loader.stats import Recorder
+from rpcloader.trainer.remote_loader.recorder import Recorder
 from tests.nodes import wait_until
 from tests.relay import Relay
 from tests.toys import BULKY, Made, Numbers, indices_of

@@ -4,8 +4,11 @@ import itertools
 
 import pytest
 
+from rpcloader.elastic.load import Gauge, Totals
 from rpcloader.net.messages import Timing
-from rpcloader.trainer.remote_loader.stats import Limits, LoaderStats, Recorder
+from rpcloader.trainer.remote_loader.recorder import Limits, Recorder
+from rpcloader.trainer.remote_loader.stats import LoaderStats
+from rpcloader.trainer.scheduling.bottleneck import NodeTotals
 from rpcloader.trainer.scheduling.records import ReceivedResult
 
 WORKERS = 4
@@ -86,3 +89,48 @@ def test_a_far_link_names_the_option_that_keeps_too_little_in_flight(limits, adv
 def test_a_short_lookahead_is_named_although_the_workers_that_run_are_slow():
     verdict = verdict_on(Limits(lookahead=15), batches=500, fetch_s=1.6, every_s=0.1)
     assert "keeps 16 of 32 workers busy. Raise lookahead to about 64" in verdict
+
+
+@pytest.mark.parametrize(
+    ("batches", "advice"), [(40, "about 8 more workers"), (32, "can keep only 32 workers busy")]
+)
+def test_no_more_workers_are_asked_for_than_an_epoch_can_use(batches, advice):
+    assert advice in verdict_on(Limits(), batches, fetch_s=3.2, every_s=0.1)
+
+
+def test_start_up_is_reported_apart_and_not_blamed_on_the_batches():
+    recorder = Recorder()
+    for _ in range(4):
+        recorder.start_epoch(Limits())
+        for wait_s in [2.0, *[0.001] * 31]:
+            recorder.add(ReceivedResult("a", "python", 2, Timing(1, 1e-5), None), wait_s, wait_s)
+        recorder.end_epoch()
+    stats = LoaderStats(recorder)
+    assert stats["startup_s"] == 8 and stats["samples_per_s"] > 900
+    assert stats.verdict.startswith("Bound by start-up") and "start-up 8.0 s" in str(stats)
+
+
+def test_the_verdict_has_the_caches_hit_rate():
+    recorder, timing = Recorder(), Timing(4, cache_hits=3, cache_misses=1)
+    recorder.add(ReceivedResult("a", "python", 2, timing, None), 1, 1)
+    assert "hit rate is 75%" in LoaderStats(recorder).verdict
+
+
+@pytest.mark.parametrize(
+    ("timing", "transfer_s", "limit"),
+    [
+        (Timing(1, 0.4), 0.0, "cpu"),
+        (Timing(1, 0.4, blocked_s=0.3), 0.0, "storage"),
+        (Timing(1, 0.1), 0.1, "network"),
+        (Timing(1, 0.2), 0.0, "trainer"),
+    ],
+)
+def test_a_pool_and_the_verdict_agree_on_a_short_wait(timing, transfer_s, limit):
+    recorder, node, gauge = Recorder(), NodeTotals(), Gauge(window_s=10)
+    for _ in range(200):
+        arrival = ReceivedResult("a", "python", WORKERS, timing, None, transfer_s=transfer_s)
+        recorder.add(arrival, elapsed_s=0.1, wait_s=0.005)
+        node.count(timing, WORKERS, transfer_s)
+    gauge.add({"rank": Totals()})
+    gauge.add({"rank": Totals(20, 1, {"a": node})})
+    assert LoaderStats(recorder).bottleneck == gauge.take({"a"}, WORKERS).limit == limit

@@ -18,9 +18,10 @@ import sys
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from rpcloader.elastic.providers.launcher import Listening, last_lines, quoted_end, start_launcher
 from rpcloader.elastic.ssh.on_host.channel import AgentError, Lifeline, send
 from rpcloader.elastic.ssh.on_host.environment import HostEnvironment
+from rpcloader.system.launcher_process import LauncherProcess, Listening
+from rpcloader.system.text import last_lines, quoted_end
 
 # A launcher takes up to 4 s to hand its work back.
 _STOP_WAIT_S = 6.0
@@ -82,10 +83,11 @@ class Agent:
         # By default only at the address that ssh has reached, of the many that a host may have.
         reached = os.environ.get("SSH_CONNECTION", "- - 0.0.0.0").split()[2]
         flags = [f"--host={reached}", *self._told.launcher_flags]
-        launcher, listening = start_launcher(flags, log, python, self._told.key.encode())
-        self._cleanup.callback(_stop, launcher)
+        launcher = LauncherProcess(flags, log, python, self._told.key.encode())
+        self._cleanup.callback(launcher.stop, signal.SIGTERM, _STOP_WAIT_S)
+        listening = launcher.wait_until_listening()
         if listening is None:
-            launcher.wait()
+            launcher.process.wait()
             raise AgentError(f"its launcher did not start:\n{last_lines(log)}")
         answer = [listening, listening.host in ("", reached)]
         summary = f"port {listening.port}, log {log.name}"
@@ -98,7 +100,7 @@ class Agent:
             with open(os.devnull, "r+b") as nowhere:
                 for descriptor in range(3):
                     os.dup2(nowhere.fileno(), descriptor)
-        launcher.wait()
+        launcher.process.wait()
         if self._told.stays:
             self._cleanup.pop_all()  # Nobody is listening, so the log has to stay.
         raise AgentError(f"its launcher has ended. Its log ends with:\n{last_lines(log)}")
@@ -238,15 +240,6 @@ def _rewrite(record: IO[str], *lines: object) -> None:
     """host.sh reads the first two: the process to signal, and what to show."""
     record.truncate(0)
     print(*lines, sep="\n", file=record, flush=True)
-
-
-def _stop(launcher: "subprocess.Popen[bytes]") -> None:
-    launcher.terminate()
-    try:
-        launcher.wait(_STOP_WAIT_S)
-    except subprocess.TimeoutExpired:
-        launcher.kill()
-        launcher.wait()
 
 
 def _exit_once(*_: object) -> None:

@@ -11,8 +11,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from rpcloader.elastic.providers.launcher import quoted_end
 from rpcloader.elastic.ssh.on_host.channel import AgentError, send
+from rpcloader.system.text import quoted_end
 
 # A host that sets one of these has been told where its packages come from.
 _INDEX_VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_INDEX", "UV_TORCH_BACKEND")
