@@ -7,7 +7,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -37,14 +37,17 @@ class Bench:
     cores: Cores
     servers: Servers
     folder: Path
+    # Remarks that are printed below the tables.
+    notes: list[str] = field(default_factory=list)
 
     def wants(self, contender: str) -> bool:
-        """Whether `--only` allows it. A variant's name is its contender's, a comma, and more."""
-        return not self.options.only or contender.split(",")[0].lower() in self.options.only
+        """Return whether `--only` names the contender, or the part of its name before a comma."""
+        names = {contender.lower(), contender.split(",")[0].lower()}
+        return not self.options.only or not names.isdisjoint(self.options.only)
 
     @contextmanager
     def on(self, cores: Cores) -> Iterator["Bench"]:
-        """The same with other cores, and servers of its own."""
+        """Yield a bench like this one, with other cores and with servers of its own."""
         with ExitStack() as stack:
             stack.callback(hold_process_to, self.cores.trainer)
             hold_process_to(cores.trainer)

@@ -3,7 +3,7 @@
 import mmap
 import statistics
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 
 import torch
@@ -12,7 +12,9 @@ WARM_UP_S = 0.5
 WARM_UP_BATCHES = 3
 FEWEST_BATCHES = 6
 
-Batch = Sequence[torch.Tensor]
+Batch = Sequence[torch.Tensor] | Mapping[str, torch.Tensor]
+# Has a trainer in another process run `measure_throughput`, given the seconds and the warm-up.
+Turn = Callable[[float, float], dict[str, float]]
 
 
 def stream(loader: Iterable[Batch]) -> closing[Iterator[Batch]]:
@@ -27,10 +29,11 @@ def stream(loader: Iterable[Batch]) -> closing[Iterator[Batch]]:
 
 def touch(batch: Batch) -> int:
     """Read each page, so that mapping memory lazily gains nothing. Return the sample count."""
-    for tensor in batch:
-        values = tensor.numpy().reshape(-1)
+    tensors = list(batch.values()) if isinstance(batch, dict) else batch
+    for tensor in tensors:
+        values = tensor.numpy().ravel("K")
         values[:: mmap.PAGESIZE // values.itemsize].sum()
-    return len(batch[0])
+    return len(tensors[0])
 
 
 def for_at_least(seconds: float, times: int) -> Iterator[int]:
@@ -71,3 +74,10 @@ def measure_throughput(
     with stream(loader) as batches:
         warm_up(batches, warm_up_s)
         return time_batches(batches, seconds)
+
+
+def take_turn(loader: Iterable[Batch] | Turn, seconds: float, warm_up_s: float) -> dict[str, float]:
+    """Measure the throughput of a loader, whether it is in this process or in another."""
+    if callable(loader):
+        return loader(seconds, warm_up_s)
+    return measure_throughput(loader, seconds, warm_up_s)

@@ -11,12 +11,12 @@ from functools import partial
 from typing import Any
 
 from rpcdataloader import RPCDataloader, RPCDataset
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler
 
 import rpcloader
 from benchmarks.bench import Bench
 from benchmarks.cpu import hold_process_to
-from benchmarks.datasets import SLOWDOWN_VARIABLE
+from benchmarks.datasets import LONG_EPOCH, SLOWDOWN_VARIABLE
 from benchmarks.processes import STOP_TIMEOUT_S
 from benchmarks.results import RPCDATALOADER, RPCLOADER, TORCH
 from benchmarks.servers import Node, Server
@@ -30,6 +30,32 @@ class Workload:
     dataset: Callable[[], Dataset]
     batch_size: int
     nodes: Sequence[Node] = (Node(),)
+
+
+def long_epochs(dataset: Dataset, batch_size: int | None) -> dict[str, Any]:
+    """Return a loader's options for epochs that outlast a turn, as a real dataset's would.
+
+    An epoch is one shuffled pass over the samples after another.
+    """
+    if isinstance(dataset, IterableDataset):
+        return {"batch_size": batch_size}
+    return {"batch_size": batch_size, "sampler": RandomSampler(dataset, num_samples=LONG_EPOCH)}
+
+
+def local_loader(bench: Bench, dataset: Dataset, **options: Any) -> DataLoader:
+    """Return torch's loader, with one worker on the data side."""
+    join = partial(_join_data_side, bench.cores.data, [1])
+    return DataLoader(dataset, num_workers=1, worker_init_fn=join, **options)
+
+
+@contextmanager
+def remote_loader(bench: Bench, node: Node, dataset: Dataset, **options: Any) -> Iterator[Iterable]:
+    """Open rpcloader's loader on a plain dataset, with the arguments that torch's gets."""
+    [launcher] = bench.servers.launchers([node])
+    with rpcloader.RemoteDataLoader(
+        dataset, num_workers=1, workers=launcher.address, **options
+    ) as loader:
+        yield loader
 
 
 @contextmanager

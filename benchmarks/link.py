@@ -34,7 +34,7 @@ def across_link(bench: Bench, rate: str, measure: Measure) -> list[Row]:
 
 def without_network(bench: Bench, measure: Callable[[Bench], list[Row]]) -> list[Row]:
     """Call `measure` where it and its children have only a loopback of their own."""
-    with _namespace("alone") as namespace:
+    with new_namespace("alone") as namespace:
         return _in_namespace(namespace, bench, measure)
 
 
@@ -58,7 +58,8 @@ def _measure_inside(
 
 
 @contextmanager
-def _namespace(role: str) -> Iterator[str]:
+def new_namespace(role: str) -> Iterator[str]:
+    """Yield the name of a new namespace, whose only interface is its own loopback."""
     if os.geteuid() != 0 or not (shutil.which("ip") and shutil.which("tc")):
         raise Skipped("network namespaces need root, and iproute2's ip and tc")
     name = f"rpcloader-bench-{os.getpid()}-{role}"
@@ -75,7 +76,7 @@ def _namespace(role: str) -> Iterator[str]:
 
 @contextmanager
 def _shaped_link(rate: str) -> Iterator[tuple[End, End]]:
-    with _namespace("trainer") as trainers, _namespace("data") as nodes:
+    with new_namespace("trainer") as trainers, new_namespace("data") as nodes:
         trainer, data = End(trainers, "10.78.0.1"), End(nodes, "10.78.0.2")
         peer = f"peer name {DEVICE} netns {data.namespace}"
         _run(f"ip -n {trainer.namespace} link add {DEVICE} type veth {peer}")

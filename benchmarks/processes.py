@@ -40,6 +40,7 @@ def run_module(
         command,
         cwd=REPO_ROOT,
         env={**os.environ, **(environment or {})},
+        stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
         start_new_session=True,  # Ctrl-C goes to the trainer alone, which closes things in order.

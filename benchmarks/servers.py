@@ -17,6 +17,10 @@ class Node:
     slowdown: float = 1
     host: str = "127.0.0.1"
     namespace: str | None = None
+    cache_bytes: int | None = None
+
+
+NO_CACHE = Node(cache_bytes=0)
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,8 @@ def _run_on(
 @contextmanager
 def run_launcher(node: Node, cores: Sequence[int]) -> Iterator[Server]:
     options = ["--log-level", "WARNING", *(["--workers", node.workers] if node.workers else [])]
+    if node.cache_bytes is not None:
+        options += ["--cache-bytes", node.cache_bytes]
     with _run_on(node, cores, "rpcloader.launch", *options) as process:
         ports = read_ready_line(process, r"rpcloader listening on (\S+ \(data port \d+)")
         address, *_, data_port = ports.split()

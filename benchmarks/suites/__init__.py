@@ -17,28 +17,47 @@ from benchmarks.suites import (
     kill,
     latency,
     links,
+    real,
     scheduler,
     tfdata,
     throughput,
     transport,
+    wide,
     wire,
 )
+
+_REAL = (
+    real.imagefolder,
+    real.peers,
+    real.evaluation,
+    real.v2,
+    real.timm,
+    real.webdataset,
+    real.huggingface,
+    real.video,
+    real.tenfold,
+    real.once,
+)
+_WIDE = (wide.shorttext, wide.longtext, wide.shortaudio, wide.longaudio)
+
+# Names on the command line that stand for several benchmarks.
+GROUPS = {"real": [run.__name__ for run in _REAL], "wide": [run.__name__ for run in _WIDE]}
 
 BENCHMARKS = {
     run.__name__: run
     for run in (
-        throughput.jpeg,
+        *_REAL,
+        *_WIDE,
         throughput.bulk,
         throughput.bulk128,
         throughput.tiny,
         tfdata.tfdata,
         links.gigabit,
         links.slowlink,
-        throughput.wide,
+        throughput.many,
         throughput.uneven,
         cores.short,
         cores.storage,
-        cache.cachejpeg,
         cache.cachevolume,
         builds.ranks,
         builds.changed,
@@ -50,7 +69,6 @@ BENCHMARKS = {
         flat.flat,
         scheduler.scheduler,
         coding.coding,
-        wire.strays,
         wire.straylink,
         wire.encrypted,
         wire.far,

@@ -17,7 +17,6 @@ from benchmarks.bench import Bench, Skipped
 from benchmarks.consume import measure_throughput
 from benchmarks.contenders import Workload, open_rpcloader, open_torch
 from benchmarks.results import RPCLOADER, TORCH, Row, Table, Target
-from examples.photos import write_image_folder
 from rpcloader.cache.function import cached
 
 CACHED = f"{RPCLOADER}, cached"
@@ -42,12 +41,6 @@ class Cycled(Dataset):
     def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
         sample = self.samples[index % VOLUMES]
         return sample["image"].as_tensor(), sample["label"]
-
-
-def cached_jpegs(root: str) -> datasets.Repeated:
-    dataset = datasets.jpegs(root)
-    dataset.samples.loader = cached(dataset.samples.loader)
-    return dataset
 
 
 def write_volumes(folder: Path) -> list[str]:
@@ -104,18 +97,6 @@ def _warm(bench: Bench, workload: Workload, samples: int) -> Iterator[Iterable]:
 def _rates(bench: Bench, contenders: dict) -> dict[str, list[float]]:
     measure = partial(measure_throughput, seconds=bench.options.seconds)
     return bench.compare(contenders, measure)["samples_per_s"]
-
-
-def cachejpeg(bench: Bench) -> list[Row]:
-    """The JPEG pipeline with loader=cached(default_loader), against itself without."""
-    root = write_image_folder(bench.folder / "cached-jpegs", per_class=32)
-    files = len(list(root.glob("*/*")))
-    contenders = {
-        name: _warm(bench, Workload(partial(dataset, str(root)), batch_size=32), files)
-        for name, dataset in ((CACHED, cached_jpegs), (RPCLOADER, datasets.jpegs))
-    }
-    label = "cachejpeg: crop, flip, normalise; batches of 32"
-    return [Row(CACHE, label, _rates(bench, contenders), [Target("at least", 1.4, RPCLOADER)])]
 
 
 def cachevolume(bench: Bench) -> list[Row]:

@@ -6,13 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
 
-from benchmarks import datasets
+from benchmarks import datasets, files
 from benchmarks.bench import Bench
 from benchmarks.consume import stream, time_batches, touch, warm_up
 from benchmarks.contenders import Workload, open_rpcloader, open_torch
 from benchmarks.results import RPCLOADER, TORCH, Rounds, Row, Table, Target
 from benchmarks.servers import Node
-from examples.photos import write_image_folder
 
 CORES = Table("Idle cores, samples/s", (RPCLOADER, TORCH))
 BY_BATCH = f'{RPCLOADER}, seeding="batch"'
@@ -46,9 +45,8 @@ def short(bench: Bench) -> Iterator[Row]:
 
 def _long_epoch(bench: Bench) -> Row:
     """Both run at once on the same cores, as the machine drifts by more than they could differ."""
-    root = write_image_folder(bench.folder / "jpegs by sample", per_class=32)
-    workload = Workload(partial(datasets.jpegs, str(root)), 32)
-    one, other = bench.servers.launchers([Node(4), Node(4)])
+    workload = Workload(partial(datasets.jpegs, str(files.photos(bench.folder))), 32)
+    one, other = bench.servers.launchers([Node(4, cache_bytes=0)] * 2)
     rates: Rounds = {RPCLOADER: [], BY_BATCH: []}
 
     def rate_of(batches: Iterator) -> float:

@@ -3,14 +3,14 @@
 from functools import partial
 from importlib.util import find_spec
 
-from benchmarks import datasets
+from benchmarks import datasets, files
 from benchmarks.bench import Bench, Skipped
 from benchmarks.consume import measure_throughput
 from benchmarks.contenders import Workload, open_rpcloader
 from benchmarks.link import without_network
 from benchmarks.results import RPCLOADER, Row, Table, Target
+from benchmarks.servers import NO_CACHE
 from benchmarks.suites.throughput import BULK, TINY
-from examples.photos import write_image_folder
 
 TFDATA = "tf.data"
 AGAINST_TFDATA = Table("Against tf.data service, samples/s", (RPCLOADER, TFDATA))
@@ -26,9 +26,12 @@ def tfdata(bench: Bench) -> list[Row]:
 def _measure(bench: Bench) -> list[Row]:
     from benchmarks import tfdata as peer
 
-    root = str(write_image_folder(bench.folder / "jpegs", per_class=32))
+    root = str(files.photos(bench.folder))
     cases = {
-        "jpeg": (Workload(partial(datasets.jpegs, root), batch_size=32), partial(peer.jpegs, root)),
+        "jpeg": (
+            Workload(partial(datasets.jpegs, root), 32, [NO_CACHE]),
+            partial(peer.jpegs, root),
+        ),
         "bulk": (BULK, peer.noise),
         "tiny": (TINY, peer.tiny),
     }

@@ -1,4 +1,4 @@
-"""The main table: samples a second, and what each costs the trainer."""
+"""Synthetic workloads: samples a second, and what each sample costs the trainer."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -11,7 +11,6 @@ from benchmarks.consume import WARM_UP_S, measure_throughput
 from benchmarks.contenders import Workload, loaders, open_rpcloader
 from benchmarks.results import LOADERS, RPCDATALOADER, RPCLOADER, TORCH, Row, Table, Target
 from benchmarks.servers import Node
-from examples.photos import write_image_folder
 
 THROUGHPUT = Table("Throughput, samples/s", LOADERS)
 TRAINER_CPU = Table("Trainer CPU in all its threads, microseconds a sample", LOADERS)
@@ -33,15 +32,6 @@ def throughput_rows(
         Row(THROUGHPUT, label, results["samples_per_s"], targets),
         Row(TRAINER_CPU, label, results["cpu_us_per_sample"], [Target("under", 1, RPCDATALOADER)]),
     ]
-
-
-def jpeg(bench: Bench) -> list[Row]:
-    """An ImageFolder of JPEGs, cropped, flipped and normalised by one worker."""
-    root = write_image_folder(bench.folder / "jpegs", per_class=32)
-    workload = Workload(partial(datasets.jpegs, str(root)), batch_size=32)
-    targets = [Target("at least", 0.95, TORCH), Target("at least", 1, TORCH, within_noise=True)]
-    label = "jpeg: crop, flip, normalise; batches of 32"
-    return throughput_rows(bench, label, loaders(bench, workload), targets)
 
 
 def bulk(bench: Bench) -> list[Row]:
@@ -67,9 +57,9 @@ def tiny(bench: Bench) -> list[Row]:
     return throughput_rows(bench, label, loaders(bench, TINY), targets)
 
 
-def wide(bench: Bench) -> list[Row]:
+def many(bench: Bench) -> list[Row]:
     """Four nodes of 16 workers that sleep: keeping a large pool busy."""
-    label = "wide: 4 nodes of 16 workers, 25 ms a sample"
+    label = "many: 4 nodes of 16 workers, 25 ms a sample"
     return _share_of_capacity(bench, label, [Node(16)] * 4, 0.025, (RPCLOADER, RPCDATALOADER))
 
 

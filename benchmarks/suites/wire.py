@@ -4,10 +4,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 
-import torch
-from torch.utils.data import DataLoader, Subset
-
-import rpcloader
 from benchmarks import datasets
 from benchmarks.bench import Bench
 from benchmarks.consume import WARM_UP_S, measure_throughput
@@ -19,7 +15,6 @@ from benchmarks.servers import Node
 from benchmarks.suites.throughput import BULK
 
 WIRE = Table("The wire, samples/s")
-SAVING = Table("Wire coding, decoded bytes for each byte sent")
 ROUND_TRIP_S = 0.05
 # Batches of 8 samples, which take 10 ms and hold 256 kB.
 QUICK_BATCHES = partial(datasets.Sleepy, 0.01 / 8, floats=8000)
@@ -84,26 +79,8 @@ def rising(bench: Bench) -> Iterator[Row]:
     yield Row(WIRE, label, rates["samples_per_s"], [Target("at least", 0.85, base)])
 
 
-def strays(bench: Bench) -> Iterator[Row]:
-    """The bytes that coding saves on erased or padded photographs, checked bit for bit."""
-    if not bench.wants(RPCLOADER):
-        return
-    [launcher] = bench.servers.launchers([Node()])
-    with rpcloader.WorkerPool(launcher.address, compress=True) as pool:
-        for how in datasets.STRAY_VALUES:
-            dataset = datasets.with_strays(how)
-            dataset = Subset(dataset, range(len(dataset.samples)))
-            with rpcloader.RemoteDataLoader(dataset, 32, workers=pool) as loader:
-                for (ours, _), (theirs, _) in zip(loader, DataLoader(dataset, 32), strict=True):
-                    if not torch.equal(ours.view(torch.int32), theirs.view(torch.int32)):
-                        raise RuntimeError(f"a batch {how} did not arrive bit for bit")
-                stats = loader.stats()
-            saving = {RPCLOADER: [stats["decoded_bytes"] / stats["wire_bytes"]]}
-            yield Row(SAVING, f"strays: {how}", saving, [Target("at least", 3)])
-
-
 def straylink(bench: Bench) -> list[Row]:
-    """The same photographs over 1 Gbit/s, against compress=False. Needs root."""
+    """Erased or padded photographs over 1 Gbit/s, against compress=False. Needs root."""
     return across_link(bench, "1gbit", _measure_strays)
 
 
