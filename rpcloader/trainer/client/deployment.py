@@ -5,7 +5,7 @@ import math
 import os
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,9 +18,10 @@ from rpcloader.trainer.client.result_queue import ResultQueue
 from rpcloader.trainer.client.shared_workers import SharedWorkers
 from rpcloader.trainer.io.output_queue import log_levels
 from rpcloader.trainer.io.status import NodeStatus
+from rpcloader.trainer.scheduling import blame
 from rpcloader.trainer.scheduling.blame import Evidence
 from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec, DeploymentStatus, Phase
-from rpcloader.trainer.scheduling.records import DedicatedWorker, Task
+from rpcloader.trainer.scheduling.records import DedicatedWorker, Failures, Task
 from rpcloader.trainer.scheduling.replica_check import Sampled
 
 logger = logging.getLogger(__name__)
@@ -69,7 +70,7 @@ class Deployment:
 
     @property
     def serving_nodes(self) -> set[str]:
-        return {name for name, each in self.status.replicas.items() if each.phase is Phase.SERVING}
+        return {name for name, each in self.status.replicas.items() if each.phase.serves}
 
     @property
     def workers(self) -> int:
@@ -96,6 +97,24 @@ class Deployment:
 
     def close_dedicated(self, worker: DedicatedWorker) -> None:
         self._io_loop.close_dedicated(worker)
+
+    def next_step(
+        self, failures: Failures, trying: Mapping[str, float] | None = None, is_due: bool = True
+    ) -> tuple[Failures, blame.NextStep]:
+        """Decides what follows the failures of work on dedicated workers, as the nodes stand now.
+
+        The scheduler never retries such work. `trying` has the nodes that are still at it, and when
+        each began. All times are those of `time.monotonic`.
+        """
+        status = self.status
+        nodes = blame.NodeStates(
+            sorted(self.serving_nodes, key=lambda node: (node in status.rested, node)),
+            status.rested,
+            status.arriving > 0,
+            bool(self.spec.replica_set.missing),
+            trying or {},
+        )
+        return blame.next_step(failures, nodes, time.monotonic(), is_due)
 
     def blame_node(self, node: str, evidence: Evidence) -> None:
         self._io_loop.blame_node(self.spec, node, evidence)
@@ -189,7 +208,7 @@ class Deployment:
         )
 
     def _nodes_are_close_behind(self) -> bool:
-        if self.status.arriving_initial:
+        if self.status.awaits_initial:
             return True
         return not self.connections.has_run and (
             not self._io_loop.status.folders_read or not all(node.tried for node in self.nodes)

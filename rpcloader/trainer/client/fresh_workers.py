@@ -9,6 +9,8 @@ from rpcloader.trainer.client.deployment import Deployment
 from rpcloader.trainer.scheduling import blame
 from rpcloader.trainer.scheduling.records import (
     DedicatedWorker,
+    FailedAttempt,
+    Failures,
     Loss,
     ReceivedResult,
     Task,
@@ -26,10 +28,10 @@ def ask_fresh_workers(
     turn: int = 0,
     node: str | None = None,
 ) -> list[Any]:
-    """The outcomes of one worker for each question, all on one node.
+    """Returns the outcomes of one new worker for each question, all on one node.
 
-    That is `node` if it can, or else the one whose `turn` it is.
-    If no node can answer them all, they are the outcomes of the last node that was tried.
+    That node is `node` if possible, or else the one whose `turn` it is. If no node can answer all
+    the questions, the outcomes are those of the node whose failure is the most telling.
     """
     inquiry = _Inquiry(deployment, questions, turn, node)
     # As at the start, a loader's timeout is for batches, and so gets connect_timeout on top.
@@ -42,7 +44,7 @@ def ask_fresh_workers(
 
 
 class _Inquiry:
-    """Asks one node, and further ones while those are late, fail or are lost."""
+    """Asks one node, and further nodes if it is late, fails or is lost."""
 
     def __init__(
         self,
@@ -56,36 +58,49 @@ class _Inquiry:
         self._deployment, self._turn, self._first_choice = deployment, turn, first_choice
         self._requests = [pack_request(question).snapshot() for question in questions]
         self._asked: dict[str, list[Task]] = {}
-        self._failures: dict[str, list[ReceivedResult | Loss]] = {}
-        self._late_at = 0.0
+        self._asked_at: dict[str, float] = {}
+        self._failures = Failures()
+        self._failed_outcomes: dict[str, list[Any]] = {}
 
     def advance(self) -> bool:
-        """True once `outcomes` are final."""
+        """Returns True once `outcomes` is final."""
         for node, tasks in list(self._asked.items()):
             outcomes = [task.outcome for task in tasks]
-            if None in outcomes:
-                continue
-            self._drop(node)
-            failed = [each for each in outcomes if isinstance(each, Loss) or _has_raised(each)]
-            # The loss of a node says nothing about the questions, which are just asked again.
-            own = [each for each in failed if not isinstance(each, Loss) or each.crashes]
-            if own or not failed:
-                self.outcomes = outcomes
-            if not failed:
+            if None not in outcomes and self._answered(node, outcomes):
                 return True
-            self._failures.setdefault(node, []).extend(own[:1])
-        serving = self._deployment.serving_nodes
-        hopeful = {n for n in serving if blame.deserves_another_try(self._failures.get(n, []))}
-        unasked = hopeful - self._asked.keys()
-        if unasked and (not self._asked or time.monotonic() > self._late_at):
-            self._ask(unasked)
-        return bool(serving and not hopeful and not self._deployment.status.arriving)
+        self._failures, step = self._deployment.next_step(self._failures, self._asked_at)
+        if isinstance(step, blame.Raise):
+            self.outcomes = self._failed_outcomes[step.outcome.node]
+            return True
+        if isinstance(step, blame.TryOn):
+            self._ask(set(step.nodes))
+        elif self._is_late():
+            failed_on = {failed.node for failed in self._failures.attempts}
+            if unasked := self._deployment.serving_nodes - self._asked.keys() - failed_on:
+                self._ask(unasked)
+        return False
+
+    def _answered(self, node: str, outcomes: list[Any]) -> bool:
+        """Records the node's outcomes. Returns whether it has answered every question."""
+        asked_at = self._asked_at[node]
+        self._drop(node)
+        failed = [each for each in outcomes if isinstance(each, Loss) or _has_raised(each)]
+        # The loss of a node says nothing about the questions, which are just asked again.
+        if own := [each for each in failed if not isinstance(each, Loss) or each.crashes]:
+            attempt = FailedAttempt(node, own[0], asked_at, time.monotonic())
+            self._failures, self._failed_outcomes[node] = self._failures.plus(attempt), outcomes
+        self.outcomes = outcomes
+        return not failed
+
+    def _is_late(self) -> bool:
+        times = self._asked_at.values()
+        return bool(times) and time.monotonic() > max(times) + _LATE_AFTER_S * 2 ** (len(times) - 1)
 
     def _ask(self, nodes: set[str]) -> None:
-        healthy = nodes - self._deployment.status.unwell.keys()
+        healthy = nodes - self._deployment.status.rested.keys()
         names = sorted({name for name in nodes if name == self._first_choice} or healthy or nodes)
         node, queue = names[self._turn % len(names)], self.results.queue
-        self._late_at = time.monotonic() + _LATE_AFTER_S * 2 ** len(self._asked)
+        self._asked_at[node] = time.monotonic()
         self._asked[node] = [
             Task(queue, 0, request, DedicatedWorker(node, is_disposable=True), needs_slot=False)
             for request in self._requests
@@ -93,6 +108,7 @@ class _Inquiry:
         self.results.submit(self._asked[node])
 
     def _drop(self, node: str) -> None:
+        del self._asked_at[node]
         for task in self._asked.pop(node):
             assert task.worker
             self.results.take(task)

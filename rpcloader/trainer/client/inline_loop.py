@@ -69,9 +69,7 @@ class InlineLoop:
             description = self._worker(replica, None).description
         self._replicas[spec.number] = replica
         replicas = {INLINE: ReplicaStatus(Phase.SERVING)}
-        status = DeploymentStatus(
-            has_served=True, description=description, serving=1, replicas=replicas
-        )
+        status = DeploymentStatus(description=description, serving=1, replicas=replicas)
         self.status = replace(
             self.status, deployments={**self.status.deployments, spec.number: status}
         )
@@ -115,18 +113,18 @@ class InlineLoop:
         if replica is None:
             return  # It has been closed, as whoever waits for the task is about to find.
         if dedicated and dedicated.lost:
-            task.outcome = dedicated.lost
+            outcome: ReceivedResult | Loss = dedicated.lost
         elif dedicated and dedicated.is_disposable:
-            task.outcome = self._answer_in_fork(replica, task)
+            outcome = self._answer_in_fork(replica, task)
         else:
             if dedicated:  # Until it has answered. Ctrl-C would leave its stream at no known place.
                 dedicated.lost = Loss(INLINE, "it was interrupted")
             with self._lock:
-                task.outcome = self._worker(replica, dedicated).answer(task.request)
+                outcome = self._worker(replica, dedicated).answer(task.request)
             if dedicated:
                 dedicated.lost = None
+        task.deliver(outcome)
         self.take(task, can_wait=False)
-        task.queue.deliver(task)
 
     def _answer_in_fork(self, replica: _Replica, task: Task) -> ReceivedResult | Loss:
         """So that a debugger stops only for the batches that the program has asked for."""

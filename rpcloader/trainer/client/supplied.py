@@ -40,7 +40,7 @@ class PoolView:
         for node in status.nodes:
             replicas = [each[node.name] for each in served if node.name in each]
             left_out = [replica for replica in replicas if replica.phase is Phase.LEFT_OUT]
-            serving = sum(replica.phase is Phase.SERVING for replica in replicas)
+            serving = sum(replica.phase.serves for replica in replicas)
             refusal = str(node.refusal) if node.refusal and not node.listed else refusal
             if not node.connected:
                 troubles[node.name] = f"{node.name} can't be reached: {node.state}"

@@ -15,7 +15,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 import zmq
 
@@ -29,7 +29,7 @@ from rpcloader.net.pool_options import PoolOptions
 from rpcloader.system import limits
 from rpcloader.system.event_loop import EventLoop
 from rpcloader.trainer.io.local_node import LocalNode
-from rpcloader.trainer.io.membership import Membership, Node
+from rpcloader.trainer.io.membership import Membership, WantedNode
 from rpcloader.trainer.io.node_link import NodeLink
 from rpcloader.trainer.io.output_queue import OutputQueue
 from rpcloader.trainer.io.replica_io import ReplicaIO
@@ -40,6 +40,7 @@ from rpcloader.trainer.scheduling import placement
 from rpcloader.trainer.scheduling.blame import Evidence
 from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec
 from rpcloader.trainer.scheduling.deployments import Deployments
+from rpcloader.trainer.scheduling.health import ConnectedNode
 from rpcloader.trainer.scheduling.records import (
     AttemptStage,
     DedicatedWorker,
@@ -98,19 +99,20 @@ class IOLoop:
         self._event_loop = EventLoop()
         self._context = sockets.new_context()
         self._commands: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
-        # While it is coalescing, the thread wakes by itself within _COALESCE_S.
+        # While the thread is coalescing commands, it wakes by itself within _COALESCE_S.
         self._asleep = self._coalescing = False
         self._wake_receiver, self._wake_sender = socket.socketpair()
         self._wake_sender.setblocking(False)
-        self._links: set[NodeLink] = set()
+        # Only open links are listed.
+        self._links: dict[ConnectedNode, NodeLink] = {}
         self._to_flush: list[NodeLink] = []
-        # By the deployment's number, whoever waits for a node's Stack.
+        # For each deployment's number, the callback that waits for a node's Stack.
         self._stack_askers: dict[int, Callable[[tuple[str, messages.Stack] | None], None]] = {}
         self._scheduler = Scheduler(options.max_buffer_bytes)
         self._deployments = Deployments()
-        self._task_io = TaskIO(self._scheduler, self.warning_queue)
+        self._task_io = TaskIO(self._scheduler, self._links, self.warning_queue)
         self._replica_io = ReplicaIO(
-            self._deployments, self._scheduler, self._event_loop, self.warning_queue
+            self._deployments, self._scheduler, self._links, self._event_loop, self.warning_queue
         )
         self._membership = Membership(
             workers,
@@ -136,7 +138,7 @@ class IOLoop:
         self._post(self._deployments.close, spec)
 
     def complete_initial_nodes(self, spec: DeploymentSpec) -> None:
-        self._post(setattr, spec.history.nodes, "initial_is_complete", True)
+        self._post(spec.history.nodes.close_initial)
 
     def blame_node(self, spec: DeploymentSpec, node: str, evidence: Evidence) -> None:
         self._post(self._task_io.blame_node, spec.replica_set, node, evidence)
@@ -170,16 +172,16 @@ class IOLoop:
         self._post(self._event_loop.after, delay_s, function)
 
     def locate(self, task: Task) -> list[str]:
-        """The names of the nodes that are working on it. Waits for the I/O thread to say."""
+        """Asks the I/O thread for the names of the nodes that are working on the task."""
         answer: queue.SimpleQueue[list[str]] = queue.SimpleQueue()
-        self._post(lambda: answer.put([str(attempt.replica.node) for attempt in task.attempts]))
+        self._post(lambda: answer.put([attempt.load.node.name for attempt in task.attempts]))
         try:
             return answer.get(timeout=_CLOSE_WAIT_S)
         except queue.Empty:
             return []  # The pool is closing.
 
     def find_stack(self, spec: DeploymentSpec) -> tuple[str, messages.Stack] | None:
-        """The node that has kept the deployment waiting longest, and its answer. Waits for that."""
+        """Asks the node that has kept the deployment waiting longest for its process's stack."""
         answer: queue.SimpleQueue[tuple[str, messages.Stack] | None] = queue.SimpleQueue()
         self._post(self._ask_for_stack, spec, answer.put)
         try:
@@ -202,13 +204,13 @@ class IOLoop:
             self.supply.check()
 
     def attend_to(self, task_queue: TaskQueue) -> None:
-        """Its consumer is about to wait, so nothing that it has asked for may be put off."""
+        """Runs any commands that were put off, because the queue's consumer is about to wait."""
         self.wake()
 
     def wake(self) -> None:
         if self._asleep and self._commands and self.pid == os.getpid():
             self._asleep = False
-            # It fails if the socket is full, which wakes it too, or closed with the pool.
+            # The send fails if the socket is full, which wakes the thread too, or is closed.
             with contextlib.suppress(OSError):
                 self._wake_sender.send(b"\0")
 
@@ -233,7 +235,7 @@ class IOLoop:
     def _post_soon(self, function: Callable[..., object], argument: object, can_wait: bool) -> None:
         """Like `_post`, but spares the wake-up if the thread is about to wake by itself.
 
-        What `can_wait` is left until some more has gathered, or until the next tick.
+        A command that `can_wait` is left until more have gathered, or until the next tick.
         """
         self._commands.append((function, (argument,)))
         if not self._coalescing and not (can_wait and len(self._commands) < _MAX_GATHERED):
@@ -288,7 +290,7 @@ class IOLoop:
         if not self._scheduler.queues:
             self._task_io.recycler.clear()
         now = time.monotonic()
-        for link in self._links:
+        for link in self._links.values():
             link.keep_data_connection_open(now)
         self._event_loop.after(_TICK_S, self._tick)
 
@@ -308,7 +310,7 @@ class IOLoop:
         for listener in list(self.listeners):
             listener()
 
-    def _connected(self, node: Node, connection: Connection) -> None:
+    def _connected(self, node: WantedNode, connection: Connection) -> None:
         logger.info("connected to %s", node.name)
         if connection.data_problem:
             self.warning_queue.warn(
@@ -320,10 +322,10 @@ class IOLoop:
         link = NodeLink(
             node, connection, self._options, self._post, self._to_flush.append, self._lose
         )
-        self._links.add(link)
+        self._links[link.node] = link
         self._event_loop.watch(connection.control, partial(self._read, link))
         self._event_loop.watch(connection.monitor, partial(self._check_monitor, link))
-        self._deployments.node_joined(link)
+        self._deployments.node_joined(link.node)
         self._read(link)
         self._check_monitor(link)
 
@@ -336,7 +338,7 @@ class IOLoop:
         self._lose(link, "its connection closed or went silent")
 
     def _read(self, link: NodeLink) -> bool:
-        """True if there was anything to read."""
+        """Handles the link's waiting messages. Returns whether there were any."""
         self._asleep = heard = False
         try:
             for message in link.receive():
@@ -370,8 +372,8 @@ class IOLoop:
                     asker((link.name, message))
             case messages.Draining():
                 link.draining = True
-                self._membership.update(link.node, state=_DRAINING)
-                self._deployments.node_left(link, _DRAINING)
+                self._membership.update(link.wanted, state=_DRAINING)
+                self._deployments.node_left(link.node, _DRAINING)
                 self._replica_io.act()
             case messages.Goodbye():
                 self._lose(link, f"it ended the session ({message.reason})")
@@ -380,22 +382,22 @@ class IOLoop:
         self, spec: DeploymentSpec, answer: Callable[[tuple[str, messages.Stack] | None], None]
     ) -> None:
         waiting_since = {
-            link: attempt.sent_at
-            for link in self._links
-            for attempt in reversed(self._scheduler.attempts.get(link, {}).values())
-            if attempt.replica.replica_set is spec.replica_set
+            node: attempt.timed_from
+            for node, attempts in self._scheduler.attempts.items()
+            for attempt in reversed(attempts.values())
+            if attempt.load.replica_set is spec.replica_set
             and attempt.stage is AttemptStage.COMPUTING
             and not attempt.dropped
         }
         if waiting_since:
-            link, number = min(waiting_since, key=waiting_since.__getitem__), spec.number
+            node, number = min(waiting_since, key=waiting_since.__getitem__), spec.number
         elif opening := self._deployments.awaited_build(spec):
-            link, number = cast(NodeLink, opening.node), opening.spec.number
+            node, number = opening.node, opening.spec.number
         else:
             answer(None)
             return
         self._stack_askers[number] = answer
-        link.send(messages.AskStack(number))
+        self._links[node].send(messages.AskStack(number))
 
     def _lose(self, link: NodeLink, reason: str) -> None:
         if not link.open or self.stopping.is_set():
@@ -403,20 +405,20 @@ class IOLoop:
         level = logging.INFO if link.draining else logging.WARNING
         logger.log(level, "lost %s: %s", link.name, reason)
         self._close_link(link)
-        self._deployments.node_left(link, reason)
+        self._deployments.node_left(link.node, reason)
         self._replica_io.act()
         self._replica_io.workers_ended(link)
-        self._scheduler.node_lost(link, Loss(link.name, reason))
-        self._membership.lost(link.node, reason)
+        self._scheduler.node_lost(link.node, Loss(link.name, reason))
+        self._membership.lost(link.wanted, reason)
 
     def _close_link(self, link: NodeLink) -> None:
-        self._links.remove(link)
+        del self._links[link.node]
         self._event_loop.watch(link.connection.control, None)
         self._event_loop.watch(link.connection.monitor, None)
         link.close()
 
     def _shut_down(self) -> None:
-        for link in list(self._links):
+        for link in list(self._links.values()):
             self._close_link(link)
         if self.local:
             self.local.stop()
@@ -424,7 +426,7 @@ class IOLoop:
         while self._commands:
             function, arguments = self._commands.popleft()
             if function == self._scheduler.close:
-                function(*arguments)  # Its consumer has gone, so its results can go too.
+                function(*arguments)  # The queue's consumer has gone, so free its results.
             for argument in arguments:
                 if isinstance(argument, Connection):
                     argument.close()

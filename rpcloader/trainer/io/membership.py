@@ -32,7 +32,7 @@ _LOCAL = "local"
 
 
 @dataclass(eq=False)
-class Node:
+class WantedNode:
     """A node that the pool wants, connected or not. A NodeLink is one connection to it."""
 
     name: str
@@ -55,10 +55,10 @@ class Membership:
         dialer: Dialer,
         stop: threading.Event,
         post: Callable[..., None],
-        on_connected: Callable[[Node, Connection], None],
+        on_connected: Callable[[WantedNode, Connection], None],
         warn: Callable[[str], None],
     ) -> None:
-        self.nodes: dict[str, Node] = {}
+        self.nodes: dict[str, WantedNode] = {}
         self.folders_read = not workers.may_grow
         # What each folder and DNS name last gave.
         self._found: dict[object, list[Address]] = {}
@@ -70,7 +70,9 @@ class Membership:
         for address in workers.addresses:
             self._add(address, listed=True)
         if local:
-            self.nodes[_LOCAL] = Node(_LOCAL, local.running_at, NodeStatus(_LOCAL, listed=True))
+            self.nodes[_LOCAL] = WantedNode(
+                _LOCAL, local.running_at, NodeStatus(_LOCAL, listed=True)
+            )
 
     def start(self) -> None:
         for node in list(self.nodes.values()):
@@ -86,12 +88,12 @@ class Membership:
             self._statuses = tuple(node.status for node in self.nodes.values())
         return self._statuses
 
-    def update(self, node: Node, **changes: Any) -> None:
+    def update(self, node: WantedNode, **changes: Any) -> None:
         node.status, self._statuses = replace(node.status, **changes), None
 
-    def _add(self, address: Address, listed: bool) -> Node:
+    def _add(self, address: Address, listed: bool) -> WantedNode:
         name = str(address)
-        node = self.nodes[name] = Node(name, lambda: address, NodeStatus(name, listed))
+        node = self.nodes[name] = WantedNode(name, lambda: address, NodeStatus(name, listed))
         self._statuses = None
         return node
 
@@ -100,10 +102,10 @@ class Membership:
         self._threads = [other for other in self._threads if other.is_alive()] + [thread]
         thread.start()
 
-    def _dial(self, node: Node, delay_s: float) -> None:
+    def _dial(self, node: WantedNode, delay_s: float) -> None:
         self._start_thread(self._keep_dialing, node, delay_s)
 
-    def _keep_dialing(self, node: Node, delay_s: float) -> None:
+    def _keep_dialing(self, node: WantedNode, delay_s: float) -> None:
         while not self._stop.wait(delay_s) and node.wanted:
             delay_s = min(_MAX_RETRY_S, max(_FIRST_RETRY_S, delay_s * 1.5))
             try:
@@ -118,27 +120,27 @@ class Membership:
                 return
         self._post(self._gave_up, node)
 
-    def _failed(self, node: Node, state: str, refusal: RpcLoaderError | None) -> None:
+    def _failed(self, node: WantedNode, state: str, refusal: RpcLoaderError | None) -> None:
         if state != node.status.state:
             logger.info("can't reach %s: %s", node.name, state)
             self.update(node, tried=True, state=state, refusal=refusal)
 
-    def _connected(self, node: Node, connection: Connection) -> None:
+    def _connected(self, node: WantedNode, connection: Connection) -> None:
         if self._stop.is_set():
             connection.close()
             return
         self.update(node, connected=True, tried=True, state="connected", refusal=None)
         self._on_connected(node, connection)
 
-    def _gave_up(self, node: Node) -> None:
+    def _gave_up(self, node: WantedNode) -> None:
         if not self._stop.is_set():
             self._redial_or_forget(node)
 
-    def lost(self, node: Node, reason: str) -> None:
+    def lost(self, node: WantedNode, reason: str) -> None:
         self.update(node, connected=False, state=reason)
         self._redial_or_forget(node)
 
-    def _redial_or_forget(self, node: Node) -> None:
+    def _redial_or_forget(self, node: WantedNode) -> None:
         if node.wanted:
             self._dial(node, _FIRST_RETRY_S)
         else:

@@ -15,9 +15,10 @@ from rpcloader.net.messages import INLINE_BYTES, InlinePayload, Message
 from rpcloader.net.pool_options import PoolOptions
 from rpcloader.payload.pickling import Payload
 from rpcloader.trainer.io.data_connection import Download, Transfers
-from rpcloader.trainer.io.membership import Node
+from rpcloader.trainer.io.membership import WantedNode
 from rpcloader.trainer.io.round_trip import RoundTripEstimator
 from rpcloader.trainer.scheduling.compression_policy import CompressionPolicy
+from rpcloader.trainer.scheduling.health import ConnectedNode
 from rpcloader.trainer.scheduling.records import ReceivedResult, next_number
 
 _GOODBYE_LINGER_MS = 200
@@ -35,15 +36,16 @@ class NodeLink:
 
     def __init__(
         self,
-        node: Node,
+        wanted: WantedNode,
         connection: Connection,
         options: PoolOptions,
         post: Callable[..., None],
         needs_flush: Callable[["NodeLink"], None],
         lose: Callable[["NodeLink", str], None],
     ) -> None:
-        self.node, self.connection, self.name = node, connection, node.name
-        self.number = next_number()
+        self.wanted, self.connection, self.name = wanted, connection, wanted.name
+        # What the scheduler and the rollouts know this link by.
+        self.node = ConnectedNode(wanted.name)
         self.executable = connection.welcome.executable
         self.max_message_bytes = int(
             min(options.max_message_bytes, connection.welcome.max_message_bytes)

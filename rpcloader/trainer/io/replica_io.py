@@ -1,10 +1,10 @@
-"""Between the deployments and the links: their actions become messages, and reports events."""
+"""Turns the rollouts' actions into messages, and the nodes' reports into their events."""
 
 import secrets
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import msgspec
 
@@ -18,6 +18,7 @@ from rpcloader.trainer.io.node_link import NodeLink
 from rpcloader.trainer.io.warning_queue import WarningQueue
 from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec, Phase, Problem
 from rpcloader.trainer.scheduling.deployments import Deployments
+from rpcloader.trainer.scheduling.health import ConnectedNode
 from rpcloader.trainer.scheduling.records import (
     DedicatedWorker,
     Loss,
@@ -58,27 +59,27 @@ class ReplicaIO:
         self,
         deployments: Deployments,
         scheduler: Scheduler,
+        links: Mapping[ConnectedNode, NodeLink],
         event_loop: EventLoop,
         warning_queue: WarningQueue,
     ) -> None:
-        self._deployments, self._scheduler = deployments, scheduler
+        self._deployments, self._scheduler, self._links = deployments, scheduler, links
         self._event_loop, self._warning_queue = event_loop, warning_queue
         self._probes: dict[Replica, _Probes] = {}
-        # By the renewal's number: the nodes that have yet to answer, and whom to tell then.
+        # For each renewal's number, the nodes that have yet to answer and what to call after that.
         self._renewals: dict[int, tuple[set[NodeLink], Callable[[], None]]] = {}
 
     def renew_workers(self, spec: DeploymentSpec, on_ended: Callable[[], None]) -> None:
         rollout, number = self._deployments.rollouts.get(spec.number), next_number()
-        links = (
-            {_link(each) for each in rollout.replicas.values() if each.load} if rollout else set()
-        )
+        replicas = rollout.replicas.values() if rollout else ()
+        links = {self._links[replica.node] for replica in replicas if replica.load}
         for link in links:
             link.send(messages.RenewWorkers(spec.number, number))
         self._renewals[number] = links, on_ended
         self.workers_ended(None, number)
 
     def workers_ended(self, link: NodeLink | None, number: int | None = None) -> None:
-        """For one renewal, or for all if the node is lost."""
+        """Records a node's answer to one renewal. Without `number`, the node has been lost."""
         for each, (waiting, on_ended) in list(self._renewals.items()):
             if number in (None, each):
                 waiting.discard(link)
@@ -97,22 +98,22 @@ class ReplicaIO:
             if command is ReplicaCommand.STOP_PROBES:
                 self._stop_probes(replica)
             elif command is ReplicaCommand.CLOSE:
-                _link(replica).send(messages.CloseReplica(replica.spec.number))
+                self._send(replica, messages.CloseReplica(replica.spec.number))
             elif not (rollout := self._rollout_of(replica)):
-                continue  # It was closed, or its node lost, after this was decided.
+                continue  # The replica was closed, or its node lost, after the order was made.
             elif command is ReplicaCommand.OPEN:
                 self._open(rollout, replica)
             elif command is ReplicaCommand.RETRY_LATER:
                 self._later(replica.pause_s, replica, Rollout.retry)
             elif command is ReplicaCommand.WAIT_FOR_FIRST:
                 self._later(_WAIT_FOR_FIRST_S, replica, lambda r, _: r.stop_waiting_for_first())
-            elif replica.is_probing:
+            elif replica.phase.is_probing:
                 self._start_probes(replica)
 
     def handle(self, link: NodeLink, report: ReplicaReport) -> None:
         rollout = self._deployments.rollouts.get(report.replica)
-        if rollout is None or (replica := rollout.replicas.get(link)) is None:
-            return  # It crossed our CloseReplica.
+        if rollout is None or (replica := rollout.replicas.get(link.node)) is None:
+            return  # The report crossed our CloseReplica.
         if isinstance(report, messages.ReplicaLost):
             rollout.lost(replica, report.reason, report.while_building)
         elif isinstance(report, messages.Resized):
@@ -120,7 +121,7 @@ class ReplicaIO:
         elif replica.phase is not Phase.OPENING:
             raise messages.ProtocolError(f"replica {report.replica} was not being opened")
         elif isinstance(report, messages.NeedSteps):
-            steps = _take_steps(replica)
+            steps = _take_steps(replica, link)
             link.send(messages.AddSteps(report.replica, steps, bool(replica.unsent_steps)))
         elif isinstance(report, messages.Opened):
             self._compare_libraries(link, report.description)
@@ -129,8 +130,12 @@ class ReplicaIO:
             activity, failure = replica.spec.activity, report.failure
             make_error = partial(exceptions.restore, failure, link.name, link.executable, activity)
             rollout.failed(replica, Problem(f"{activity}: {failure.summary}", make_error))
-        self._deployments.advance(link)
+        self._deployments.advance(link.node)
         self.act()
+
+    def _send(self, replica: Replica, message: messages.Message) -> None:
+        if link := self._links.get(replica.node):
+            link.send(message)
 
     def _rollout_of(self, replica: Replica) -> Rollout | None:
         rollout = self._deployments.rollouts.get(replica.spec.number)
@@ -139,7 +144,7 @@ class ReplicaIO:
     def _later(
         self, delay_s: float, replica: Replica, event: Callable[[Rollout, Replica], None]
     ) -> None:
-        # Weakly, or a closed deployment's steps would stay in memory for as long.
+        # A strong reference would keep a closed deployment's steps in memory until the timer fires.
         reference = weakref.ref(replica)
 
         def deliver() -> None:
@@ -150,19 +155,19 @@ class ReplicaIO:
         self._event_loop.after(delay_s, deliver)
 
     def _open(self, rollout: Rollout, replica: Replica) -> None:
-        spec, link, parent = replica.spec, _link(replica), replica.parent
+        spec, link, parent = replica.spec, self._links[replica.node], replica.parent
         largest = max((step.size for step in replica.unsent_steps), default=0)
         if largest > link.max_message_bytes:
             text = messages.too_large(f"An upload to {link}", largest, link.max_message_bytes)
             rollout.failed(replica, Problem(text, partial(RpcLoaderError, text)))
-            self._deployments.advance(link)
+            self._deployments.advance(link.node)
             return
         sharing = None if spec.isolated else spec.sharing
         link.send(
             messages.OpenReplica(
                 spec.number,
                 parent.number if parent else 0,
-                [] if sharing else _take_steps(replica),  # It may not need them.
+                [] if sharing else _take_steps(replica, link),  # A shared build needs none.
                 spec.max_workers,
                 spec.eager,
                 spec.isolated,
@@ -190,7 +195,7 @@ class ReplicaIO:
         for request in replica.spec.probes:
             deliver = partial(self._probe_answered, replica)
             queue = TaskQueue(replica.spec.replica_set, deliver, retry=False)
-            worker = DedicatedWorker(replica=replica.load)
+            worker = DedicatedWorker(load=replica.load)
             tasks.append(Task(queue, 0, request, worker, needs_slot=False))
             self._scheduler.submit(tasks[-1])
         timer = self._event_loop.after(_PROBE_WAIT_S, partial(self._probes_timed_out, replica))
@@ -203,7 +208,7 @@ class ReplicaIO:
                 assert task.worker
                 self._scheduler.close(task.queue)
                 close = messages.CloseDedicatedWorker(replica.spec.number, task.worker.number)
-                _link(replica).send(close)
+                self._send(replica, close)
 
     def _probe_answered(self, replica: Replica, _: Task) -> None:
         rollout, probes = self._rollout_of(replica), self._probes.get(replica)
@@ -226,12 +231,8 @@ class ReplicaIO:
             self.act()
 
 
-def _link(replica: Replica) -> NodeLink:
-    return cast(NodeLink, replica.node)
-
-
-def _take_steps(replica: Replica) -> list[InlinePayload | int]:
-    """The next few, at least one of any size."""
+def _take_steps(replica: Replica, link: NodeLink) -> list[InlinePayload | int]:
+    """Takes the replica's next few unsent steps, and at least one however large it is."""
     count, size = 0, 0
     for step in replica.unsent_steps[:_MAX_STEPS_AT_ONCE]:
         size += step.size
@@ -239,7 +240,7 @@ def _take_steps(replica: Replica) -> list[InlinePayload | int]:
             break
         count += 1
     taken, replica.unsent_steps = replica.unsent_steps[:count], replica.unsent_steps[count:]
-    return [_link(replica).inline_or_upload(step.load()) for step in taken]
+    return [link.inline_or_upload(step.load()) for step in taken]
 
 
 def _fingerprint_in(outcome: object) -> Fingerprint:

@@ -1,8 +1,8 @@
-"""Between the scheduler and the links: its actions become messages, and reports its events."""
+"""Turns the scheduler's actions into messages, and the nodes' reports into its events."""
 
 import time
+from collections.abc import Mapping
 from functools import partial
-from typing import cast
 
 from rpcloader.errors import RpcLoaderError
 from rpcloader.net import messages
@@ -11,7 +11,9 @@ from rpcloader.payload.buffers.allocators import Recycler
 from rpcloader.trainer.io.data_connection import Download, sizes_of
 from rpcloader.trainer.io.node_link import NodeLink
 from rpcloader.trainer.io.warning_queue import WarningQueue
+from rpcloader.trainer.scheduling import placement
 from rpcloader.trainer.scheduling.blame import Evidence
+from rpcloader.trainer.scheduling.health import ConnectedNode
 from rpcloader.trainer.scheduling.records import (
     Attempt,
     AttemptStage,
@@ -28,11 +30,16 @@ from rpcloader.trainer.scheduling.scheduler import Scheduler
 
 
 class TaskIO:
-    """Carries out the scheduler's plan, and puts each outcome on its task. It decides nothing."""
+    """Carries out the scheduler's plan, and delivers each task's outcome. It decides nothing."""
 
-    def __init__(self, scheduler: Scheduler, warning_queue: WarningQueue) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        links: Mapping[ConnectedNode, NodeLink],
+        warning_queue: WarningQueue,
+    ) -> None:
         self.recycler = Recycler(scheduler.budget_bytes)
-        self._scheduler, self._warning_queue = scheduler, warning_queue
+        self._scheduler, self._links, self._warning_queue = scheduler, links, warning_queue
         self._replan = False
 
     def submit(self, tasks: list[Task]) -> None:
@@ -40,24 +47,19 @@ class TaskIO:
             self._scheduler.submit(task)
 
     def close_dedicated(self, worker: DedicatedWorker) -> None:
-        if (replica := worker.replica) and not worker.is_closed:
-            worker.is_closed = True
-            replica.dedicated_workers -= 1
-            cast(NodeLink, replica.node).send(
-                messages.CloseDedicatedWorker(replica.replica_set.number, worker.number)
-            )
+        if (load := placement.unplace(worker)) and (link := self._links.get(load.node)):
+            link.send(messages.CloseDedicatedWorker(load.replica_set.number, worker.number))
 
     def blame_node(self, replica_set: ReplicaSet, node: str, evidence: Evidence) -> None:
         now = time.monotonic()
-        for replica in [each for each in replica_set.serving if str(each.node) == node]:
-            self._scheduler.blame_node(replica, evidence, now, now)
+        self._scheduler.blame_node(replica_set, node, evidence, now, now)
 
     def act(self, now: float) -> bool:
-        """True if that changed something which the scheduler has yet to plan for."""
+        """Carries out one plan. Returns whether the scheduler must plan again at once."""
         self._replan = False
         for action in self._scheduler.plan(now):
             if isinstance(action, GiveUp):
-                self._deliver(*action)
+                action.task.deliver(action.outcome)
                 self._replan = True
                 continue
             if isinstance(action, Rested):
@@ -65,8 +67,8 @@ class TaskIO:
                 self._replan = True
                 continue
             verb, attempt = action
-            link = cast(NodeLink, attempt.replica.node)
-            if not link.open:
+            link = self._links.get(attempt.load.node)
+            if link is None:
                 continue
             if verb is Verb.SEND:
                 self._send(link, attempt)
@@ -79,12 +81,12 @@ class TaskIO:
         return self._replan
 
     def _warn_of_rest(self, rested: Rested) -> None:
-        node = str(rested.replica.node)
+        node = rested.health.node
         text = (
             f"{node} is rested: {rested.reason} that other nodes could do. It gets no work for "
             "now, and is tried again with growing pauses. Check its files, memory and network."
         )
-        self._warning_queue.warn(text, rested.replica.replica_set.topic, node)
+        self._warning_queue.warn(text, f"rested {rested.health.records.number}", node)
 
     def _send(self, link: NodeLink, attempt: Attempt) -> None:
         task = attempt.task
@@ -106,6 +108,7 @@ class TaskIO:
 
     def _pull(self, link: NodeLink, attempt: Attempt) -> None:
         scheduler, report = self._scheduler, attempt.report
+        assert report and isinstance(report.result, HeldResult)
         self.recycler.limit(scheduler.budget_bytes - scheduler.held_bytes + attempt.size)
         allocators = attempt.task.queue.allocator or self.recycler, self.recycler
         try:
@@ -117,14 +120,14 @@ class TaskIO:
 
     def _arrived(self, attempt: Attempt, received: ReceivedResult) -> None:
         if self._scheduler.arrived(attempt, received.transfer_s, time.monotonic()):
-            self._deliver(attempt.task, received)
+            attempt.task.deliver(received)
 
     def handle(
         self, link: NodeLink, report: messages.Ready | messages.Crashed | messages.Returned
     ) -> None:
-        attempt = self._scheduler.find(link, report.attempt, AttemptStage.COMPUTING)
+        attempt = self._scheduler.find(link.node, report.attempt, AttemptStage.COMPUTING)
         if attempt is None:
-            return  # A second reply to one attempt.
+            return  # The node has answered this attempt before.
         if isinstance(report, messages.Ready):
             self._ready(link, attempt, report)
         elif isinstance(report, messages.Crashed):
@@ -134,12 +137,10 @@ class TaskIO:
             self._scheduler.returned(attempt, Loss(link.name, "it handed the work back"))
 
     def _ready(self, link: NodeLink, attempt: Attempt, report: messages.Ready) -> None:
-        result, task_s = report.result, report.timing.total_s
-        attempt.replica.round_trip_s = link.round_trip_s
+        result, times = report.result, (report.timing.total_s, link.round_trip_s)
         if isinstance(result, HeldResult):
             size, extra = sizes_of(result, is_pinned=attempt.task.queue.allocator is not None)
-            attempt.report = report
-            self._scheduler.ready(attempt, size + extra, False, task_s, time.monotonic())
+            self._scheduler.ready(attempt, size + extra, *times, report, time.monotonic())
             if size > link.max_message_bytes and not attempt.dropped:
                 text = too_large(f"A result from {link}", size, link.max_message_bytes)
                 self._reject(attempt, RpcLoaderError(text))
@@ -153,27 +154,20 @@ class TaskIO:
             received.failure = result
             self._scheduler.raised(attempt, received, time.monotonic())
             return
-        if self._scheduler.ready(attempt, received.decoded_bytes, True, task_s, time.monotonic()):
-            self._deliver(attempt.task, received)
+        if self._scheduler.ready(attempt, received.decoded_bytes, *times, None, time.monotonic()):
+            attempt.task.deliver(received)
 
     def _reject(self, attempt: Attempt, error: Exception) -> None:
         self._scheduler.rejected(attempt)
-        self._deliver(attempt.task, error)
+        attempt.task.deliver(error)
         self._replan = True
-
-    def _deliver(self, task: Task, outcome: ReceivedResult | Loss | Exception) -> None:
-        if not task.taken:
-            if isinstance(outcome, ReceivedResult):
-                outcome.retries, outcome.duplicates = task.retries, task.duplicates
-            task.outcome = outcome
-            task.queue.deliver(task)
 
 
 def _received(link: NodeLink, attempt: Attempt, report: messages.Ready) -> ReceivedResult:
     return ReceivedResult(
         link.name,
         link.executable,
-        attempt.replica.workers,
+        attempt.load.workers,
         report.timing,
         report.stream_report,
         round_trip_s=link.round_trip_s,

@@ -1,59 +1,156 @@
-"""Decides whether a task that raised or crashed is at fault itself, or its nodes are."""
+"""Decides what follows a failure: try the work again, wait, or raise its error.
 
-import enum
-from collections.abc import Sequence
+Work that raised or crashed may be at fault itself, or its node may be. The user sees the error only
+when neither a node's trouble nor chance can explain it. `next_step` is the whole policy, for
+batches, streams and probes alike. It is a pure function, so any thread may call it.
+"""
+
+import math
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
-from rpcloader.trainer.scheduling.health import HINT, PROOF, Condition
-from rpcloader.trainer.scheduling.records import FailedAttempt, Loss, ReceivedResult, Task
+from rpcloader.trainer.scheduling.health import FIRST_PAUSE_S, HINT, PROOF
+from rpcloader.trainer.scheduling.placement import LATE_WITHOUT_HISTORY_S
+from rpcloader.trainer.scheduling.records import FailedAttempt, Failures, Loss, ReceivedResult
 
 # A crash, unlike an exception, is often chance: the kernel picks a process to kill for memory.
 MAX_CRASHES = 3
-# How long an error waits for the word of a node that is stuck or still building, at least.
+# An error waits at least this long for a node that is stuck, still building or briefly gone.
 PATIENCE_S = 30.0
+# An error that looks like a bug waits only this long for an unwell node, so the user sees it soon.
+_PATIENCE_WITH_UNWELL_S = 2.0
 
 
-class NextStep(enum.Enum):
-    """What follows when a task has failed on every node that serves."""
+class NodeStates(NamedTuple):
+    """The nodes of a deployment, by name, as they stand for one piece of work."""
 
-    # It is tried on each node once more, when it is due.
-    LAST_ROUND = enum.auto()
-    # It is tried once more now, on the best node.
-    ANOTHER_TRY = enum.auto()
-    # It waits for a node that is being built, or that may be back in a moment.
-    ANOTHER_NODE = enum.auto()
-    # The failure is its own, and the consumer is told.
-    ERROR = enum.auto()
+    # The nodes that serve, best first.
+    serving: Sequence[str]
+    # The nodes that are resting or on trial.
+    unwell: Container[str] = ()
+    # Whether some node is still being built, and whether one has only just stopped serving.
+    is_any_arriving: bool = False
+    is_any_missing: bool = False
+    # The nodes that are trying the work now, and when each began.
+    trying: Mapping[str, float] = {}
+    # How long an attempt may take before it counts as late. None until some attempt has succeeded.
+    late_s: float | None = None
+
+
+class TryOn(NamedTuple):
+    """Try the work on `how_many` of these nodes, which are listed best first."""
+
+    nodes: Sequence[str]
+    how_many: int = 1
+
+
+class WaitUntil(NamedTuple):
+    """Ask again at the deadline, or sooner if an attempt ends or the nodes change."""
+
+    deadline: float
+
+
+class Raise(NamedTuple):
+    """The work itself is at fault, and this is the failure to show the user."""
+
+    outcome: ReceivedResult | Loss
+
+
+NextStep = TryOn | WaitUntil | Raise
 
 
 class Evidence(NamedTuple):
-    """What a failure says about its node, once the task has worked on another."""
+    """What a failure or a stall says about its node, once another node has done the work."""
 
     weight: float
     reason: str
 
 
-def evidence_of(outcome: ReceivedResult | Loss) -> Evidence:
-    if isinstance(outcome, Loss):
-        return Evidence(HINT, f"its workers ended with {outcome.reason} on batches")
-    assert outcome.failure
-    return Evidence(PROOF, f"it raised {outcome.failure.summary.splitlines()[0]!r} on a batch")
+def next_step(
+    failures: Failures, nodes: NodeStates, now: float, is_due: bool = True
+) -> tuple[Failures, NextStep]:
+    """Returns the failures to keep from now on, and what to do about them.
+
+    The work first goes to every node that has not had it. If it fails on all of them in a way that
+    could pass, the failures are forgotten and every node gets one last round. `is_due` says that
+    the consumer is waiting for this work.
+    """
+    failed = failures.attempts
+    if not nodes.serving or not (failed or is_due):
+        # Nodes fall ill and recover, so the last round is put off until the work is needed.
+        return failures, WaitUntil(math.inf)
+    free = [node for node in nodes.serving if node not in nodes.trying]
+    nodes_are_suspect = all(_may_be_the_nodes_fault(each, nodes) for each in failed)
+    if step := _ask_other_nodes(failed, free, nodes, now, is_due, nodes_are_suspect):
+        return failures, step
+
+    may_start_over = bool(free) and nodes_are_suspect and not failures.is_last_round
+    if may_start_over and _may_be_a_coincidence(failed, nodes):
+        return next_step(Failures(is_last_round=True), nodes, now, is_due)
+    if deserves_another_try([each.outcome for each in failed]):
+        return failures, TryOn(free) if free else WaitUntil(math.inf)
+    expects_a_node = nodes.is_any_arriving or (nodes.is_any_missing and nodes_are_suspect)
+    if expects_a_node and now < failed[0].ended_at + PATIENCE_S:
+        return failures, WaitUntil(failed[0].ended_at + PATIENCE_S)
+    if may_start_over and (nodes.trying or _had_time_to_recover(failed, now)):
+        return next_step(Failures(is_last_round=True), nodes, now, is_due)
+    on_healthy_nodes = [each for each in failed if each.node not in nodes.unwell]
+    return failures, Raise(most_telling([each.outcome for each in on_healthy_nodes or failed]))
 
 
-def next_step_for(task: Task, now: float) -> NextStep:
-    """A failure is the task's own only once no node's trouble, nor chance, can explain it."""
-    failures, replica_set = task.failures, task.queue.replica_set
-    nodes_are_suspect = looks_like_a_nodes_fault(failures)
-    if nodes_are_suspect and not task.is_in_last_round and _may_be_a_coincidence(failures):
-        return NextStep.LAST_ROUND
-    if deserves_another_try([failure.outcome for failure in failures]):
-        return NextStep.ANOTHER_TRY
-    expects_node = replica_set.arriving or (replica_set.missing and nodes_are_suspect)
-    if expects_node and now < failures[0].ended_at + PATIENCE_S:
-        return NextStep.ANOTHER_NODE
-    if nodes_are_suspect and task.was_parked and not task.is_in_last_round:
-        return NextStep.LAST_ROUND  # They may have recovered during the wait.
-    return NextStep.ERROR
+def _ask_other_nodes(
+    failed: Sequence[FailedAttempt],
+    free: list[str],
+    nodes: NodeStates,
+    now: float,
+    is_due: bool,
+    nodes_are_suspect: bool,
+) -> TryOn | WaitUntil | None:
+    """Returns None once every node has failed, or has had its time to answer."""
+    deadlines = {
+        # Work that is not due may be waiting its turn on the node, which is no sign of a hang.
+        node: began + _patience_s(node, nodes, nodes_are_suspect) if is_due else math.inf
+        for node, began in nodes.trying.items()
+    }
+    awaited = {node: deadline for node, deadline in deadlines.items() if now < deadline}
+    retries = sum(not failed or nodes.trying[node] >= failed[0].ended_at for node in awaited)
+    # Due work goes to twice as many nodes each time, so that a bug shows soon on a large pool too.
+    wanted = max(1, len(failed)) if is_due else 1
+    failed_on = {each.node for each in failed}
+    untried = [node for node in free if node not in failed_on]
+    if untried and wanted > retries:
+        return TryOn(untried, wanted - retries)
+    return WaitUntil(min(awaited.values())) if awaited else None
+
+
+def _patience_s(node: str, nodes: NodeStates, nodes_are_suspect: bool) -> float:
+    """How long to wait for `node`. A node that hangs must not hide an error of all the others."""
+    if node not in nodes.unwell and nodes.late_s is None:
+        return math.inf  # Nothing says yet how long a healthy node needs.
+    late_s = LATE_WITHOUT_HISTORY_S if nodes.late_s is None else nodes.late_s
+    if node in nodes.unwell and not nodes_are_suspect:
+        return max(_PATIENCE_WITH_UNWELL_S, 4 * late_s)
+    return max(PATIENCE_S, 10 * late_s)
+
+
+def _may_be_the_nodes_fault(failure: FailedAttempt, nodes: NodeStates) -> bool:
+    """Any other failure looks like a bug, which the user should see at once."""
+    outcome = failure.outcome
+    return isinstance(outcome, Loss) or is_os_error(outcome) or failure.node in nodes.unwell
+
+
+def _may_be_a_coincidence(failed: Sequence[FailedAttempt], nodes: NodeStates) -> bool:
+    """Whether several nodes may each have failed for a passing reason of its own."""
+    is_mixed = len({type(each.outcome) for each in failed}) > 1
+    is_in_doubt = is_mixed or any(each.node in nodes.unwell or not each.was_due for each in failed)
+    return is_in_doubt and len({each.node for each in failed}) > 1
+
+
+def _had_time_to_recover(failed: Sequence[FailedAttempt], now: float) -> bool:
+    """Whether some failure was followed by a wait, as for a node that was being built."""
+    next_starts = [*(each.started_at for each in failed[1:]), now]
+    pairs = zip(failed, next_starts, strict=True)
+    return any(start - each.ended_at >= FIRST_PAUSE_S for each, start in pairs)
 
 
 def deserves_another_try(outcomes: Sequence[ReceivedResult | Loss]) -> bool:
@@ -63,32 +160,13 @@ def deserves_another_try(outcomes: Sequence[ReceivedResult | Loss]) -> bool:
     return len(outcomes) == 1 and is_os_error(outcomes[0])
 
 
-def looks_like_a_nodes_fault(failures: Sequence[FailedAttempt]) -> bool:
-    """Rather than like a bug, which the user should see at once."""
-    return all(
-        isinstance(failure.outcome, Loss)
-        or is_os_error(failure.outcome)
-        or failure.replica.health.condition is not Condition.HEALTHY
-        for failure in failures
-    )
-
-
-def _may_be_a_coincidence(failures: Sequence[FailedAttempt]) -> bool:
-    """Whether several nodes may each have failed for a reason of its own, which can pass."""
-    is_mixed = len({type(failure.outcome) for failure in failures}) > 1
-    is_any_unwell = any(f.replica.health.condition is not Condition.HEALTHY for f in failures)
-    is_on_several = len({failure.replica.health for failure in failures}) > 1
-    is_in_doubt = is_mixed or is_any_unwell or not all(failure.was_due for failure in failures)
-    return is_on_several and is_in_doubt
-
-
 def is_os_error(outcome: ReceivedResult | Loss) -> bool:
     failure = None if isinstance(outcome, Loss) else outcome.failure
     return bool(failure and failure.is_os_error)
 
 
 def most_telling(outcomes: Sequence[ReceivedResult | Loss]) -> ReceivedResult | Loss:
-    """For the user, who should see the bug in the code and not one node's broken mount."""
+    """Picks the failure to show: a bug in the user's code before one node's broken mount."""
     raised = [outcome for outcome in outcomes if isinstance(outcome, ReceivedResult)]
     if raised:
         return min(raised, key=is_os_error)
@@ -97,7 +175,8 @@ def most_telling(outcomes: Sequence[ReceivedResult | Loss]) -> ReceivedResult | 
     return last._replace(crashes=len(outcomes))
 
 
-def verdict_on(failures: Sequence[FailedAttempt]) -> ReceivedResult | Loss:
-    """The most telling failure on a healthy node, if there was one."""
-    trusted = [f for f in failures if f.replica.health.condition is Condition.HEALTHY]
-    return most_telling([failure.outcome for failure in trusted or failures])
+def evidence_of(outcome: ReceivedResult | Loss) -> Evidence:
+    if isinstance(outcome, Loss):
+        return Evidence(HINT, f"its workers ended with {outcome.reason} on batches")
+    assert outcome.failure
+    return Evidence(PROOF, f"it raised {outcome.failure.summary.splitlines()[0]!r} on a batch")

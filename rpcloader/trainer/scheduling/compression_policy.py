@@ -24,7 +24,7 @@ class _TransferWindow:
 
 
 class CompressionPolicy:
-    """Says whether one node should compress. Finished transfers in, a verdict out."""
+    """Watches one node's finished transfers, and sets `on` while the node should compress."""
 
     def __init__(self) -> None:
         self.on = False
@@ -47,7 +47,7 @@ class CompressionPolicy:
         window.wire_bytes += wire_bytes
         window.decoded_bytes += decoded_bytes
         window.transfers += 1
-        # Windows are longer while it is on: one slow moment must not switch off what works.
+        # Windows are longer while compression is on, so that one slow moment can't switch it off.
         length_s = _WINDOW_S * (4 if self.on else 1)
         if now - window.started_at >= length_s and window.transfers > 1 and window.busy_s > 0:
             self._decide(window, now)

@@ -18,12 +18,12 @@ class Problem(NamedTuple):
     """Why a replica, or a whole deployment, can't serve."""
 
     summary: str
-    # Called on the caller's thread, since it may unpickle.
+    # Only the caller's thread calls this, since it may unpickle the user's exception.
     make_error: Callable[[], BaseException]
 
 
 class Sharing(NamedTuple):
-    """Explained in messages.OpenReplica."""
+    """Lets the ranks of one job share a build on a node. See messages.OpenReplica."""
 
     build_key: str
     rank_step: Payload
@@ -37,13 +37,13 @@ class DatasetHistory:
     started: bool = False
     has_ended_an_epoch: bool = False
     has_told_of_dependence: bool = False
-    # A fork of the trainer has hung on it, and the next would too.
+    # A fork of the trainer has hung on this dataset, so another fork would hang too.
     fork_hangs: bool = False
-    # Whether its streams have been seen to give the same batches when read again, and the
+    # Whether the streams have been seen to give the same batches when read again, and the
     # checksums of their last whole pass.
     streams_repeat: bool = False
     last_pass: list[int] | None = None
-    # The I/O thread's. Other threads only pass it along.
+    # The I/O thread owns this field. Other threads only pass it along.
     nodes: NodeRecords = field(default_factory=NodeRecords)
 
 
@@ -65,18 +65,21 @@ class DeploymentSpec:
     # Whether to warn if a node's two probes differ. If not, the caller looks into that itself.
     warns_if_unrepeatable: bool = False
     expected_length: int | None = None
-    # For a stream: the trainer's versions of the packages that its pickle names.
+    # The trainer's versions of the packages that an iterable dataset's pickle names.
     packages: dict[str, str] = field(default_factory=dict)
-    # False: replicas are not compared at all.
+    # Whether replicas are compared with each other.
     verify: bool = True
-    # The number of a deployment that can be forked for this one, and the steps to apply then. It is
-    # needed only if that one's steps are not simply the first of these.
+    # The number of a deployment that can be forked for this one, and the steps to apply then.
+    # This is needed only if that deployment's steps are not simply a prefix of `steps`.
     shortcut: tuple[int, tuple[Step, ...]] | None = None
     sharing: Sharing | None = None
-    # The levels of the trainer's loggers. None: the nodes keep what the user's code prints.
+    # The levels of the trainer's loggers. With None, the nodes keep what the user's code prints.
     log_levels: dict[str, int] | None = None
-    # The scheduler's record of this deployment. Other threads read only its count of workers.
+    # The scheduler's record of this deployment. Other threads read only `workers` and `missing`.
     replica_set: ReplicaSet = field(default_factory=ReplicaSet)
+
+    def __post_init__(self) -> None:
+        self.replica_set.nodes = self.history.nodes
 
     @property
     def number(self) -> int:
@@ -84,45 +87,59 @@ class DeploymentSpec:
 
 
 class Phase(enum.Enum):
-    WAITING = "waiting for an earlier version of the dataset"
-    OPENING = "building the dataset"
-    BUILT = "waiting for other nodes to build the dataset"
-    PROBING = "comparing its samples with other nodes'"
-    SERVING = "serving"
-    LEFT_OUT = "left out"
+    """Where a replica stands. rollout.py has the transitions."""
+
+    # The text for the user, whether the replica gets tasks, and whether its probes are running.
+    WAITING = "waiting for an earlier version of the dataset", False, False
+    OPENING = "building the dataset", False, False
+    BUILT = "waiting for other nodes to build the dataset", False, False
+    PROBING = "comparing its samples with other nodes'", False, True
+    PROBED = "waiting for another node's samples, to compare them", False, False
+    SERVING_UNCHECKED = "serving", True, True
+    SERVING = "serving", True, False
+    LEFT_OUT = "left out", False, False
+
+    def __init__(self, text: str, serves: bool, is_probing: bool) -> None:
+        self.text, self.serves, self.is_probing = text, serves, is_probing
 
 
 class ReplicaStatus(NamedTuple):
-    """One that has failed counts as left out until it serves again, also while it is tried."""
+    """A replica that has failed counts as left out until it serves, even while it is retried."""
 
     phase: Phase
     reason: str = ""
 
     def __str__(self) -> str:
         is_left_out = self.phase is Phase.LEFT_OUT
-        return f"{self.phase.value}: {self.reason}" if is_left_out else self.phase.value
+        return f"{self.phase.text}: {self.reason}" if is_left_out else self.phase.text
 
 
 @dataclass(frozen=True, eq=False)
 class DeploymentStatus:
     """Where a deployment stood when the I/O thread last published it."""
 
-    # The replicas differ, which no waiting will mend.
+    # Why the deployment can't serve however long the user waits, as when its replicas differ.
     problem: Problem | None = None
-    # Why some node could not build it. That matters only if too few others can.
+    # Why some node could not build the dataset. That matters only if too few others can.
     failure: Problem | None = None
-    has_served: bool = False
-    # Why its replicas may differ, for a user of it that has no probes to tell.
+    # Why the replicas may differ, for a caller that has no probes to find out whether they do.
     order_warning: str = ""
     description: Description | None = None
-    # Counts of replicas: that serve, that are on their way to it, and that are being probed.
+    # How many replicas serve, are on their way to serving, and are being probed.
     serving: int = 0
     arriving: int = 0
-    arriving_initial: int = 0
     probing: int = 0
-    # By the node's name.
+    # Whether one of the initial nodes is among those on their way.
+    awaits_initial: bool = False
+    # Each replica's status, by its node's name.
     replicas: Mapping[str, ReplicaStatus] = field(default_factory=dict)
-    # Why each node that is resting or left out is so.
-    unwell: Mapping[str, str] = field(default_factory=dict)
+    # Why each node that is resting or on trial was rested.
+    rested: Mapping[str, str] = field(default_factory=dict)
     # The samples that replicas are compared with.
     sampled: Sampled | None = None
+
+    @property
+    def unwell(self) -> Mapping[str, str]:
+        """The reason for each node that is rested or left out."""
+        left_out = {n: r.reason for n, r in self.replicas.items() if r.phase is Phase.LEFT_OUT}
+        return {**self.rested, **left_out}

@@ -1,11 +1,11 @@
-"""All deployments on all nodes: which template each is forked from, and when one may be closed."""
+"""Decides which template each deployment is forked from, and when a deployment may be closed."""
 
 from collections import deque
 
 from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec, Phase
+from rpcloader.trainer.scheduling.health import ConnectedNode
 from rpcloader.trainer.scheduling.replica_check import Sampled
 from rpcloader.trainer.scheduling.rollout import (
-    ConnectedNode,
     Replica,
     ReplicaAction,
     ReplicaCommand,
@@ -18,15 +18,15 @@ _NOT_YET_BUILT = (Phase.WAITING, Phase.OPENING)
 
 
 class Deployments:
-    """Gives every connected node a replica of every open deployment. Events in, `actions` out.
+    """Gives every connected node a replica of every open deployment. Orders go to `actions`.
 
-    A deployment whose steps begin with all those of another is forked from that one's template. So
-    it waits until that is built, and that stays open until the fork has been made.
+    A deployment whose steps begin with all those of another is forked from that parent's template.
+    So the child waits until the parent is built, and the parent stays open until it is forked.
     """
 
     def __init__(self) -> None:
         self.actions: deque[ReplicaAction] = deque()
-        # By the deployment's number, oldest first.
+        # The rollouts by their deployment's number, oldest first.
         self.rollouts: dict[int, Rollout] = {}
         self._nodes: dict[ConnectedNode, None] = {}
 
@@ -59,7 +59,7 @@ class Deployments:
         self._forget_closed()
 
     def advance(self, node: ConnectedNode) -> None:
-        """Opens and closes what it can there. Call it after one of the node's replicas changed."""
+        """Opens and closes the node's replicas where possible. Call it after one has changed."""
         here = [(r, r.replicas[node]) for r in self.rollouts.values() if node in r.replicas]
         for index, (rollout, replica) in enumerate(here):
             if replica.phase is Phase.WAITING and not rollout.closing:
@@ -80,7 +80,7 @@ class Deployments:
         self._forget_closed()
 
     def awaited_build(self, spec: DeploymentSpec) -> Replica | None:
-        """A replica that is being built: one of this deployment's, or one that it waits for."""
+        """Finds a replica that is being built, of this deployment or of a parent that it awaits."""
         rollout = self.rollouts.get(spec.number)
         for replica in rollout.replicas.values() if rollout else ():
             if replica.phase is Phase.OPENING:
@@ -103,7 +103,7 @@ class Deployments:
 def _nearest_ancestor(
     spec: DeploymentSpec, earlier: list[tuple[Rollout, Replica]]
 ) -> Replica | None:
-    """The replica whose template has most of this deployment's steps applied already."""
+    """Finds the replica whose template has most of this deployment's steps applied already."""
     ancestors = [
         replica
         for rollout, replica in earlier

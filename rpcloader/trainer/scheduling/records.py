@@ -1,20 +1,20 @@
 """What the scheduler keeps track of, and the actions that it asks for.
 
 The caller's thread makes TaskQueues, Tasks and DedicatedWorkers and hands them to the I/O thread,
-which owns them from then on. The caller reads only what it gave them, and `Task.outcome`.
+which owns them from then on. The caller reads only the fields that it set, and `Task.outcome`.
 """
 
 import enum
 import itertools
 import math
 from collections import OrderedDict, deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from rpcloader.net.messages import Failure, StreamReport, Timing
+from rpcloader.net.messages import Failure, Ready, StreamReport, Timing
 from rpcloader.payload.buffers.tensors import Storage
-from rpcloader.trainer.scheduling.health import Health
+from rpcloader.trainer.scheduling.health import ConnectedNode, Health, NodeRecords
 
 _numbers = itertools.count(1)
 
@@ -28,13 +28,13 @@ class Loss(NamedTuple):
 
     node: str
     reason: str
-    # How many workers died of it. 0: its node or process was lost for another reason.
+    # How many workers died while running the task. 0 means that the task is not suspected.
     crashes: int = 0
 
 
 @dataclass(slots=True)
 class ReceivedResult:
-    """A result as it came from a node, not yet unpickled. The caller owns it once it is set."""
+    """A result as it came from a node, not yet unpickled. The caller owns it once delivered."""
 
     node: str
     executable: str
@@ -46,17 +46,17 @@ class ReceivedResult:
     buffers: list[Storage] = field(default_factory=list)
     wire_bytes: int = 0
     decoded_bytes: int = 0
-    # For how long its bytes kept the link busy, and that link's round trip, which is no part of it.
+    # How long the result's bytes kept the link busy. That time excludes the link's round trip.
     transfer_s: float = 0.0
     round_trip_s: float = 0.0
-    # How often its task was sent again: after a fault, and beside an attempt that was late.
+    # How often the task was sent again: after a fault, and beside an attempt that was late.
     retries: int = 0
     duplicates: int = 0
 
 
 @dataclass
 class Turnaround:
-    """From sending an attempt to having its result, apart from waits for our own budget."""
+    """The time from sending an attempt to having its result, less waits for the byte budget."""
 
     # A running mean, and its deviation.
     mean_s: float | None = None
@@ -71,7 +71,7 @@ class ReplicaSet:
     # Attempts in flight per worker. None lets the scheduler choose.
     prefetch_factor: int | None = None
     serving: dict["ReplicaLoad", None] = field(default_factory=dict)
-    # Those with a worker that has nothing to do, and those that can take an attempt at all.
+    # The replicas that have an idle worker, and the replicas that can take an attempt at all.
     idle: "OrderedDict[ReplicaLoad, None]" = field(default_factory=OrderedDict)
     with_capacity: "OrderedDict[ReplicaLoad, None]" = field(default_factory=OrderedDict)
     # Sums over `serving`.
@@ -81,57 +81,63 @@ class ReplicaSet:
     # How far a queue's window has grown, to keep fast nodes busy behind a slow one.
     extra_window: int = 0
     turnaround: Turnaround = field(default_factory=Turnaround)
-    # Those in `serving` that are resting, and when the first of them may be tried again.
+    # The replicas in `serving` that are resting, and when the first of them may be tried again.
     resting: dict["ReplicaLoad", None] = field(default_factory=dict)
     next_trial_at: float = math.inf
     # How many more replicas are being built or probed.
     arriving: int = 0
-    # The nodes that have lately stopped serving, and since when if that is noted yet.
+    # The nodes that have lately stopped serving, and since when. None until the scheduler, which
+    # has the time, first looks.
     missing: dict[str, float | None] = field(default_factory=dict)
-    # The topic under which the user is warned, once, of nodes that are rested.
-    topic: str = ""
+    # Counts the changes among the nodes that may alter what follows a failure.
+    changes: int = 0
+    # The nodes' health, which all versions of the dataset share.
+    nodes: NodeRecords = field(default_factory=NodeRecords)
 
 
 @dataclass(eq=False)
 class ReplicaLoad:
-    """The work on one replica. A replica that is built again gets a new one."""
+    """The work on one replica. A replica that is built again gets a new ReplicaLoad."""
 
     replica_set: ReplicaSet
-    node: Hashable
+    node: ConnectedNode
     workers: int
-    health: Health = field(default_factory=Health)
+    health: Health = field(init=False)
     lost: Loss | None = None
-    # The most attempts that it may be computing, those in the node's queue included.
+    # The most attempts that the replica may be computing, those in the node's queue included.
     depth: int = 0
     # A running mean of a worker's time for one attempt.
     task_s: float | None = None
-    # The same of the link's time for one result, and how many attempts that link can keep up with.
+    # A running mean of the link's time for one result, and how many attempts the link can carry.
     transfer_s: float = 0.0
     link_depth: float = math.inf
-    # Its link's round trip, and how many results it can deliver in that time.
+    # The link's round trip, and how many results the replica can deliver in that time.
     round_trip_s: float = 0.0
     per_round_trip: int = 0
     turnaround: Turnaround = field(default_factory=Turnaround)
-    # Transfers that were made again elsewhere, and still block this one's link.
+    # Transfers that were made again elsewhere, and still block this replica's link.
     overtaken_transfers: int = 0
     computing: int = 0
     transferring: int = 0
     dedicated_workers: int = 0
     has_served: bool = False
 
+    def __post_init__(self) -> None:
+        self.health = self.replica_set.nodes.health_of(self.node.name)
+
 
 @dataclass(eq=False)
 class DedicatedWorker:
     """A worker with state of its own, such as a stream's. Its tasks run there in order, or fail."""
 
-    # The name of the node that it must run on. None: the least loaded.
+    # The name of the node that the worker must run on. None picks the least loaded node.
     node: str | None = None
     # The names of nodes to use only if there is no other.
     avoid: frozenset[str] = frozenset()
-    # It answers one question of ours, which must leave no trace in the user's program.
+    # The worker answers one question of rpcloader's, and must leave no trace in the user's program.
     is_disposable: bool = False
     number: int = field(default_factory=next_number)
-    replica: ReplicaLoad | None = None
+    load: ReplicaLoad | None = None
     lost: Loss | None = None
     is_closed: bool = False
 
@@ -141,39 +147,63 @@ class TaskQueue:
     """Tasks with one consumer, such as an epoch's batches. The lowest position is due next."""
 
     replica_set: ReplicaSet
-    deliver: Callable[["Task"], None]
+    on_delivery: Callable[["Task"], None]
     ordered: bool = True
     # Whether a task may run again: after a fault, and beside an attempt that is late.
     retry: bool = True
     hedge: bool = False
     # Whether an exception from the user's code may be the node's fault, and is tried elsewhere.
     retry_errors: bool = False
-    # Where its tensors land, if in pinned memory. The scheduler doesn't call it.
+    # Allocates pinned memory for the results' tensors, if they need it. Only TaskIO calls it.
     allocator: Any = None
-    # With an allocator: how many results may be here or on their way, and how many are.
+    # With an allocator, at most `pull_ahead` results may be here or on their way. `pulled` has the
+    # tasks of those results, and `widened_for` the position for which the limit last grew.
     pull_ahead: int = 3
-    pulled: int = 0
+    pulled: set["Task"] = field(default_factory=set)
     widened_for: int = -1
     # Heaps of (position, number, item). Entries that no longer apply are skipped, not removed.
     untaken: list[tuple[int, int, "Task"]] = field(default_factory=list)
     unsent: list[tuple[int, int, "Task"]] = field(default_factory=list)
     unpulled: list[tuple[int, int, "Attempt"]] = field(default_factory=list)
     unsent_dedicated: deque["Task"] = field(default_factory=deque)
-    # Tasks that have failed on every replica so far, and wait for one that is arriving or missing.
-    parked: list["Task"] = field(default_factory=list)
-    parked_among: tuple[int, int] = (0, 0)
-    # Tasks sent at least once and not yet taken.
-    active: int = 0
+    # The tasks that have been sent at least once and are not yet taken.
+    active: set["Task"] = field(default_factory=set)
+    # The open tasks that have failed somewhere. `blame.next_step` decides what becomes of them.
+    failing: dict["Task", None] = field(default_factory=dict)
+    # The ReplicaSet's `changes`, and the due task's number, when `failing` was last reviewed.
+    changes_seen: int = 0
+    due_seen: int = 0
 
 
 class FailedAttempt(NamedTuple):
-    """One that raised or crashed, which may be the fault of its task or of its node."""
+    """An attempt that raised or crashed, which may be the fault of its task or of its node."""
 
-    replica: ReplicaLoad
+    node: str
     outcome: ReceivedResult | Loss
-    sent_at: float
+    started_at: float
     ended_at: float
-    was_due: bool
+    # Whether the consumer was waiting for the attempt.
+    was_due: bool = True
+
+
+@dataclass(frozen=True)
+class Failures:
+    """The failed attempts at one piece of work, in the current round of the nodes."""
+
+    attempts: tuple[FailedAttempt, ...] = ()
+    is_last_round: bool = False
+
+    def plus(self, attempt: FailedAttempt) -> "Failures":
+        return Failures((*self.attempts, attempt), self.is_last_round)
+
+
+class TaskState(enum.Enum):
+    # The task still needs an outcome.
+    OPEN = enum.auto()
+    # The task has an outcome, or the pool is closing.
+    DONE = enum.auto()
+    # The consumer has the outcome, or no longer wants it.
+    TAKEN = enum.auto()
 
 
 @dataclass(eq=False, slots=True)
@@ -184,29 +214,30 @@ class Task:
     position: int
     request: Any
     worker: DedicatedWorker | None = None
-    # False lets it run although all of the node's workers are busy.
+    # False lets the task run although all of the node's workers are busy.
     needs_slot: bool = True
-    # Asked before it is first sent. False cancels it.
+    # Called before the task is first sent. If it returns False, the task is cancelled.
     may_start: Callable[[], bool] | None = None
     number: int = field(default_factory=next_number)
+    state: TaskState = TaskState.OPEN
     attempts: list["Attempt"] = field(default_factory=list)
-    # It has been sent; it has an outcome or needs none; the consumer is finished with it.
-    started: bool = False
-    done: bool = False
-    taken: bool = False
-    failures: tuple[FailedAttempt, ...] = ()
-    # It has failed on every node, and gets one more round of them once it is due.
-    is_deferred: bool = False
-    is_in_last_round: bool = False
-    # It has waited for a node that was arriving or missing.
-    was_parked: bool = False
+    failures: Failures = Failures()
+    # When the scheduler next asks what should follow the failures.
+    deadline: float = math.inf
     retries: int = 0
     duplicates: int = 0
     held_bytes: int = 0
-    was_pulled: bool = False
-    # For the consumer: a ReceivedResult, a Loss or an exception. The I/O thread sets it once, and
-    # clears it when the task is taken.
+    # What the consumer gets: a ReceivedResult, a Loss or an exception. It is set once, and cleared
+    # when the task is taken.
     outcome: Any = None
+
+    def deliver(self, outcome: ReceivedResult | Loss | Exception) -> None:
+        """Hands the outcome to the consumer, unless the consumer no longer wants it."""
+        if self.state is not TaskState.TAKEN:
+            if isinstance(outcome, ReceivedResult):
+                outcome.retries, outcome.duplicates = self.retries, self.duplicates
+            self.outcome = outcome
+            self.queue.on_delivery(self)
 
 
 class AttemptStage(enum.Enum):
@@ -220,23 +251,24 @@ class Attempt:
     """One try at a task, on one replica."""
 
     task: Task
-    replica: ReplicaLoad
-    sent_at: float
-    # The consumer is waiting for it, so it may exceed the node's memory budget.
+    load: ReplicaLoad
+    # When the attempt was sent, plus any time that its result has waited for the byte budget.
+    timed_from: float
+    # The consumer is waiting for the attempt, so it may exceed the node's memory budget.
     urgent: bool
     number: int = field(default_factory=next_number)
     stage: AttemptStage = AttemptStage.COMPUTING
     may_inline: bool = False
-    # Its result is no longer wanted, but its node has yet to answer.
+    # The result is no longer wanted, but the node has yet to answer.
     dropped: bool = False
     # Another attempt was started because this one was late.
     is_late: bool = False
-    # When it last changed its stage.
+    # When the attempt last changed its stage.
     moved_at: float = 0.0
     size: int = 0
     held_bytes: int = 0
-    # The node's report, kept for the I/O thread until the result is pulled.
-    report: Any = None
+    # The node's report of a result that it holds, which says what room the pull needs.
+    report: Ready | None = None
 
 
 class Verb(enum.Enum):
@@ -247,23 +279,23 @@ class Verb(enum.Enum):
 
 
 class AttemptOrder(NamedTuple):
-    """Something to tell an attempt's node."""
+    """Asks for a message about the attempt to be sent to its node."""
 
     verb: Verb
     attempt: Attempt
 
 
 class GiveUp(NamedTuple):
-    """Something to tell a task's consumer."""
+    """Asks for a failure to be delivered to the task's consumer."""
 
     task: Task
     outcome: ReceivedResult | Loss
 
 
 class Rested(NamedTuple):
-    """Something to tell the user."""
+    """Asks for the user to be warned that a node gets no work for now."""
 
-    replica: ReplicaLoad
+    health: Health
     reason: str
 
 

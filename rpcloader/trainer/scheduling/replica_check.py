@@ -8,6 +8,10 @@ from rpcloader.net.messages import Description, Fingerprint, SampleField
 from rpcloader.payload.comparison.closeness import are_close
 
 _ABSENT = SampleField("", "no such field", -1, -1)
+_SAME_DATA = (
+    "Give every node the same files, and build lists in a fixed order: sort what glob, listdir "
+    "or a set returns. If the difference is meant, pass WorkerPool(verify=False)."
+)
 
 
 class Difference(NamedTuple):
@@ -23,7 +27,7 @@ class Difference(NamedTuple):
 
     @property
     def field(self) -> str:
-        """The items of an inner list count as one field, since its length may vary."""
+        """The path without the indices of inner lists, whose lengths may vary."""
         outer, _, inner = self.path.partition("]")
         return outer + re.sub(r"\[\d+\]", "", inner)
 
@@ -48,12 +52,12 @@ class Difference(NamedTuple):
 
 
 class Sampled(NamedTuple):
-    """One node's answers to two probes. The second worker has another id and another history."""
+    """One node's answers to two probes, from workers that differ in id and in history."""
 
     node: str
     first: Fingerprint
     second: Fingerprint
-    # The fields on which even equal workers disagree, once that has been looked into.
+    # The fields on which even equal workers disagree. None until that has been tested.
     noisy_fields: frozenset[str] | None = None
 
     @property
@@ -65,8 +69,63 @@ class Sampled(NamedTuple):
         return {each.field for each in differences(self.first, self.second)}
 
 
+class Standard:
+    """What a deployment's replicas must match. The first replica to show a part sets that part.
+
+    Each check returns the user's message if the replica differs, and otherwise None.
+    """
+
+    def __init__(self, expected_length: int | None, packages: dict[str, str]) -> None:
+        self.sampled: Sampled | None = None
+        self.order_warning = ""
+        self._packages = packages
+        # Each of these comes with the name of its source.
+        self._first_built: tuple[str, Description] | None = None
+        self._length: tuple[str, int | None] | None = None
+        if expected_length is not None:
+            self._length = ("the trainer", expected_length)
+
+    def check_built(self, node: str, description: Description) -> str | None:
+        return (
+            self.check_length(node, description.length)
+            or self._check_order(node, description)
+            or self._check_packages(node, description)
+        )
+
+    def check_length(self, node: str, length: int | None) -> str | None:
+        source, expected = self._length = self._length or (node, length)
+        if length == expected:
+            return None
+        return f"the dataset has length {length} on {node} but {expected} on {source}. {_SAME_DATA}"
+
+    def check_samples(self, sampled: Sampled) -> str | None:
+        found = compare(self.sampled, sampled) if self.sampled else None
+        return found and f"the same indices give different samples: {found}. {_SAME_DATA}"
+
+    def _check_order(self, node: str, description: Description) -> str | None:
+        first, expected = self._first_built = self._first_built or (node, description)
+        if path := _reordered_list(expected, description):
+            finding = f"{path} has its items in another order on {node} than on {first}."
+            # A stream can't be probed to see whether that matters: probes would use up samples.
+            if description.iterable:
+                return f"{finding} {_SAME_DATA}"
+            self.order_warning = f"{finding} Samples may be repeated and skipped. {_SAME_DATA}"
+        return None
+
+    def _check_packages(self, node: str, description: Description) -> str | None:
+        for name, ours in self._packages.items():
+            if (theirs := description.libraries.get(name, ours)) != ours:
+                return (
+                    f"the trainer has {name} {ours}, and {node} has {name} {theirs}. A stream "
+                    "can't be compared without using up its samples, so nothing shows that the two "
+                    "read it alike. Install the same version there, or pass "
+                    "WorkerPool(verify=False)."
+                )
+        return None
+
+
 def unloadable(reference: Sampled, other: Sampled) -> str | None:
-    """The error of `other`, if it has failed on all of the samples that could be compared."""
+    """Returns the error of `other`, if it failed on all the samples that could be compared."""
     samples = other.first.samples
     loaded = [key for key, fields in reference.first.samples.items() if isinstance(fields, list)]
     answers = [samples[key] for key in loaded if key in samples]
@@ -77,7 +136,7 @@ def unloadable(reference: Sampled, other: Sampled) -> str | None:
 
 
 def compare(ours: Sampled, theirs: Sampled) -> str | None:
-    """A field that varies on one node too says nothing about the nodes."""
+    """Describes a difference between two nodes, ignoring fields that vary on one node too."""
     ignored = ours.noisy_fields
     if ignored is None:
         ignored = frozenset(ours.varying_fields | theirs.varying_fields)
@@ -88,7 +147,7 @@ def compare(ours: Sampled, theirs: Sampled) -> str | None:
 def real_difference(
     ours: Fingerprint, theirs: Fingerprint, ignored_fields: Container[str]
 ) -> Difference | None:
-    """One that neither rounding nor another root folder explains."""
+    """Finds a difference that neither rounding nor another root folder explains."""
     found = [each for each in differences(ours, theirs) if each.field not in ignored_fields]
     if _only_roots_differ(found, ours, theirs):
         found = [each for each in found if not _is_of_paths(each)]
@@ -96,7 +155,7 @@ def real_difference(
 
 
 def differences(ours: Fingerprint, theirs: Fingerprint) -> list[Difference]:
-    """Of any bit. A probe of slow samples stops early, so either may lack some."""
+    """Lists the fields that differ in any bit. A slow probe stops early, and may lack samples."""
     found = []
     for mine, others in ((ours.samples, theirs.samples), (ours.collated, theirs.collated)):
         for key, fields in mine.items():
@@ -125,12 +184,6 @@ def not_repeatable(node: str, difference: Difference) -> str:
     )
 
 
-def other_package(wanted: dict[str, str], description: Description) -> str | None:
-    """The name of one that the node has in another version."""
-    theirs = description.libraries
-    return next((name for name, ours in wanted.items() if theirs.get(name, ours) != ours), None)
-
-
 def _is_of_paths(difference: Difference) -> bool:
     return difference.ours.is_file_path and difference.theirs.is_file_path
 
@@ -150,7 +203,7 @@ def _only_roots_differ(found: list[Difference], ours: Fingerprint, theirs: Finge
 
 
 def _roots(ours: str, theirs: str) -> tuple[str, str]:
-    """What is left of each without the names that both end in."""
+    """Returns the two paths without the trailing names that they have in common."""
     mine, other = ours.split("/"), theirs.split("/")
     if mine[-1] != other[-1]:
         return ours + "?", theirs + "?"
@@ -170,8 +223,8 @@ def _has_path_under(fingerprint: Fingerprint, root: str) -> bool:
     return any(f.is_file_path and f.shown.startswith(root) for fields in samples for f in fields)
 
 
-def reordered_list(ours: Description, theirs: Description) -> str | None:
-    """The path of a list that has the same items on both nodes, but in another order."""
+def _reordered_list(ours: Description, theirs: Description) -> str | None:
+    """Finds the path of a list that has the same items on both nodes, but in another order."""
     for path, (items, order) in ours.orders.items():
         their_items, their_order = theirs.orders.get(path, (items, order))
         if items == their_items and order != their_order:

@@ -252,7 +252,7 @@ def test_tensor_bytes_cross_even_loopback_in_the_clear_only_on_request(launchers
 def test_only_the_pools_own_node_is_exempt_from_encryption(node, encrypt):
     with WorkerPool([node, "local:1"], min_nodes=2, encrypt=encrypt) as pool:
         pool.submit(int).result()
-        links = pool.connections._io_loop._links
+        links = pool.connections._io_loop._links.values()
         encrypted = {link.name: bool(link.connection.data_keys) for link in links}
     assert encrypted == {node: True, "local": bool(encrypt)}
 

@@ -1,7 +1,6 @@
 """Which nodes get to serve a dataset, and when, with no network."""
 
 import cProfile
-from dataclasses import dataclass, field
 
 import pytest
 
@@ -10,17 +9,11 @@ from rpcloader.net.messages import Description, Fingerprint, SampleField
 from rpcloader.trainer.scheduling.blame import MAX_CRASHES
 from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec, Phase, Problem
 from rpcloader.trainer.scheduling.deployments import Deployments
-from rpcloader.trainer.scheduling.records import next_number
+from rpcloader.trainer.scheduling.health import ConnectedNode
 from rpcloader.trainer.scheduling.replica_check import Sampled
 from rpcloader.trainer.scheduling.rollout import ReplicaCommand, Warn
 
 BROKEN = Problem("it has no files", FileNotFoundError)
-
-
-@dataclass(eq=False)
-class Node:
-    name: str
-    number: int = field(default_factory=next_number)
 
 
 class Pool:
@@ -33,7 +26,7 @@ class Pool:
         self.spec = self.deploy(steps, **options)
 
     def join(self, name):
-        self.nodes[name] = Node(name)
+        self.nodes[name] = ConnectedNode(name)
         self.deployments.node_joined(self.nodes[name])
 
     def deploy(self, steps, **options):
@@ -55,7 +48,7 @@ class Pool:
         self.report("probed", name, Sampled(name, fingerprint, fingerprint))
 
     def start_training(self):
-        self.spec.history.nodes.initial_is_complete = True
+        self.spec.history.nodes.close_initial()
 
     @property
     def status(self):
@@ -143,6 +136,16 @@ def test_a_first_replica_that_hangs_in_its_probes_gives_way():
     pool.deployments.rollouts[pool.spec.number].stop_waiting_for_first()
     assert pool.serving == "b"
     pool.probed("a", 1)
+    assert pool.serving == "ab"
+
+
+def test_a_standard_from_the_trainer_releases_the_replicas_that_wait_for_the_first():
+    pool = Pool("ab", probes=("probe",))
+    for name in "ab":
+        pool.built(name)
+    pool.probed("b", 1)
+    rollout = pool.deployments.rollouts[pool.spec.number]
+    rollout.set_standard(rollout.replicas[pool.nodes["b"]].sampled._replace(node="the trainer"))
     assert pool.serving == "ab"
 
 

@@ -12,7 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from rpcloader.net.messages import INLINE_BYTES, Failure, Timing
 from rpcloader.trainer.scheduling import placement
 from rpcloader.trainer.scheduling.blame import MAX_CRASHES, PATIENCE_S
-from rpcloader.trainer.scheduling.health import Condition
+from rpcloader.trainer.scheduling.health import PROOF, Condition, ConnectedNode
 from rpcloader.trainer.scheduling.records import (
     AttemptOrder,
     AttemptStage,
@@ -25,6 +25,7 @@ from rpcloader.trainer.scheduling.records import (
     Rested,
     Task,
     TaskQueue,
+    TaskState,
     Verb,
 )
 from rpcloader.trainer.scheduling.scheduler import Scheduler
@@ -32,11 +33,14 @@ from rpcloader.trainer.scheduling.scheduler import Scheduler
 LOSS = Loss("node", "a test")
 LARGEST = 300_000
 PICK = st.integers(0, 100)
+# Stands for a node's report of a result that it holds.
+HELD = "held"
+NAMES = map("node {}".format, itertools.count())
 
 
 def raised(node, is_os_error=False):
     failure = Failure(f"an error on {node}", "", b"", is_os_error=is_os_error)
-    return ReceivedResult(str(node), "", 1, Timing(), None, failure)
+    return ReceivedResult(node, "", 1, Timing(), None, failure)
 
 
 KINDS = ["batches", "unordered batches", "stream", "calls"]
@@ -59,7 +63,7 @@ class Consumer:
         self.tasks, self.finished, self.taken = [], [], []
 
     def available(self):
-        waiting = [task for task in self.finished if not task.taken]
+        waiting = [task for task in self.finished if task.state is not TaskState.TAKEN]
         if self.queue.ordered:
             return [task for task in waiting if task.position == len(self.taken)]
         return waiting
@@ -90,7 +94,7 @@ class Faults(RuleBasedStateMachine):
                 if isinstance(action, GiveUp):
                     self.check_may_fail(action.task)
                     self.deliver(action.task)
-                elif isinstance(action, AttemptOrder) and not action.attempt.replica.lost:
+                elif isinstance(action, AttemptOrder) and not action.attempt.load.lost:
                     self.obey(*action)
 
     def obey(self, verb, attempt):
@@ -111,20 +115,21 @@ class Faults(RuleBasedStateMachine):
         """Only once every node has failed at it, or has had time to answer."""
         if task.queue.hedge:
             assert set(self.replica_set.serving) <= {r for r, _ in self.tried[task]}
-            failed = {failure.replica for failure in task.failures}
-            silent = [at for r, at in self.tried[task] if r not in failed and not r.lost]
+            failures = task.failures.attempts
+            failed = {failure.node for failure in failures}
+            silent = [at for r, at in self.tried[task] if r.node.name not in failed and not r.lost]
             assert not silent or self.now - min(silent) >= 2
-            crashes = [f for f in task.failures if isinstance(f.outcome, Loss)]
-            assert len(crashes) >= MAX_CRASHES or len(crashes) < len(task.failures)
+            crashes = [f for f in failures if isinstance(f.outcome, Loss)]
+            assert len(crashes) >= MAX_CRASHES or len(crashes) < len(failures)
 
     def check_may_run(self, attempt):
         task = attempt.task
         assert task not in self.ran or (task.queue.retry and not task.worker), "it was repeated"
         self.ran.add(task)
-        self.tried.setdefault(task, []).append((attempt.replica, self.now))
+        self.tried.setdefault(task, []).append((attempt.load, self.now))
         if task.worker:
-            replica, position = self.streams.get(task.worker, (attempt.replica, -1))
-            assert (attempt.replica, task.position) == (replica, position + 1)
+            replica, position = self.streams.get(task.worker, (attempt.load, -1))
+            assert (attempt.load, task.position) == (replica, position + 1)
             self.streams[task.worker] = replica, task.position
 
     def deliver(self, task):
@@ -134,7 +139,8 @@ class Faults(RuleBasedStateMachine):
 
     @rule(workers=st.integers(1, 3), round_trip_s=st.sampled_from([0, 0.05]))
     def join(self, workers, round_trip_s=0):
-        placement.admit(ReplicaLoad(self.replica_set, object(), workers, round_trip_s=round_trip_s))
+        node = ConnectedNode(next(NAMES))
+        placement.admit(ReplicaLoad(self.replica_set, node, workers, round_trip_s=round_trip_s))
         self.plan()
 
     @precondition(lambda self: self.replica_set.serving)
@@ -143,9 +149,9 @@ class Faults(RuleBasedStateMachine):
         replica = list(self.replica_set.serving)[pick % len(self.replica_set.serving)]
         placement.dismiss(replica, LOSS)
         self.scheduler.node_lost(replica.node, LOSS)
-        self.computing = [a for a in self.computing if a.replica is not replica]
-        self.sending = [a for a in self.sending if a.replica is not replica]
-        self.holding = {a for a in self.holding if a.replica is not replica}
+        self.computing = [a for a in self.computing if a.load is not replica]
+        self.sending = [a for a in self.sending if a.load is not replica]
+        self.holding = {a for a in self.holding if a.load is not replica}
         self.plan()
 
     @rule(pick=PICK, count=st.integers(1, 8))
@@ -163,9 +169,10 @@ class Faults(RuleBasedStateMachine):
         inline = attempt.may_inline and size <= INLINE_BYTES
         if not inline and attempt not in self.released:
             self.holding.add(attempt)
-        if self.scheduler.ready(attempt, size, inline, 0.01, self.now):
+        held = None if inline else HELD
+        if self.scheduler.ready(attempt, size, 0.01, attempt.load.round_trip_s, held, self.now):
             self.deliver(attempt.task)
-        assert not self.scheduler.find(attempt.replica.node, attempt.number, AttemptStage.COMPUTING)
+        assert not self.scheduler.find(attempt.load.node, attempt.number, AttemptStage.COMPUTING)
         self.plan()
 
     @precondition(lambda self: self.computing)
@@ -176,10 +183,11 @@ class Faults(RuleBasedStateMachine):
             self.scheduler.crashed(attempt, LOSS, True, self.now)
         elif how == "return":
             self.ran.discard(attempt.task)
-            self.tried[attempt.task].remove((attempt.replica, attempt.sent_at))
+            self.tried[attempt.task].remove((attempt.load, attempt.timed_from))
             self.scheduler.returned(attempt, LOSS)
         else:
-            self.scheduler.raised(attempt, raised(attempt.replica.node, how == "OSError"), self.now)
+            result = raised(attempt.load.node.name, how == "OSError")
+            self.scheduler.raised(attempt, result, self.now)
         self.plan()
 
     @precondition(lambda self: self.sending)
@@ -223,9 +231,9 @@ class Faults(RuleBasedStateMachine):
             total = sum(getattr(replica, name) for replica in self.replica_set.serving)
             assert getattr(self.replica_set, name) == total
         for replica in self.replica_set.serving:
-            assert replica.computing == sum(a.replica is replica for a in self.computing)
+            assert replica.computing == sum(a.load is replica for a in self.computing)
             overtaken = [a for a in self.sending if a.dropped and a.is_late]
-            assert replica.overtaken_transfers == sum(a.replica is replica for a in overtaken)
+            assert replica.overtaken_transfers == sum(a.load is replica for a in overtaken)
             is_resting = replica.health.condition is Condition.RESTING
             assert not (is_resting and replica in self.replica_set.with_capacity)
 
@@ -268,7 +276,7 @@ def test_a_due_call_does_not_wait_behind_a_stalled_consumer():
     assert state.consumers[0].taken == [0]
 
 
-@dataclass(eq=False, repr=False)  # The scheduler tells nodes apart by their text.
+@dataclass(eq=False)
 class Node:
     """Its workers take tasks from one queue, and its link carries one result at a time."""
 
@@ -280,6 +288,7 @@ class Node:
     round_trip_s: float = 0.0
 
     def __post_init__(self):
+        self.name = next(NAMES)
         self.free_at, self.link_free_at = [0.0] * self.workers, 0.0
 
 
@@ -304,8 +313,8 @@ class Simulation:
             while actions := self.scheduler.plan(self.now):
                 for action in actions:
                     self._obey(action)
-            self.most_active = max(self.most_active, queue.active)
-            if waiting[-1].done:
+            self.most_active = max(self.most_active, len(queue.active))
+            if waiting[-1].state is TaskState.DONE:
                 self.scheduler.take(waiting.pop())
             else:
                 self._advance()
@@ -327,11 +336,11 @@ class Simulation:
         if isinstance(action, GiveUp):
             self.errors[action.task.position] = self.now, action.outcome
         elif isinstance(action, Rested):
-            self.rests.append((self.now, action.replica.node))
+            self.rests.append((self.now, action.health.node))
         elif action.verb is Verb.SEND:
-            self._compute(action.attempt, action.attempt.replica.node)
+            self._compute(action.attempt, action.attempt.load.node)
         elif action.verb is Verb.PULL:
-            attempt, node = action.attempt, action.attempt.replica.node
+            attempt, node = action.attempt, action.attempt.load.node
             node.link_free_at = (
                 max(self.now + node.round_trip_s, node.link_free_at) + node.transfer_s
             )
@@ -352,13 +361,13 @@ class Simulation:
         elif fault == "crash":
             self._at(self.now + 0.02, lambda: scheduler.crashed(attempt, LOSS, True, self.now))
         elif fault:
-            result = raised(node, fault == "OSError")
+            result = raised(node.name, fault == "OSError")
             self._at(self.now + 0.001, lambda: scheduler.raised(attempt, result, self.now))
         else:
             done_at = max(self.now + node.round_trip_s, node.free_at[0]) + node.task_s
             heapq.heapreplace(node.free_at, done_at)
-            inline = not node.transfer_s
-            self._at(done_at, lambda: scheduler.ready(attempt, 10, inline, node.task_s, self.now))
+            report = node.task_s, node.round_trip_s, HELD if node.transfer_s else None
+            self._at(done_at, lambda: scheduler.ready(attempt, 10, *report, self.now))
 
 
 @pytest.mark.parametrize("slowest", [0.04, 0.16, 4, 1e9])
@@ -418,7 +427,7 @@ def test_unwell_nodes_cost_little(illness, healthy, unwell, prefetch_factor):
         for _ in range(unwell)
     ]
     run = Simulation(bad + good(healthy), 4000 * healthy, prefetch_factor)
-    assert not run.errors and {node for _, node in run.rests} <= set(bad)
+    assert not run.errors and {node for _, node in run.rests} <= {node.name for node in bad}
     assert run.rate > 0.85 * 40 * healthy
 
 
@@ -457,7 +466,7 @@ def test_a_bug_is_hidden_neither_by_a_broken_mount_nor_by_a_node_that_hangs():
     others = [Node(fault=lambda _: "OSError"), Node(fault=lambda _: "hang")]
     run = Simulation([*others, buggy], 201)
     [(when, outcome)] = run.errors.values()
-    assert outcome.node == str(buggy) and when < 200 * 0.04 + PATIENCE_S / 2
+    assert outcome.node == buggy.name and when < 200 * 0.04 + PATIENCE_S / 2
 
 
 def test_stuck_attempts_never_use_up_a_batchs_chances():
@@ -473,24 +482,26 @@ class Waiting:
         self.scheduler, self.now, self.has_failed = Scheduler(1 << 30), 0.0, False
         self.replica_set = ReplicaSet(arriving=1)
         self.replica_set.turnaround.mean_s = 0.01
-        self.ill, self.other = (ReplicaLoad(self.replica_set, name, 1) for name in "ab")
+        self.ill, self.other = (
+            ReplicaLoad(self.replica_set, ConnectedNode(name), 1) for name in "ab"
+        )
         placement.admit(self.ill)
         self.task = Task(TaskQueue(self.replica_set, None, hedge=True, retry_errors=True), 0, None)
         self.scheduler.submit(self.task)
         self.run_until(1)
-        assert len(self.task.failures) == 2
+        assert len(self.task.failures.attempts) == 2
 
     def other_joins_and_hangs(self):
-        self.replica_set.arriving = 0
+        placement.expect(self.replica_set, 0)
         placement.admit(self.other)
 
     def run_until(self, end, has_recovered=False):
-        while not self.task.done and self.now < end:
+        while self.task.state is TaskState.OPEN and self.now < end:
             self.has_failed = any(isinstance(a, GiveUp) for a in self.scheduler.plan(self.now))
             self.now += 0.1
-            for attempt in [each for each in self.task.attempts if each.replica is self.ill]:
+            for attempt in [each for each in self.task.attempts if each.load is self.ill]:
                 if has_recovered:
-                    self.scheduler.ready(attempt, 10, True, 0.01, self.now)
+                    self.scheduler.ready(attempt, 10, 0.01, 0.0, None, self.now)
                 else:
                     self.scheduler.raised(attempt, raised("a", is_os_error=True), self.now)
 
@@ -503,14 +514,15 @@ def test_a_node_is_asked_again_after_a_wait_for_another(other, has_recovered):
     if other == "hangs":
         batch.other_joins_and_hangs()
     elif other == "is left out":
-        batch.replica_set.arriving = 0
+        placement.expect(batch.replica_set, 0)
     batch.run_until(2 * PATIENCE_S + 10, has_recovered)
-    assert batch.task.done and batch.has_failed is not has_recovered
+    assert batch.task.state is TaskState.DONE and batch.has_failed is not has_recovered
 
 
 def test_a_broken_mount_is_no_reason_to_hurry_an_unwell_node():
     batch = Waiting()
+    assert batch.other.health.blame(PROOF, "a test", 0.0, 0.0)
     batch.other.health.condition = Condition.ON_TRIAL
     batch.other_joins_and_hangs()
     batch.run_until(PATIENCE_S)
-    assert not batch.task.done
+    assert batch.task.state is TaskState.OPEN
