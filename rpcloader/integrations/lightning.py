@@ -18,10 +18,10 @@ from torch.utils.data import DataLoader, RandomSampler
 
 from rpcloader.errors import warn_user
 from rpcloader.integrations import lightning_counter
-from rpcloader.trainer.epochs import rng_states
+from rpcloader.trainer.epochs import checkpoint_format, rng_states
+from rpcloader.trainer.epochs.checkpoint_format import State
+from rpcloader.trainer.epochs.sampling import Loader, samplers_of
 from rpcloader.trainer.remote_loader import training_loops
-from rpcloader.trainer.remote_loader.checkpoints import checkpoint_format
-from rpcloader.trainer.remote_loader.checkpoints.checkpoint_format import Loader, State, samplers_of
 from rpcloader.trainer.remote_loader.progress import LoaderProgress
 from rpcloader.trainer.remote_loader.training_loops import StartEpoch
 
@@ -189,7 +189,7 @@ def _load_and_set_up_again(loop: Any, checkpoint: dict[str, Any]) -> None:
         loop._combined_loader = None
 
 
-def _take_state(loop: Any, loader: Loader, loaders: list[Any]) -> State | None:
+def _take_state(loop: Any, loader: Loader, loaders: list[Any]) -> dict[str, Any] | None:
     """Lightning loads no state from a checkpoint that it saved at an epoch's end."""
     states = list(loop._combined_loader_states_to_load)
     stateful = [x for x in loaders if hasattr(x, "state_dict") and hasattr(x, "load_state_dict")]
@@ -200,15 +200,16 @@ def _take_state(loop: Any, loader: Loader, loaders: list[Any]) -> State | None:
         _warn_starts_afresh(f"it has {len(states)} loaders' states, for {len(stateful)} loaders.")
         loop._combined_loader_states_to_load = []
         return None
-    taken: State = states[places[0]]
+    taken: dict[str, Any] = states[places[0]]
     states[places[0]] = {}
     loop._combined_loader_states_to_load = states
     return taken
 
 
-def _load_for_next_epoch(loader: Loader, progress: LoaderProgress, saved: State) -> None:
+def _load_for_next_epoch(loader: Loader, progress: LoaderProgress, saved: dict[str, Any]) -> None:
     try:
-        progress.load(loader, checkpoint_format.end_epoch(checkpoint_format.checked(saved)))
+        state = checkpoint_format.unpack(saved, *samplers_of(loader).rank())
+        progress.load(loader, checkpoint_format.end_epoch(state))
     except ValueError as error:
         # Lightning lets a run change its loaders between epochs, so this is no error.
         _warn_starts_afresh(str(error))

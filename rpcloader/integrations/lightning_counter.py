@@ -7,8 +7,9 @@ from the checkpoint and the length from the new loader, so the epoch would end t
 import math
 from typing import Any
 
-from rpcloader.trainer.remote_loader.checkpoints import checkpoint_format, redeal
-from rpcloader.trainer.remote_loader.checkpoints.checkpoint_format import Loader
+from rpcloader.trainer.epochs import checkpoint_format
+from rpcloader.trainer.epochs.sampling import Loader
+from rpcloader.trainer.remote_loader.checkpoints import redeal
 from rpcloader.trainer.remote_loader.checkpoints.resume import PendingResume
 
 

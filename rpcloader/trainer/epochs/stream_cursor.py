@@ -110,18 +110,18 @@ class StreamCursor:
         self.anchor = (seek.state, self.delivered - seek.skip, chain) if seek.state else None
         self.is_loaded = False
 
-    def to_plain(self) -> dict[str, Any]:
-        plain = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in _NOT_SAVED}
-        plain["carry"] = plain.pop("persistent_state")  # Its name in checkpoints.
-        plain["abandoned"] = _as_text(_encode(self.abandoned))
-        return plain | {name: _as_text(plain[name]) for name in _OPAQUE if plain[name]}
+    def save(self) -> dict[str, Any]:
+        saved = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in _NOT_SAVED}
+        saved["carry"] = saved.pop("persistent_state")  # Its name in checkpoints.
+        saved["abandoned"] = _as_text(_encode(self.abandoned))
+        return saved | {name: _as_text(saved[name]) for name in _OPAQUE if saved[name]}
 
     @classmethod
-    def from_plain(cls, plain: dict[str, Any]) -> "StreamCursor":
-        decoded: dict[str, Any] = {n: base64.b64decode(plain[n]) for n in _OPAQUE if plain[n]}
-        if "abandoned" in plain:
-            decoded["abandoned"] = _decode_passes(base64.b64decode(plain["abandoned"]))
-        values = plain | decoded
+    def load(cls, saved: dict[str, Any]) -> "StreamCursor":
+        decoded: dict[str, Any] = {n: base64.b64decode(saved[n]) for n in _OPAQUE if saved[n]}
+        if "abandoned" in saved:
+            decoded["abandoned"] = _decode_passes(base64.b64decode(saved["abandoned"]))
+        values = saved | decoded
         return cls(persistent_state=values.pop("carry"), is_loaded=True, **values)
 
 

@@ -22,8 +22,7 @@ from rpcloader.torch_compat import torch_internals
 from rpcloader.trainer.client.pool import WorkerPool, Workers
 from rpcloader.trainer.epochs.map_style.epoch import NO_SKIPPING, MapEpoch
 from rpcloader.trainer.epochs.map_style.trainer_check import TrainersDataset
-from rpcloader.trainer.epochs.sampling import Seeding
-from rpcloader.trainer.remote_loader.checkpoints.checkpoint_format import samplers_of
+from rpcloader.trainer.epochs.sampling import Seeding, samplers_of
 from rpcloader.trainer.remote_loader.dataset_versions import (
     DatasetVersions,
     EpochVersion,

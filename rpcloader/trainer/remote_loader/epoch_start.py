@@ -1,7 +1,7 @@
 """Numbers and seeds a loader's epochs, drawing from the trainer's generators just as torch does."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.utils.data import IterableDataset
@@ -10,18 +10,19 @@ from rpcloader.torch_compat import torch_internals
 from rpcloader.torch_compat.lengths import length_of
 from rpcloader.torch_compat.seeding import derive_seed
 from rpcloader.trainer.epochs import rng_states
+from rpcloader.trainer.epochs.checkpoint_format import Draws, State
 from rpcloader.trainer.epochs.dealing import Deal
+from rpcloader.trainer.epochs.epoch_indices import EpochIndices
 from rpcloader.trainer.epochs.map_style.generator_keys import GeneratorKeys
 from rpcloader.trainer.epochs.map_style.plan import MapPlan
 from rpcloader.trainer.epochs.places import Places
-from rpcloader.trainer.epochs.sampling import EpochIndices, Samplers, Seeding, whole_number
+from rpcloader.trainer.epochs.sampling import Loader, Samplers, Seeding, whole_number
 from rpcloader.trainer.epochs.stream_cursor import (
     BatchFeed,
     StreamCursor,
     StreamPlan,
     StreamProgress,
 )
-from rpcloader.trainer.remote_loader.checkpoints.checkpoint_format import Loader, State, rank_of
 
 TORCH_PREFETCH_FACTOR = 2
 _DEFAULT_STREAM_DEPTH = 4
@@ -69,7 +70,7 @@ def new_indices(
     samplers: Samplers,
     seeding: Seeding,
     seeds: EpochSeeds,
-    saved: dict[str, Any] | None,
+    saved: Draws | None,
 ) -> EpochIndices:
     """A resumed epoch keeps the seeding that it began with, so that its rest is exact."""
     deal = Deal(**saved["deal"]) if saved and saved["deal"] else None
@@ -82,7 +83,7 @@ def new_indices(
         batched = loader.batch_sampler is not None
         rank, ranks, run = _share_of_order(samplers)
         if seeds.has_old_seeding:
-            rank, ranks = rank_of(samplers)
+            rank, ranks = samplers.rank()
         places = Places(
             rank, ranks, run if batched else 1, batched, deal.first_place if deal else 0
         )
@@ -131,7 +132,7 @@ def map_plan(
     return MapPlan(
         seeds.base_seed,
         seeds.next_epoch,
-        rank_of(samplers)[0],
+        samplers.rank()[0],
         batched=loader.batch_sampler is not None,
         persistent=loader.persistent_workers,
         has_old_seeding=seeds.has_old_seeding,
@@ -156,9 +157,10 @@ def start_streams(
 
     For a map-style dataset they are torch's own workers, and the base seed has been drawn already.
     """
-    is_iterable, saved = isinstance(loader.dataset, IterableDataset), loaded and loaded["streams"]
+    is_iterable = isinstance(loader.dataset, IterableDataset)
+    saved = loaded["streams"] if loaded else None
     feed = None if is_iterable else BatchFeed()
-    cursors = [StreamCursor.from_plain(cursor) for cursor in saved["cursors"]] if saved else []
+    cursors = [StreamCursor.load(cursor) for cursor in saved["cursors"]] if saved else []
     if saved and saved["under_way"]:
         plan = _stream_plan(loader, seeds, options, saved["shared_seed"])
         return StreamProgress(plan, cursors, saved["turn"], feed=feed)

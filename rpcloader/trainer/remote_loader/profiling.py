@@ -18,8 +18,8 @@ from rpcloader.torch_compat.generators import restorer_of
 from rpcloader.torch_compat.seeding import GLOBAL_GENERATORS, derive_seed
 from rpcloader.trainer.client.deployment import Deployment
 from rpcloader.trainer.client.result_queue import unpack
+from rpcloader.trainer.epochs.sampling import Loader
 from rpcloader.trainer.epochs.skipping import cause_of
-from rpcloader.trainer.remote_loader.checkpoints.checkpoint_format import Loader
 from rpcloader.trainer.remote_loader.dataset_versions import LazyDeployment
 from rpcloader.trainer.remote_loader.profile_report import LoaderProfile, TracedBatch
 from rpcloader.trainer.scheduling.deployment_spec import DatasetHistory

@@ -2,7 +2,7 @@
 
 import copy
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,23 +10,24 @@ from torch.utils.data import IterableDataset
 
 from rpcloader.errors import warn_user
 from rpcloader.payload.buffers.allocators import Allocator
-from rpcloader.trainer.epochs import rng_states
+from rpcloader.trainer.epochs import checkpoint_format, rng_states
+from rpcloader.trainer.epochs.checkpoint_format import State, Streams
+from rpcloader.trainer.epochs.epoch_indices import EpochIndices
 from rpcloader.trainer.epochs.iterable_epoch import IdleWorkers, IterableEpoch
 from rpcloader.trainer.epochs.map_style.epoch import Carried, MapEpoch
 from rpcloader.trainer.epochs.map_style.generator_keys import GeneratorKeys
 from rpcloader.trainer.epochs.map_style.trainer_check import TrainersDataset
 from rpcloader.trainer.epochs.sampling import (
-    EpochIndices,
+    Loader,
     Samplers,
-    from_plain,
-    plain_keys,
-    plain_snapshot,
+    open_snapshot,
+    samplers_of,
+    with_numpy,
 )
 from rpcloader.trainer.epochs.skipping import SkippedSample
 from rpcloader.trainer.epochs.stream_cursor import StreamProgress
 from rpcloader.trainer.remote_loader import epoch_start
-from rpcloader.trainer.remote_loader.checkpoints import checkpoint_format, redeal
-from rpcloader.trainer.remote_loader.checkpoints.checkpoint_format import Loader, State, samplers_of
+from rpcloader.trainer.remote_loader.checkpoints import fitting, redeal
 from rpcloader.trainer.remote_loader.checkpoints.epoch_numbers import EpochNumbers
 from rpcloader.trainer.remote_loader.checkpoints.resume import PendingResume
 from rpcloader.trainer.remote_loader.dataset_versions import EpochVersion
@@ -73,13 +74,13 @@ class LoaderProgress:
         self._seeds = EpochSeeds(state["_next_epoch"], state["_base_seed"], keys, is_old)
         self._streams = state["_streams"]
         if state["_loaded"]:
-            loaded = checkpoint_format.checked(state["_loaded"])
+            loaded = checkpoint_format.unpack(state["_loaded"])
             self.resume = PendingResume(loaded, state["_generators_run_on"])
 
     def skipped(self) -> list[SkippedSample]:
         epoch, entries = self._seeds.next_epoch - 1, self._indices.skipped if self._indices else []
         return self._skipped_earlier + [
-            SkippedSample(epoch, each["position"], from_plain(each["index"]), each["cause"])
+            SkippedSample(epoch, each["position"], with_numpy(each["index"]), each["cause"])
             for each in entries
         ]
 
@@ -98,7 +99,7 @@ class LoaderProgress:
         self._skipped_earlier = self.skipped()
         if self.resume:
             state = self.resume.state
-            checkpoint_format.check_constructors(state, version.latest.follows_trainers_seed)
+            fitting.check_constructors(state, version.latest.follows_trainers_seed)
             # The resumed epoch lists its own again, and later ones are yet to come.
             self._skipped_earlier = [s for s in self._skipped_earlier if s.epoch < state["epoch"]]
             keys = GeneratorKeys(dict(state["first_keys"]))
@@ -170,14 +171,14 @@ class LoaderProgress:
         self.idle_workers.retire()
         self.idle_workers = IdleWorkers()
 
-    def load(self, loader: Loader, given: State) -> None:
+    def load(self, loader: Loader, given: Mapping[str, Any]) -> None:
         samplers, self.resume = samplers_of(loader), None
         self._numbers.unwatch(samplers, loader.dataset)
         if given:
-            fitted = checkpoint_format.fit(given, loader, samplers)
+            fitted = fitting.fit(given, loader, samplers)
             self.resume = PendingResume(copy.deepcopy(fitted), sampler_epoch=samplers.epoch)
             samplers.generators.set_states(fitted["generators"])
-            self._numbers.watch(fitted.get("last_step") or {}, samplers, loader.dataset)
+            self._numbers.watch(fitted["last_step"] or {}, samplers, loader.dataset)
 
     def save(self, loader: Loader, before_last_batch: bool = False) -> State:
         if self.resume:
@@ -187,9 +188,9 @@ class LoaderProgress:
             epoch.look_ahead()
         is_untouched = indices and not (indices.is_read and (indices.drawn or indices.exhausted))
         is_torn_at_start = indices and indices.is_torn and not (indices.delivered or indices.ahead)
-        dealer = {"dealer": redeal.describe(loader)}
+        dealer = redeal.describe(loader)
         if (is_untouched or is_torn_at_start) and self._at_start:
-            return dealer | copy.deepcopy(self._at_start)
+            return {**copy.deepcopy(self._at_start), "dealer": self._at_start["dealer"] or dealer}
         if before_last_batch:
             indices, streams = indices and indices.before_last(), streams and streams.before_last()
         elif streams and (
@@ -203,21 +204,24 @@ class LoaderProgress:
                 f"the sampler's state can't be saved ({samplers.snapshot_error}), so a resumed run "
                 "starts it afresh and may repeat its earlier epochs' order. Mend its state_dict()."
             )
-        under_way = {"epoch": seeds.next_epoch - 1, "base_seed": seeds.base_seed}
-        under_way |= {"samplers": None, "own_epoch": None}
-        if streams and not indices and not streams.finished:
-            saved["streams"]["under_way"] = True
-            return saved | under_way
-        if indices and not indices.finished:
-            if indices.seeding == "worker":
-                saved["streams"] = _plain_streams(streams) | {"under_way": True}
-            return saved | under_way | {"draws": indices.to_plain() | dealer}
-        return saved | dealer | {"last_step": copy.copy(self._announced)}
+        current = indices or streams
+        if current is None or current.finished:
+            return {**saved, "dealer": dealer, "last_step": copy.copy(self._announced)}
+        if streams and (indices is None or indices.seeding == "worker"):
+            saved["streams"] = _saved_streams(streams, under_way=True)
+        return {
+            **saved,
+            "epoch": seeds.next_epoch - 1,
+            "base_seed": seeds.base_seed,
+            "samplers": None,
+            "own_epoch": None,
+            "draws": indices.save(dealer) if indices else None,
+        }
 
     def _between_epochs(
         self, loader: Loader, samplers: Samplers, progress: StreamProgress | None
     ) -> State:
-        rank, world_size = checkpoint_format.rank_of(samplers)
+        rank, world_size = samplers.rank()
         names = {"torch", *samplers.generators.own_names}
         names |= self._indices.used_generators if self._indices else set()
         # A map-style dataset's matter only if they are torch's own workers, and persist.
@@ -229,25 +233,31 @@ class LoaderProgress:
             "version": checkpoint_format.VERSION,
             "rank": rank,
             "world_size": world_size,
-            "shape": checkpoint_format.shape_of(loader, samplers),
+            "shape": fitting.shape_of(loader, samplers),
             "epoch": self._seeds.next_epoch,
             "base_seed": self._seeds.base_seed if loader.persistent_workers else None,
             "seeds": samplers.generators.initial_seeds(),
             "generators": rng_states.only(samplers.generators.states(), names),
-            "samplers": plain_snapshot(samplers.snapshot()),
+            "samplers": open_snapshot(samplers.snapshot()),
             "own_epoch": samplers.epoch if self._indices and self._indices.counts_epochs else None,
             "draws": None,
-            "streams": _plain_streams(progress) if has_streams else None,
-            "first_keys": plain_keys(self._seeds.keys.first_keys),
+            "streams": _saved_streams(progress, under_way=False)
+            if progress and has_streams
+            else None,
+            "first_keys": sorted(self._seeds.keys.first_keys.items()),
             "old_seeding": self._seeds.has_old_seeding,
+            "dealer": None,
+            "abandoned": None,
+            "last_step": None,
+            "persistent_validation": False,
+            "refusal": None,
         }
 
 
-def _plain_streams(progress: StreamProgress | None) -> dict[str, Any]:
-    assert progress
+def _saved_streams(progress: StreamProgress, under_way: bool) -> Streams:
     return {
-        "under_way": False,
+        "under_way": under_way,
         "turn": progress.turn,
         "shared_seed": progress.plan.shared_seed,
-        "cursors": [cursor.to_plain() for cursor in progress.cursors],
+        "cursors": [cursor.save() for cursor in progress.cursors],
     }

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
-from rpcloader.trainer.remote_loader.checkpoints.checkpoint_format import Loader, State
+from rpcloader.trainer.epochs.checkpoint_format import State, pack
+from rpcloader.trainer.epochs.sampling import Loader
 from rpcloader.trainer.remote_loader.progress import LoaderProgress
 
 StartEpoch = Callable[[], Iterator[Any]]
@@ -22,11 +23,11 @@ class TrainingLoop(Protocol):
 registered: dict[str, TrainingLoop] = {}
 
 
-def save(loader: Loader, progress: LoaderProgress) -> State:
+def save(loader: Loader, progress: LoaderProgress) -> dict[str, Any]:
     for loop in registered.values():
         if state := loop.save(loader, progress):
-            return state
-    return progress.save(loader)
+            return pack(state)
+    return pack(progress.save(loader))
 
 
 def iterate(loader: Loader, progress: LoaderProgress, start: StartEpoch) -> Iterator[Any]:

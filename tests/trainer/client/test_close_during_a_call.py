@@ -14,6 +14,7 @@ from torch import nn
 
 import rpcloader
 from rpcloader import RemoteDataLoader, RemoteDataset, RemoteModule, RpcLoaderError, WorkerPool
+from rpcloader.trainer.epochs.checkpoint_format import unpack
 from rpcloader.trainer.scheduling.records import ReceivedResult
 from tests.nodes import wait_until
 from tests.toys import Augmented, Numbers, Sharded, assert_same, await_file
@@ -233,7 +234,7 @@ def test_a_state_saved_on_another_thread_does_not_uncover_a_read(node):
     saving.__enter__()
     with pytest.raises(RpcLoaderError, match="has been closed"):
         next(iterator)
-    assert loader.state_dict()["draws"]["drawn"] == 3
+    assert unpack(loader.state_dict())["draws"]["drawn"] == 3
 
 
 @pytest.mark.parametrize("in_order", [True, False])

@@ -21,7 +21,7 @@ from rpcloader import (
     WorkerCrashError,
     WorkerPool,
 )
-from rpcloader.trainer.remote_loader.checkpoints.checkpoint_format import end_epoch
+from rpcloader.trainer.epochs.checkpoint_format import end_epoch, unpack
 from tests.relay import Relay
 from tests.toys import (
     BULKY,
@@ -270,7 +270,7 @@ def test_an_abandoned_epoch_leaves_persistent_streams_where_it_leaves_torchs(lau
             elif between == "a new version":
                 loader.dataset.unrelated = count
             elif between == "a checkpoint":  # As Lightning saves one under limit_train_batches.
-                loader.load_state_dict(through_a_file(end_epoch(loader.state_dict())))
+                loader.load_state_dict(through_a_file(end_epoch(unpack(loader.state_dict()))))
 
 
 def test_torchs_persistent_workers_get_new_draws_from_a_handle(pool):

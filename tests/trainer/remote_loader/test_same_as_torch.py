@@ -12,6 +12,7 @@ from torch.utils import data
 from torch.utils.data import DataLoader, default_collate, get_worker_info
 
 from rpcloader import RemoteDataLoader, RemoteDataset, WorkerPool
+from rpcloader.trainer.epochs.checkpoint_format import unpack
 from tests.toys import BULKY, Augmented, Made, Numbers, assert_same, await_file, indices_of
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -245,7 +246,7 @@ def test_an_order_that_is_already_a_list_is_drawn_far_ahead(pool, order, batch_s
 
     loader = RemoteDataLoader(Numbers(1000), batch_size, sampler=Listed(), workers=pool)
     next(iter(loader))
-    assert loader.state_dict()["draws"]["drawn"] == 129
+    assert unpack(loader.state_dict())["draws"]["drawn"] == 129
 
 
 def test_a_new_epoch_after_break_sees_no_old_batch_and_two_can_run_at_once(pool):

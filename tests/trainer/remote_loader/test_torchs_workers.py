@@ -23,7 +23,7 @@ from rpcloader import (
     RpcLoaderWarning,
     WorkerPool,
 )
-from rpcloader.trainer.remote_loader.checkpoints.checkpoint_format import end_epoch
+from rpcloader.trainer.epochs.checkpoint_format import end_epoch, unpack
 from tests.relay import Relay
 from tests.toys import (
     Made,
@@ -139,7 +139,7 @@ def test_samples_that_are_merely_unseeded_stay_on_the_whole_pool(pool, has_state
     loader = RemoteDataLoader(Made(8, make), num_workers=1, workers=pool)
     with nullcontext() if has_state else pytest.warns(RpcLoaderWarning, match="not repeatable"):
         list(islice(loader, 2))
-    assert loader.state_dict()["draws"]["seeding"] == ("worker" if has_state else "batch")
+    assert unpack(loader.state_dict())["draws"]["seeding"] == ("worker" if has_state else "batch")
 
 
 class LateMixup:
@@ -274,7 +274,7 @@ def test_a_state_that_torchs_own_workers_cannot_go_on_from_is_refused(pool, chan
     options = {"workers": pool, "seeding": "worker"}
     loader = Program(persistent=True).loader(RemoteDataLoader, **options)
     next(iter(loader))
-    state = loader.state_dict() if change else end_epoch(loader.state_dict())
+    state = loader.state_dict() if change else end_epoch(unpack(loader.state_dict()))
     with pytest.raises(ValueError, match=reason):
         Program(persistent=True, **change).loader(RemoteDataLoader, **options).load_state_dict(
             state

@@ -12,8 +12,9 @@ from rpcloader.payload import requests
 from rpcloader.payload.pickling import Payload, pack_batch, unpack_request
 from rpcloader.torch_compat import torch_internals
 from rpcloader.torch_compat.seeding import derive_seed
+from rpcloader.trainer.epochs.checkpoint_format import Draws
+from rpcloader.trainer.epochs.epoch_indices import EpochIndices
 from rpcloader.trainer.epochs.map_style.plan import MapPlan
-from rpcloader.trainer.epochs.sampling import EpochIndices
 
 # An order that is fixed is drawn far ahead. That ramps up, to keep the first batch prompt.
 _FIRST_LOOKAHEAD = 128
@@ -62,7 +63,7 @@ class BatchRequests:
         self,
         indices: EpochIndices,
         plan: MapPlan,
-        saved: dict[str, Any] | None,
+        saved: Draws | None,
         may_start_spent: bool,
     ) -> None:
         self.pending: dict[int, Payload] = {}

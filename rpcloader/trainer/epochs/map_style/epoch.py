@@ -4,10 +4,12 @@ import contextlib
 import logging
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rpcloader.payload.buffers.allocators import Allocator
 from rpcloader.trainer.client.deployment import Deployment
+from rpcloader.trainer.epochs.checkpoint_format import Draws
+from rpcloader.trainer.epochs.epoch_indices import EpochIndices
 from rpcloader.trainer.epochs.iterable_epoch import IdleWorkers, IterableEpoch
 from rpcloader.trainer.epochs.map_style import probing
 from rpcloader.trainer.epochs.map_style.batch_requests import BATCHES_PER_WORKER, BatchRequests
@@ -16,7 +18,6 @@ from rpcloader.trainer.epochs.map_style.plan import DatasetVersion, MapPlan
 from rpcloader.trainer.epochs.map_style.pool_batches import PoolBatches
 from rpcloader.trainer.epochs.map_style.trainer_check import TrainerCheck, TrainersDataset
 from rpcloader.trainer.epochs.map_style.worker_batches import WorkerBatches
-from rpcloader.trainer.epochs.sampling import EpochIndices
 from rpcloader.trainer.epochs.skipping import cause_of
 from rpcloader.trainer.epochs.stream_cursor import StreamProgress
 from rpcloader.trainer.scheduling.records import Task
@@ -53,7 +54,7 @@ class MapEpoch:
         carried: Carried,
         own: TrainersDataset,
         allocator: Allocator | None,
-        saved: dict[str, Any] | None = None,
+        saved: Draws | None = None,
         may_start_spent: bool = False,
     ) -> None:
         """`version` is called after the first draws, as the sampler may change the dataset."""

@@ -2,7 +2,6 @@
 
 import logging
 import pickle
-from typing import Any
 
 from rpcloader.payload import requests
 from rpcloader.payload.buffers.allocators import Allocator
@@ -11,6 +10,8 @@ from rpcloader.payload.pickling import Payload, pack_batch, pack_request, with_s
 from rpcloader.trainer.client.deployment import Deployment
 from rpcloader.trainer.client.result_queue import ResultQueue
 from rpcloader.trainer.epochs import skipping
+from rpcloader.trainer.epochs.checkpoint_format import Skipped
+from rpcloader.trainer.epochs.epoch_indices import EpochIndices
 from rpcloader.trainer.epochs.map_style.batch_requests import (
     BATCHES_PER_WORKER,
     BatchRequests,
@@ -18,7 +19,7 @@ from rpcloader.trainer.epochs.map_style.batch_requests import (
 )
 from rpcloader.trainer.epochs.map_style.generator_keys import GeneratorKeys
 from rpcloader.trainer.epochs.map_style.plan import DatasetVersion, MapPlan
-from rpcloader.trainer.epochs.sampling import EpochIndices, to_plain
+from rpcloader.trainer.epochs.sampling import without_numpy
 from rpcloader.trainer.scheduling.records import Task
 
 logger = logging.getLogger(__name__)
@@ -56,7 +57,7 @@ class PoolBatches:
         self._tasks: dict[int, Task] = {}
         self._submitted_until = indices.delivered
         # For each failed batch that has been looked into: the samples left out of its new task.
-        self._left_out: dict[int, list[dict[str, Any]]] = {}
+        self._left_out: dict[int, list[Skipped]] = {}
         self._over_limit: set[int] = set()
 
     def _start_workers(self, deployment: Deployment) -> None:
@@ -176,8 +177,8 @@ class PoolBatches:
             self._over_limit.add(position)
         if count > plan.skip_errors or not causes or not good:
             return task
-        left_out = [
-            {"position": position, "index": to_plain(list(batch.indices)[row]), "cause": cause}
+        left_out: list[Skipped] = [
+            {"position": position, "index": without_numpy(list(batch.indices)[row]), "cause": cause}
             for row, cause in causes.items()
         ]
         for each in left_out:
@@ -188,7 +189,7 @@ class PoolBatches:
         self._replace(task, with_seeds(pack_batch(batch.seed, good, places), self._seeds), left_out)
         return self._skip_bad_samples(self._wait())
 
-    def _replace(self, task: Task, request: Payload, left_out: list[dict[str, Any]]) -> None:
+    def _replace(self, task: Task, request: Payload, left_out: list[Skipped]) -> None:
         assert self._results
         self._tasks_are_torn, position = True, task.position
         self._drawn.pending[position], self._left_out[position] = request, left_out

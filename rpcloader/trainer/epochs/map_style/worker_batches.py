@@ -5,9 +5,9 @@ any stream is: by making its batches again.
 """
 
 from rpcloader.errors import RpcLoaderError
+from rpcloader.trainer.epochs.epoch_indices import EpochIndices
 from rpcloader.trainer.epochs.iterable_epoch import IterableEpoch
 from rpcloader.trainer.epochs.map_style.batch_requests import BatchRequests
-from rpcloader.trainer.epochs.sampling import EpochIndices
 from rpcloader.trainer.scheduling.records import Task
 
 

@@ -1,6 +1,7 @@
-"""A loader's saved state, and the way back from one. On the caller's thread.
+"""Resumes a loader from a checkpoint, on the caller's thread.
 
-`checkpoint_format` says what a state holds and whether it fits a loader. A loaded one is a
-PendingResume until its epoch starts. EpochNumbers shows in which epoch the training loop has
-resumed, and `redeal` shares out the rest of that epoch for another world size or batch size.
+`epochs.checkpoint_format` says what a checkpoint holds, and `fitting` whether it suits a loader.
+A loaded state is a PendingResume until its epoch starts. EpochNumbers shows in which epoch the
+training loop has resumed, and `redeal` shares out the rest of that epoch for another world size or
+batch size.
 """

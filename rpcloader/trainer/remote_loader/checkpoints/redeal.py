@@ -1,8 +1,8 @@
 """Deals the rest of a saved epoch out again, for another world size or batch size.
 
-It works out the Deal that the saved run was following, proves it against the state's checksum, and
-starts a new Deal of the same order where that one stopped. Every rank does so from the same state,
-so they agree, or all refuse, without a word between them.
+`rest_of` works out the Deal that the saved run was following, and proves it against the state's
+checksum. It then starts a new Deal of the same order where the old one stopped. Every rank does so
+from the same state, so all ranks agree, or all refuse, without communicating.
 """
 
 import copy
@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from torch.utils.data import (
     BatchSampler,
-    DataLoader,
     DistributedSampler,
     RandomSampler,
     SequentialSampler,
@@ -22,16 +21,18 @@ from torch.utils.data import (
 
 from rpcloader.torch_compat.lengths import length_of
 from rpcloader.trainer.epochs import rng_states
+from rpcloader.trainer.epochs.checkpoint_format import Dealer, Draws, State
 from rpcloader.trainer.epochs.dealing import Deal, Shuffle
-from rpcloader.trainer.epochs.sampling import Samplers, checksum_of, from_plain, whole_number
+from rpcloader.trainer.epochs.epoch_indices import checksum_of
+from rpcloader.trainer.epochs.sampling import Loader, Samplers, whole_number, with_numpy
 
 
 class CannotDealError(Exception):
-    """Its text is the reason."""
+    """The epoch can't be dealt out again. The message is the reason, to go into a sentence."""
 
 
-def describe(loader: DataLoader[Any]) -> dict[str, Any]:
-    """What a state must record about the loader for its epoch to be dealt out again."""
+def describe(loader: Loader) -> Dealer:
+    """Returns what a state must record for the loader's epoch to be dealt out again."""
     try:
         sampler = _sampler_of(loader)
         deal, shuffle = _own_deal(loader, sampler), _shuffle_options(sampler)
@@ -47,18 +48,17 @@ def describe(loader: DataLoader[Any]) -> dict[str, Any]:
     }
 
 
-def check_same_order(
-    draws: dict[str, Any], loader: DataLoader[Any], samplers: Samplers, is_own_state: bool
-) -> None:
-    """For a DistributedSampler that goes on as it is, where no checksum would show a change."""
+def check_same_order(draws: Draws, loader: Loader, samplers: Samplers, is_own_state: bool) -> None:
+    """Raises if a DistributedSampler's order has changed in a way that no checksum would show."""
     if "shuffle" not in draws["dealer"] or "shuffle" not in describe(loader):
         return
     sampler = _sampler_of(loader)
     if is_own_state and (draws["samplers"] is None or samplers.stateful != [sampler]):
         return
     if is_own_state and not _shuffle_options(sampler).items() <= draws["dealer"].items():
+        assert draws["samplers"]
         sampler = copy.copy(sampler)
-        sampler.load_state_dict(from_plain(draws["samplers"][0]))  # Which may hold the seed.
+        sampler.load_state_dict(with_numpy(draws["samplers"][0]))  # The state may hold the seed.
     try:
         _compare_order(draws["dealer"], sampler, _own_deal(loader, sampler))
     except CannotDealError:
@@ -69,23 +69,22 @@ def check_same_order(
         _compare_order(draws["dealer"], twin, _own_deal(loader, twin))
 
 
-def _compare_order(dealer: dict[str, Any], sampler: Any, ours: Deal) -> None:
-    for name, value in ({"length": ours.length} | _shuffle_options(sampler)).items():
+def _compare_order(dealer: Dealer, sampler: Any, ours: Deal) -> None:
+    for name, value in {"length": ours.length, **_shuffle_options(sampler)}.items():
         if dealer.get(name, value) != value:
             raise CannotDealError(
-                f"the sampler's {name} was {dealer[name]!r}, and here it is {value!r}"
+                f"the sampler's {name} was {dealer.get(name)!r}, and here it is {value!r}"
             )
 
 
-def batches_left(draws: dict[str, Any]) -> int:
-    """Of an epoch that has been dealt out again."""
+def batches_left(draws: Draws) -> int:
+    """Counts the batches that are still to come in an epoch that has been dealt out again."""
+    assert draws["deal"]
     return int(Deal(**draws["deal"]).end - draws["delivered"] - len(draws["ahead"]))
 
 
-def rest_of(
-    state: dict[str, Any], loader: DataLoader[Any], samplers: Samplers, rank: int, world_size: int
-) -> dict[str, Any]:
-    """The state's `draws` for this rank's part of what is left. Raises CannotDealError."""
+def rest_of(state: State, loader: Loader, samplers: Samplers, rank: int, world_size: int) -> Draws:
+    """Returns the draws of this rank's part of what is left. Raises CannotDealError."""
     if state["draws"] is None:
         raise CannotDealError("an iterable dataset decides what its streams hold")
     draws, dealer = state["draws"], state["draws"]["dealer"]
@@ -101,7 +100,7 @@ def rest_of(
     if draws["ahead"] or not in_step:
         raise CannotDealError("with in_order=False, batches were delivered out of order")
     _compare_order(dealer, sampler, ours)
-    theirs = Deal(**draws["deal"]) if draws["deal"] else _saved_deal(state, sampler, ours)
+    theirs = Deal(**draws["deal"]) if draws["deal"] else _saved_deal(state, draws, sampler, ours)
     for deal, ranks in ((theirs, state["world_size"]), (ours, world_size)):
         if deal.replicas == 1 < ranks and not is_own_state:
             raise CannotDealError(f"no DistributedSampler splits the epoch among the {ranks} ranks")
@@ -115,7 +114,8 @@ def rest_of(
         first_place=theirs.first_place
         + each * (state["world_size"] if state["old_seeding"] else theirs.replicas),
     )
-    return dict(draws) | {
+    return {
+        **draws,
         "deal": asdict(rest),
         "dealer": describe(loader),
         "drawn": position,
@@ -129,15 +129,15 @@ def rest_of(
     }
 
 
-def _sampler_of(loader: DataLoader[Any]) -> Any:
+def _sampler_of(loader: Loader) -> Any:
     batches = loader.batch_sampler
     if batches is not None and type(batches) is not BatchSampler:
         raise CannotDealError(f"the batches are formed by a {type(batches).__name__}")
     return loader.sampler if batches is None else batches.sampler
 
 
-def _own_deal(loader: DataLoader[Any], sampler: Any) -> Deal:
-    """How the loader splits a whole epoch. The shuffle is left out."""
+def _own_deal(loader: Loader, sampler: Any) -> Deal:
+    """Returns the loader's way of splitting a whole epoch, without its shuffle."""
     batches: Any = loader.batch_sampler
     size, drops = (None, False) if batches is None else (batches.batch_size, batches.drop_last)
     if isinstance(sampler, DistributedSampler):
@@ -154,7 +154,7 @@ def _own_deal(loader: DataLoader[Any], sampler: Any) -> Deal:
     raise CannotDealError(f"the order comes from a {type(sampler).__name__}")
 
 
-def _shuffle_options(sampler: Any) -> dict[str, Any]:
+def _shuffle_options(sampler: Any) -> Dealer:
     if not isinstance(sampler, DistributedSampler):
         return {}
     if not sampler.shuffle:
@@ -164,13 +164,13 @@ def _shuffle_options(sampler: Any) -> dict[str, Any]:
     return {"shuffle": True, "seed": seed}
 
 
-def _shuffle_of(options: dict[str, Any], epoch: int) -> Shuffle:
-    """As DistributedSampler has it."""
+def _shuffle_of(options: Dealer, epoch: int) -> Shuffle:
+    """Returns the seed with which a DistributedSampler shuffles that epoch."""
     return int(options["seed"] + epoch) if options["shuffle"] else None
 
 
 def _check_subclass(sampler: Any, deal: Deal, samplers: Samplers, epoch: int) -> None:
-    """One that only adds a state, say, must be told from one with an order of its own."""
+    """Raises if a subclass of DistributedSampler changes the order, or counts its own epochs."""
     if type(sampler) is DistributedSampler or not isinstance(sampler, DistributedSampler):
         return
     wanted = replace(deal, shuffle=_shuffle_of(_shuffle_options(sampler), epoch)).indices()
@@ -180,19 +180,19 @@ def _check_subclass(sampler: Any, deal: Deal, samplers: Samplers, epoch: int) ->
     samplers.generators.set_states(before)
     if given != wanted:
         raise CannotDealError(f"a {type(sampler).__name__} has an order of its own")
-    if twin.epoch != epoch:  # It would not count the one that a Deal ends for it.
+    if twin.epoch != epoch:  # It would miss the epoch that a Deal finishes in its place.
         raise CannotDealError(f"a {type(sampler).__name__} counts its own epochs")
 
 
-def _saved_deal(state: dict[str, Any], sampler: Any, ours: Deal) -> Deal:
-    """What the saved run's own samplers gave its rank."""
-    draws, dealer = state["draws"], state["draws"]["dealer"]
+def _saved_deal(state: State, draws: Draws, sampler: Any, ours: Deal) -> Deal:
+    """Works out the Deal that the saved run's own samplers gave its rank."""
+    dealer = draws["dealer"]
     is_split = state["shape"]["sampler"] not in ("SequentialSampler", "RandomSampler")
     rank = dealer.get("rank", state["rank"] if is_split else 0)
     replicas = dealer.get("replicas", state["world_size"] if is_split else 1)
     checked = slice(draws["replay_from"], max(draws["delivered"], 1))
     is_provable = draws["checksum"] is not None and checked.start < checked.stop
-    shuffles = list(_possible_shuffles(state, sampler))
+    shuffles = list(_possible_shuffles(state, draws, sampler))
     for shuffle in shuffles if is_provable or len(shuffles) == 1 else ():
         deal = Deal(ours.length, shuffle, rank, replicas, state["shape"]["batch_size"])
         batches = islice(deal, checked.start, checked.stop)
@@ -200,13 +200,12 @@ def _saved_deal(state: dict[str, Any], sampler: Any, ours: Deal) -> Deal:
             return deal
     raise CannotDealError(
         "the saved run's order can't be made again, so its sampler had another seed or was "
-        "none of torch's"
+        "not one of torch's"
     )
 
 
-def _possible_shuffles(state: dict[str, Any], sampler: Any) -> Iterator[Shuffle]:
-    draws, kind = state["draws"], state["shape"]["sampler"]
-    epoch = draws["sampler_epoch"] or 0
+def _possible_shuffles(state: State, draws: Draws, sampler: Any) -> Iterator[Shuffle]:
+    kind, epoch = state["shape"]["sampler"], draws["sampler_epoch"] or 0
     if kind == "SequentialSampler":
         yield None
     elif kind == "RandomSampler":
@@ -220,5 +219,5 @@ def _possible_shuffles(state: dict[str, Any], sampler: Any) -> Iterator[Shuffle]
     elif isinstance(sampler, DistributedSampler):
         yield _shuffle_of(_shuffle_options(sampler), epoch)
     else:
-        # Version 1 did not record it. Lightning gives the sampler the run's seed, or else 0.
+        # Version 1 recorded no seed. Lightning gives the sampler the run's seed, or else 0.
         yield from (state["seeds"]["torch"] + epoch, epoch, None)

@@ -2,26 +2,22 @@
 
 from rpcloader.errors import warn_user
 from rpcloader.trainer.epochs import rng_states
-from rpcloader.trainer.epochs.sampling import EpochIndices, Samplers
+from rpcloader.trainer.epochs.checkpoint_format import State, is_mid_epoch
+from rpcloader.trainer.epochs.epoch_indices import EpochIndices
+from rpcloader.trainer.epochs.sampling import Loader, Samplers, samplers_of
 from rpcloader.trainer.remote_loader.checkpoints import redeal
-from rpcloader.trainer.remote_loader.checkpoints.checkpoint_format import (
-    Loader,
-    State,
-    is_mid_epoch,
-    samplers_of,
-    shape_of,
-)
 from rpcloader.trainer.remote_loader.checkpoints.epoch_numbers import EpochNumbers
+from rpcloader.trainer.remote_loader.checkpoints.fitting import shape_of
 
 
 class PendingResume:
-    """A state from `load_state_dict` until its epoch is first read from.
+    """Holds a state from `load_state_dict` until the first read of the resumed epoch.
 
-    It lasts that long so that an `iter()` which is never used doesn't lose it.
+    The state is kept that long so that an `iter()` which is never used doesn't lose it.
     """
 
     # How often, over all loaders, a loaded state has set the global generator or been read from.
-    # Of the loaders in one checkpoint only the first may set it, or it would be wound back.
+    # Only the first of a checkpoint's loaders may set that generator. A second would wind it back.
     _global_restores = 0
 
     def __init__(
@@ -43,7 +39,7 @@ class PendingResume:
     def reopens_finished_epoch(self, loader: Loader, numbers: EpochNumbers) -> bool:
         """Whether the loop has resumed in the epoch at whose last step the state was saved."""
         state = self.state
-        if state.get("last_step") is None:
+        if state["last_step"] is None:
             return False
         samplers = samplers_of(loader)
         if numbers.repeat(state["last_step"], samplers, loader.dataset):
@@ -59,36 +55,34 @@ class PendingResume:
     def announce_epoch(self, loader: Loader) -> None:
         """Gives the sampler the number of the epoch that the state is from."""
         if self.state["draws"]:
-            samplers_of(loader).announce_epoch_of(self.state["draws"])
+            samplers_of(loader).announce_epoch(self.state["draws"]["sampler_epoch"])
 
     def restore_generators(self, loader: Loader) -> None:
-        """Now and not at the next epoch's start, as the saved run drew from them in between."""
+        """Sets the generators now, as the saved run drew from them before its next epoch."""
         self._set_generators(self.current_state(loader), samplers_of(loader), set())
         self.note_use()
         self.state["last_step"], self.generators_run_on = None, True
 
     def restore(self, loader: Loader, samplers: Samplers) -> State:
-        """For an epoch that is starting. Returns the state."""
+        """Sets the generators and samplers for a starting epoch, and returns its state."""
         state, reseeded = self.current_state(loader), set()
         if not is_mid_epoch(state):
-            # A loop that seeds each epoch has done so since the load, as it did in the saved run.
+            # A loop that seeds each epoch has done so since the load, and that seed must stay.
             reseeded = samplers.generators.reseeded(state["seeds"])
         self._set_generators(state, samplers, reseeded)
-        if state.get("abandoned"):
+        if state["abandoned"]:
             EpochIndices(samplers).replay_abandoned(state["abandoned"])
-        # A number other than 0 is the loop's, unless the sampler counts by itself from there.
+        # An epoch number other than 0 was set by the loop, and wins over the saved one. The
+        # exception is the number that a sampler which counts its own epochs started with.
         wanted = samplers.epoch
-        if state.get("own_epoch") is not None and wanted in (0, self._sampler_epoch):
+        if state["own_epoch"] is not None and wanted in (0, self._sampler_epoch):
             wanted = state["own_epoch"]
         if state["samplers"]:
             samplers.load(state["samplers"])
-            dealer = redeal.describe(loader)
-            if (state["shape"], state.get("dealer", dealer)) != (
-                shape_of(loader, samplers),
-                dealer,
-            ):
+            is_dealt_alike = state["dealer"] in (None, redeal.describe(loader))
+            if state["shape"] != shape_of(loader, samplers) or not is_dealt_alike:
                 samplers.finish_old_pass(state["samplers"])
-        if (wanted or state.get("own_epoch") == 0) and samplers.epoch not in (None, wanted):
+        if (wanted or state["own_epoch"] == 0) and samplers.epoch not in (None, wanted):
             samplers.epochal.set_epoch(wanted)
         return state
 

@@ -11,6 +11,7 @@ from torch.utils import data
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 from rpcloader import RemoteDataLoader, WorkerPool
+from rpcloader.trainer.epochs.checkpoint_format import unpack
 from rpcloader.trainer.epochs.dealing import Deal
 from tests.stored.redeal_samples import LOADERS, STEPS
 from tests.toys import CountsEpochs, Made, Sharded, through_a_file
@@ -124,7 +125,7 @@ def test_drop_last_applies_to_what_is_left(job, cut, drop_last, steps, count):
     head, state = job(3, 2, steps=steps, **options)
     rest, after = job(2, 4, state, **options)
     assert in_turn(head) + in_turn(rest) == in_turn(job(1, 16)[0])[:count]
-    assert after["epoch"] == 1 and after["draws"] is None
+    assert unpack(after)["epoch"] == 1 and unpack(after)["draws"] is None
 
 
 ALONE = {

@@ -1,83 +1,24 @@
-"""The format of a loader's saved state, and whether one fits the loader that it is given to.
-
-Version 3 is a dict of plain values and tensors:
-
-    version, rank, world_size
-    shape       what decides the batches: kind, dataset length, batch size, sampler and so on
-    epoch       the number of the epoch that is under way, or else of the next one
-    base_seed   of the epoch under way, or the one that persistent workers keep, or None
-    seeds       the initial seeds of the torch generators, to tell whether another rank shares them
-    generators  the generators' states when it was saved
-    samplers    between epochs: the states of stateful samplers
-    draws       during an epoch of a map-style dataset: see EpochIndices.to_plain, and for its
-                `dealer`, redeal.describe
-    streams     for an iterable dataset, and for `seeding="worker"`: a cursor for each stream, and
-                whose turn it is
-    first_keys  pairs of a generator's name and its key: see generator_keys.py
-    old_seeding whether the run began under version 1 or 2, and so keeps their seeds
-
-These may be absent:
-
-    last_step   saved after an epoch's last batch, before the loop saw its end: see EpochNumbers
-    abandoned   between epochs: the `draws` of the one before, if it cut a stateful sampler short
-    dealer      between epochs: as in `draws`, to tell whether the rank's share has changed
-    own_epoch   between epochs: the `epoch` of a sampler that advances it by itself
-    persistent_validation   an integration's own: see integrations/lightning.py
-    refusal     why a run that resumed from it would repeat or skip samples, and what to do
-
-Versions 1 and 2 lack the keys that `_upgraded` adds.
-"""
+"""Fits a checkpoint to the loader and rank that it is given to, or says why it can't be used."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import DistributedSampler, IterableDataset
 
 from rpcloader.errors import warn_user
 from rpcloader.introspection.object_graph import optional_attribute
 from rpcloader.torch_compat.lengths import map_style_length
-from rpcloader.torch_compat.ranks import rank_and_world_size
-from rpcloader.trainer.epochs import rng_states
-from rpcloader.trainer.epochs.sampling import Samplers, whole_number
+from rpcloader.trainer.epochs import checkpoint_format, rng_states
+from rpcloader.trainer.epochs.checkpoint_format import Shape, State, Streams, is_mid_epoch
+from rpcloader.trainer.epochs.sampling import Loader, Samplers, whole_number
 from rpcloader.trainer.epochs.stream_cursor import StreamCursor
 from rpcloader.trainer.remote_loader.checkpoints import redeal
 
-VERSION = 3
-State = dict[str, Any]
-Loader = DataLoader[Any]
-
-_KEYS = [
-    "rank",
-    "world_size",
-    "shape",
-    "epoch",
-    "base_seed",
-    "seeds",
-    "generators",
-    "samplers",
-    "draws",
-    "streams",
-]
-# The parts of `shape` that must stay through an epoch.
+# The parts of a Shape that can't change in the middle of an epoch.
 _DATASET = ("kind", "dataset_length", "num_workers")
 
 
-def samplers_of(loader: Loader) -> Samplers:
-    batch_sampler = loader.batch_sampler
-    return Samplers(loader.sampler if batch_sampler is None else batch_sampler, loader)
-
-
-def rank_of(samplers: Samplers) -> tuple[int, int]:
-    """The rank and the world size: the process's, or else those that a sampler was given."""
-    rank, world_size = rank_and_world_size()
-    for sampler in samplers.all if world_size == 1 else ():
-        own = whole_number(sampler, "rank"), whole_number(sampler, "num_replicas")
-        if own[0] is not None and own[1] is not None:
-            return own[0], own[1]
-    return rank, world_size
-
-
-def shape_of(loader: Loader, samplers: Samplers) -> dict[str, Any]:
+def shape_of(loader: Loader, samplers: Samplers) -> Shape:
     iterable = isinstance(loader.dataset, IterableDataset)
     outermost = samplers.outermost
     return {
@@ -92,26 +33,10 @@ def shape_of(loader: Loader, samplers: Samplers) -> dict[str, Any]:
     }
 
 
-def is_mid_epoch(state: State) -> bool:
-    return state["draws"] is not None or bool(state["streams"] and state["streams"]["under_way"])
-
-
-def end_epoch(state: State) -> State:
-    """The state of a run that leaves the rest of its epoch unread."""
-    if not is_mid_epoch(state):
-        return state
-    draws, streams = state["draws"], state["streams"]
-    return state | {
-        "epoch": state["epoch"] + 1,
-        "draws": None,
-        "abandoned": draws if draws and draws["samplers"] is not None else None,
-        "streams": streams and streams | {"under_way": False},
-    }
-
-
 def fit(given: Mapping[str, Any], loader: Loader, samplers: Samplers) -> State:
-    """The state as it applies to this loader on this rank. Raises ValueError if it can't."""
-    state, (rank, world_size) = checked(given), rank_of(samplers)
+    """Returns the state that this loader resumes from. Raises ValueError if none fits."""
+    rank, world_size = samplers.rank()
+    state = checkpoint_format.unpack(given, rank, world_size)
     shape = shape_of(loader, samplers)
     _compare(state, shape, _DATASET if is_mid_epoch(state) else ["kind"])
     _check_resumable(state, loader)
@@ -128,7 +53,7 @@ def fit(given: Mapping[str, Any], loader: Loader, samplers: Samplers) -> State:
     _compare_samplers(state, shape, world_size)
     is_own_state = (state["rank"], state["world_size"]) == (rank, world_size)
     if draws:
-        state |= {"draws": draws, "shape": shape}
+        state = {**state, "draws": draws, "shape": shape}
     elif state["draws"]:
         try:
             redeal.check_same_order(state["draws"], loader, samplers, is_own_state)
@@ -139,13 +64,14 @@ def fit(given: Mapping[str, Any], loader: Loader, samplers: Samplers) -> State:
             ) from None
     if is_own_state:
         return state
-    return _for_other_rank(state, rank, loader, samplers) | {"rank": rank, "world_size": world_size}
+    adapted = _for_other_rank(state, rank, loader, samplers)
+    return {**adapted, "rank": rank, "world_size": world_size}
 
 
 def _check_resumable(state: State, loader: Loader) -> None:
     streams, is_map_style = state["streams"], state["shape"]["kind"] == "map-style"
     cursors = streams["cursors"] if streams and is_map_style else []
-    if state.get("refusal"):
+    if state["refusal"]:
         reason = state["refusal"]
     elif is_mid_epoch(state) and cursors and len(cursors) != max(1, loader.num_workers):
         reason = (
@@ -159,7 +85,7 @@ def _check_resumable(state: State, loader: Loader) -> None:
     ):
         reason = (
             "it is from an epoch that was cut short, on torch's own workers with "
-            "persistent_workers=True, and doesn't show where those had got to. Resume from a "
+            "persistent_workers=True, and doesn't show how far they had got. Resume from a "
             "checkpoint inside an epoch, or with persistent_workers=False."
         )
     else:
@@ -168,6 +94,7 @@ def _check_resumable(state: State, loader: Loader) -> None:
 
 
 def check_constructors(state: State, follow_trainers_seed: bool) -> None:
+    """Refuses a state whose RemoteDataset would now be built from other random draws."""
     if state["old_seeding"] and follow_trainers_seed:
         raise ValueError(
             "can't resume: a RemoteDataset's constructor draws random numbers, and the release "
@@ -177,17 +104,17 @@ def check_constructors(state: State, follow_trainers_seed: bool) -> None:
         )
 
 
-def _compare(state: State, shape: dict[str, Any], names: Iterable[str]) -> None:
+def _compare(state: State, shape: Shape, names: Iterable[str]) -> None:
     for name in names:
-        if (theirs := state["shape"].get(name)) != shape[name]:
+        if (theirs := state["shape"].get(name)) != (ours := shape.get(name)):
             raise ValueError(
                 f"can't load this state: it was saved with {name}={theirs!r}, and this loader has "
-                f"{shape[name]!r}. Build the loader as the saved run did, or start without the "
+                f"{ours!r}. Build the loader as the saved run did, or start without the "
                 "state."
             )
 
 
-def _compare_samplers(state: State, shape: dict[str, Any], world_size: int) -> None:
+def _compare_samplers(state: State, shape: Shape, world_size: int) -> None:
     worlds = state["world_size"], world_size
     if min(worlds) == 1 < max(worlds):
         return  # A single rank needs no DistributedSampler.
@@ -195,13 +122,13 @@ def _compare_samplers(state: State, shape: dict[str, Any], world_size: int) -> N
     _compare(state, shape, ["sampler", *names] if is_mid_epoch(state) else names)
 
 
-def _changes(
-    state: State, loader: Loader, shape: dict[str, Any], rank: int, world_size: int
-) -> list[str]:
-    """Those for which the rest of an epoch has to be dealt out again."""
+def _changes(state: State, loader: Loader, shape: Shape, rank: int, world_size: int) -> list[str]:
+    """Describes each change that requires the rest of the epoch to be dealt out again."""
     if not is_mid_epoch(state):
         return []
-    values = {name: (state["shape"].get(name), shape[name]) for name in ("batch_size", "drop_last")}
+    values = {
+        name: (state["shape"].get(name), shape.get(name)) for name in ("batch_size", "drop_last")
+    }
     values["the world size"] = state["world_size"], world_size
     if (draws := state["draws"]) and state["world_size"] == world_size:
         # Ranks that share a model may be grouped in another way.
@@ -216,39 +143,12 @@ def _changes(
     return [f"{name} (from {old} to {new})" for name, (old, new) in values.items() if old != new]
 
 
-def checked(given: Mapping[str, Any]) -> State:
-    """The state in the present version."""
-    version = given.get("version") if isinstance(given, Mapping) else None
-    if isinstance(version, int) and version > VERSION:
-        raise ValueError(
-            f"can't load this state: it has format version {version}, and this release of "
-            f"rpcloader reads up to {VERSION}. Upgrade rpcloader."
-        )
-    if version not in (1, 2, VERSION) or any(key not in given for key in _KEYS):
-        raise ValueError(
-            "can't load this state: it is not one that RemoteDataLoader.state_dict() returned, or "
-            "parts of it are missing."
-        )
-    return _upgraded(dict(given)) if version != VERSION else dict(given)
-
-
-def _upgraded(state: State) -> State:
-    added: dict[str, Any] = {
-        "seeding": "batch",
-        "places_before": 0,
-        "skipped": [],
-        "deal": None,
-        "dealer": {},
-        "generator_keys": None,
-    }
-    draws = {key: added | state[key] for key in ("draws", "abandoned") if state.get(key)}
-    return state | draws | {"version": VERSION, "first_keys": [], "old_seeding": True}
-
-
 def _for_other_rank(state: State, rank: int, loader: Loader, samplers: Samplers) -> State:
+    """Keeps the parts of another rank's state that hold for this rank too."""
     ours = samplers.generators.initial_seeds()
     shared = {name for name, seed in state["seeds"].items() if ours.get(name) == seed}
     draws = state["draws"]
+    streams = state["streams"]
     unshared = [s for s in samplers.stateful if not isinstance(s, DistributedSampler)]
     reason = None
     # Even with no gaps in the saved rank's batches, this rank may have had some.
@@ -276,23 +176,31 @@ def _for_other_rank(state: State, rank: int, loader: Loader, samplers: Samplers)
             "that state, save one on each rank, and resume at the same world size."
         )
     if draws and rank != state["rank"]:
-        draws = draws | {"skipped": [], "generator_keys": None}
+        draws = {**draws, "skipped": [], "generator_keys": None}
     if draws and not draws["deal"]:
-        draws = draws | {"replay_from": 0, "places_before": 0}
-        draws |= dict.fromkeys(("samplers", "checksum", "next_checksum"))
-    return state | {
+        # This rank's sampler is run from the epoch's start, and gives indices of its own.
+        draws = {
+            **draws,
+            "replay_from": 0,
+            "places_before": 0,
+            "samplers": None,
+            "checksum": None,
+            "next_checksum": None,
+        }
+    return {
+        **state,
         "generators": rng_states.only(state["generators"], shared),
-        # Persistent streams that start afresh from it would repeat their first epoch's draws.
+        # Persistent streams start afresh, and with the old seed would repeat their first epoch.
         "base_seed": None if state["shape"]["kind"] == "iterable" else state["base_seed"],
         "samplers": None,
         "abandoned": None,
         "draws": draws,
-        "streams": _without_checksums(state["streams"]) if is_by_worker else None,
+        "streams": _without_checksums(streams) if streams and is_by_worker else None,
         "first_keys": state["first_keys"] if rank == state["rank"] else [],
     }
 
 
-def _without_checksums(streams: dict[str, Any]) -> dict[str, Any]:
-    """This rank's workers have made as many batches, from indices of its own."""
+def _without_checksums(streams: Streams) -> Streams:
+    """Keeps only the counts, as this rank's workers made as many batches from other indices."""
     counts = [cursor["delivered"] for cursor in streams["cursors"]]
-    return streams | {"cursors": [StreamCursor(n, unchecked=n).to_plain() for n in counts]}
+    return {**streams, "cursors": [StreamCursor(n, unchecked=n).save() for n in counts]}
