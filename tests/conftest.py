@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 import rpcloader  # Its names import torch, which the process that starts the runners is spared.
 from rpcloader.node.shared.posix import collapse_into_huge_pages
 from tests import leaks
-from tests.nodes import PRELOADING, Launcher, local_nodes
+from tests.nodes import PRELOADING, Launcher, end_warm_starts, local_nodes
 
 settings.register_profile(
     "seeded",
@@ -117,6 +117,7 @@ def no_pool_left_behind():
     earlier = set(psutil.pids())
     with leaks.no_new(lambda: leaks.pools_threads() | local_nodes(but=earlier)):
         yield
+        end_warm_starts()
 
 
 @pytest.fixture(scope="session")

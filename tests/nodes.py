@@ -52,6 +52,12 @@ def local_nodes(but=frozenset()):
     return found
 
 
+def end_warm_starts():
+    """Skips the minute for which this process keeps connections and imports for another loader."""
+    if warm_start := sys.modules.get("rpcloader.trainer.client.warm_start"):
+        warm_start.release_all()
+
+
 @contextlib.contextmanager
 def dialed(address, role="observer", key_file=None, data_port=True, **options):
     """A raw, authenticated connection to a node."""

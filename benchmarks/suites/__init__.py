@@ -61,6 +61,7 @@ BENCHMARKS = {
         cache.cachevolume,
         builds.ranks,
         builds.changed,
+        builds.newloader,
         builds.large,
         kill.kill,
         busy.busy,

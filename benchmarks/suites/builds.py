@@ -3,15 +3,16 @@
 import multiprocessing
 import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from statistics import median
 
 import psutil
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, Dataset, TensorDataset
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, TensorDataset
 
 from benchmarks.bench import Bench
 from benchmarks.cpu import hold_process_to
@@ -22,6 +23,7 @@ from rpcloader import RemoteDataLoader, RemoteDataset
 
 MEMORY = Table("Memory, MB")
 CHANGED = Table("An epoch of one batch after the dataset changed, ms", (RPCLOADER, TORCH))
+NEW_LOADER = Table("A whole short epoch of a new loader, ms", (RPCLOADER, TORCH))
 DATASET_BYTES = 200 << 20
 LARGE_BYTES = 1 << 30
 RANKS = 8
@@ -117,6 +119,30 @@ def changed(bench: Bench) -> Iterator[Row]:
     }
     results = bench.compare(contenders, time_epochs)
     yield Row(CHANGED, "changed: dataset.epoch", results["ms"], [Target("under", 3, TORCH)])
+
+
+def newloader(bench: Bench) -> Iterator[Row]:
+    """A program that makes a new loader for each epoch, over a dataset that imports torchvision."""
+    [server] = bench.servers.launchers([Node(2)])
+
+    def time_new_loaders(make: Callable[..., DataLoader]) -> dict[str, float]:
+        times = []
+        for _ in range(6):
+            dataset = ConcatDataset([WithEpoch()] * 32)
+            began = time.perf_counter()
+            list(make(dataset, 2, num_workers=2))
+            times.append(time.perf_counter() - began)
+        return {"ms": 1000 * median(times[1:])}
+
+    def join_data_side(_: int) -> None:
+        hold_process_to(bench.cores.data)
+
+    contenders = {
+        RPCLOADER: nullcontext(partial(RemoteDataLoader, workers=server.address)),
+        TORCH: nullcontext(partial(DataLoader, worker_init_fn=join_data_side)),
+    }
+    results = bench.compare(contenders, time_new_loaders)
+    yield Row(NEW_LOADER, "newloader: 32 batches", results["ms"], [Target("under", 2, TORCH)])
 
 
 def large(bench: Bench) -> Iterator[Row]:

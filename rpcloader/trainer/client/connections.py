@@ -1,6 +1,7 @@
 """A pool's I/O thread, started on first use in each process and stopped when nothing needs it."""
 
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -23,33 +24,54 @@ class PoolConnections:
     """A pool's nodes and options, and a count of the deployments that use its I/O thread."""
 
     def __init__(self, workers: WorkerList | None, options: PoolOptions, explicit: bool) -> None:
-        # None: the user named no nodes, so each loader takes a share of a local one.
+        # None means that the user named no nodes, so each loader takes a share of a local one.
         self.workers = workers
         self.options = options
         self.closed = False
-        # They hold batches, which the I/O thread leaves alone as it stops.
+        # Iterators hold batches, which the I/O thread does not free as it stops.
         self.iterators = CloseGroup()
         # Whether anything has run yet. From then on, a node that refuses us is only left out.
         self.has_run = False
         # The user's own pool stays connected until it is closed. An implied one counts its users.
         self.explicit = explicit
+        # A token for each user that only keeps the connections for later. See warm_start.py.
+        self.keepers: set[int] = set()
         self._io_loop: Loop | None = None
         self._users = 0
+        self._inherited = _inherited_by_local_node()
         self._lock = threading.RLock()
         _all.add(self)
+
+    def running_loop(self) -> IOLoop | None:
+        """Returns this process's I/O thread, if one is running."""
+        io_loop = self._io_loop
+        return io_loop if isinstance(io_loop, IOLoop) and _is_running(io_loop) else None
 
     def acquire(self) -> Loop:
         with self._lock:
             if self.closed:
                 raise RpcLoaderError("the pool has been closed; make a new WorkerPool")
+            if self._is_only_kept() and (kept := self.running_loop()) and self._is_outdated(kept):
+                kept.close()
             io_loop = self._io_loop
-            if io_loop is None or io_loop.pid != os.getpid() or io_loop.stopping.is_set():
+            if io_loop is None or not _is_running(io_loop):
+                self._inherited = _inherited_by_local_node()
                 io_loop = self._io_loop = self._new_io_loop()
-                self._users, self.has_run = 0, False
-                # For when the pool and all its users are collected, and for the process's exit.
+                self._users, self.keepers, self.has_run = 0, set(), False
+                # This stops the thread once the pool and its users are collected, or at exit.
                 weakref.finalize(self, _close_if_alive, weakref.ref(io_loop))
             self._users += 1
             return io_loop
+
+    def _is_only_kept(self) -> bool:
+        return not self.explicit and self._users <= len(self.keepers)
+
+    def _is_outdated(self, io_loop: IOLoop) -> bool:
+        """Whether connecting anew would give the next user something else, such as a new key."""
+        nodes = io_loop.status.nodes
+        if any(node.refusal for node in nodes) or not any(node.connected for node in nodes):
+            return True
+        return io_loop.local is not None and self._inherited != _inherited_by_local_node()
 
     def _new_io_loop(self) -> Loop:
         if self.workers and self.workers.inline:
@@ -72,7 +94,8 @@ class PoolConnections:
 
     def _nodes(self) -> WorkerList:
         nodes = self.workers or WorkerList((), Local(None), ())
-        parent = self._io_loop
+        # A node that the parent only keeps for later could end at any time.
+        parent = None if self._is_only_kept() else self._io_loop
         if parent and parent.local and parent.local.address and parent.pid == os.getppid():
             # A forked worker uses its parent's local node rather than starting another.
             return replace(nodes, addresses=(*nodes.addresses, parent.local.address), local=None)
@@ -95,6 +118,15 @@ class PoolConnections:
         self.iterators.close()
         if io_loop:
             io_loop.close()
+
+
+def _is_running(io_loop: Loop) -> bool:
+    return io_loop.pid == os.getpid() and not io_loop.stopping.is_set()
+
+
+def _inherited_by_local_node() -> object:
+    # Not from os.environ, where on a node a copy would count as reading the rank.
+    return dict(os.environb), list(sys.path)
 
 
 def _close_if_alive(reference: "weakref.ref[Loop]") -> None:

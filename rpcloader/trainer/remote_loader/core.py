@@ -131,6 +131,7 @@ class LoaderCore:
 
         def on_read(at_end: bool) -> None:
             on_progress(at_end)
+            used.latest.keep_warm()
             # By its first read, the epoch has chosen between the pool and torch's own workers.
             if isinstance(epoch, MapEpoch) and not at_end:
                 recorder.streams = epoch.own_workers

@@ -8,17 +8,17 @@ from dataclasses import dataclass, field
 from torch.utils.data import IterableDataset
 
 from rpcloader.errors import warn_user
-from rpcloader.net.pool_options import PoolOptions
 from rpcloader.payload import requests, steps
 from rpcloader.payload.pickling import pack_request
 from rpcloader.system import limits
 from rpcloader.torch_compat.lengths import map_style_length
 from rpcloader.torch_compat.ranks import local_ranks
-from rpcloader.trainer.client import building
+from rpcloader.trainer.client import building, warm_start
 from rpcloader.trainer.client.building import BuildSteps
 from rpcloader.trainer.client.close_group import CloseGroup
 from rpcloader.trainer.client.deployment import Deployment
 from rpcloader.trainer.client.pool import WorkerPool, Workers, pool_for
+from rpcloader.trainer.client.warm_start import Imports
 from rpcloader.trainer.epochs.map_style.plan import VersionFindings
 from rpcloader.trainer.epochs.sampling import Seeding
 from rpcloader.trainer.remote_dataset.handle import backend_of
@@ -29,20 +29,6 @@ from rpcloader.usercode.loading.machine import installed_packages
 
 _ACTIVITY = "while setting up the loader's dataset"
 _SLOW_CHECK_S = 1.0
-
-
-@dataclass(eq=False)
-class _Imports:
-    """The steps before a plain dataset's own. Each version is forked from their template."""
-
-    build_steps: BuildSteps
-    deployment: Deployment | None = None
-
-    def is_current(self, options: PoolOptions) -> bool:
-        steps_so_far = self.build_steps
-        # `setup` has run with the globals as they were, so it must run again if they change.
-        check = steps_so_far.is_current if options.setup else steps_so_far.has_current_code
-        return check(options)
 
 
 @dataclass(eq=False)
@@ -59,7 +45,7 @@ class LazyDeployment:
     opened: CloseGroup
     # Kept until this one is connected, so that an implied pool's local node stays up in between.
     predecessor: Deployment | None = None
-    imports: _Imports | None = None
+    imports: Imports | None = None
     # Whether a RemoteDataset in it has a constructor whose draws follow the trainer's seed.
     follows_trainers_seed: bool = False
     findings: VersionFindings = field(default_factory=VersionFindings)
@@ -104,7 +90,12 @@ class LazyDeployment:
             before = imports.build_steps
             spec = DeploymentSpec(before.steps, _ACTIVITY, self.history, sharing=before.sharing())
             imports.deployment = Deployment(self.pool.connections, spec)
-            self.opened.add(imports.deployment)
+            self.opened.add(imports)
+
+    def keep_warm(self) -> None:
+        """Lets the program's next loader start from this version's connections and imports."""
+        if self.deployment:
+            warm_start.keep(self.pool, self.imports, self.deployment)
 
 
 class EpochVersion:
@@ -185,7 +176,7 @@ class DatasetVersions:
             build_steps, imports = building.extend(BuildSteps(), packed, options), None
         else:
             earlier = last if last and last.pool is pool else None
-            build_steps, imports = _steps_for(packed, earlier, options)
+            build_steps, imports = _steps_for(packed, earlier, pool)
         self._version = LazyDeployment(
             pool,
             build_steps,
@@ -231,13 +222,17 @@ class DatasetVersions:
 
 
 def _steps_for(
-    packed: building.PackedObject, last: LazyDeployment | None, options: PoolOptions
-) -> tuple[BuildSteps, _Imports | None]:
+    packed: building.PackedObject, last: LazyDeployment | None, pool: WorkerPool
+) -> tuple[BuildSteps, Imports | None]:
     """`last` is the version before, if its imports could serve this one too."""
+    options = pool.connections.options
     has_failed = last and last.deployment and last.deployment.has_failed
     imports = last.imports if last and not has_failed and not packed.handles else None
     if imports and imports.is_current(options):
         return building.extend(imports.build_steps, packed, options), imports
     if before := building.imports_for(packed, options):
-        return before.followed_by(packed.snapshot(options)), _Imports(before)
+        fresh = Imports(before, building.modules_named_in(packed))
+        if not has_failed and (kept := warm_start.find(pool, fresh)):
+            return building.extend(kept.build_steps, packed, options), kept
+        return before.followed_by(packed.snapshot(options)), fresh
     return building.extend(BuildSteps(), packed, options), None

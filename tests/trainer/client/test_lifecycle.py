@@ -9,7 +9,7 @@ import pytest
 from torch.utils.data import get_worker_info
 
 from rpcloader import RemoteDataLoader, RemoteDataset, WorkerPool
-from tests.nodes import ROOT, is_running, local_nodes, wait_until
+from tests.nodes import ROOT, end_warm_starts, is_running, local_nodes, wait_until
 from tests.scripts import running
 from tests.toys import BULKY, Numbers, indices_of
 
@@ -112,6 +112,7 @@ def test_loaders_share_one_local_node_that_is_restarted_and_stopped():
     train.close()
     assert list(validate) == [1, 1]
     validate.close()
+    end_warm_starts()
     wait_until(lambda: not local_nodes() and not any(map(is_running, processes)))
 
 
