@@ -19,6 +19,12 @@ _MAX_TOLD_GROWTH = 20
 _NEARLY = 0.99
 _FAR_ROUND_TRIP_S = 0.002
 _FED = "Bound by the trainer: more nodes would not help."
+_STARTUP = (
+    "Bound by start-up: the trainer waited longer for its epochs to start than for all of their "
+    "other batches, so more nodes would not help."
+)
+# Start-up that takes this many times as long as the work has hidden most of that work.
+_HIDING_STARTUP = 10
 
 
 def judge(totals: Recorder) -> tuple[Bottleneck, str]:
@@ -40,6 +46,8 @@ def judge(totals: Recorder) -> tuple[Bottleneck, str]:
     used = used._replace(busy_share=max(workers_share, streams_share))
     if used.limit == "trainer":
         return _why_nodes_idle(totals)
+    if totals.startup_s > _HIDING_STARTUP * max(totals.wait_s, totals.work_s / totals.workers()):
+        return "trainer", _STARTUP
     if used.limit == "network":
         rate = totals.wire_bytes * 8 / totals.elapsed_s / 1e9
         return "network", (
@@ -89,10 +97,7 @@ def _why_nodes_idle(totals: Recorder) -> tuple[Bottleneck, str]:
     if _is_short(totals):
         return "trainer", _short_epoch(totals)
     if totals.startup_s > totals.wait_s:
-        return "trainer", (
-            "Bound by start-up: the trainer waited longer for its epochs to start than for all of "
-            "their other batches, so more nodes would not help."
-        )
+        return "trainer", _STARTUP
     return "trainer", (
         "Bound by the trainer's cost per batch, or by round trips: workers and links are mostly "
         "idle, so more nodes would not help. Use larger batches, or raise prefetch_factor or "

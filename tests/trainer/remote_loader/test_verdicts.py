@@ -98,12 +98,13 @@ def test_no_more_workers_are_asked_for_than_an_epoch_can_use(batches, advice):
     assert advice in verdict_on(Limits(), batches, fetch_s=3.2, every_s=0.1)
 
 
-def test_start_up_is_reported_apart_and_not_blamed_on_the_batches():
+@pytest.mark.parametrize("fetch_s", [1e-5, 0.002], ids=["idle workers", "made during start-up"])
+def test_start_up_is_reported_apart_and_not_blamed_on_batches_or_cpus(fetch_s):
     recorder = Recorder()
     for _ in range(4):
         recorder.start_epoch(Limits())
         for wait_s in [2.0, *[0.001] * 31]:
-            recorder.add(ReceivedResult("a", "python", 2, Timing(1, 1e-5), None), wait_s, wait_s)
+            recorder.add(ReceivedResult("a", "python", 2, Timing(1, fetch_s), None), wait_s, wait_s)
         recorder.end_epoch()
     stats = LoaderStats(recorder)
     assert stats["startup_s"] == 8 and stats["samples_per_s"] > 900
