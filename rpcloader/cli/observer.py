@@ -1,9 +1,11 @@
-"""Visits to nodes as an observer, which holds no worker and doesn't put off `--idle-exit`."""
+"""Connects to nodes as an observer, which holds no worker and doesn't put off `--idle-exit`."""
 
+import socket
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
+from functools import partial
 from typing import TypeVar
 
 import zmq
@@ -27,15 +29,17 @@ Expected = TypeVar("Expected", bound=messages.Message)
 
 
 class Visit:
-    """One open connection."""
+    """An observer's open connection to one node."""
 
     def __init__(self, connection: Connection, stop: threading.Event) -> None:
         self.welcome, self.data_problem = connection.welcome, connection.data_problem
         self._connection, self._stop = connection, stop
         self._messages = self._read_messages()
         _, self._decryptor = ciphers(connection.data_keys, "trainer")
+        self._receive_bytes: Callable[[int], None] = self._receive_chunks
         if connection.data:
             connection.data.settimeout(_ANSWER_WAIT_S)
+            self._receive_bytes = partial(self._receive_data, connection.data)
 
     def status(self) -> messages.Status:
         self._send(messages.AskStatus())
@@ -44,12 +48,14 @@ class Visit:
     def download(self, size: int) -> None:
         """Takes `size` bytes from the node, by the route that tensors would take."""
         self._send(messages.Echo(size))
-        data = self._connection.data
-        if data is None:
-            while size > 0:
-                size -= len(self._receive(messages.Chunk).data)
-                self._send(messages.Ack())
-            return
+        self._receive_bytes(size)
+
+    def _receive_chunks(self, size: int) -> None:
+        while size > 0:
+            size -= len(self._receive(messages.Chunk).data)
+            self._send(messages.Ack())
+
+    def _receive_data(self, data: socket.socket, size: int) -> None:
         assert self._decryptor  # The dialer opens no data connection without keys.
         scrap = memoryview(bytearray(min(size, RECORD_BYTES)))
         views = (scrap[: size - done] for done in range(0, size, RECORD_BYTES))
@@ -95,9 +101,9 @@ class Observer:
 
     @contextmanager
     def visit(self, address: Address, data_port: bool) -> Iterator[Visit]:
-        """Raises Unreachable, AuthenticationError or VersionMismatchError.
+        """Connects to a node, or raises Unreachable, AuthenticationError or VersionMismatchError.
 
-        Their texts call the node "it", so that nodes with one problem can share a line.
+        The messages call the node "it", so that nodes with one problem can share a line.
         """
         dialer = Dialer(self._context, self.key, PoolOptions(self.key.path), self._stop)
         try:
@@ -116,7 +122,7 @@ class Observer:
     def in_background(
         self, ask: Callable[["Observer", Address], Result], address: Address
     ) -> Future[Result]:
-        """Waits only if very many are under way."""
+        """Runs `ask` on a new thread. This blocks only while very many visits are under way."""
         future: Future[Result] = Future()
 
         def run() -> None:
@@ -128,7 +134,7 @@ class Observer:
                 self._turns.release()
 
         self._turns.acquire()
-        # A daemon, unlike an executor's threads, so that a stuck name lookup can't delay Ctrl-C.
+        # An executor's threads are joined at exit, so a stuck name lookup would delay Ctrl-C.
         threading.Thread(target=run, name="rpcloader-observer", daemon=True).start()
         return future
 

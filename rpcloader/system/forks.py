@@ -47,6 +47,12 @@ class ForkedCall:
         self._end = weakref.finalize(self, _end, os.getpid(), pid, self._pipe)
         self._end.atexit = False
 
+    def has_answered(self, timeout_s: float) -> bool:
+        """Waits up to `timeout_s` for the function to return, raise or die."""
+        with selectors.PollSelector() as selector:
+            selector.register(self._pipe, selectors.EVENT_READ)
+            return bool(selector.select(timeout_s))
+
     def result(self, timeout_s: float = math.inf) -> bytes | None:
         """What the function returned, or None if it raised or died. Raises TimeoutError."""
         received, ends = bytearray(), time.monotonic() + timeout_s

@@ -12,9 +12,9 @@ from rpcloader.trainer.client import building, calls
 from rpcloader.trainer.client.building import CodeForCalls
 from rpcloader.trainer.client.deployment import Deployment
 from rpcloader.trainer.client.pool import WorkerPool
-from rpcloader.trainer.client.result_queue import ResultQueue, unpack
+from rpcloader.trainer.client.result_queue import Outcome, ResultQueue, unpack
 from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec
-from rpcloader.trainer.scheduling.records import DedicatedWorker, Loss, ReceivedResult, Task
+from rpcloader.trainer.scheduling.records import DedicatedWorker, Loss
 from rpcloader.trainer.step_storage import Step
 
 
@@ -70,18 +70,16 @@ class ModuleProcess:
             del self._unsent_steps[0]
         return packed.payload
 
-    def exchange(self, request: Payload, what: str) -> ReceivedResult | Loss | Exception:
+    def exchange(self, request: Payload, what: str) -> Outcome:
         """Waits for the outcome. If Ctrl-C breaks this off, the task runs to its end.
 
         Releasing it, as calls.exchange would, makes the node kill a process that stays busy.
         """
         results = self._deployment.result_queue()
-        task = Task(results.queue, 0, request, self._worker)
         self._result_queues.append(results)
         try:
-            results.submit([task])
-            self._deployment.wait(results, lambda: task.outcome is not None, lambda: what)
-            outcome: ReceivedResult | Loss | Exception = task.outcome
+            work = [(request, self._worker)]
+            outcome = next(calls.outcomes_of(self._deployment, results, work, lambda _: what))
             self.check()  # Another thread's close() takes the outcome away.
         except RpcLoaderError:
             if not self.close.alive:

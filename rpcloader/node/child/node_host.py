@@ -11,7 +11,7 @@ from rpcloader.net.messages import Description, Failure
 from rpcloader.node.shared import posix
 from rpcloader.payload import exceptions, steps
 from rpcloader.torch_compat import torch_internals
-from rpcloader.usercode.loading.dataset_host import DatasetHost
+from rpcloader.usercode.loading.dataset_host import BuildingHost
 from rpcloader.usercode.restore import environment, importer, library_state
 
 _NO_DEBUGGER = (
@@ -26,8 +26,8 @@ _CUDA_IN_A_FORK = (
 _MAX_KNOWN_DEPTH, _MAX_KNOWN_PARTS = 5, 20_000
 
 
-class NodeHost(DatasetHost):
-    """A DatasetHost that applies the trainer's settings, and notes the threads a build starts."""
+class NodeHost(BuildingHost):
+    """A BuildingHost that applies the trainer's settings, and notes the threads a build starts."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -2,15 +2,17 @@
 
 import itertools
 import logging
+import os
 import secrets
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Protocol
 
 from rpcloader.net import messages
-from rpcloader.net.chunk_stream import ChunkStream, split
+from rpcloader.net.chunk_stream import CHUNK_BYTES, ChunkStream
 from rpcloader.net.encryption import KEY_BYTES
 from rpcloader.net.handshake import TOKEN_BYTES, Hello
 from rpcloader.net.messages import HeldResult, InlinePayload, Message, ProtocolError
@@ -34,6 +36,34 @@ logger = logging.getLogger(__name__)
 _MAX_ECHO_BYTES = 64 << 20
 _MAX_WORKERS = 4096
 _numbers = itertools.count(1)
+
+
+class NodeRoute(Protocol):
+    """Carries tensor bytes in order: the DataConnection, or chunks where there is none."""
+
+    def send(self, fd: int | None, spans: list[ByteRange]) -> None:
+        """Sends these spans of the file, or without a file as many zeros."""
+
+    def expect(self, room: memoryview, when_full: Callable[[], None]) -> None: ...
+
+
+class _Chunks:
+    """The route among the messages of the control connection. Large pickles always take it."""
+
+    def __init__(self, send: Callable[[Message], None]) -> None:
+        self.stream = ChunkStream(send)
+
+    def send(self, fd: int | None, spans: list[ByteRange]) -> None:
+        def pieces() -> Iterator[bytes]:
+            for offset, size in spans:
+                for start in range(0, size, CHUNK_BYTES):
+                    count = min(CHUNK_BYTES, size - start)
+                    yield bytes(count) if fd is None else os.pread(fd, count, offset + start)
+
+        self.stream.write(pieces())
+
+    def expect(self, room: memoryview, when_full: Callable[[], None]) -> None:
+        self.stream.expect([room], when_full)
 
 
 @dataclass(eq=False)
@@ -80,7 +110,9 @@ class Session:
         self.trainer_token, self.node_token = (secrets.token_bytes(TOKEN_BYTES) for _ in range(2))
         self.data_keys = secrets.token_bytes(2 * KEY_BYTES) if hello.encrypt else b""
         self._node, self._limits, self._needs_flush, self._end = resources, limits, needs_flush, end
-        self._chunks = ChunkStream(self.send)
+        self._chunks = _Chunks(self.send)
+        # The route for tensors, which the trainer's Configure chooses.
+        self._tensors: NodeRoute = self._chunks
         self._data: DataConnection | None = None
         self._has_had_data = False
         self._configured = self._draining = self._closed = False
@@ -122,7 +154,7 @@ class Session:
         self._stacks.ask(pid, lambda dump: self.send(messages.Stack(number, name, dump)))
 
     def attach_data(self, connection: socket.socket) -> bool:
-        # Only once, as a second connection would use the same keys and nonces.
+        # A second connection is refused, as it would use the same keys and nonces.
         if self._has_had_data or self._configured:
             return False
         self._has_had_data = True
@@ -138,6 +170,7 @@ class Session:
             self._close_data()
 
     def _close_data(self) -> None:
+        self._tensors = self._chunks
         if self._data:
             self._data.close()
             self._data = None
@@ -154,9 +187,9 @@ class Session:
             case messages.Release():
                 self._release(message.attempt)
             case messages.Chunk():
-                self._chunks.received(message)
+                self._chunks.stream.received(message)
             case messages.Ack():
-                self._chunks.acknowledged()
+                self._chunks.stream.acknowledged()
             case messages.Put():
                 self._receive_upload(message)
             case messages.OpenReplica():
@@ -190,7 +223,9 @@ class Session:
         if self._configured or (data_connection and not self._data):
             raise ProtocolError("the data connection was not set up as announced")
         self._configured = True
-        if not data_connection:
+        if data_connection and self._data:
+            self._tensors = self._data
+        else:
             self._close_data()
 
     def _open(self, request: messages.OpenReplica) -> None:
@@ -220,7 +255,7 @@ class Session:
         if replica:
             replica.template.add_steps(steps, message.has_more)
         else:
-            for step in steps:  # They crossed the report that it is lost.
+            for step in steps:  # The steps crossed the report that the replica is lost.
                 self.discard(step)
 
     def lost(self, replica: NodeReplica, report: Message) -> None:
@@ -282,9 +317,8 @@ class Session:
         if result is None:
             raise ProtocolError(f"attempt {number} has no result to pull")
         self._node.counters.sent_bytes += sum(size for _, size in (*result.head, *result.parts))
-        self._chunks.write(result.region.read(result.head + ([] if self._data else result.parts)))
-        if self._data:
-            self._data.send(result.region.fd, result.parts)
+        self._chunks.send(result.region.fd, result.head)
+        self._tensors.send(result.region.fd, result.parts)
 
     def _release(self, number: int) -> None:
         if result := self._results.pop(number, None):
@@ -306,11 +340,8 @@ class Session:
         upload = self._uploads[put.upload] = Upload(
             commands.UploadedPayload(put.head_size, put.sizes), file
         )
-        self._chunks.expect([file.view[: put.head_size]], upload.part_arrived)
-        if self._data:
-            self._data.expect(file.view[put.head_size : size], upload.part_arrived)
-        else:
-            self._chunks.expect([file.view[put.head_size : size]], upload.part_arrived)
+        self._chunks.expect(file.view[: put.head_size], upload.part_arrived)
+        self._tensors.expect(file.view[put.head_size : size], upload.part_arrived)
 
     def _take_upload(self, request: InlinePayload | int) -> InlinePayload | Upload:
         if isinstance(request, InlinePayload):
@@ -327,7 +358,7 @@ class Session:
             self._drop_spare_file()
             self._spare_file = (upload.file, time.monotonic())
         else:
-            upload.file.close()  # Bytes still on their way land in the mapping, and go with it.
+            upload.file.close()  # Late bytes still land in the mapping, which outlives the fd.
 
     def _drop_spare_file(self) -> None:
         if self._spare_file:
@@ -342,10 +373,7 @@ class Session:
     def _echo(self, size: int) -> None:
         if size > _MAX_ECHO_BYTES:
             raise ProtocolError(f"an echo can't exceed {_MAX_ECHO_BYTES} bytes")
-        if self._data:
-            self._data.send(None, [(0, size)])
-        else:
-            self._chunks.write(split([memoryview(bytes(size))]))
+        self._tensors.send(None, [(0, size)])
 
     def drain(self) -> None:
         self._draining = True
@@ -355,7 +383,7 @@ class Session:
 
     def close(self) -> None:
         self._closed = True
-        self._chunks.close()
+        self._chunks.stream.close()
         self._close_data()
         while self.replicas:
             self.replicas.popitem()[1].close()

@@ -3,10 +3,9 @@
 import mmap
 import os
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from rpcloader.net.chunk_stream import CHUNK_BYTES
 from rpcloader.node.shared import commands
 from rpcloader.node.shared.posix import anonymous_file, resize_anonymous_file
 from rpcloader.node.supervisor.children import ChildProcess
@@ -23,11 +22,6 @@ class SharedRegion:
     number: int
     fd: int
     size: int = 0
-
-    def read(self, spans: list[ByteRange]) -> Iterator[bytes]:
-        for offset, size in spans:
-            for start in range(0, size, CHUNK_BYTES):
-                yield os.pread(self.fd, min(CHUNK_BYTES, size - start), offset + start)
 
     def close(self) -> None:
         """Doesn't truncate the file, because the kernel may still be sending from its pages."""

@@ -1,23 +1,42 @@
 """Single requests to a deployment's workers: awaited on the spot, or as futures."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from contextlib import closing
 from functools import partial
 from typing import Any
 
 from rpcloader.payload.pickling import Payload
 from rpcloader.trainer.client.deployment import Deployment
-from rpcloader.trainer.client.result_queue import unpack
+from rpcloader.trainer.client.result_queue import Outcome, ResultQueue, unpack
 from rpcloader.trainer.scheduling.records import (
     DedicatedWorker,
-    Loss,
-    ReceivedResult,
     Task,
     next_number,
 )
 
 _LINGER_S = 0.1
+
+
+def outcomes_of(
+    deployment: Deployment,
+    results: ResultQueue,
+    work: Iterable[tuple[Payload, DedicatedWorker | None]],
+    what: Callable[[int], str],
+    timeout_s: float = 0,
+) -> Iterator[Outcome]:
+    """Submits all the requests, then waits for each outcome in turn. The caller closes `results`.
+
+    `what(position)` names a request in messages, and `unpack` turns an outcome into its result.
+    """
+    tasks = [Task(results.queue, position, *each) for position, each in enumerate(work)]
+    results.submit(tasks)
+    for task in tasks:
+        is_done = partial(getattr, task, "outcome")
+        deployment.wait(results, is_done, partial(what, task.position), timeout_s)
+        yield task.outcome
+        results.take(task)
 
 
 def exchange(
@@ -26,21 +45,14 @@ def exchange(
     what: str,
     worker: DedicatedWorker | None = None,
     retry_errors: bool = False,
-) -> ReceivedResult | Loss | Exception:
-    """Waits for the outcome, which `result_queue.unpack` turns into a result."""
-    results = deployment.result_queue(retry_errors=retry_errors)
-    task = Task(results.queue, 0, request, worker)
-    try:
-        results.submit([task])
-        deployment.wait(results, lambda: task.outcome is not None, lambda: what)
-        outcome: ReceivedResult | Loss | Exception = task.outcome
-        return outcome
-    finally:
-        results.close()
+) -> Outcome:
+    """Submits one request and waits for its outcome."""
+    with closing(deployment.result_queue(retry_errors=retry_errors)) as results:
+        return next(outcomes_of(deployment, results, [(request, worker)], lambda _: what))
 
 
 class _Future(Future[Any]):
-    """Runs from the moment that its task is first sent, and can be cancelled until then."""
+    """A future that counts as running once its task is sent, and can be cancelled until then."""
 
     def __init__(self, what: str) -> None:
         super().__init__()
@@ -49,7 +61,7 @@ class _Future(Future[Any]):
         self._claimed: bool | None = None
 
     def claim(self) -> bool:
-        """Marks it as running, unless it was cancelled. Two threads ask; a Future allows one."""
+        """Marks the future as running unless it was cancelled. Two threads may call this."""
         with self._claim_lock:
             if self._claimed is None:
                 self._claimed = self.set_running_or_notify_cancel()
@@ -57,7 +69,7 @@ class _Future(Future[Any]):
 
 
 class Futures:
-    """A thread resolves them, so that unpickling and callbacks never hold up the I/O thread."""
+    """Resolves futures on a thread, so that unpickling and callbacks never hold up the I/O one."""
 
     def __init__(self, deployment: Deployment, retry: bool) -> None:
         self.deployment = deployment
@@ -94,7 +106,7 @@ class Futures:
 
     def _has_work(self) -> bool:
         if not self._pending:
-            # One call after another shouldn't start a thread each.
+            # Linger a moment, so that calls made one after another share a thread.
             self._results.listening = True
             if not self._pending:
                 self._results.sleep(_LINGER_S)

@@ -6,18 +6,44 @@ import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Protocol
 
 from rpcloader.errors import RpcLoaderError
 from rpcloader.net.addresses import Local, WorkerList
 from rpcloader.net.pool_options import PoolOptions
-from rpcloader.trainer.client.close_group import CloseGroup
 from rpcloader.trainer.client.inline_loop import InlineLoop
 from rpcloader.trainer.client.supplied import PoolView
+from rpcloader.trainer.io.interface import Loop as Loop
 from rpcloader.trainer.io.loop import IOLoop, Supply
 
-Loop = IOLoop | InlineLoop
-
 _all: "weakref.WeakSet[PoolConnections]" = weakref.WeakSet()
+
+
+class Closable(Protocol):
+    def close(self) -> object: ...
+
+
+class CloseGroup:
+    """Objects that are closed together. The group keeps none of them alive.
+
+    It takes no lock, so a signal handler may close it. A member that is added after `close()` was
+    being opened at that moment, and is closed at once.
+    """
+
+    def __init__(self) -> None:
+        self._members: set[weakref.ref[Closable]] = set()
+        self.is_closed = False
+
+    def add(self, member: Closable) -> None:
+        self._members.add(weakref.ref(member, self._members.discard))
+        if self.is_closed:
+            member.close()
+
+    def close(self) -> None:
+        self.is_closed = True
+        for reference in self._members.copy():
+            if (member := reference()) is not None:
+                member.close()
 
 
 class PoolConnections:

@@ -13,11 +13,11 @@ from typing import Any
 from rpcloader.errors import NodeUnavailableError, RpcLoaderError
 from rpcloader.payload.tracebacks import readable_stack
 from rpcloader.system.text import plain
-from rpcloader.trainer.client.connections import Loop, PoolConnections
+from rpcloader.trainer.client.connections import PoolConnections
 from rpcloader.trainer.client.result_queue import ResultQueue
 from rpcloader.trainer.client.shared_workers import SharedWorkers
+from rpcloader.trainer.io.interface import Loop, NodeStatus
 from rpcloader.trainer.io.output_queue import log_levels
-from rpcloader.trainer.io.status import NodeStatus
 from rpcloader.trainer.scheduling import blame
 from rpcloader.trainer.scheduling.blame import Evidence
 from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec, DeploymentStatus, Phase

@@ -15,8 +15,9 @@ from rpcloader.net.addresses import INLINE
 from rpcloader.net.pool_options import PoolOptions
 from rpcloader.system.forks import ForkedCall
 from rpcloader.trainer.client.inline_worker import GeneratorRestorers, InlineWorker
+from rpcloader.trainer.io.interface import NodeStatus, PoolStatus
+from rpcloader.trainer.io.local_node import LocalNode
 from rpcloader.trainer.io.output_queue import OutputQueue
-from rpcloader.trainer.io.status import NodeStatus, PoolStatus
 from rpcloader.trainer.io.warning_queue import WarningQueue
 from rpcloader.trainer.scheduling.blame import Evidence
 from rpcloader.trainer.scheduling.deployment_spec import (
@@ -34,13 +35,15 @@ from rpcloader.trainer.scheduling.records import (
 )
 from rpcloader.trainer.scheduling.replica_check import Sampled
 
+# A wait for a fork is cut into slices this long, between which the caller checks its timeout.
+_FORK_WAIT_S = 0.1
 _NODE = NodeStatus(INLINE, listed=True, connected=True, tried=True, state="connected")
 
 
 @dataclass
 class _Replica:
     spec: DeploymentSpec
-    # The shared one is under None.
+    # The shared worker is listed under None.
     workers: dict[DedicatedWorker | None, InlineWorker] = field(default_factory=dict)
     # The generators' states as the first worker's build left them.
     states_as_built: GeneratorRestorers | None = None
@@ -49,21 +52,21 @@ class _Replica:
 class InlineLoop:
     """Takes IOLoop's place, and runs each task on the thread that waits for it."""
 
-    local = None
-
     def __init__(self, options: PoolOptions) -> None:
         self.pid = os.getpid()
+        self.local: LocalNode | None = None
         self.warning_queue, self.output_queue = WarningQueue(), OutputQueue()
         self.stopping = threading.Event()
         self.listeners: set[Callable[[], None]] = set()
         self.status = PoolStatus((_NODE,), folders_read=True)
         self._options = options
         self._replicas: dict[int, _Replica] = {}
-        self._waiting: dict[TaskQueue, dict[Task, None]] = {}
+        # The open tasks, each with any fork that is answering it. Dropping a fork ends it.
+        self._waiting: dict[TaskQueue, dict[Task, ForkedCall | None]] = {}
         self._lock = threading.RLock()
 
     def open_deployment(self, spec: DeploymentSpec) -> None:
-        """Builds it at once, and raises what that raises."""
+        """Builds the dataset at once, and lets any exception of the build through."""
         replica = _Replica(spec)
         with self._lock:
             description = self._worker(replica, None).description
@@ -86,7 +89,7 @@ class InlineLoop:
         for task in tasks:
             self._waiting.setdefault(task.queue, {})[task] = None
             if task.may_start and task.may_start():
-                self._carry_out(task)  # A future's, which another thread would wait for.
+                self._carry_out(task)  # Otherwise the futures thread would run the call.
 
     def submit_soon(self, tasks: list[Task], can_wait: bool) -> None:
         self.submit(tasks)
@@ -111,31 +114,42 @@ class InlineLoop:
     def _carry_out(self, task: Task) -> None:
         replica, dedicated = self._replicas.get(task.queue.replica_set.number), task.worker
         if replica is None:
-            return  # It has been closed, as whoever waits for the task is about to find.
+            return  # The deployment has been closed, which the task's consumer will notice.
         if dedicated and dedicated.lost:
-            outcome: ReceivedResult | Loss = dedicated.lost
+            outcome: ReceivedResult | Loss | None = dedicated.lost
         elif dedicated and dedicated.is_disposable:
             outcome = self._answer_in_fork(replica, task)
         else:
-            if dedicated:  # Until it has answered. Ctrl-C would leave its stream at no known place.
+            # Ctrl-C would leave a stream at no known place, so its worker is lost until it answers.
+            if dedicated:
                 dedicated.lost = Loss(INLINE, "it was interrupted")
             with self._lock:
                 outcome = self._worker(replica, dedicated).answer(task.request)
             if dedicated:
                 dedicated.lost = None
-        task.deliver(outcome)
-        self.take(task, can_wait=False)
+        if outcome is not None:
+            task.deliver(outcome)
+            self.take(task, can_wait=False)
 
-    def _answer_in_fork(self, replica: _Replica, task: Task) -> ReceivedResult | Loss:
-        """So that a debugger stops only for the batches that the program has asked for."""
+    def _answer_in_fork(self, replica: _Replica, task: Task) -> ReceivedResult | Loss | None:
+        """Returns None while the fork is still at work.
+
+        A fork answers rpcloader's own questions, so that a debugger stops only for the batches that
+        the program has asked for.
+        """
 
         def answer() -> bytes:
             unused = replica.workers.get(None)
             worker = unused if unused and not unused.is_used else self._worker(replica, task.worker)
             return pickle.dumps(replace(worker.answer(task.request), error=None))
 
+        waiting = self._waiting.get(task.queue, {})
         with self._lock:
-            pickled = ForkedCall(answer).result()
+            fork = waiting[task] = waiting.get(task) or ForkedCall(answer)
+        if not fork.has_answered(_FORK_WAIT_S):
+            return None
+        waiting[task] = None  # If Ctrl-C breaks off the read, a new fork must answer.
+        pickled = fork.result()
         return pickle.loads(pickled) if pickled else Loss(INLINE, "an unknown cause", crashes=1)
 
     def renew_workers(self, spec: DeploymentSpec, on_ended: Callable[[], None]) -> None:

@@ -27,7 +27,7 @@ from rpcloader.torch_compat.seeding import GLOBAL_GENERATORS, seed_all
 from rpcloader.trainer.scheduling.records import ReceivedResult
 from rpcloader.trainer.step_storage import Step
 from rpcloader.usercode.capture import user_modules
-from rpcloader.usercode.loading.dataset_host import DatasetHost, datasets_set_aside
+from rpcloader.usercode.loading.dataset_host import BuildingHost, datasets_set_aside
 from rpcloader.usercode.loading.held_generators import find_generators
 from rpcloader.usercode.loading.responder import Responder
 from rpcloader.usercode.local_copy import LocalCopy
@@ -43,7 +43,7 @@ class InlineResult(ReceivedResult):
     error: Exception | None = None
 
 
-class _InlineHost(DatasetHost):
+class _InlineHost(BuildingHost):
     """This process has the user's modules and settings already."""
 
     def __init__(self, env: Env) -> None:

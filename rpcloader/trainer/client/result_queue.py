@@ -8,9 +8,11 @@ from rpcloader.errors import NodeUnavailableError, WorkerCrashError
 from rpcloader.payload import exceptions
 from rpcloader.payload.buffers.allocators import Allocator
 from rpcloader.payload.pickling import unpack_result
-from rpcloader.trainer.client.connections import Loop
 from rpcloader.trainer.client.inline_worker import InlineResult
+from rpcloader.trainer.io.interface import Loop
 from rpcloader.trainer.scheduling.records import Loss, ReceivedResult, ReplicaSet, Task, TaskQueue
+
+Outcome = ReceivedResult | Loss | Exception
 
 
 class ResultQueue:
@@ -34,10 +36,10 @@ class ResultQueue:
             replica_set, self._delivered, ordered, retry, hedge, retry_errors, allocator
         )
         self._other_queues: list[TaskQueue] = []
-        # In the order of arrival, for a queue that is not ordered.
+        # The tasks of an unordered queue that have outcomes, in the order of arrival.
         self.finished: deque[Task] = deque()
         self.listening = False
-        # Set by a consumer with so many results in hand that asking for more can wait.
+        # A consumer sets this while it has so many results in hand that asking for more can wait.
         self.well_stocked = False
         # If set, only this task is worth waking the consumer for.
         self.awaited: Task | None = None
@@ -48,14 +50,14 @@ class ResultQueue:
         self._io_loop.submit(tasks)
 
     def submit_soon(self, tasks: list[Task]) -> None:
-        """For tasks that are not needed for a while."""
+        """Submits tasks that are not needed for a while, without waking the I/O thread for each."""
         self._io_loop.submit_soon(tasks, self.well_stocked)
 
     def take(self, task: Task) -> None:
         self._io_loop.take(task, self.well_stocked)
 
     def another_queue(self) -> TaskQueue:
-        """With a due task of its own, for work that must not wait behind the first queue's."""
+        """Adds a queue with a due task of its own, for work that must not wait behind the rest."""
         first = self.queue
         queue = TaskQueue(first.replica_set, self._delivered, allocator=first.allocator)
         self._other_queues.append(queue)
@@ -64,7 +66,7 @@ class ResultQueue:
     def close(self) -> None:
         for queue in (self.queue, *self._other_queues):
             self._io_loop.close_queue(queue)
-        # A pool that has closed lets go of nothing for us.
+        # A closed pool no longer clears the tasks' outcomes, so drop these references to them.
         self.finished.clear()
         self.awaited = None
 
@@ -87,8 +89,8 @@ class ResultQueue:
             return
 
 
-def unpack(outcome: ReceivedResult | Loss | Exception, what: object) -> Any:
-    """A task's result, or its error raised. `str(what)` names the task, as in "batch 3"."""
+def unpack(outcome: Outcome, what: object) -> Any:
+    """Returns a task's result, or raises its error. `str(what)` names the task, as in "batch 3"."""
     if isinstance(outcome, ReceivedResult):
         if outcome.failure:
             raise error_in(outcome, f"in {what}")

@@ -1,6 +1,6 @@
-"""Loads a few samples in a fork of the trainer, as torch's worker would. Nodes are held to those.
+"""Loads a few samples in a fork of the trainer, as torch's worker would. Nodes must match them.
 
-A node only imitates the trainer. A fork has all that it may have missed: patched and configured
+A node only imitates the trainer. A fork has all that a node may have missed: patched and configured
 libraries, globals that were not found, the trainer's packages and its files.
 """
 
@@ -22,24 +22,18 @@ from rpcloader.usercode.loading.probe import fingerprint
 
 
 class _InheritedHost(DatasetHost):
-    """It has the trainer's very objects, and so needs no build step."""
+    """Loads from the trainer's own objects, which a fork has without any build step."""
 
     def __init__(self, serve: steps.Serve, modules: Iterable[str]) -> None:
         super().__init__()
         self.dataset, self.loader, self._modules = serve.dataset, serve, sorted(modules)
-
-    def enter(self, environment: steps.Environment) -> None:
-        raise NotImplementedError
-
-    def set_up(self, setup: steps.Setup) -> None:
-        raise NotImplementedError
 
     def user_modules(self) -> list[ModuleType]:
         return [sys.modules[name] for name in self._modules if name in sys.modules]
 
 
 class TrainerFork:
-    """Starts on the probe at once."""
+    """A fork of the trainer that starts to load the probe's samples as soon as it is made."""
 
     def __init__(self, serve: steps.Serve, modules: Iterable[str], env: Env, probe: Probe) -> None:
         def answer() -> bytes:
@@ -57,7 +51,7 @@ class TrainerFork:
         self._call = ForkedCall(answer)
 
     def fingerprint(self, timeout_s: float) -> Fingerprint | None:
-        """None if the trainer can't load them, as without the files or after CUDA is set up."""
+        """Returns None if the fork can load no sample, as when only the nodes have the files."""
         encoded = self._call.result(timeout_s)
         found = None if encoded is None else msgspec.msgpack.decode(encoded, type=Fingerprint)
         return found if found and found.has_loaded_any else None

@@ -1,15 +1,16 @@
 """`skip_errors`: finds the samples that make a batch fail, so that it can be made without them."""
 
 from collections.abc import Container, Iterable
+from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
 from itertools import count
 from typing import Any
 
 from rpcloader.payload import requests
 from rpcloader.payload.pickling import pack_request
+from rpcloader.trainer.client import calls
 from rpcloader.trainer.client.deployment import Deployment
-from rpcloader.trainer.scheduling.records import Loss, ReceivedResult, Task
+from rpcloader.trainer.scheduling.records import Loss, ReceivedResult
 
 
 @dataclass(frozen=True)
@@ -36,31 +37,17 @@ def find_bad_samples(
     deployment: Deployment, batch: requests.Batch, what: str, timeout_s: float
 ) -> dict[int, str]:
     """By their row in the batch, with their causes. Each is tried by itself, on every node."""
-    results = deployment.result_queue(retry_errors=True)
     alone = (
         batch._replace(indices=[index], places=[place])
         for place, index in zip(batch.places or count(), batch.indices, strict=False)
     )
-    trials = (pack_request(requests.TrySample(each)).snapshot() for each in alone)
-    tasks = [Task(results.queue, row, request) for row, request in enumerate(trials)]
-    causes = {}
-    try:
-        results.submit(tasks)
-        for task in tasks:
-            deployment.wait(
-                results, partial(_has_outcome, task), lambda: f"the samples of {what}", timeout_s
-            )
-            if cause := cause_of(task.outcome):
-                causes[task.position] = cause
-            results.take(task)
-    finally:
-        results.close()
-    return causes
+    trials = [(pack_request(requests.TrySample(each)).snapshot(), None) for each in alone]
+    with closing(deployment.result_queue(retry_errors=True)) as results:
+        outcomes = calls.outcomes_of(
+            deployment, results, trials, lambda _: f"the samples of {what}", timeout_s
+        )
+        return {row: cause for row, cause in enumerate(map(cause_of, outcomes)) if cause}
 
 
 def without(items: Iterable[Any], rows: Container[int]) -> list[Any]:
     return [item for row, item in enumerate(items) if row not in rows]
-
-
-def _has_outcome(task: Task) -> bool:
-    return task.outcome is not None

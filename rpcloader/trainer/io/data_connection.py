@@ -95,7 +95,7 @@ class Download:
         self._coded, self.tensor_room = [], []
 
 
-class _Pump:
+class Pump:
     """Runs transfers in order on a thread that starts with the first one."""
 
     def __init__(self, name: str, on_error: Callable[[Exception], None]) -> None:
@@ -127,16 +127,16 @@ class Transfers:
 
     def __init__(
         self,
-        data: socket.socket | None,
+        data: socket.socket,
         keys: bytes,
         stall_s: float,
         on_error: Callable[[Exception], None],
     ) -> None:
         self._data = data
         self._encryptor, self._decryptor = ciphers(keys, "trainer")
-        self._inbound = _Pump("rpcloader-receive", on_error)
-        self._decrypting = _Pump("rpcloader-decrypt", on_error)
-        self._outbound = _Pump("rpcloader-send", on_error)
+        self._inbound = Pump("rpcloader-receive", on_error)
+        self._decrypting = Pump("rpcloader-decrypt", on_error)
+        self._outbound = Pump("rpcloader-send", on_error)
         self._free_at = 0.0
         # One record is received while another is decrypted. None: the connection is closing.
         self._free_rooms: queue.SimpleQueue[memoryview | None] = queue.SimpleQueue()
@@ -144,19 +144,17 @@ class Transfers:
             self._free_rooms.put(record_room())
         # The decrypting thread's CPU seconds since it last completed a download.
         self._decrypting_s = 0.0
-        if data:
-            seconds, fraction = divmod(min(stall_s, _MAX_STALL_S), 1)
-            limit = struct.pack("ll", int(seconds), int(fraction * 1e6))
-            data.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)
-            data.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, limit)
+        seconds, fraction = divmod(min(stall_s, _MAX_STALL_S), 1)
+        limit = struct.pack("ll", int(seconds), int(fraction * 1e6))
+        data.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)
+        data.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, limit)
 
     def finish(self, download: Download, when_done: Callable[[], None]) -> None:
-        """Receives its tensors, if they come over the data connection, and decodes them."""
+        """Receives the download's tensors and decodes them."""
 
         def receive() -> None:
             started_at, cpu_started = time.perf_counter(), time.thread_time()
-            if self._data:
-                self._receive(download.tensor_room)
+            self._receive(download.tensor_room)
             download.cpu_s = time.thread_time() - cpu_started
             self._after_receiving(partial(complete, started_at))
 
@@ -191,7 +189,6 @@ class Transfers:
 
     def _fill(self, views: list[memoryview]) -> None:
         data = self._data
-        assert data
         _move(views, lambda rest: data.recvmsg_into(rest, 0, socket.MSG_WAITALL)[0])
 
     def _after_receiving(self, rest: Callable[[], object]) -> None:
@@ -208,7 +205,6 @@ class Transfers:
         self._free_rooms.put(room)
 
     def _send(self, views: list[memoryview]) -> None:
-        assert self._data
         if self._encryptor:
             for piece in self._encryptor.encrypt(views):
                 _move([piece], self._data.sendmsg)
@@ -216,9 +212,8 @@ class Transfers:
             _move(views, self._data.sendmsg)
 
     def close(self) -> None:
-        if self._data:
-            with contextlib.suppress(OSError):  # It is down already.
-                self._data.shutdown(socket.SHUT_RDWR)
+        with contextlib.suppress(OSError):  # It is down already.
+            self._data.shutdown(socket.SHUT_RDWR)
         self._free_rooms.put(None)  # After an altered record, no room ever comes free.
         self._inbound.close()
         self._decrypting.close()

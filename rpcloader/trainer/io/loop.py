@@ -28,12 +28,12 @@ from rpcloader.net.messages import ProtocolError
 from rpcloader.net.pool_options import PoolOptions
 from rpcloader.system import limits
 from rpcloader.system.event_loop import EventLoop
+from rpcloader.trainer.io.interface import PoolStatus
 from rpcloader.trainer.io.local_node import LocalNode
 from rpcloader.trainer.io.membership import Membership, WantedNode
 from rpcloader.trainer.io.node_link import NodeLink
 from rpcloader.trainer.io.output_queue import OutputQueue
 from rpcloader.trainer.io.replica_io import ReplicaIO
-from rpcloader.trainer.io.status import PoolStatus
 from rpcloader.trainer.io.task_io import TaskIO
 from rpcloader.trainer.io.warning_queue import WarningQueue
 from rpcloader.trainer.scheduling import placement
@@ -83,7 +83,7 @@ class IOLoop:
     ) -> None:
         key = load_key(options.key_file)
         limits.allow_many_descriptors()
-        # Any thread may use these.
+        # Any thread may use these fields, which `Loop` explains.
         self.pid = os.getpid()
         self.warning_queue = WarningQueue()
         self.output_queue = OutputQueue()
@@ -91,7 +91,6 @@ class IOLoop:
         local = LocalNode(workers.local.workers, options, local_yields) if workers.local else None
         self.local = local
         self.supply: Supply | None = None
-        # Called with each new status, to wake whoever waits.
         self.listeners: set[Callable[[], None]] = set()
 
         self._options = options
@@ -291,7 +290,7 @@ class IOLoop:
             self._task_io.recycler.clear()
         now = time.monotonic()
         for link in self._links.values():
-            link.keep_data_connection_open(now)
+            link.keep_open(now)
         self._event_loop.after(_TICK_S, self._tick)
 
     def _publish(self) -> None:

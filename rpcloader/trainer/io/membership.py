@@ -18,8 +18,8 @@ from rpcloader.errors import (
 from rpcloader.net.addresses import Address, WorkerList
 from rpcloader.net.dialer import Connection, Dialer
 from rpcloader.net.discovery import look_up, read_announced
+from rpcloader.trainer.io.interface import NodeStatus
 from rpcloader.trainer.io.local_node import LocalNode
-from rpcloader.trainer.io.status import NodeStatus
 
 logger = logging.getLogger(__name__)
 

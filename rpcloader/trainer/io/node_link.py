@@ -4,26 +4,22 @@ import contextlib
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from functools import partial
 
 import zmq
 
 from rpcloader.net import messages, sockets
-from rpcloader.net.chunk_stream import ChunkStream, split
 from rpcloader.net.dialer import Connection
 from rpcloader.net.messages import INLINE_BYTES, InlinePayload, Message
 from rpcloader.net.pool_options import PoolOptions
 from rpcloader.payload.pickling import Payload
 from rpcloader.trainer.io.data_connection import Download, Transfers
 from rpcloader.trainer.io.membership import WantedNode
-from rpcloader.trainer.io.round_trip import RoundTripEstimator
+from rpcloader.trainer.io.routes import ChunkRoute, DataRoute, RoundTripEstimator, Route
 from rpcloader.trainer.scheduling.compression_policy import CompressionPolicy
 from rpcloader.trainer.scheduling.health import ConnectedNode
 from rpcloader.trainer.scheduling.records import ReceivedResult, next_number
 
 _GOODBYE_LINGER_MS = 200
-# Cloud NATs forget a connection after four idle minutes.
-_MAX_IDLE_S = 30.0
 # A ping goes only with other messages, so an idle link has none.
 _FIRST_PING_PAUSE_S, _MAX_PING_PAUSE_S = 0.01, 0.5
 
@@ -57,20 +53,21 @@ class NodeLink:
         self._bytes_on_their_way = self._bytes_before_ping = 0
         self._pinged_at: float | None = None
         self._next_ping_at, self._ping_pause_s = 0.0, _FIRST_PING_PAUSE_S
-        self._post, self._needs_flush = post, needs_flush
+        self._needs_flush = needs_flush
         self._outbox: list[Message] = []
-        # A transfer's time limit must not start before the node has been told of it.
         self._after_flush: deque[Callable[[], None]] = deque()
-        self._chunks = ChunkStream(self.send)
-        self._chunks_free_at = 0.0
-        self._max_idle_s = min(_MAX_IDLE_S, options.node_timeout / 3)
-        self._data_used_at = time.monotonic()
-        self._transfers = Transfers(
-            connection.data,
-            connection.data_keys,
-            options.node_timeout,
-            lambda error: post(lose, self, str(error)),
-        )
+
+        def on_error(error: Exception) -> None:
+            post(lose, self, str(error))
+
+        self._chunks = ChunkRoute(self.send, self._round_trip, post, on_error)
+        self._tensors: Route = self._chunks
+        if connection.data:
+            timeout_s = options.node_timeout
+            transfers = Transfers(connection.data, connection.data_keys, timeout_s, on_error)
+            self._tensors = DataRoute(
+                transfers, timeout_s, self.send, self._after_flush.append, self._round_trip, post
+            )
         self._compression = CompressionPolicy() if options.compress == "auto" else None
         if options.compress is True:
             self.send(messages.Compress(True))
@@ -104,7 +101,7 @@ class NodeLink:
             received = messages.decode_for_trainer(control.recv(sockets.NOBLOCK))
             for message in received:
                 if isinstance(message, messages.Chunk):
-                    self._chunks.received(message)
+                    self._chunks.stream.received(message)
                 elif isinstance(message, messages.Ack):
                     self._acknowledged()
                 elif self.open:
@@ -113,7 +110,7 @@ class NodeLink:
     def _ping(self) -> None:
         """Times an empty chunk, as the kernel's own measure ends at the first tunnel or proxy."""
         now = time.perf_counter()
-        if self._chunks.ping():
+        if self._chunks.stream.ping():
             self._pinged_at, self._next_ping_at = now, now + self._ping_pause_s
             self._bytes_before_ping = self._bytes_on_their_way
             self._ping_pause_s = min(_MAX_PING_PAUSE_S, 2 * self._ping_pause_s)
@@ -122,67 +119,39 @@ class NodeLink:
         if self._pinged_at is not None:
             self._round_trip.pinged(time.perf_counter() - self._pinged_at, self._bytes_before_ping)
             self._pinged_at = None
-        self._chunks.acknowledged()
+        self._chunks.stream.acknowledged()
 
     def inline_or_upload(self, payload: Payload) -> InlinePayload | int:
-        """What to put in a message for `payload`. A large one is uploaded beside the message."""
+        """Returns what stands for `payload` in a message. A large payload is uploaded apart."""
         if payload.size <= INLINE_BYTES:
             return payload.inline()
         number, views = next_number(), [buffer.data.data for buffer in payload.buffers]
         self.send(messages.Put(number, len(payload.head), [len(view) for view in views]))
-        if self.connection.data:
-            self._after_flush.append(partial(self._transfers.upload, views))
-            views = []
-        self._chunks.write(split([memoryview(payload.head), *views]))
+        self._chunks.upload([memoryview(payload.head)])
+        self._tensors.upload(views)
         return number
 
-    def keep_data_connection_open(self, now: float) -> None:
-        """An idle data connection has no heartbeats. An echo keeps it open, or finds it cut."""
-        if self.connection.data and now - self._data_used_at > self._max_idle_s:
-            self._data_used_at = now
-            self.send(messages.Echo(1))
-            self._after_flush.append(self._transfers.receive_byte)
+    def keep_open(self, now: float) -> None:
+        self._tensors.keep_open(now)
 
     def pull(
         self, attempt: int, download: Download, when_done: Callable[[ReceivedResult], None]
     ) -> None:
+        """Fetches a held result. Its pickle and its tensors arrive apart, in either order."""
         self.send(messages.Pull(attempt))
-        self._data_used_at = time.monotonic()
-        asked_at, routes_left = time.perf_counter(), 2
-        room = download.head_room + ([] if self.connection.data else download.tensor_room)
-        chunk_bytes = sum(map(len, room))
-        data_bytes = sum(map(len, download.tensor_room)) if self.connection.data else 0
-        self._bytes_on_their_way += chunk_bytes + data_bytes
-        busy_s = self._round_trip.transferred
+        size, parts_left = sum(map(len, download.head_room + download.tensor_room)), 2
+        self._bytes_on_their_way += size
 
-        def route_done() -> None:
-            nonlocal routes_left
-            routes_left -= 1
-            if not routes_left and self.open:
-                self._bytes_on_their_way -= chunk_bytes + data_bytes
-                if data_bytes:
-                    times = asked_at, download.started_at, download.ended_at
-                    download.received.transfer_s += busy_s(data_bytes, *times)
+        def part_done() -> None:
+            nonlocal parts_left
+            parts_left -= 1
+            if not parts_left and self.open:
+                self._bytes_on_their_way -= size
                 self._update_compression(download)
                 when_done(download.received)
 
-        def chunks_done() -> None:
-            if room:
-                now = time.perf_counter()
-                times = asked_at, self._chunks_free_at, now
-                download.received.transfer_s += busy_s(chunk_bytes, *times)
-                self._chunks_free_at = now
-            if not self.connection.data:
-                self._transfers.finish(download, partial(self._post, route_done))
-            route_done()
-
-        if room:
-            self._chunks.expect(room, chunks_done)
-        else:
-            chunks_done()
-        if self.connection.data:
-            when_received = partial(self._post, route_done)
-            self._after_flush.append(partial(self._transfers.finish, download, when_received))
+        self._chunks.fill(download.head_room, download, part_done)
+        self._tensors.download(download, part_done)
 
     def _update_compression(self, download: Download) -> None:
         if policy := self._compression:
@@ -204,5 +173,5 @@ class NodeLink:
         with contextlib.suppress(zmq.Again):  # The node has already disconnected.
             self.flush()
         self._chunks.close()
-        self._transfers.close()
+        self._tensors.close()
         self.connection.close(_GOODBYE_LINGER_MS)

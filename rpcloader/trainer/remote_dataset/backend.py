@@ -19,7 +19,7 @@ from rpcloader.torch_compat.ranks import job_name, rank_and_world_size
 from rpcloader.torch_compat.seeding import cpu_states, derive_seed, python_number, set_global_states
 from rpcloader.trainer.client import building, calls
 from rpcloader.trainer.client.building import BuildSteps
-from rpcloader.trainer.client.close_group import CloseGroup
+from rpcloader.trainer.client.connections import CloseGroup
 from rpcloader.trainer.client.deployment import Deployment
 from rpcloader.trainer.client.pool import WorkerPool
 from rpcloader.trainer.client.result_queue import unpack

@@ -15,7 +15,7 @@ from rpcloader.torch_compat.lengths import map_style_length
 from rpcloader.torch_compat.ranks import local_ranks
 from rpcloader.trainer.client import building, warm_start
 from rpcloader.trainer.client.building import BuildSteps
-from rpcloader.trainer.client.close_group import CloseGroup
+from rpcloader.trainer.client.connections import CloseGroup
 from rpcloader.trainer.client.deployment import Deployment
 from rpcloader.trainer.client.pool import WorkerPool, Workers, pool_for
 from rpcloader.trainer.client.warm_start import Imports

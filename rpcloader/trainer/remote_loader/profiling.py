@@ -6,7 +6,6 @@ import sys
 import time
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -16,6 +15,7 @@ from rpcloader.payload import requests
 from rpcloader.payload.pickling import Payload, pack_request
 from rpcloader.torch_compat.generators import restorer_of
 from rpcloader.torch_compat.seeding import GLOBAL_GENERATORS, derive_seed
+from rpcloader.trainer.client import calls
 from rpcloader.trainer.client.deployment import Deployment
 from rpcloader.trainer.client.result_queue import unpack
 from rpcloader.trainer.epochs.sampling import Loader
@@ -23,7 +23,7 @@ from rpcloader.trainer.epochs.skipping import cause_of
 from rpcloader.trainer.remote_loader.dataset_versions import LazyDeployment
 from rpcloader.trainer.remote_loader.profile_report import LoaderProfile, TracedBatch
 from rpcloader.trainer.scheduling.deployment_spec import DatasetHistory
-from rpcloader.trainer.scheduling.records import DedicatedWorker, Task
+from rpcloader.trainer.scheduling.records import DedicatedWorker, ReceivedResult
 from rpcloader.usercode.loading.held_generators import find_generators
 
 _Work = tuple[Payload, DedicatedWorker | None]
@@ -93,22 +93,15 @@ def _trace(
     deployment: Deployment, work: list[_Work], timeout_s: float, skips: bool
 ) -> Iterator[TracedBatch]:
     deployment.wait_until_started(timeout_s)
-    results = deployment.result_queue(retry_errors=True)
-    tasks = [Task(results.queue, position, *each) for position, each in enumerate(work)]
-    failed = 0
-    try:
-        results.submit(tasks)
-        for task in tasks:
-            asked_at, what = time.time(), f"batch {task.position} of the profile"
-            deployment.wait(results, partial(getattr, task, "outcome"), what.__str__, timeout_s)
-            received, arrived_at = task.outcome, time.time()
-            if skips and cause_of(received) and (failed := failed + 1) < len(tasks):
-                results.take(task)
+    what, failed = "batch {} of the profile".format, 0
+    with contextlib.closing(deployment.result_queue(retry_errors=True)) as results:
+        outcomes = calls.outcomes_of(deployment, results, work, what, timeout_s)
+        for position in range(len(work)):
+            asked_at, received, arrived_at = time.time(), next(outcomes), time.time()
+            if skips and cause_of(received) and (failed := failed + 1) < len(work):
                 continue
-            unpack(received, what)
+            unpack(received, what(position))
+            assert isinstance(received, ReceivedResult)
             timing = received.timing
-            if timing.samples:  # Or its stream had ended.
+            if timing.samples:  # A read has no samples if its stream had ended.
                 yield TracedBatch(received.node, timing, received.transfer_s, asked_at, arrived_at)
-            results.take(task)
-    finally:
-        results.close()

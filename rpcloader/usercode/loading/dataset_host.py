@@ -59,115 +59,14 @@ class DatasetHost(abc.ABC):
         self.collating: int | None = None
         # How often the trainer's changes have assigned each attribute of an iterable dataset.
         self.assignments: Counter[str] = Counter()
-        self._orders: dict[str, tuple[int, int]] = {}
         self._change_finder: inspect_dataset.ChangeFinder | None = None
         self._held_generators: HeldGenerators | None = None
-        self._assigned_plainly = False
-        self._constructors_seeds: steps.SeedConstructor | None = None
-        self._states_after_constructor = b""
-        self._follows_trainers_seed = False
-        # Digests of generators' states: before the dataset's first change, and those new since.
-        self._generators_as_built: set[int] | None = None
+        # The digests of the generators' states that the dataset's changes have made.
         self._changed_generators: set[int] = set()
-
-    @abc.abstractmethod
-    def enter(self, environment: steps.Environment) -> None:
-        """Makes this process look like the trainer, as far as the user's code can tell."""
-
-    @abc.abstractmethod
-    def set_up(self, setup: steps.Setup) -> None: ...
 
     @abc.abstractmethod
     def user_modules(self) -> list[ModuleType]:
         """Those that have been imported, in the order of their names."""
-
-    def apply(self, step: object) -> None:
-        self._assigned_plainly = isinstance(step, steps.Assign) and _is_plain_attribute(
-            self.dataset, step.name
-        )
-        self._states_after_constructor, self._held_generators = b"", None
-        if isinstance(step, _CHANGES) and self._generators_as_built is None:
-            self._generators_as_built = self._dataset_generators()
-        # What a step draws must be the same on every node.
-        seed_all(getattr(step, "seed", 0))
-        with contextlib.ExitStack() as stack:
-            if isinstance(step, _CHANGES) and isinstance(self.dataset, IterableDataset):
-                stack.enter_context(
-                    inspect_dataset.counting_assignments(self.dataset, self.assignments)
-                )
-            self._apply(step)
-
-    def _apply(self, step: object) -> None:
-        match step:
-            case steps.Environment():
-                self.enter(step)
-            case steps.Setup():
-                self.set_up(step)
-            case steps.Import():
-                for name in step.modules:
-                    # If the later step does need it, that raises the same error.
-                    with contextlib.suppress(ImportError):
-                        importlib.import_module(name)
-            case steps.SeedConstructor():
-                self._constructors_seeds = step
-            case steps.Construct():
-                self._construct(step)
-            case steps.Assign():
-                setattr(self.dataset, step.name, step.value)
-            case steps.Delete():
-                delattr(self.dataset, step.name)
-            case requests.CallMethod():
-                getattr(self.dataset, step.name)(*step.args, **step.kwargs)
-            case steps.Apply():
-                step.fn(self.dataset)
-            case steps.SetAside():
-                datasets_set_aside[step.key] = self.dataset
-                if self._generators_as_built is not None:
-                    self._changed_generators |= (
-                        self._dataset_generators() - self._generators_as_built
-                    )
-            case steps.Serve():
-                self.dataset, self.loader = step.dataset, step
-            case _:
-                raise TypeError(f"not a step: {type(step).__name__}")
-
-    def _construct(self, step: steps.Construct) -> None:
-        seeds, self._constructors_seeds = self._constructors_seeds, None
-        seeded_with_zero, self._generators_as_built = cpu_states(), None
-        if seeds:
-            seed_torch(seeds.initial_seed)
-            set_global_states(seeds.states)
-        before = cpu_states()
-        self.dataset = step.dataset(*step.args, **step.kwargs)
-        _check_is_dataset(self.dataset, step.dataset)
-        self._orders |= inspect_dataset.orders(self.dataset)
-        after = cpu_states()
-        if drawn_from := changed_generators(before, after):
-            self._states_after_constructor = pickle.dumps({n: after[n] for n in drawn_from})
-            if drawn_from & changed_generators(before, seeded_with_zero):
-                self._follows_trainers_seed = True
-
-    def describe(self) -> Description:
-        loader, iterable = self.loader, isinstance(self.dataset, IterableDataset)
-        seeds_samples = bool(loader and loader.batched and loader.seeds_samples and not iterable)
-        knows_generators = loader and loader.worker_init_fn is None and not iterable
-        return Description(
-            length=map_style_length(self.dataset),
-            iterable=iterable,
-            has_getitems=hasattr(type(self.dataset), "__getitems__"),
-            type_name=type(self.dataset).__name__,
-            libraries=(installed_packages() if loader and iterable else {}) | library_versions(),
-            orders=self._orders,
-            assigned_plainly=self._assigned_plainly,
-            loads_singly=self.loads_singly,
-            divides_batches=seeds_samples and self.loads_singly,
-            states_after_constructor=self._states_after_constructor,
-            follows_trainers_seed=self._follows_trainers_seed,
-            generators=self.generator_states() if knows_generators else None,
-        )
-
-    def _dataset_generators(self) -> set[int]:
-        return set(HeldGenerators({"dataset": self.dataset}, self.user_modules()).digests.values())
 
     def generator_states(self, before_init: Container[int] | None = None) -> list[GeneratorState]:
         """`before_init` has the digests from before `worker_init_fn` ran, if it has."""
@@ -262,6 +161,115 @@ class DatasetHost(abc.ABC):
         before = finder.outline()
         result = getattr(self.dataset, call.name)(*call.args, **call.kwargs)
         return result, finder.changed_since(before), finder.holder_of(result, before)
+
+
+class BuildingHost(DatasetHost):
+    """A DatasetHost that gets its dataset by applying build steps."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._orders: dict[str, tuple[int, int]] = {}
+        self._assigned_plainly = False
+        self._constructors_seeds: steps.SeedConstructor | None = None
+        self._states_after_constructor = b""
+        self._follows_trainers_seed = False
+        # The digests of the generators' states before the dataset's first change.
+        self._generators_as_built: set[int] | None = None
+
+    @abc.abstractmethod
+    def enter(self, environment: steps.Environment) -> None:
+        """Makes this process look like the trainer, as far as the user's code can tell."""
+
+    @abc.abstractmethod
+    def set_up(self, setup: steps.Setup) -> None: ...
+
+    def apply(self, step: object) -> None:
+        self._assigned_plainly = isinstance(step, steps.Assign) and _is_plain_attribute(
+            self.dataset, step.name
+        )
+        self._states_after_constructor, self._held_generators = b"", None
+        if isinstance(step, _CHANGES) and self._generators_as_built is None:
+            self._generators_as_built = self._dataset_generators()
+        # What a step draws must be the same on every node.
+        seed_all(getattr(step, "seed", 0))
+        with contextlib.ExitStack() as stack:
+            if isinstance(step, _CHANGES) and isinstance(self.dataset, IterableDataset):
+                stack.enter_context(
+                    inspect_dataset.counting_assignments(self.dataset, self.assignments)
+                )
+            self._apply(step)
+
+    def _apply(self, step: object) -> None:
+        match step:
+            case steps.Environment():
+                self.enter(step)
+            case steps.Setup():
+                self.set_up(step)
+            case steps.Import():
+                for name in step.modules:
+                    # If the later step does need it, that raises the same error.
+                    with contextlib.suppress(ImportError):
+                        importlib.import_module(name)
+            case steps.SeedConstructor():
+                self._constructors_seeds = step
+            case steps.Construct():
+                self._construct(step)
+            case steps.Assign():
+                setattr(self.dataset, step.name, step.value)
+            case steps.Delete():
+                delattr(self.dataset, step.name)
+            case requests.CallMethod():
+                getattr(self.dataset, step.name)(*step.args, **step.kwargs)
+            case steps.Apply():
+                step.fn(self.dataset)
+            case steps.SetAside():
+                datasets_set_aside[step.key] = self.dataset
+                if self._generators_as_built is not None:
+                    self._changed_generators |= (
+                        self._dataset_generators() - self._generators_as_built
+                    )
+            case steps.Serve():
+                self.dataset, self.loader = step.dataset, step
+            case _:
+                raise TypeError(f"not a step: {type(step).__name__}")
+
+    def _construct(self, step: steps.Construct) -> None:
+        seeds, self._constructors_seeds = self._constructors_seeds, None
+        seeded_with_zero, self._generators_as_built = cpu_states(), None
+        if seeds:
+            seed_torch(seeds.initial_seed)
+            set_global_states(seeds.states)
+        before = cpu_states()
+        self.dataset = step.dataset(*step.args, **step.kwargs)
+        _check_is_dataset(self.dataset, step.dataset)
+        self._orders |= inspect_dataset.orders(self.dataset)
+        after = cpu_states()
+        if drawn_from := changed_generators(before, after):
+            self._states_after_constructor = pickle.dumps({n: after[n] for n in drawn_from})
+            if drawn_from & changed_generators(before, seeded_with_zero):
+                self._follows_trainers_seed = True
+
+    def describe(self) -> Description:
+        loader, iterable = self.loader, isinstance(self.dataset, IterableDataset)
+        seeds_samples = bool(loader and loader.batched and loader.seeds_samples and not iterable)
+        knows_generators = loader and loader.worker_init_fn is None and not iterable
+        return Description(
+            length=map_style_length(self.dataset),
+            iterable=iterable,
+            has_getitems=hasattr(type(self.dataset), "__getitems__"),
+            type_name=type(self.dataset).__name__,
+            libraries=(installed_packages() if loader and iterable else {}) | library_versions(),
+            orders=self._orders,
+            assigned_plainly=self._assigned_plainly,
+            loads_singly=self.loads_singly,
+            divides_batches=seeds_samples and self.loads_singly,
+            states_after_constructor=self._states_after_constructor,
+            follows_trainers_seed=self._follows_trainers_seed,
+            generators=self.generator_states() if knows_generators else None,
+        )
+
+    def _dataset_generators(self) -> set[int]:
+        return set(HeldGenerators({"dataset": self.dataset}, self.user_modules()).digests.values())
 
 
 def _is_plain_attribute(dataset: object, name: str) -> bool:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rpcloader.trainer.io.round_trip import RoundTripEstimator
+from rpcloader.trainer.io.routes import RoundTripEstimator
 
 SIZE = 1_000_000
 

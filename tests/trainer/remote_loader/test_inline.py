@@ -295,3 +295,16 @@ def test_a_replay_that_would_see_a_changed_global_warns(node, monkeypatch):
     monkeypatch.setitem(globals(), "SHARED_RNG", np.random.default_rng(7))
     with pytest.warns(rpcloader.RpcLoaderWarning, match="SHARED_RNG has changed"):
         loader.replay(0)
+
+
+def test_a_fork_that_hangs_on_one_of_our_own_questions_obeys_the_timeout():
+    def hang_in_a_fork(_, trainer=os.getpid()):  # noqa: B008
+        if os.getpid() != trainer:
+            threading.Event().wait(60)
+
+    with WorkerPool("inline", connect_timeout=0.2) as pool:
+        loader = RemoteDataLoader(
+            Holding(4), num_workers=1, worker_init_fn=hang_in_a_fork, timeout=0.2, workers=pool
+        )
+        with pytest.raises(RuntimeError, match="timed out after"):
+            list(loader)
