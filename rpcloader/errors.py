@@ -2,10 +2,24 @@
 
 import sys
 import warnings
+from collections.abc import Callable
+
+# Messages advise Python's keywords. `rpcloader run` adds a function that turns those into flags.
+rewordings: list[Callable[[str], str]] = []
+
+
+def worded(text: str) -> str:
+    """Returns a message with its advice in the form that this process's user can follow."""
+    for reword in rewordings:
+        text = reword(text)
+    return text
 
 
 class RpcLoaderError(RuntimeError):
-    """Base of rpcloader's errors."""
+    """The base class of rpcloader's errors."""
+
+    def __str__(self) -> str:
+        return worded(super().__str__())
 
 
 class NodeUnavailableError(RpcLoaderError):
@@ -31,9 +45,12 @@ class WorkerCrashError(RpcLoaderError):
 class RpcLoaderWarning(UserWarning):
     """Training goes on, but not quite as asked."""
 
+    def __str__(self) -> str:
+        return worded(super().__str__())
+
 
 def warn_user(text: str) -> None:
-    """Points at the first caller outside rpcloader."""
+    """Issues an RpcLoaderWarning that points at the first caller outside rpcloader."""
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("rpcloader."):
         frame, level = frame.f_back, level + 1

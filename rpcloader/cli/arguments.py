@@ -8,22 +8,24 @@ import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import msgspec
 
 from rpcloader.cli import check, key, ssh, status
-from rpcloader.cli.keyword_flags import LOADER_KEYWORDS, POOL_KEYWORDS, add_keyword_flags, given
+from rpcloader.cli.keyword_flags import add_keyword_flags, given
 from rpcloader.cli.needs import Needs
 from rpcloader.cli.targets import parse_targets
 from rpcloader.elastic.folder import PoolOrder
 from rpcloader.elastic.orders import slurm_order, ssh_order
 from rpcloader.elastic.pace import pace_from_environment
 from rpcloader.errors import RpcLoaderError
-from rpcloader.net.addresses import MAX_NODES, parse_logins
-from rpcloader.net.keys import load_key
+from rpcloader.net.addresses import MAX_NODES, parse_logins, parse_workers
+from rpcloader.net.keys import key_path, load_key
+from rpcloader.net.pool_options import PoolOptions
 from rpcloader.node.arguments import count_up_to
 from rpcloader.run.command import execute
+from rpcloader.run.options import LOADER_KEYWORDS, POOL_KEYWORDS
 from rpcloader.run.startup import Options
 from rpcloader.system.text import plain
 from rpcloader.version import __version__
@@ -135,9 +137,6 @@ def _build_parser() -> _Parser:
     )
     run_parser.add_argument(
         "--workers", help="the nodes (default: $RPCLOADER_WORKERS, else one on this machine)"
-    )
-    run_parser.add_argument(
-        "--all-loaders", action="store_true", help="also serve loaders with num_workers=0"
     )
     add_keyword_flags(run_parser)
     source = run_parser.add_mutually_exclusive_group()
@@ -252,7 +251,7 @@ def _with_values_joined(argv: list[str]) -> list[str]:
 
 
 def _pool_order(parser: _Parser, arguments: argparse.Namespace) -> PoolOrder | None:
-    """Checked here, or a mistake would be raised from inside the command's `import torch`."""
+    """Checks the order here, or a mistake would be raised inside the command's `import torch`."""
     kind = "ssh" if arguments.ssh else None if arguments.slurm is None else "slurm"
     for name, kinds in _POOL_FLAGS.items():
         if getattr(arguments, name) is not None and kind not in kinds:
@@ -275,13 +274,24 @@ def _pool_order(parser: _Parser, arguments: argparse.Namespace) -> PoolOrder | N
         return order
 
 
+def _pool_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Checks the pool's numbers here, for the same reason as its order."""
+    keywords = given(arguments, POOL_KEYWORDS)
+    numbers: dict[str, Any] = {n: v for n, v in keywords.items() if isinstance(v, int | float)}
+    with _as_mistakes():
+        options = PoolOptions(key_path(), **numbers)
+        own_nodes = arguments.max_nodes or len(parse_logins(arguments.ssh) if arguments.ssh else ())
+        options.check_min_nodes(parse_workers(arguments.workers), own_nodes)
+    return keywords
+
+
 def _ssh_order(arguments: argparse.Namespace, hosts: list[str]) -> PoolOrder:
     return ssh_order(hosts, arguments.sync or (), arguments.python, arguments.launcher_flags or ())
 
 
 @contextmanager
 def _as_mistakes() -> Iterator[None]:
-    """For a pool's arguments, which are checked by the same code as in Python."""
+    """Turns the errors of a pool's checks, which Python's classes use too, into usage errors."""
     try:
         pace_from_environment()
         yield
@@ -306,11 +316,12 @@ def _run(parser: _Parser, arguments: argparse.Namespace) -> NoReturn:
             "--slurm and --max-nodes go together, with sbatch's flags in quotes, as in: "
             "--slurm '-p cpu -c 16' --max-nodes 8"
         )
+    order = _pool_order(parser, arguments)
     options = Options(
-        arguments.all_loaders,
-        given(arguments, POOL_KEYWORDS),
+        bool(arguments.all_loaders),
+        _pool_keywords(arguments),
         given(arguments, LOADER_KEYWORDS),
-        msgspec.to_builtins(_pool_order(parser, arguments)),
+        msgspec.to_builtins(order),
         os.getpid(),
     )
     execute(words, arguments.workers, options)

@@ -1,84 +1,69 @@
-"""The flags of `rpcloader run` that stand for keywords of WorkerPool and RemoteDataLoader."""
+"""Makes a flag of `rpcloader run` from each keyword's type, so a new option needs nothing here."""
 
 import argparse
-from typing import Any
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin
 
 from rpcloader.node.arguments import byte_count, worker_count
+from rpcloader.run.options import KEYWORDS, Keyword, flag_of
 
-POOL_KEYWORDS = ("env", "per_node", "ship", "encrypt", "verify", "max_message_bytes")
-LOADER_KEYWORDS = ("seeding", "num_workers", "lookahead", "trust_state")
+# A keyword without an entry gets a pointer to the reference.
+_HELP = {
+    "all_loaders": "also serve loaders with num_workers=0",
+    "env": "an environment variable to send as well, or a pattern such as 'AWS_*'; repeatable",
+    "per_node": "an environment variable, or a global such as config.ROOT, that keeps each node's "
+    "own value; repeatable",
+    "ship": "an installed module or package to send to the nodes as source; repeatable",
+    "setup": "a function of no arguments, to run on each node before the dataset is unpickled",
+    "encrypt": "default: encrypt, except to a node that this run starts on this machine",
+    "verify": "don't compare the nodes' samples with the trainer's, or with each other",
+    "max_message_bytes": "the largest batch or dataset (default: 4G); launchers have the same flag",
+    "seeding": "'worker' gives exactly torch's random draws, on num_workers workers; 'batch' uses "
+    "the whole pool; 'sample' also lets workers share a batch (default: auto, which is 'worker' "
+    "for a dataset that depends on its worker, and otherwise 'batch')",
+    "num_workers": "replaces every loader's num_workers: the number of streams, or of torch's "
+    "workers",
+    "lookahead": "the most batches that a sampler may be drawn ahead of the delivered ones",
+    "skip_errors": "how many samples that fail on every node an epoch may leave out",
+    "trust_state": "the streams' state_dict() is complete, so they may be moved and recovered "
+    "by it",
+}
 
 
 def add_keyword_flags(parser: argparse.ArgumentParser) -> None:
-    """Each is None unless it is given, so that the keyword keeps its own default."""
-    parser.add_argument(
-        "--env",
-        action="append",
-        type=_name,
-        metavar="NAME",
-        help="an environment variable to send as well, or a pattern such as 'AWS_*'; repeatable",
-    )
-    parser.add_argument(
-        "--per-node",
-        action="append",
-        type=_name,
-        metavar="NAME",
-        help="an environment variable, or a global such as config.ROOT, that keeps each node's "
-        "own value; repeatable",
-    )
-    parser.add_argument(
-        "--ship",
-        action="append",
-        metavar="MODULE",
-        help="an installed module or package to send to the nodes as source; repeatable",
-    )
-    parser.add_argument(
-        "--encrypt",
-        action=argparse.BooleanOptionalAction,
-        help="default: encrypt, except to a node that this run starts on this machine",
-    )
-    parser.add_argument(
-        "--no-verify",
-        dest="verify",
-        action="store_const",
-        const=False,
-        help="don't compare the nodes' samples with the trainer's, or with each other",
-    )
-    parser.add_argument(
-        "--max-message-bytes",
-        type=byte_count,
-        metavar="SIZE",
-        help="the largest batch or dataset (default: 4G); launchers have the same flag",
-    )
-    parser.add_argument(
-        "--seeding",
-        choices=("auto", "batch", "sample", "worker"),
-        help="'worker' gives torch's very draws, on num_workers workers; 'batch' uses the whole "
-        "pool; 'sample' also lets workers share a batch (default: auto, which is 'worker' for a "
-        "dataset that depends on its worker, and otherwise 'batch')",
-    )
-    parser.add_argument(
-        "--num-workers",
-        type=worker_count,
-        metavar="N",
-        help="replaces every loader's num_workers: the number of streams, or of torch's workers",
-    )
-    parser.add_argument(
-        "--lookahead",
-        type=_batch_count,
-        metavar="N",
-        help="the most batches that a sampler may be drawn ahead of the delivered ones",
-    )
-    parser.add_argument(
-        "--trust-state",
-        action="store_const",
-        const=True,
-        help="the streams' state_dict() is complete, so they may be moved and recovered by it",
-    )
+    """Each flag's value is None unless it is given, so that the keyword keeps its own default."""
+    for name, keyword in KEYWORDS.items():
+        is_on = keyword.default is True
+        text = f"{'turns off' if is_on else 'sets'} the option {name}; see docs/reference.md"
+        flag = flag_of(f"no_{name}" if is_on else name)
+        parser.add_argument(flag, dest=name, help=_HELP.get(name, text), **_reading(name, keyword))
 
 
-def given(arguments: argparse.Namespace, keywords: tuple[str, ...]) -> dict[str, Any]:
+def given(arguments: argparse.Namespace, keywords: Iterable[str]) -> dict[str, Any]:
     return {name: value for name in keywords if (value := getattr(arguments, name)) is not None}
+
+
+def _reading(name: str, keyword: Keyword) -> dict[str, Any]:
+    """Returns the arguments of `add_argument` that say how the flag is read."""
+    is_union = get_origin(keyword.kind) in (Union, UnionType)
+    kinds = [k for k in (get_args(keyword.kind) if is_union else [keyword.kind]) if k != NoneType]
+    if isinstance(keyword.default, bool):
+        return {"action": "store_const", "const": not keyword.default}
+    if bool in kinds:
+        return {"action": argparse.BooleanOptionalAction}
+    kind = get_origin(kinds[0]) or kinds[0]
+    if kind is Literal:
+        return {"choices": get_args(kinds[0])}
+    if kind is tuple:
+        return {"action": "append", "type": _name, "metavar": "NAME"}
+    if kind is int and name.endswith("_bytes"):
+        return {"type": byte_count, "metavar": "SIZE"}
+    if name in ("num_workers", "prefetch_factor"):
+        return {"type": worker_count, "metavar": "N"}
+    return _READINGS[kind]
 
 
 def _name(text: str) -> str:
@@ -89,7 +74,27 @@ def _name(text: str) -> str:
     return text
 
 
-def _batch_count(text: str) -> int:
+def _count(text: str) -> int:
     if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of batches, from 0 up")
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, from 0 up")
     return int(text)
+
+
+def _function_name(text: str) -> str:
+    if not re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", text):
+        raise argparse.ArgumentTypeError(f"{text!r} names no function; write module:function")
+    return text
+
+
+def _absolute(path: str) -> str:
+    """The command may change its folder before it uses the path."""
+    return str(Path(path).expanduser().absolute())
+
+
+_READINGS: dict[object, dict[str, Any]] = {
+    int: {"type": _count, "metavar": "N"},
+    float: {"type": float, "metavar": "SECONDS"},
+    str: {"metavar": "TEXT"},
+    Path: {"type": _absolute, "metavar": "PATH"},
+    Callable: {"type": _function_name, "metavar": "MODULE:FUNCTION"},
+}

@@ -89,9 +89,7 @@ class ElasticPool(WorkerPool):
         beside = nodes or _NO_NODES
         if beside.inline:
             raise ValueError('workers="inline" uses no nodes; use "local" beside a pool')
-        most = self._order.max_nodes + len(beside.addresses) + bool(beside.local)
-        if options.min_nodes > most and not beside.may_grow:
-            raise ValueError(f"min_nodes is {options.min_nodes}, but there can be only {most}")
+        options.check_min_nodes(beside, self._order.max_nodes)
         self._begin(os.urandom(8).hex(), self._order, beside, options)
 
     def _begin(

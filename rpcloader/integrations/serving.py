@@ -13,17 +13,18 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 from rpcloader.errors import DatasetMismatchError
 from rpcloader.integrations import fallback, rebuild, unserved
 from rpcloader.integrations.find_handle import holds_handle
-from rpcloader.integrations.report import ServingReport
+from rpcloader.integrations.report import ServedStats, ServingReport
 from rpcloader.torch_compat import torch_internals
 from rpcloader.trainer.client.building import StaysInTrainer
-from rpcloader.trainer.client.pool import Workers, pool_for
-from rpcloader.trainer.remote_loader.core import LoaderCore, LoaderOptions
+from rpcloader.trainer.client.pool import WorkerPool, Workers, pool_for
+from rpcloader.trainer.remote_loader.core import LoaderCore, LoaderOptions, epoch_listeners
 from rpcloader.trainer.remote_loader.epoch_start import TORCH_PREFETCH_FACTOR
 from rpcloader.trainer.remote_loader.iterator import LoaderIterator
 from rpcloader.trainer.remote_loader.loader import RemoteDataLoader
+from rpcloader.trainer.remote_loader.recorder import Recorder
 
 _ATTRIBUTE = "_rpcloader"
-_NO_WORKERS = "it has num_workers=0. To serve those too, use --all-loaders or all_loaders=True."
+_NO_WORKERS = "it has num_workers=0. To serve it, pass all_loaders=True."
 
 # The installation of the innermost `with` block comes last.
 _installed: list["Installation"] = []
@@ -74,6 +75,7 @@ class Installation:
         _installed.append(self)
         unserved.watch()
         unserved.listeners.append(self._notice_torch_iterator)
+        epoch_listeners.append(self._notice_remote_loader)
         torch_internals.replace_iterator_source(_start_epoch)
 
     def close(self) -> None:
@@ -81,9 +83,14 @@ class Installation:
         if self in _installed:
             _installed.remove(self)
             unserved.listeners.remove(self._notice_torch_iterator)
+            epoch_listeners.remove(self._notice_remote_loader)
             if not _installed:
                 torch_internals.replace_iterator_source(torch_internals.torch_iterator)
             self.report.finish()
+
+    def stats(self) -> ServedStats:
+        """Returns each served loader's `stats()` so far, by the name that the report gives it."""
+        return self.report.stats()
 
     def __enter__(self) -> "Installation":
         return self
@@ -98,13 +105,19 @@ class Installation:
             served = vars(loader)[_ATTRIBUTE] = ServedLoader(self, holds_handle(loader.dataset))
         num_workers = self.overrides.get("num_workers") or loader.num_workers
         if not (num_workers or self._all_loaders or served.is_remote_data):
-            self.report.leave_local(unserved.name_of(loader), _NO_WORKERS)
+            self.report.name_local(unserved.name_of(loader), _NO_WORKERS)
             return None
         return None if served.is_refused else served
 
     def leave_local(self, loader: DataLoader[Any], cause: str) -> None:
         if self.report.leave_local(unserved.name_of(loader), cause):
             unserved.warn(loader, cause)
+
+    def _notice_remote_loader(
+        self, loader: DataLoader[Any], pool: WorkerPool, recorder: Recorder
+    ) -> None:
+        if get_worker_info() is None:
+            self.report.serve(unserved.name_of(loader), pool.summary(), recorder)
 
     def _notice_torch_iterator(self, loader: DataLoader[Any]) -> None:
         if isinstance(loader, fallback.StandInLoader):

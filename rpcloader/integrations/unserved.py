@@ -1,4 +1,4 @@
-"""Notices a loader that should be on the nodes, and starts torch's own workers instead."""
+"""Notices when a loader that should be on the nodes starts torch's own workers."""
 
 import functools
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from rpcloader.torch_compat.lengths import map_style_length
 from rpcloader.trainer.remote_loader.loader import RemoteDataLoader
 
 BYPASSES = "its class makes its own iterator, without DataLoader._get_iterator"
-# They hear of plain loaders only.
+# The last listener hears of each plain DataLoader that starts an iterator of torch's.
 listeners: list[Callable[[DataLoader[Any]], None]] = []
 
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from rpcloader.net.addresses import WorkerList
+
 CompressOption = Literal["auto"] | bool
 # Each a variable's name and value, or a name or pattern and None for the trainer's own values.
 Env = tuple[tuple[str, str | None], ...]
@@ -61,6 +63,14 @@ class PoolOptions:
         # Before `per_node` existed, encrypt=False was the default and not a user's choice.
         is_old_default = "per_node" not in state and not state["encrypt"]
         vars(self).update(state, encrypt=None if is_old_default else state["encrypt"])
+
+    def check_min_nodes(self, workers: WorkerList | None, own_nodes: int = 0) -> None:
+        """`own_nodes` is the most nodes that the pool may get for itself, beside `workers`."""
+        named = len(workers.addresses) + bool(workers.local or workers.inline) if workers else 0
+        most = named + own_nodes or 1
+        if self.min_nodes > most and not (workers and workers.may_grow):
+            limit = "there can be" if own_nodes else "`workers` names"
+            raise ValueError(f"min_nodes is {self.min_nodes}, but {limit} only {most}")
 
     def __post_init__(self) -> None:
         if not isinstance(self.encrypt, bool | None):

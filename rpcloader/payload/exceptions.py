@@ -1,15 +1,20 @@
 """Carries an exception from a node to the trainer, with its type and its traceback."""
 
+import os
 import traceback
 from collections.abc import Callable
 from typing import Any
 
-from rpcloader.errors import RpcLoaderError
+from rpcloader.errors import RpcLoaderError, worded
 from rpcloader.introspection.object_graph import find_unpicklable
 from rpcloader.net.messages import Failure, InlinePayload
 from rpcloader.payload.pickling import pack_result, unpack_result
 from rpcloader.payload.tracebacks import from_users_code, with_sources
 
+FILES_ARE_NOT_SENT = (
+    "Data files are not sent to the nodes: put them at the same path on each, or copy them there "
+    "with `rpcloader run --ssh HOSTS --sync PATH`."
+)
 _MAX_TEXT_CHARACTERS = 32_000
 _MAX_PICKLED_BYTES = 1 << 20
 
@@ -84,12 +89,12 @@ def add_note(error: BaseException, note: str) -> None:
 def restore(failure: Failure, node: str, executable: str, doing: str) -> BaseException:
     error: BaseException
     if failure.missing_module:
-        error = ModuleNotFoundError(
+        text = (
             f"No module named {failure.missing_module!r} on {node}, whose interpreter is "
             f"{executable}. Install the package there or, if it is your own code, name it in "
-            "WorkerPool(ship=[...]).",
-            name=failure.missing_module,
+            "WorkerPool(ship=[...])."
         )
+        error = ModuleNotFoundError(worded(text), name=failure.missing_module)
     else:
         try:
             inline: InlinePayload = unpack_result(failure.pickled, ())
@@ -99,6 +104,9 @@ def restore(failure: Failure, node: str, executable: str, doing: str) -> BaseExc
                 f"{failure.summary} (raised on {node}; its type can't be rebuilt here: {problem!r})"
             )
     error = with_origin(error, f"on {node}", doing)
+    missing = error.filename if isinstance(error, FileNotFoundError) else None
+    if isinstance(missing, str | bytes | os.PathLike) and os.path.exists(missing):
+        add_note(error, f"The trainer has that file. {FILES_ARE_NOT_SENT}")
     error.__cause__ = RemoteTraceback(f"on {node}, {doing}:\n{with_sources(failure.traceback)}")
     return error
 

@@ -158,10 +158,13 @@ def test_the_same_batches_and_the_same_use_of_the_generator(nodes, kind, persist
 
 def test_it_reports_and_ends_with_its_block(nodes, capsys):
     loader, local = DataLoader(placed(), 2, num_workers=1), DataLoader(placed(2))
-    with rpcloader.install(nodes[0]):
+    with rpcloader.install(nodes[0]) as installed:
         assert all_on_nodes([*loader, *loader, *copy.copy(loader)]) and not all_on_nodes(local)
     assert not all_on_nodes(loader)
-    serving, summary, left = capsys.readouterr().err.splitlines()
+    stats = installed.stats()
+    assert stats["DataLoader(Made of 8)"]["samples"] == 24 and "Bound by" in str(stats)
+    serving, named, summary, left = capsys.readouterr().err.splitlines()
+    assert named.endswith("it has num_workers=0. To serve it, pass all_loaders=True.")
     assert serving == f"rpcloader: serving DataLoader(Made of 8) from {nodes[0]}"
     assert "DataLoader(Made of 8): 24 samples at" in summary and "waiting" in summary
     assert "DataLoader(Made of 2) stayed on this machine: it has num_workers=0" in left

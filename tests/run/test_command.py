@@ -62,6 +62,34 @@ def test_flags_reach_the_pool_and_the_loader(node, tmp_path):
     assert result.stdout == f"a 0 True\nFalse {1 << 20}\n", result.stderr
 
 
+def test_advice_names_flags_and_a_killed_trainer_leaves_its_summary(node, tmp_path):
+    script = """
+        import os, signal, sys, rpcloader
+        from torch.utils.data import DataLoader
+
+        def collate(samples):
+            return os.environ["PREPARED"]
+
+        list(DataLoader(range(3)))
+        print("the first loader has ended", file=sys.stderr, flush=True)
+        print(*DataLoader(range(2), 2, num_workers=1, collate_fn=collate), flush=True)
+        print(*rpcloader.RemoteDataLoader(range(4), 4, collate_fn=collate), flush=True)
+        print(rpcloader.DatasetMismatchError("pass WorkerPool(verify=False)."), flush=True)
+        os.kill(os.getpid(), signal.SIGTERM)
+    """
+    prepare = "import os\ndef node():\n    os.environ['PREPARED'] = 'yes'\n"
+    write_files(tmp_path, {"train.py": script, "prepare.py": prepare})
+    flags = ["--workers", node, "--setup", "prepare:node", "--skip-errors", "1"]
+    result = finished([*RUN, *flags, sys.executable, "train.py"], tmp_path)
+    assert result.stdout == "yes\nyes\npass --no-verify.\n", result.stderr
+    assert result.returncode == -signal.SIGTERM
+    named, ended, *_ = result.stderr.splitlines()
+    assert named.endswith("To serve it, pass --all-loaders.") and "has ended" in ended
+    plain, own, local = said(result)[-3:]
+    assert "DataLoader(range of 2): 2 samples" in plain and "stayed on this machine" in local
+    assert "RemoteDataLoader(range of 4): 4 samples" in own
+
+
 def test_a_module_edited_since_its_import_is_left_to_torchs_workers(node, tmp_path):
     script = """
         from pathlib import Path
@@ -112,8 +140,11 @@ def test_an_interpreter_without_rpcloader_says_so_and_runs(tmp_path):
         (["--", "no-such-program"], "can't run 'no-such-program'"),
         (["--workers", "a:b:c", "true"], "too many colons"),
         (["--env", "A=1", "true"], "give its name alone"),
-        (["--lookahead", "many", "true"], "not a number of batches"),
+        (["--lookahead", "many", "true"], "not a whole number"),
         (["--max-message-bytes", "big", "true"], "not a size"),
+        (["--setup", "prepare", "true"], "write module:function"),
+        (["--node-timeout", "0", "true"], "node_timeout must be"),
+        (["--workers", "a", "--min-nodes", "2", "true"], "names only 1"),
         (["--seeding", "epoch", "true"], "invalid choice"),
         (["--slurm", "-p cpu", "true"], "--slurm and --max-nodes go together"),
         (["--slurm", "--array=1-4", "--max-nodes", "2", "--", "true"], "each job is one node"),

@@ -79,9 +79,7 @@ class WorkerPool(Executor):
 
     def _adopt(self, nodes: WorkerList | None, options: PoolOptions) -> None:
         """Checks the options against the nodes. A pool that gets its own nodes overrides this."""
-        most = len(nodes.addresses) + bool(nodes.local or nodes.inline) if nodes else 1
-        if options.min_nodes > most and not (nodes and nodes.may_grow):
-            raise ValueError(f"min_nodes is {options.min_nodes}, but `workers` names only {most}")
+        options.check_min_nodes(nodes)
         self._set_up(PoolConnections(nodes, options, explicit=True))
 
     def _set_up(self, connections: PoolConnections) -> None:

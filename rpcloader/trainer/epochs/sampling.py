@@ -3,7 +3,7 @@
 import pickle
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from torch.utils.data import DataLoader
@@ -12,12 +12,12 @@ from rpcloader.introspection.object_graph import is_stateful, optional_attribute
 from rpcloader.torch_compat.lengths import length_of
 from rpcloader.torch_compat.ranks import rank_and_world_size
 from rpcloader.torch_compat.seeding import python_number
+from rpcloader.trainer.epochs.loader_options import Seeding as Seeding
 from rpcloader.trainer.epochs.rng_states import Generators
 
 _ARRAY_TAG = "rpcloader.ndarray"
 _INNER_SAMPLERS = ("batch_sampler", "sampler", "_sampler")
 
-Seeding = Literal["auto", "batch", "sample", "worker"]
 Loader = DataLoader[Any]
 
 

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, NamedTuple, get_args
+from typing import Any, get_args
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
@@ -19,10 +19,11 @@ from rpcloader.net.addresses import parse_workers
 from rpcloader.payload import steps
 from rpcloader.plugins import hook_frameworks
 from rpcloader.torch_compat import torch_internals
-from rpcloader.trainer.client.pool import WorkerPool, Workers
+from rpcloader.trainer.client.pool import WorkerPool
+from rpcloader.trainer.epochs.loader_options import LoaderFields, Seeding
 from rpcloader.trainer.epochs.map_style.epoch import NO_SKIPPING, MapEpoch
 from rpcloader.trainer.epochs.map_style.trainer_check import TrainersDataset
-from rpcloader.trainer.epochs.sampling import Seeding, samplers_of
+from rpcloader.trainer.epochs.sampling import samplers_of
 from rpcloader.trainer.remote_loader.dataset_versions import (
     DatasetVersions,
     EpochVersion,
@@ -40,17 +41,12 @@ _REPLAY_ADVICE = "To make this batch again in this process: loader.replay({posit
 # A loader that `install()` serves has no `replay` method.
 _INLINE_ADVICE = 'To load in this process: --workers inline, or install(workers="inline")'
 
+# The last of these hears of each epoch that a loader starts without `install()`, for its report.
+epoch_listeners: list[Callable[[DataLoader[Any], WorkerPool, Recorder], None]] = []
 
-class LoaderOptions(NamedTuple):
-    """The options that torch's DataLoader lacks. RemoteDataLoader's docstring describes them."""
 
-    workers: Workers = None
-    device: torch.device | str | int | None = None
-    device_transform: Callable[[Any], Any] | None = None
-    lookahead: int | None = None
-    skip_errors: int = 0
-    seeding: Seeding = "auto"
-    trust_state: bool = False
+class LoaderOptions(LoaderFields):
+    """The options that torch's DataLoader lacks, with the checks that need torch."""
 
     def checked(self, dataset: object) -> "LoaderOptions":
         """Returns the options in their normal form. Raises ValueError for an invalid one."""
@@ -139,6 +135,8 @@ class LoaderCore:
 
         length = torch_internals.reported_stream_length(loader)
         self._history = BatchHistory(used, _REPLAY_ADVICE if served is None else _INLINE_ADVICE)
+        if served is None and epoch_listeners:
+            epoch_listeners[-1](loader, version.pool, recorder)
         recorder.start_epoch(limits)
         iterator = LoaderIterator(
             epoch,
@@ -146,7 +144,7 @@ class LoaderCore:
             recorder,
             loader.__len__,
             on_read,
-            length,
+            None if length is None else (loader.dataset, length),
             version.pool.batch_listener((version.history.number, version.length)),
             self._history,
         )

@@ -69,14 +69,14 @@ class LoaderIterator(IteratorSeam, StaysInTrainer, Iterator[Any]):
         recorder: Recorder,
         length: Callable[[], int],
         on_read: Callable[[bool], None],
-        reported_length: int | None = None,
+        reported_length: tuple[object, int] | None = None,
         on_batch: Callable[[ReceivedResult, float, float], None] | None = None,
         history: BatchHistory | None = None,
     ) -> None:
         """With no `epoch`, it is what is left of one after its last step.
 
         `on_read` hears of the first read that gets through, and, with True, of the end.
-        `reported_length` is the length that a stream has claimed, if it was asked.
+        `reported_length` is an iterable dataset and the length that it has claimed, if asked.
         `on_batch` hears of each batch as the recorder does.
         """
         self._epoch, self._transfer = epoch, transfer
@@ -204,13 +204,15 @@ class LoaderIterator(IteratorSeam, StaysInTrainer, Iterator[Any]):
             return error
 
     def _check_length(self) -> None:
-        """torch's warning, which compares batches with samples as this does."""
-        if self._reported_length is not None and self._yielded == self._reported_length:
-            self._reported_length = None
+        """Gives torch's warning in torch's words, so that a program's filters for it apply."""
+        if self._reported_length and self._yielded == self._reported_length[1]:
+            dataset, self._reported_length = self._reported_length[0], None
             warn_user(
-                f"Length of IterableDataset was reported to be {self._yielded} (when accessing "
-                f"len(dataloader)), but {self._yielded + 1} samples have been fetched. Every "
-                "stream may be giving all of them: have each take its share by get_worker_info()."
+                f"Length of IterableDataset {dataset} was reported to be {self._yielded}(when "
+                f"accessing len(dataloader)), but {self._yielded + 1} samples have been fetched. "
+                "For multiprocessing data-loading, this could be caused by not properly "
+                "configuring the IterableDataset replica at each worker. Have each worker take its "
+                "share by get_worker_info()."
             )
         self._yielded += 1
 

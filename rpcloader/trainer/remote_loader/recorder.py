@@ -1,6 +1,7 @@
 """A loader's running totals: what it has delivered, and where the time went."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -78,6 +79,10 @@ class Recorder:
     nodes: defaultdict[str, _RecordedNode] = field(
         default_factory=lambda: defaultdict(_RecordedNode)
     )
+    # A report sets these two. `recent` records the same batches, and the report resets it.
+    recent: "Recorder | None" = None
+    # This is called after each batch, and with True at an epoch's end.
+    listener: Callable[[bool], None] | None = None
 
     @property
     def wait_share(self) -> float:
@@ -90,26 +95,35 @@ class Recorder:
     def start_epoch(self, limits: Limits) -> None:
         self.limits, self.batches_before_epoch, self.is_starting = limits, self.batches, True
         self.hit_rate.start_epoch()
+        if self.recent:
+            self.recent.is_starting = True
 
     def end_epoch(self) -> None:
         if self.batches_before_epoch is not None:
             self.longest_epoch = max(self.longest_epoch, self.batches - self.batches_before_epoch)
         self.hit_rate.end_epoch()
+        if self.listener:
+            self.listener(True)
 
     def emptied(self) -> "Recorder":
         """Returns a recorder with no batches, which knows what this one does of the loader."""
-        return Recorder(
-            is_starting=self.is_starting,
-            limits=self.limits,
-            longest_epoch=self.longest_epoch,
-            streams=self.streams,
-        )
+        recorder = Recorder(is_starting=self.is_starting)
+        self._describe_loader_to(recorder)
+        return recorder
+
+    def _describe_loader_to(self, other: "Recorder") -> None:
+        other.limits, other.streams = self.limits, self.streams
+        other.longest_epoch = self.longest_epoch
 
     def reset(self) -> None:
-        vars(self).update(vars(self.emptied()), hit_rate=self.hit_rate)
+        kept = {"hit_rate": self.hit_rate, "recent": self.recent, "listener": self.listener}
+        vars(self).update(vars(self.emptied()), **kept)
 
     def add(self, received: ReceivedResult, elapsed_s: float, wait_s: float) -> None:
         """`elapsed_s` have passed since the epoch's last batch, `wait_s` of them inside next()."""
+        if self.recent:
+            self._describe_loader_to(self.recent)
+            self.recent.add(received, elapsed_s, wait_s)
         timing, node = received.timing, self.nodes[received.node]
         making_s = timing.total_s + received.transfer_s
         self.batches += 1
@@ -136,6 +150,8 @@ class Recorder:
         node.last = _Moment(self.batches, self.elapsed_s)
         if node.first is None:
             node.first = _Moment(self.batches, max(0.0, self.elapsed_s - making_s))
+        if self.listener:
+            self.listener(False)
 
     def workers(self) -> int:
         """Counts the workers of the nodes that are still in the pool."""

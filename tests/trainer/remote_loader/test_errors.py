@@ -301,3 +301,18 @@ def test_closing_the_pool_ends_its_iterators(node):
         next(iterator)
     with pytest.raises(RpcLoaderError, match="closed"):
         next(iterator)
+
+
+@pytest.mark.parametrize("trainer_has_it", [True, False])
+def test_a_missing_file_that_the_trainer_has_is_explained(node, tmp_path, trainer_has_it):
+    path = tmp_path / "labels.txt"
+    if trainer_has_it:
+        path.touch()
+
+    def open_as_on_another_machine(_):
+        raise FileNotFoundError(2, "No such file or directory", str(path))
+
+    with pytest.raises(FileNotFoundError) as raised:
+        list(RemoteDataLoader(range(1), collate_fn=open_as_on_another_machine, workers=node))
+    notes = " ".join(raised.value.__notes__)
+    assert ("The trainer has that file. Data files are not sent" in notes) == trainer_has_it

@@ -113,7 +113,7 @@ def test_a_stream_that_outruns_its_length_gets_torchs_warning(pool):
         warnings.simplefilter("error", RpcLoaderWarning)
         assert len(plain(loader)) == 8
     assert len(loader) == 4
-    with pytest.warns(UserWarning, match="Length of IterableDataset.* be 4 .* but 5 samples"):
+    with pytest.warns(UserWarning, match=r"Length of IterableDataset <.* be 4\(when .* but 5 sam"):
         plain(loader)
 
 

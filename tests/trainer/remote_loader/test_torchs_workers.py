@@ -117,7 +117,7 @@ def test_a_dataset_that_depends_on_its_worker_gets_torchs_own(pool, caplog, stat
     expected = program.passes(program.loader(DataLoader))
     assert program.passes(program.loader(RemoteDataLoader, workers=pool)) == expected
     [line] = [record.message for record in caplog.records if "depends on" in record.message]
-    assert "own 2 worker(s)" in line and "--num-workers" in line
+    assert "own 2 worker(s)" in line and "raise num_workers" in line
 
 
 @pytest.mark.parametrize("workers", ["inline", "unverified"])

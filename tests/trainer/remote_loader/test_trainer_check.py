@@ -93,7 +93,7 @@ def test_under_install_a_batch_that_only_the_trainer_can_load_comes_from_torch(n
     dataset = Made(2, lambda _: int((only_here / "0.txt").read_text()))
     with pytest.raises(FileNotFoundError):
         list(RemoteDataLoader(dataset, workers=node))
-    reason = "raises FileNotFoundError.*the node lacks the file"
+    reason = "raises FileNotFoundError.*the node lacks the file.*Data files are not sent"
     with pytest.warns(RpcLoaderWarning, match=reason), rpcloader.install(node):
         assert list(DataLoader(dataset, None, num_workers=1)) == [7, 7]
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+from rpcloader.errors import worded
 from rpcloader.payload.buffers.allocators import Allocator
 from rpcloader.trainer.client.deployment import Deployment
 from rpcloader.trainer.epochs.checkpoint_format import Draws
@@ -192,10 +193,10 @@ class MapEpoch:
             history.has_told_of_dependence = True
             logger.warning(
                 "rpcloader: %s depends on the worker that loads it, so this loader uses torch's "
-                "own %d worker(s) and not the whole pool. For more, raise num_workers, or pass "
-                "--num-workers to `rpcloader run`.",
+                "own %d worker(s) and not the whole pool. For more, %s.",
                 evidence,
                 self._carried.streams.plan.count,
+                worded("raise num_workers"),
             )
 
     def look_ahead(self) -> None:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from rpcloader.errors import DatasetMismatchError
 from rpcloader.net.messages import Fingerprint
 from rpcloader.payload import steps
+from rpcloader.payload.exceptions import FILES_ARE_NOT_SENT
 from rpcloader.payload.requests import Probe
 from rpcloader.trainer.client.deployment import Deployment
 from rpcloader.trainer.client.trainer_fork import TrainerFork
@@ -156,7 +157,7 @@ def _mismatch(finding: str, ours: Fingerprint, theirs: Fingerprint) -> DatasetMi
     return DatasetMismatchError(
         f"a node's samples are not those that torch's workers would make here: {finding}. "
         f"{_likely_causes(ours, theirs)} If the difference is meant, pass "
-        "WorkerPool(verify=False), or --no-verify to `rpcloader run`."
+        "WorkerPool(verify=False)."
     )
 
 
@@ -173,7 +174,11 @@ def _likely_causes(ours: Fingerprint, theirs: Fingerprint) -> str:
     )
     causes += islice(packages, _MAX_TOLD_CAUSES)
     if causes:
-        return f"Likely causes: {'; '.join(causes)}."
+        lacks_a_file = any(
+            stamp and not theirs.files.get(p, stamp) for p, stamp in ours.files.items()
+        )
+        remedy = f" The trainer has what the node lacks. {FILES_ARE_NOT_SENT}" * lacks_a_file
+        return f"Likely causes: {'; '.join(causes)}.{remedy}"
     return (
         "No file or package was seen to differ. So look for a library that the program has patched "
         "or configured, a global that is reached by a computed name, or an environment variable: "
