@@ -2,10 +2,12 @@
 
 import os
 import time
+import timeit
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import psutil
 
@@ -52,6 +54,13 @@ def wait_until_children_rest() -> None:
         if abs(cpu_seconds(children) - before) < REST_WINDOW_S / 5:
             return
     warnings.warn("The data side is busy between turns; the figures may be low.", stacklevel=2)
+
+
+def step_lasting(milliseconds: float) -> Callable[[], None]:
+    """Return a training step that is busy in Python for about that long when it has a core."""
+    trial = 200_000
+    trial_ms = 1000 * min(timeit.repeat(partial(spin, trial), number=1, repeat=10))
+    return partial(spin, round(trial * milliseconds / trial_ms))
 
 
 def spin(iterations: int) -> None:

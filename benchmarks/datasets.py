@@ -5,8 +5,9 @@ torchvision is imported only where it is used: it would add seconds to every dat
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch.utils.data import Dataset
 
@@ -17,6 +18,7 @@ LONG_EPOCH = 500_000
 IMAGE_SHAPE = (3, 224, 224)
 DISTINCT_IMAGES = 128
 CLASSES = 10
+POLYGONS = 60
 MEAN = (0.485, 0.456, 0.406)
 STD = (0.229, 0.224, 0.225)
 STRAY_VALUES = ("erased to a constant", "erased to noise", "padded")
@@ -48,6 +50,19 @@ class Sleepy(Repeated):
     def __getitem__(self, index: int) -> Sample:
         time.sleep(self.sleep_s * float(os.environ.get(SLOWDOWN_VARIABLE, 1)))
         return super().__getitem__(index)
+
+
+class Polygons(Dataset):
+    """Each sample is a list of small arrays, like the outlines of the objects in a picture."""
+
+    def __init__(self, convert: Callable) -> None:
+        self.convert = convert
+
+    def __len__(self) -> int:
+        return LONG_EPOCH
+
+    def __getitem__(self, index: int) -> list:
+        return [self.convert(np.full(20, index + n, np.float32)) for n in range(POLYGONS)]
 
 
 def _ready_made(tensors: Sequence[torch.Tensor], length: int = LONG_EPOCH) -> Repeated:

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, TensorDataset
 
 from benchmarks.bench import Bench
+from benchmarks.contenders import local_loader, remote_loader
 from benchmarks.cpu import hold_process_to
 from benchmarks.processes import family_of
 from benchmarks.results import RPCLOADER, TORCH, Row, Table, Target
@@ -24,6 +25,7 @@ from rpcloader import RemoteDataLoader, RemoteDataset
 MEMORY = Table("Memory, MB")
 CHANGED = Table("An epoch of one batch after the dataset changed, ms", (RPCLOADER, TORCH))
 NEW_LOADER = Table("A whole short epoch of a new loader, ms", (RPCLOADER, TORCH))
+UNCHANGED = Table("The first batch of an epoch over an unchanged dataset, ms", (RPCLOADER, TORCH))
 DATASET_BYTES = 200 << 20
 LARGE_BYTES = 1 << 30
 RANKS = 8
@@ -152,7 +154,7 @@ def large(bench: Bench) -> Iterator[Row]:
 
     def peak_of_a_later_epoch(loader: Iterable) -> dict[str, float]:
         list(loader)
-        Path("/proc/self/clear_refs").write_text("5")  # Starts the peak afresh.
+        _reset_peak()
         before = _peak_kb()
         list(loader)
         return {"mb": (_peak_kb() - before) / 1000}
@@ -161,6 +163,64 @@ def large(bench: Bench) -> Iterator[Row]:
     results = bench.compare({RPCLOADER: loader}, peak_of_a_later_epoch)
     target = Target("under", LARGE_BYTES / 1e7, why="a tenth of the dataset")
     yield Row(MEMORY, "large: the rise in the trainer's peak", results["mb"], [target])
+
+
+class Pairs(Dataset):
+    """Holds a list of (path, label) pairs under two names, as ImageFolder does."""
+
+    def __init__(self, count: int) -> None:
+        # The multiplication scatters the numbers, or the paths would compress too well.
+        folders = [f"/data/imagenet21k/train/n{label * 641:08}" for label in range(21_841)]
+        labels = list(range(len(folders)))
+        self.samples = self.imgs = [
+            (f"{folders[label]}/{folders[label][-9:]}_{index * 7919 % 99_991}.JPEG", label)
+            for index in range(count)
+            for label in [labels[index * len(labels) // count]]
+        ]
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, index: int) -> int:
+        return self.samples[index][1]
+
+
+def pairs(bench: Bench) -> Iterator[Row]:
+    """A plain dataset of a million (path, label) pairs: memory, and an unchanged epoch's start."""
+    return _pairs(bench, 1_000_000)
+
+
+def pairs14(bench: Bench) -> Iterator[Row]:
+    """The same with 14 million pairs, as in ImageNet-21k. It needs about 9 GB of memory."""
+    return _pairs(bench, 14_000_000)
+
+
+def _pairs(bench: Bench, count: int) -> Iterator[Row]:
+    dataset, own_size = Pairs(count), "the trainer before it has a loader"
+    before_mb = psutil.Process().memory_info().rss / 1e6
+
+    def start_an_epoch(loader: Iterable) -> dict[str, float]:
+        began = time.perf_counter()
+        batches = iter(loader)
+        next(batches)
+        return {"ms": 1000 * (time.perf_counter() - began)}
+
+    options = {"batch_size": 256, "shuffle": True}
+    with remote_loader(bench, Node(), dataset, **options) as loader:
+        _reset_peak()
+        for _ in range(2):
+            start_an_epoch(loader)
+        peak_mb = _peak_kb() * 1024 / 1e6
+        contenders = {RPCLOADER: loader, TORCH: local_loader(bench, dataset, **options)}
+        contenders = {name: nullcontext(each) for name, each in contenders.items()}
+        times = bench.compare(contenders, start_an_epoch)["ms"]
+    label, memory = f"pairs: {count:,}", {RPCLOADER: [peak_mb], own_size: [before_mb]}
+    yield Row(MEMORY, f"{label}, the trainer's peak", memory, [Target("under", 1.5, own_size)])
+    yield Row(UNCHANGED, label, times, [Target("under", 2, TORCH)])
+
+
+def _reset_peak() -> None:
+    Path("/proc/self/clear_refs").write_text("5")
 
 
 def _peak_kb() -> int:

@@ -6,7 +6,6 @@ has one core, so the kernel's figures split that time into waits for the core an
 """
 
 import time
-import timeit
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -16,7 +15,7 @@ import numpy as np
 from benchmarks.bench import Bench
 from benchmarks.consume import FEWEST_BATCHES, WARM_UP_S, for_at_least, stream, touch, warm_up
 from benchmarks.contenders import loaders
-from benchmarks.cpu import spin
+from benchmarks.cpu import step_lasting
 from benchmarks.results import RPCLOADER, TORCH, Row, Table, Target
 from benchmarks.suites.throughput import BULK, TINY
 
@@ -27,18 +26,12 @@ CASES = [("bulk", BULK, 50), ("bulk", BULK, 200), ("tiny", TINY, 20)]  # The ste
 def busy(bench: Bench) -> Iterator[Row]:
     """Time in next(), and the slowdown of a pure-Python step that outlasts a batch's loading."""
     for name, workload, step_ms in CASES:
-        measure = partial(_train, step=_step_lasting(step_ms), seconds=bench.options.seconds)
+        measure = partial(_train, step=step_lasting(step_ms), seconds=bench.options.seconds)
         results = bench.compare(loaders(bench, workload, BUSY.columns), measure)
         case = f"{name}, {step_ms} ms step"
         yield Row(BUSY, f"{case}: time in next()", results["waiting"], [Target("under", 2)])
         yield Row(BUSY, f"{case}: step's slowdown", results["slowdown"], [Target("under", 5)])
         yield Row(BUSY, f"{case}: of that, not for want of the core", results["blocked"])
-
-
-def _step_lasting(milliseconds: float) -> Callable[[], None]:
-    trial = 200_000
-    trial_ms = 1000 * min(timeit.repeat(partial(spin, trial), number=1, repeat=10))
-    return partial(spin, round(trial * milliseconds / trial_ms))
 
 
 def _clocks_s() -> np.ndarray:

@@ -1,14 +1,17 @@
 """Synthetic workloads: samples a second, and what each sample costs the trainer."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
+
+import numpy as np
+import torch
 
 from benchmarks import datasets
 from benchmarks.bench import Bench
 from benchmarks.consume import WARM_UP_S, measure_throughput
-from benchmarks.contenders import Workload, loaders, open_rpcloader
+from benchmarks.contenders import Workload, loaders, local_loader, open_rpcloader, remote_loader
 from benchmarks.results import LOADERS, RPCDATALOADER, RPCLOADER, TORCH, Row, Table, Target
 from benchmarks.servers import Node
 
@@ -55,6 +58,26 @@ def tiny(bench: Bench) -> list[Row]:
     targets = [Target("at least", 2.2, RPCDATALOADER)]
     label = "tiny: 128 floats and a label; batches of 8"
     return throughput_rows(bench, label, loaders(bench, TINY), targets)
+
+
+def arrays(bench: Bench) -> Iterator[Row]:
+    """Batches of 3,840 small NumPy arrays, and of 480 small tensors: the cost of an object."""
+    # torch passes a descriptor for each tensor, so 3,840 would exceed the usual `ulimit -n`.
+    for name, convert, size in (("arrays", np.asarray, 64), ("tensors", torch.from_numpy, 8)):
+        dataset, options = datasets.Polygons(convert), {"batch_size": size, "collate_fn": list}
+        contenders = {
+            RPCLOADER: remote_loader(bench, Node(), dataset, **options),
+            TORCH: nullcontext(local_loader(bench, dataset, **options)),
+        }
+        results = bench.compare(contenders, partial(_count_samples, seconds=bench.options.seconds))
+        label = f"arrays: {size * datasets.POLYGONS:,} small {name} in a batch"
+        yield Row(THROUGHPUT, label, results["samples_per_s"], [Target("at least", 0.9, TORCH)])
+        yield Row(TRAINER_CPU, label, results["cpu_us_per_sample"], [Target("under", 1.5, TORCH)])
+
+
+def _count_samples(loader: Iterable, seconds: float) -> dict[str, float]:
+    """Have the consumer count each batch's samples. Reading every array would hide the loader."""
+    return measure_throughput(([torch.zeros(len(batch))] for batch in loader), seconds)
 
 
 def many(bench: Bench) -> list[Row]:

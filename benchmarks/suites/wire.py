@@ -1,6 +1,7 @@
 """What encryption, distance and stray values cost, each against the same loader without."""
 
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 
@@ -8,6 +9,7 @@ from benchmarks import datasets
 from benchmarks.bench import Bench
 from benchmarks.consume import WARM_UP_S, measure_throughput
 from benchmarks.contenders import Workload, open_rpcloader
+from benchmarks.cpu import hold_process_to, step_lasting
 from benchmarks.delay import far_away
 from benchmarks.link import End, across_link
 from benchmarks.results import RPCLOADER, Row, Table, Target
@@ -15,6 +17,7 @@ from benchmarks.servers import Node
 from benchmarks.suites.throughput import BULK
 
 WIRE = Table("The wire, samples/s")
+BUSY_STEPS_MS = (10, 40)
 ROUND_TRIP_S = 0.05
 # Batches of 8 samples, which take 10 ms and hold 256 kB.
 QUICK_BATCHES = partial(datasets.Sleepy, 0.01 / 8, floats=8000)
@@ -28,12 +31,38 @@ def _row(bench: Bench, label: str, contenders: dict, bound: float, warm_up_s: fl
 
 
 def encrypted(bench: Bench) -> Iterator[Row]:
-    """The bulk workload as it is sent by default, against encrypt=False."""
+    """The bulk workload against encrypt=False, alone and beside a step that is busy in Python."""
+    plain = f"{RPCLOADER}, plain"
     contenders = {
         RPCLOADER: open_rpcloader(bench, BULK),
-        f"{RPCLOADER}, plain": open_rpcloader(bench, BULK, encrypt=False),
+        plain: open_rpcloader(bench, BULK, encrypt=False),
     }
-    yield _row(bench, "encrypted: bulk, against encrypt=False", contenders, 0.4, WARM_UP_S)
+    steps = {f"a busy step of {ms} ms": step_lasting(ms) for ms in BUSY_STEPS_MS}
+
+    def measure(loader: Iterable) -> dict[str, float]:
+        rates = {"no step": measure_throughput(loader, bench.options.seconds)["samples_per_s"]}
+        for case, step in steps.items():
+            with _other_threads_on(bench.cores.spare[:1] or bench.cores.data, bench):
+                stepping = (step() or batch for batch in loader)
+                rates[case] = measure_throughput(stepping, bench.options.seconds)["samples_per_s"]
+        return rates
+
+    for case, rates in bench.compare(contenders, measure).items():
+        yield Row(WIRE, f"encrypted: bulk, {case}", rates, [Target("at least", 0.6, plain)])
+
+
+@contextmanager
+def _other_threads_on(cores: Sequence[int], bench: Bench) -> Iterator[None]:
+    """Leave the trainer's core to the step, so that the loader's threads compete only for the GIL.
+
+    On a machine with two cores, they then share the data side's core with the node.
+    """
+    hold_process_to(cores)
+    os.sched_setaffinity(0, bench.cores.trainer)
+    try:
+        yield
+    finally:
+        hold_process_to(bench.cores.trainer)
 
 
 def far(bench: Bench) -> Iterator[Row]:

@@ -21,7 +21,7 @@ from rpcloader.introspection.functions import SCRIPT_NAMES, module_of
 from rpcloader.introspection.object_graph import is_a, optional_attribute
 from rpcloader.net.messages import InlinePayload
 from rpcloader.payload import reducers
-from rpcloader.payload.buffers import plain_batch
+from rpcloader.payload.buffers import plain_batch, small_buffers
 from rpcloader.payload.buffers.allocators import Bytes
 from rpcloader.payload.buffers.tensors import (
     Buffer,
@@ -30,6 +30,7 @@ from rpcloader.payload.buffers.tensors import (
     reduce_array,
     reduce_tensor,
 )
+from rpcloader.payload.long_lists import RequestUnpickler
 from rpcloader.payload.mapped_files import MappedFiles
 from rpcloader.payload.requests import Batch, unchanged
 from rpcloader.torch_compat.ranks import job_name
@@ -395,7 +396,7 @@ def unpack_request(head: bytes, buffers: Sequence[Storage]) -> Any:
     if head.startswith(INDEX_BATCH):
         return Batch(*pickle.loads(head[len(INDEX_BATCH) :]))
     file = io.BytesIO(head)
-    unpickler = pickle.Unpickler(file, buffers=buffers)
+    unpickler = RequestUnpickler(file, buffers=buffers)
     obj = unpickler.load()
     if file.tell() < len(head):
         for token, code in unpickler.load():
@@ -418,6 +419,8 @@ def pack_result(obj: object, limit_bytes: float = math.inf, *, detach: bool = Fa
 
 
 def unpack_result(head: bytes | bytearray, buffers: Sequence[Storage]) -> Any:
+    if head.startswith(small_buffers.PREFIX):
+        head, buffers = small_buffers.split(head, buffers)
     if head.startswith(plain_batch.PREFIX):
         return plain_batch.unpack(head, buffers)
     return pickle.loads(head, buffers=buffers)

@@ -1,7 +1,6 @@
 """Unpickles requests in the trainer itself, as a node would and without touching the originals."""
 
 import io
-import pickle
 import types
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 from rpcloader import stored_names
 from rpcloader.payload import pickling
 from rpcloader.payload.comparison.outline import Outline
+from rpcloader.payload.long_lists import RequestUnpickler
 from rpcloader.payload.pickling import Payload
 from rpcloader.payload.variables import NoValue, SentVariable
 
@@ -55,7 +55,7 @@ class LocalCopy:
         own |= {"find": find, "call": lambda name, *arguments: find(name)(*arguments)}
         modules_named = self.modules_named
 
-        class Unpickler(pickle.Unpickler):
+        class Unpickler(RequestUnpickler):
             def find_class(self, module: str, name: str) -> Any:
                 modules_named.add(module)
                 is_replaced = module.startswith("rpcloader.") and name in own

@@ -24,6 +24,7 @@ from rpcloader.node.child.regions import WorkerRegions
 from rpcloader.node.child.sample_board import SampleBoard
 from rpcloader.node.shared.commands import BecomeWorker, Done, RunAttempt
 from rpcloader.payload import requests
+from rpcloader.payload.buffers import small_buffers
 from rpcloader.payload.buffers.allocators import Bytes
 from rpcloader.payload.buffers.palette import PaletteEncoder
 from rpcloader.payload.pickling import Payload
@@ -126,7 +127,7 @@ class Worker:
             done.ready.result = payload.inline()
             return
         started = time.perf_counter()
-        parts = []
+        payload, parts = Payload(*small_buffers.join(payload.head, payload.buffers)), []
         for data, float_size, shape, is_array in payload.buffers:
             coded = None
             if run.compress and float_size > 1:

@@ -223,6 +223,8 @@ def reduce_array(array: NDArray[Any], set_aside: SetAside) -> Reduction | None:
 def _rebuild_array(
     data: Storage, dtype: str, shape: tuple[int, ...], transposed: bool
 ) -> NDArray[Any]:
-    flat = bytes_of(data) if isinstance(data, torch.Tensor) else np.frombuffer(data, np.uint8)
-    array = flat.view(dtype).reshape(shape)
+    # The quick test of the type comes first, as a batch may hold thousands of small arrays.
+    is_tensor = type(data) is not bytearray and isinstance(data, torch.Tensor)
+    memory: Any = data
+    array: NDArray[Any] = np.ndarray(shape, dtype, bytes_of(memory) if is_tensor else memory)
     return array.T if transposed else array

@@ -23,6 +23,7 @@ from rpcloader.payload import steps
 from rpcloader.payload.buffers.tensors import Reduction
 from rpcloader.payload.comparison.checksums import checksum_of
 from rpcloader.payload.exceptions import add_note
+from rpcloader.payload.long_lists import LongLists
 from rpcloader.payload.pickling import Payload, ReferencedCode, RequestPickler, pack_request
 from rpcloader.payload.requests import unchanged
 from rpcloader.payload.steps import ProcessSettings, Source
@@ -124,10 +125,12 @@ class PackedObject:
         return self.payload.snapshot()
 
 
-def pack_object(obj: object, is_step: bool = False) -> PackedObject:
+def pack_object(
+    obj: object, is_step: bool = False, long_lists: LongLists | None = None
+) -> PackedObject:
     _send_spawned_main_by_value()
     try:
-        packed = _pack_object(obj, is_step)
+        packed = _pack_object(obj, is_step, long_lists)
     except RpcLoaderError:
         raise  # A handle in it has refused, and its error says why.
     except Exception as error:
@@ -139,7 +142,7 @@ def pack_object(obj: object, is_step: bool = False) -> PackedObject:
     return packed
 
 
-def _pack_object(obj: object, is_step: bool) -> PackedObject:
+def _pack_object(obj: object, is_step: bool, long_lists: LongLists | None = None) -> PackedObject:
     handles: dict[BuildSteps, Handle] = {}
     singletons = Singletons()
 
@@ -154,6 +157,8 @@ def _pack_object(obj: object, is_step: bool) -> PackedObject:
         return dataset_set_aside, (build_steps.key,)
 
     pickler = RequestPickler(replace_handle, is_step=is_step)
+    if long_lists:
+        pickler.persistent_id = long_lists.persistent_id
     return PackedObject(pickler.pack(obj), handles, pickler.referenced, pickler.shared_memory)
 
 

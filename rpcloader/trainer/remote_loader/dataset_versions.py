@@ -9,6 +9,7 @@ from torch.utils.data import IterableDataset
 
 from rpcloader.errors import warn_user
 from rpcloader.payload import requests, steps
+from rpcloader.payload.long_lists import LongLists
 from rpcloader.payload.pickling import pack_request
 from rpcloader.system import limits
 from rpcloader.torch_compat.lengths import map_style_length
@@ -140,6 +141,7 @@ class DatasetVersions:
         self._version: LazyDeployment | None = None
         self._opened = CloseGroup()
         self._workers: Workers = None
+        self._long_lists: LongLists | None = None
         self._has_advised = False
 
     def current(
@@ -151,7 +153,10 @@ class DatasetVersions:
         # A host file is read once: it may be gone, or half rewritten, by a later epoch.
         named = last.pool if last and workers == self._workers else None
         named = named or (None if workers is None else pool_for(workers))
-        packed = building.pack_object(serve, is_step=True)
+        long_lists = LongLists(earlier=self._long_lists)
+        packed = building.pack_object(serve, is_step=True, long_lists=long_lists)
+        long_lists.finish()
+        self._long_lists = long_lists
         backends = [backend_of(handle) for handle in packed.handles.values()]
         pool = named or (backends[0].pool if backends else pool_for(None))
         max_workers = 0
@@ -218,6 +223,7 @@ class DatasetVersions:
 
     def close(self) -> None:
         opened, self._opened, self._version = self._opened, CloseGroup(), None
+        self._long_lists = None
         opened.close()
 
 
