@@ -16,7 +16,7 @@ def main(argv: list[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         try:
-            # Imported here, so that Ctrl-C during the imports is caught too.
+            # This import is inside the `try`, so that Ctrl-C during the imports is caught too.
             from rpcloader.cli.arguments import run_command
 
             return run_command(argv)
@@ -36,7 +36,7 @@ def _flush() -> None:
         if sys.stdout:
             sys.stdout.flush()
     except OSError:
-        # Or Python's own flush at exit would fail again, and loudly.
+        # Discard the rest, so that Python's own flush at exit doesn't fail with a traceback.
         with open(os.devnull, "wb") as nowhere:
             os.dup2(nowhere.fileno(), sys.stdout.fileno())
         raise

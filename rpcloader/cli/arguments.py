@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from rpcloader.cli import check, key, ssh, status
+from rpcloader.cli import check, ssh, status
 from rpcloader.cli.keyword_flags import add_keyword_flags, given
 from rpcloader.cli.needs import Needs
 from rpcloader.cli.targets import parse_targets
@@ -21,7 +21,7 @@ from rpcloader.elastic.orders import slurm_order, ssh_order
 from rpcloader.elastic.pace import pace_from_environment
 from rpcloader.errors import RpcLoaderError
 from rpcloader.net.addresses import MAX_NODES, parse_logins, parse_workers
-from rpcloader.net.keys import key_path, load_key
+from rpcloader.net.keys import key_path, load_key, replace_key
 from rpcloader.net.pool_options import PoolOptions
 from rpcloader.node.arguments import count_up_to
 from rpcloader.run.command import execute
@@ -32,7 +32,7 @@ from rpcloader.version import __version__
 
 _DEFAULT_INTERVAL_S = 2.0
 _MIN_INTERVAL_S, _MAX_INTERVAL_S = 0.1, 86400
-# The value of each of these is itself a list of flags.
+# The value of each of these flags is itself a list of flags.
 _TAKE_FLAGS = ("--slurm", "--launcher-flags")
 # The flags that describe a pool's nodes, and the kinds of pool that each is for.
 _POOL_FLAGS = {
@@ -238,7 +238,7 @@ def _build_parser() -> _Parser:
 
 
 def _with_values_joined(argv: list[str]) -> list[str]:
-    """argparse would take the value in `--slurm --partition=cpu` for a flag of ours."""
+    """Joins `--slurm --partition=cpu` into one word, or argparse would read two flags of ours."""
     own = argv.index("--") if "--" in argv else len(argv) if argv[:1] == ["ssh"] else 0
     joined: list[str] = []
     for word in argv[:own]:
@@ -307,6 +307,23 @@ def _ssh(arguments: argparse.Namespace, hosts: list[str]) -> bool:
         return ssh.call(parse_logins(hosts), arguments.action, *name)
 
 
+def _show_key(key_file: str | None, replace: bool, path_only: bool) -> None:
+    existed = os.path.exists(key_path(key_file))
+    key = replace_key(key_file) if replace else load_key(key_file)
+    if not path_only:
+        print(f"path         {plain(key.path)}\nfingerprint  {key.fingerprint}", flush=True)
+    elif sys.stdout and not sys.stdout.isatty():
+        sys.stdout.buffer.write(os.fsencode(key.path) + b"\n")  # A script needs the exact bytes.
+    else:
+        print(plain(key.path))
+    if replace or not existed:
+        restart = ", and restart the launchers" if existed else ""
+        print(
+            f"This key is new. Copy it to the machines that don't share this file{restart}.",
+            file=sys.stderr,
+        )
+
+
 def _run(parser: _Parser, arguments: argparse.Namespace) -> NoReturn:
     words = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
     if not words:
@@ -344,7 +361,7 @@ def run_command(argv: list[str] | None) -> int:
     if arguments.command == "ssh":
         return 0 if _ssh(arguments, [*arguments.hosts, *left_over]) else 1
     if arguments.command == "key":
-        key.show(arguments.key_file, replace=arguments.new, path_only=arguments.path)
+        _show_key(arguments.key_file, replace=arguments.new, path_only=arguments.path)
         return 0
 
     workers = parse_targets([*arguments.workers, *left_over])

@@ -9,9 +9,8 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import NamedTuple
 
-from rpcloader.cli import version_check
 from rpcloader.cli.needs import Needs, Sighting, survey, survey_node
-from rpcloader.cli.observer import Observer, Visit
+from rpcloader.cli.observer import Observer, Visit, library_warning, python_problem
 from rpcloader.cli.targets import find_addresses
 from rpcloader.cli.terminal import byte_rate, counted
 from rpcloader.errors import AuthenticationError, RpcLoaderError, VersionMismatchError
@@ -43,7 +42,7 @@ class Finding(NamedTuple):
 
 
 def run(workers: WorkerList, key: Key, needs: Needs) -> bool:
-    """True if no step failed."""
+    """Checks each node, prints the findings, and returns True if no step failed."""
     addresses, folder_problems = find_addresses(workers)
     failed = warned = 0
     own = survey(needs)
@@ -58,7 +57,7 @@ def run(workers: WorkerList, key: Key, needs: Needs) -> bool:
         asked = [observer.in_background(examine, address) for address in addresses]
         examined = [future.result() for future in asked]
         for address, findings in zip(addresses, examined, strict=True):
-            # One node at a time, or they would share this machine's link and all look slow.
+            # Nodes are measured one at a time, or they would share this link and all look slow.
             if all(finding.verdict is not Verdict.FAIL for finding in findings):
                 findings.extend(_measure(observer, address))
             print(plain(address), *map(_as_text, findings), sep="\n", end="\n\n", flush=True)
@@ -85,7 +84,7 @@ def _as_text(finding: Finding) -> str:
 
 
 def _examine(observer: Observer, address: Address) -> list[Finding]:
-    """Every step but the measurements, as far as the first that leaves no connection."""
+    """Takes every step but the measurements, and stops at one that leaves no connection."""
     lookup = _look_up(address)
     if lookup.verdict is Verdict.FAIL:
         return [lookup]
@@ -116,9 +115,9 @@ def _look_up(address: Address) -> Finding:
 
 def _judge_versions(visit: Visit, libraries: dict[str, str]) -> Finding:
     welcome = visit.welcome
-    if problem := version_check.python_problem(welcome):
+    if problem := python_problem(welcome):
         return Finding("versions", Verdict.FAIL, problem)
-    if warning := version_check.library_warning(welcome, libraries):
+    if warning := library_warning(welcome, libraries):
         return Finding("versions", Verdict.WARN, warning)
     found = {"rpcloader": welcome.version, "Python": welcome.python, **libraries}
     text = ", ".join(f"{name} {version}" for name, version in found.items())
@@ -186,7 +185,7 @@ def _round_trip(visit: Visit) -> Finding:
 
 
 def _bandwidth(visit: Visit) -> Finding:
-    """Starts small for a slow link's sake, and grows until the round trip hardly counts."""
+    """Starts with a small download, for slow links, and grows it until latency hardly counts."""
     size, spent_s, best = _FIRST_DOWNLOAD_BYTES, 0.0, 0.0
     while True:
         took_s = _time_download(visit, size)

@@ -28,17 +28,17 @@ class Sighting(NamedTuple):
     step: str
     name: str
     is_found: bool
-    # Its size or version, or else the error.
+    # The path's size or the module's version, or else the error.
     text: str
 
 
 def survey(needs: Needs) -> list[Sighting]:
-    """Runs on a node, and here."""
+    """Looks at each path and module. This runs on each node, and on this machine."""
     return [*map(_look_at_path, needs.paths), *map(_look_at_module, needs.modules)]
 
 
 def survey_node(needs: Needs, address: Address, key: Key) -> list[Sighting]:
-    """Raises RpcLoaderError."""
+    """Runs `survey` in a worker of that node. Raises RpcLoaderError if it can't."""
     from rpcloader.trainer.client.pool import WorkerPool
 
     pool = WorkerPool(str(address), key_file=key.path, ship=False, forward_output=False)

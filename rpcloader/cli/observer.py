@@ -1,11 +1,13 @@
 """Connects to nodes as an observer, which holds no worker and doesn't put off `--idle-exit`."""
 
+import functools
 import socket
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
+from importlib import metadata
 from typing import TypeVar
 
 import zmq
@@ -15,10 +17,12 @@ from rpcloader.net import messages, sockets
 from rpcloader.net.addresses import Address
 from rpcloader.net.dialer import Connection, Dialer, Unreachable
 from rpcloader.net.encryption import RECORD_BYTES, ciphers
+from rpcloader.net.handshake import PYTHON_VERSION, Welcome
 from rpcloader.net.keys import Key
 from rpcloader.net.pool_options import PoolOptions
 from rpcloader.system import limits
 from rpcloader.system.vectored_io import move_all
+from rpcloader.version import __version__
 
 _ANSWER_WAIT_S = 5.0
 _SLICE_MS = 50
@@ -141,3 +145,39 @@ class Observer:
     def close(self) -> None:
         self._stop.set()
         self._context.term()
+
+
+def python_problem(welcome: Welcome) -> str:
+    """Says why a trainer here would refuse the node's Python, or returns nothing."""
+    if welcome.python == PYTHON_VERSION:
+        return ""
+    return (
+        f"it runs Python {welcome.python} ({welcome.executable}) and this side {PYTHON_VERSION}. "
+        f"Start the launcher with Python {PYTHON_VERSION}, or the trainer with {welcome.python}."
+    )
+
+
+def library_warning(welcome: Welcome, libraries: dict[str, str]) -> str:
+    """Describes the differences in versions that a trainer tolerates, or returns nothing."""
+    differences = []
+    for name, theirs in {"rpcloader": welcome.version, **libraries}.items():
+        ours = _own_version(name) or theirs
+        # The part after + names the build, and CPU nodes may well have another.
+        if ours.partition("+")[0] != theirs.partition("+")[0]:
+            differences.append(f"{name} {theirs} (here {ours})")
+    if not differences:
+        return ""
+    return (
+        f"it has {' and '.join(differences)}, so batches may differ from local ones; install the "
+        "same versions on both"
+    )
+
+
+@functools.cache
+def _own_version(name: str) -> str | None:
+    if name == "rpcloader":
+        return __version__
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return None

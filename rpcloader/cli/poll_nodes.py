@@ -4,8 +4,7 @@ import enum
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 
-from rpcloader.cli import version_check
-from rpcloader.cli.observer import Observer
+from rpcloader.cli.observer import Observer, library_warning, python_problem
 from rpcloader.cli.targets import find_addresses
 from rpcloader.errors import AuthenticationError, VersionMismatchError
 from rpcloader.net.addresses import Address, WorkerList
@@ -28,7 +27,7 @@ class NodeState(enum.Enum):
 class NodeReport:
     address: Address
     state: NodeState
-    # Why it is not up, or a warning if it is.
+    # Why the node is not up, or a warning for a node that is.
     note: str
     welcome: Welcome | None = None
     status: Status | None = None
@@ -54,12 +53,12 @@ def _ask(observer: Observer, address: Address) -> NodeReport:
         return NodeReport(address, NodeState.WRONG_KEY, str(error))
     except VersionMismatchError as error:
         return NodeReport(address, NodeState.WRONG_PROTOCOL, str(error))
-    if problem := version_check.python_problem(welcome):
+    if problem := python_problem(welcome):
         state, note = NodeState.WRONG_PYTHON, problem
     elif status.draining:
         state, note = NodeState.DRAINING, "it is stopping, and takes no new work"
     else:
-        state, note = NodeState.UP, version_check.library_warning(welcome, status.libraries)
+        state, note = NodeState.UP, library_warning(welcome, status.libraries)
     return NodeReport(address, state, note, welcome, status)
 
 

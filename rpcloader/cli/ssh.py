@@ -17,7 +17,7 @@ _printing = threading.Lock()
 
 
 def start(order: PoolOrder, name: str, key_file: str | None) -> bool:
-    """Prints the address of each launcher that is up. True if all are."""
+    """Prints the address of each launcher that is up. Returns True if all are."""
     flags = (f"--port={DEFAULT_PORT}", *order.launcher_flags)
     told = instructions(name, key_file, flags, order.sync, pace_from_environment(), stays=True)
     told = told._replace(data_version=SyncedFiles(order.sync, uses_inotify=False).version)
@@ -31,7 +31,7 @@ def start(order: PoolOrder, name: str, key_file: str | None) -> bool:
 
 
 def call(hosts: Sequence[Login], *words: str) -> bool:
-    """Runs `status`, `stop NAME` or `clean` on each host. True if it worked on all."""
+    """Runs `status`, `stop NAME` or `clean` on each host. Returns True if all succeed."""
     return _on_each(hosts, lambda session: session.call(*words), sys.stdout)
 
 

@@ -29,7 +29,7 @@ _GIB = 1 << 30
 
 
 def show(workers: WorkerList, key: Key, as_json: bool) -> bool:
-    """True if all nodes are up."""
+    """Prints the nodes' states once, and returns True if all are up."""
     with closing(Observer(key)) as observer:
         report = NodePoller(observer, workers).take()
     print(json.dumps(_as_data(report), indent=2) if as_json else "\n".join(_as_lines(report)))
@@ -57,8 +57,8 @@ def _draw(lines: list[str]) -> None:
 
 
 def _fitted(lines: list[str], width: int, height: int) -> list[str]:
-    """What scrolls off the top would be lost at each update, so leave off the end."""
-    rows_left = height - 2  # One for the cursor, and one to say that there is more.
+    """Cuts lines off the end, since those that scroll off the top are lost at each update."""
+    rows_left = height - 2  # One row is the cursor's, and one says that there is more.
     for index, line in enumerate(lines):
         rows_left -= max(1, math.ceil(columns(line) / width))
         if rows_left < 0:
@@ -130,7 +130,7 @@ def _trainer_table(report: PoolReport) -> list[str]:
 
 
 def _cache_table(report: PoolReport) -> list[str]:
-    """Only for the nodes whose cache has been used."""
+    """Has a row for each node whose cache has been used."""
     caches = [(node.address, node.status.cache) for node in report.nodes if node.status]
     rows = [
         [

@@ -1,4 +1,4 @@
-"""From WORKERS on the command line to the addresses to ask."""
+"""Turns WORKERS on the command line into the addresses to ask."""
 
 import os
 import sys
@@ -29,7 +29,7 @@ def parse_targets(words: list[str]) -> WorkerList:
 
 
 def find_addresses(workers: WorkerList) -> tuple[list[Address], list[str]]:
-    """The nodes as of now, and what is wrong with each folder or name that gives none."""
+    """Returns the present nodes, and what is wrong with each folder or name that gives none."""
     addresses, problems = list(workers.addresses), []
     for folder in workers.folders:
         try:

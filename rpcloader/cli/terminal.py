@@ -18,7 +18,7 @@ def columns(text: str) -> int:
 
 
 def table(rows: Sequence[Sequence[str]], right_aligned: Collection[int] = ()) -> list[str]:
-    """Lines of plain text. Rows may be shorter than the first."""
+    """Lays out rows as lines of plain text. A row may be shorter than the first."""
     cells = [[_shortened(plain(cell)) for cell in row] for row in rows]
     widths = [max(columns(row[i]) for row in cells if i < len(row)) for i in range(len(rows[0]))]
 

@@ -53,7 +53,7 @@ class PoolOrder(msgspec.Struct, frozen=True):
     # The nodes' Python, if the user has named one.
     python: str = ""
     hosts: tuple[Login, ...] = ()
-    # The absolute paths that are copied to them.
+    # The absolute paths that are copied to the ssh hosts.
     sync: tuple[str, ...] = ()
 
 
@@ -72,9 +72,9 @@ class Spec(msgspec.Struct, frozen=True):
     ray_environment: str = "{}"
     # Whether other nodes serve beside the pool's own.
     has_other_nodes: bool = False
-    # Of the synced files. A member that has seen other files must not get these hosts' copies.
+    # A digest of the synced files. A member that has seen other files must get other copies.
     data_version: str = ""
-    # Of the managers before this one.
+    # How far the pool's earlier managers have got.
     track_record: TrackRecord = TrackRecord.NONE
 
 
@@ -99,16 +99,16 @@ class Process(msgspec.Struct, frozen=True):
 class MemberReport(msgspec.Struct):
     process: Process
     totals: Totals
-    # The nodes that serve this member, and why those that are of no use to it are so.
+    # The nodes that serve this member, and the reason for each node that can't.
     ready: list[str]
     troubles: dict[str, str]
 
 
 class ManagerState(msgspec.Struct):
-    # The members that the manager knows, oldest first. The first logs what it says.
+    # The members that the manager knows, oldest first. The first logs the manager's lines.
     members: list[str]
     problem: SupplyProblem | None
-    # Its latest lines, and how many there have been.
+    # The manager's latest lines, and how many there have been in all.
     lines: list[LogLine]
     line_count: int
     track_record: TrackRecord
@@ -125,7 +125,7 @@ class Clock:
     def __init__(self, path: Path, silence_s: float) -> None:
         self._path, self._outage_s = path, silence_s / 4
         self.now = self._back_at = time.monotonic()
-        # Each watched file's last stamp, and when this process first saw that.
+        # Each watched file's last stamp, and when this process first saw that stamp.
         self._seen: dict[Path, tuple[float | None, float]] = {}
 
     def tick(self, record: object) -> None:
@@ -150,9 +150,9 @@ class PoolFolder:
 
     @classmethod
     def of(cls, spec: Spec) -> "PoolFolder":
-        """The same for all ranks of one run that ask for the same."""
+        """Returns a folder that all ranks of one run share, if they ask for the same pool."""
         root = os.environ.get(_ROOT_VARIABLE) or "~/.cache/rpcloader"
-        # An ssh tunnel serves only the machine that has opened it, so each has a manager.
+        # An ssh tunnel serves only the machine that has opened it, so each has its own manager.
         machine = _machine() if spec.order.provider == "ssh" else ""
         asked = spec.order, spec.min_nodes, spec.key_file, spec.launcher_flags, spec.data_version
         identity = msgspec.json.encode([_run_id(), machine, *asked])
@@ -168,12 +168,12 @@ class PoolFolder:
         self.nodes.mkdir(exist_ok=True)
 
     def managers(self) -> list[Path]:
-        """Oldest first. Only the last may run."""
+        """Lists the managers' folders, oldest first. Only the last manager may run."""
         found = (_MANAGER_NAME.fullmatch(name) for name in names_in(self.path))
         return [self.path / f"manager-{n}" for n in sorted(int(m[1]) for m in found if m)]
 
     def claim_after(self, last: Path | None) -> Path | None:
-        """The next manager's folder, unless another member has just made it."""
+        """Makes the next manager's folder. Returns None if another member has just made it."""
         number = int(last.name.rpartition("-")[2]) + 1 if last else 1
         try:
             (path := self.path / f"manager-{number}").mkdir()
@@ -182,7 +182,7 @@ class PoolFolder:
         return path
 
     def withdraw_nodes(self) -> None:
-        """Those of a manager that has died."""
+        """Removes the announcements that a dead manager has left."""
         for name in names_in(self.nodes):
             (self.nodes / name).unlink(missing_ok=True)
 
@@ -199,7 +199,7 @@ class PoolFolder:
         """Removes the folders of pools whose every process was killed at once, long ago."""
         for name in filter(_POOL_NAME.fullmatch, names_in(self.path.parent)):
             other = self.path.with_name(name)
-            with contextlib.suppress(OSError):  # It is another user's, or just gone.
+            with contextlib.suppress(OSError):  # The folder is another user's, or has just gone.
                 touched = max(path.stat().st_mtime for path in (other, *other.glob("*/*")))
                 if other.stat().st_uid == os.getuid() and touched < now - _ABANDONED_AFTER_S:
                     shutil.rmtree(other)
@@ -210,7 +210,7 @@ def write(path: Path, record: object) -> None:
 
 
 def read(path: Path, kind: type[Record]) -> tuple[Record | None, float | None]:
-    """The record unless it is half written, and its modification time unless there is no file."""
+    """Returns the record, or None if it is half written, and the file's time if there is a file."""
     # NFS remembers that a name was missing for 30 s or more, unless the folder is listed again.
     if not os.path.exists(path) and path.name not in names_in(path.parent):
         return None, None
@@ -226,8 +226,8 @@ def read(path: Path, kind: type[Record]) -> tuple[Record | None, float | None]:
 
 
 def remove_manager(manager: Path) -> None:
-    """Renamed first, since its jobs go on making files in it until they have ended."""
-    with contextlib.suppress(OSError):  # Another process has come first, or the sweep will.
+    """Renames the folder first, since jobs go on making files in it until they have ended."""
+    with contextlib.suppress(OSError):  # Another process has removed it, or a later sweep will.
         shutil.rmtree(manager.rename(manager.with_name(f"ended-{os.urandom(4).hex()}")))
 
 
@@ -240,13 +240,13 @@ def names_in(folder: Path) -> list[str]:
 
 def manager_is_alive(manager: Path, clock: Clock, silence_s: float) -> bool:
     process, beat_at = read(manager / "beat", Process)
-    if beat_at is None and not os.path.exists(manager):  # With a folder, it is still starting.
+    if beat_at is None and not os.path.exists(manager):  # A new manager has no beat yet.
         return False
     return clock.silent_s(manager, beat_at) < silence_s and not (process and process.has_died())
 
 
 def _run_id() -> str:
-    """Kept in the environment, for a first rank that starts the others later, as in Lightning."""
+    """The id is kept in the environment, since Lightning's first rank starts the others later."""
     env = os.environ
     if _RUN_VARIABLE not in env:
         if "SLURM_JOB_ID" in env:
@@ -264,6 +264,6 @@ def _run_id() -> str:
 
 @functools.cache
 def _machine() -> str:
-    """Equal where a process id means the same process. Containers may share a host name."""
+    """Names this machine's space of process ids. A host name won't do: containers may share one."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return f"{boot} {os.readlink('/proc/self/ns/pid')}"

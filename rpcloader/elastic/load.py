@@ -16,22 +16,22 @@ _MAX_WAIT_SHARE = 0.95
 
 
 class Totals(msgspec.Struct):
-    """What one member has loaded. Being sums, they lose nothing when a report is missed."""
+    """What one member has loaded. These are sums, so a missed report loses nothing."""
 
     elapsed_s: float = 0.0
     wait_s: float = 0.0
     nodes: dict[str, NodeTotals] = {}
-    # The one that it has lately read most of, numbered in the order of their first use.
+    # The dataset that the member has lately read most of, numbered in the order of first use.
     dataset: int = 0
 
 
 @dataclass(frozen=True)
 class Load:
-    """One window. Rates are in samples a second, over all members."""
+    """The measurements of one window. Rates are in samples a second, over all members."""
 
     dataset: int
     rate: float
-    # Of the member that waits most, since the others wait for it in their own step.
+    # The share of the member that waits most, since the other ranks wait for that one.
     wait_share: float
     # What would hold the rate back, if the trainer waits.
     limit: Limit
@@ -39,9 +39,9 @@ class Load:
     nodes: int
     pool_rate: float
     busy_share: float
-    # What one more node would give at best. 0 if that can't be told.
+    # What one more node would give at best, or 0 if that is unknown.
     node_rate: float
-    # Samples by node.
+    # The samples that each node delivered.
     delivered: Mapping[str, float] = field(default_factory=dict)
 
     @property
@@ -50,7 +50,7 @@ class Load:
 
 
 class Gauge:
-    """A window counts only time spent loading, so a pause makes at most one, however long."""
+    """Cuts the totals into windows of loading time. A pause of any length makes at most one."""
 
     def __init__(self, window_s: float) -> None:
         self._window_s = window_s
@@ -67,7 +67,7 @@ class Gauge:
         self._last = dict(members)
 
     def take(self, pool_nodes: Container[str], cpus: int) -> Load | None:
-        """The window, if it is long enough. `cpus` are those of one job, or 0."""
+        """Ends the window if it is long enough. `cpus` are those of one job, or 0 if unknown."""
         elapsed_s = max((member.elapsed_s for member in self._window.values()), default=0.0)
         if elapsed_s < self._window_s:
             return None

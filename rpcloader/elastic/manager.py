@@ -12,6 +12,7 @@ import traceback
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from rpcloader.elastic import folder
 from rpcloader.elastic.folder import ManagerState, MemberReport, PoolFolder, Process, Spec
@@ -33,7 +34,7 @@ from rpcloader.elastic.provider import (
     Provider,
     ProviderError,
 )
-from rpcloader.elastic.providers.kinds import PROVIDER_KINDS
+from rpcloader.elastic.providers import slurm_provider, ssh_provider
 from rpcloader.net import discovery
 from rpcloader.net.addresses import Address
 
@@ -43,16 +44,38 @@ _SLICE_S = 0.1
 _KEPT_LINES = 100
 # One outage can fail several steps of each turn.
 _KEPT_COMPLAINTS = 4
-# After this long of submitting, the turn ends, and the next one asks for the rest.
+# A turn submits jobs for at most this long, and the next turn asks for the rest.
 _MAX_SUBMITTING_S = 5.0
 _REFRESH_INTERVAL_S = discovery.STALE_AFTER_S / 5
+
+
+class ProviderKind(NamedTuple):
+    label: str
+    # Takes the spec and the manager's folder, and may raise ProviderError.
+    start: Callable[[Spec, Path], Provider]
+    # Ends the jobs of a manager that has died. It is None if the scheduler does that.
+    cancel_orphans: Callable[[Spec], None] | None
+
+
+def _start_ray(spec: Spec, manager: Path) -> Provider:
+    from rpcloader.elastic.providers.ray_provider import RayProvider  # Ray is an extra.
+
+    return RayProvider(spec, manager)
+
+
+# The keys are the values of `PoolOrder.provider`.
+PROVIDER_KINDS = {
+    "slurm": ProviderKind("SLURM", slurm_provider.SlurmProvider, slurm_provider.cancel_orphans),
+    "ray": ProviderKind("Ray", _start_ray, None),
+    "ssh": ProviderKind("ssh", ssh_provider.SshProvider, None),
+}
 
 
 class Manager:
     """Carries out the Policy's actions while any member is left, and then cancels every job.
 
-    SIGTERM cancels them too, since it most likely means that the trainer's own job is ending. If
-    the members are still there after a while, it goes on as at its start.
+    SIGTERM cancels the jobs too, since it most likely means that the trainer's job is ending. If
+    the members are still there after a while, the manager starts over.
     """
 
     def __init__(self, path: Path, spec: Spec) -> None:
@@ -61,7 +84,7 @@ class Manager:
         self._policy = self._new_policy(spec.track_record)
         self._gauge = Gauge(spec.pace.window_s)
         self._jobs: dict[str, Job] = {}
-        # Oldest first. None until a member's first report has been read whole.
+        # The members, oldest first. A value is None until that member's first report is whole.
         self._members: dict[str, MemberReport | None] = {}
         self._announced: dict[Address, discovery.Announcement] = {}
         self._refreshed_at = 0.0
@@ -83,7 +106,8 @@ class Manager:
         return Policy(spec.min_nodes, spec.order.max_nodes, spec.pace, track_record)
 
     def run(self) -> None:
-        # On a thread, so that a slow scheduler doesn't make the jobs think that the pool has ended.
+        # The heartbeat has its own thread, so that a slow scheduler can't make the jobs think that
+        # the pool has ended.
         heart = threading.Thread(target=self._beat, daemon=True)
         heart.start()
         try:
@@ -97,7 +121,8 @@ class Manager:
             self._done.set()
             self._close_provider()
             heart.join()
-            if not self._has_left_jobs:  # Else a member finds it dead, and tries to cancel them.
+            # If jobs are left, the folder stays, so that a member finds it and cancels them.
+            if not self._has_left_jobs:
                 _close_log()
                 folder.remove_manager(self._path)
             self._pool.remove_if_empty()
@@ -110,7 +135,7 @@ class Manager:
                 logger.warning("can't write the beat: %s", error)
 
     def _guarded(self, step: Callable[[], None]) -> None:
-        """Whatever goes wrong here, the members must hear of it and the jobs must end."""
+        """Runs a step. After any failure, the members hear of it and the jobs are ended."""
         try:
             step()
         except ProviderError as error:
@@ -130,12 +155,12 @@ class Manager:
             folder.remove_manager(earlier)
         self._pool.withdraw_nodes()
         self._provider = PROVIDER_KINDS[self._spec.order.provider].start(self._spec, self._path)
-        # Only now, since Ray sets a handler of its own.
+        # The handlers are set after the provider has started, since Ray sets one of its own.
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, lambda *_: setattr(self, "_is_signalled", True))
 
     def _is_needed(self) -> bool:
-        """False once no member is left, or another manager has taken over."""
+        """Returns False once no member is left, or another manager has taken over."""
         try:
             self._read_members()
             is_last = self._pool.managers()[-1:] == [self._path]
@@ -163,12 +188,13 @@ class Manager:
     def _is_gone(self, report: MemberReport | None, silent_s: float) -> bool:
         pace = self._spec.pace
         if report and report.process.is_on_this_machine():
-            # One that is seen to be alive may just be in a long call that holds the GIL.
+            # A silent member that is seen to be alive may just be in a long call that holds the
+            # GIL.
             return report.process.has_died() or silent_s > pace.give_up_s
         return silent_s > pace.silence_s
 
     def _sleep(self) -> None:
-        """Not past a death: the trainer's job may end with it, and this process with that job."""
+        """Wakes early if all members die, as this process may soon be killed with their job."""
         until = time.monotonic() + self._spec.pace.beat_s
         while time.monotonic() < until and not (self._is_signalled and self._failure is None):
             time.sleep(_SLICE_S)
@@ -206,7 +232,7 @@ class Manager:
         served = [set(report.ready) for report in reports.values() if report.ready]
         # A successor has taken over only once it serves every rank.
         ready = {id for node, id in ids.items() if served and all(node in s for s in served)}
-        # One that serves any member is in order: the trouble is then with the other members.
+        # A node that serves any member is healthy, and the trouble lies with the other members.
         serving = set().union(*served)
         troubles = {ids[n]: why for n, why in troubled.items() if n in ids and n not in serving}
         self._gauge.add({name: report.totals for name, report in reports.items()})
@@ -236,7 +262,8 @@ class Manager:
                 self._policy.refused(str(error), now, may_pass=isinstance(error, PassingError))
                 return
             self._policy.submitted()
-            # Known at once, so that a failed look at the queue can't have it submitted again.
+            # The job is recorded at once, so that it isn't submitted again if reading the queue
+            # fails.
             self._jobs[id] = Job(JobStage.QUEUED)
             if self._is_signalled or time.monotonic() > now + _MAX_SUBMITTING_S:
                 return
@@ -260,7 +287,7 @@ class Manager:
         self._line_count += 1
 
     def _complain(self, text: str) -> None:
-        """Of what is tried again at the next turn."""
+        """Warns once of a failure that the next turn will try again."""
         if text not in self._complaints:
             self._complaints.append(text)
             self._say(LogLine(text, is_warning=True))
@@ -268,7 +295,7 @@ class Manager:
     def _publish(self) -> None:
         while not self.provider_logs.empty():
             record = self.provider_logs.get()
-            if self._failure is None:  # Else the failure has the same words.
+            if self._failure is None:  # The failure's message would repeat this line.
                 self._say(LogLine(record.getMessage(), record.levelno >= logging.WARNING))
         problem = self._failure or self._policy.problem
         lines, track_record = list(self._lines), self._policy.track_record
@@ -298,7 +325,7 @@ def _close_log() -> None:
 
 
 def cancel_jobs_of(manager: Path) -> None:
-    """For a manager that has died."""
+    """Cancels the jobs of a manager that has died."""
     spec = folder.read(manager / "spec", Spec)[0]
     if spec and (cancel := PROVIDER_KINDS[spec.order.provider].cancel_orphans):
         cancel(spec)
@@ -310,7 +337,7 @@ def main(path: Path) -> None:
     assert spec
     for number in (signal.SIGUSR1, signal.SIGUSR2):  # Schedulers send these to a whole job.
         signal.signal(number, lambda *_: None)
-    # The member waits for the parent alone, and the manager may outlive it.
+    # The member waits only for the parent of this fork, so the manager can outlive the member.
     if os.fork() == 0:
         manager, providers = Manager(path, spec), logging.getLogger("rpcloader.elastic.providers")
         providers.addHandler(logging.handlers.QueueHandler(manager.provider_logs))

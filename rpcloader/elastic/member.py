@@ -89,7 +89,7 @@ class Member:
         self._start_again_at = -math.inf
         self._lines_seen = 0
         self._problem: SupplyProblem | None = None
-        # Since when there has been a problem, and no node.
+        # The time since which there has been a problem and no connected node.
         self._stuck_since = 0.0
         self._has_heard = threading.Event()
         self._leaving = threading.Event()
@@ -126,7 +126,7 @@ class Member:
     def stop(self) -> None:
         """Returns once the jobs are cancelled, if no other member is left."""
         self._leaving.set()
-        # The collector may run a finalizer on one of our own threads.
+        # The garbage collector may call this on one of our own threads, which must not block.
         if self._thread.is_alive() and not threading.current_thread().name.startswith("rpcloader-"):
             self._thread.join(_LEAVE_WAIT_S + 1)
 
@@ -175,7 +175,7 @@ class Member:
                         logging.WARNING if line.is_warning else logging.INFO, "%s", line.text
                     )
             self._lines_seen, self._track_record = state.line_count, state.track_record
-            # Nodes that other ranks use may refuse this one, whose machine has another key.
+            # Nodes that serve other ranks may refuse this rank, if its machine has another key.
             self._hear(
                 state.problem or (SupplyProblem(refusal, is_final=False) if refusal else None)
             )
@@ -211,7 +211,7 @@ class Member:
                 stdout=log,
                 stderr=log,
                 env=python_environment(),
-                # Ctrl-C is for the trainer, and torchrun ends a rank's whole process group.
+                # The manager must survive Ctrl-C, and torchrun's ending a rank's process group.
                 start_new_session=True,
             )
             text = f"the pool's manager did not start:\n{last_lines(log)}"
@@ -221,12 +221,12 @@ class Member:
             folder.remove_manager(path)
 
     def _leave(self) -> None:
-        """SLURM kills what is left of a job that ends, so the manager must be done before that."""
+        """The last member waits for the manager, which SLURM would kill with the trainer's job."""
         deadline = time.monotonic() + _LEAVE_WAIT_S
         try:
             self._path.unlink()
         except (FileNotFoundError, NotADirectoryError, PermissionError):
-            return  # It never joined, or was taken for gone.
+            return  # This member never joined, or the manager has dropped it.
         for manager in self._pool.managers()[-1:]:
             while not self._others_remain() and os.path.exists(manager):
                 is_alive = folder.manager_is_alive(manager, self._clock, self._spec.pace.silence_s)

@@ -71,7 +71,7 @@ def ssh_order(
 
 
 def _path_to_sync(given: PathText) -> str:
-    if not os.fspath(given):  # An unset shell variable, most likely.
+    if not os.fspath(given):  # The likely cause is an unset shell variable.
         raise ValueError("a path to sync is empty; write . for the working folder")
     path = os.path.abspath(os.path.expanduser(given))
     if not (os.path.isdir(path) or os.path.isfile(path)):

@@ -1,4 +1,4 @@
-"""Every span of time that a pool goes by."""
+"""All of a pool's intervals and time limits."""
 
 import math
 import os
@@ -8,18 +8,18 @@ _SCALE_VARIABLE = "RPCLOADER_POOL_TIME_SCALE"
 
 
 class Pace(NamedTuple):
-    """In seconds. docs/pools.md states these to the user."""
+    """The times, in seconds. docs/pools.md states them to the user."""
 
-    # Between a member's reports, and between the manager's turns.
+    # The interval between a member's reports, and between the manager's turns.
     beat_s: float = 1.0
     # A member or a manager that has written nothing for this long is gone.
     silence_s: float = 60.0
-    # Between questions to SLURM, while a job is starting or in trouble, and otherwise.
+    # How often SLURM is asked: while a job is starting or in trouble, and otherwise.
     busy_poll_s: float = 5.0
     calm_poll_s: float = 30.0
-    # The same, once all jobs have been queued for long. One that starts says so itself.
+    # How often it is asked once all jobs have long been queued. A job that starts says so itself.
     queued_poll_s: float = 120.0
-    # Of loading time, for one measurement.
+    # The loading time that one measurement covers.
     window_s: float = 10.0
     # How long a dataset's needs are remembered, and a node that nothing uses is waited for.
     memory_s: float = 3600.0
@@ -27,12 +27,13 @@ class Pace(NamedTuple):
     hold_s: float = 1800.0
     # A successor is asked for this long before a time limit, on top of the time in the queue.
     handover_s: float = 120.0
-    # For a running job's launcher to listen.
+    # How long a running job's launcher may take to listen.
     start_s: float = 300.0
     # A node that has served for this long has started well. One that is of no use for this long
     # is replaced.
     proof_s: float = 60.0
-    # The first word about a long queue, and the pause after a refusal or failed starts.
+    # How soon a long queue or a silent manager is mentioned, and the pause after a refusal or
+    # failed starts.
     patience_s: float = 60.0
     # How long a trainer with no node waits for refusals or failed starts to end, and a manager
     # for a member that is alive but silent.
@@ -51,7 +52,7 @@ def pace_from_environment() -> Pace:
 
 
 def span(seconds: float) -> str:
-    """For messages."""
+    """Words a duration for a message."""
     if seconds < 120:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

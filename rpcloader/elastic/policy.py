@@ -48,7 +48,7 @@ class SupplyProblem(NamedTuple):
     """Why the pool can't get nodes."""
 
     text: str
-    # It has never had one that worked, and has stopped trying.
+    # True if the pool has never had a node that worked, and has stopped trying.
     is_final: bool
 
 
@@ -65,7 +65,7 @@ class _History:
     asked_at: float
     started_at: float | None = None
     ready_at: float | None = None
-    # Since when it has been running, and of no use.
+    # The time since which the job has been running without being of use.
     troubled_since: float | None = None
     has_listened: bool = False
     is_proven: bool = False
@@ -90,7 +90,7 @@ class Policy:
         self._sizer, self._pace = Sizer(min_nodes, max_nodes, pace), pace
         self._jobs: dict[str, _History] = {}
         self._delivered: Mapping[str, float] = {}
-        # From asking for a job to its node's being ready.
+        # The latest delays from asking for a job until its node was ready.
         self._delays_s: deque[float] = deque(maxlen=_REMEMBERED_DELAYS)
         # Jobs in a row that ended before they had served for long, and those of them whose own
         # launcher was to blame.
@@ -129,7 +129,7 @@ class Policy:
         return actions
 
     def refused(self, text: str, now: float, may_pass: bool = False) -> None:
-        """Any refusal may pass once the same request has been accepted."""
+        """Notes a refused job. No refusal is final once the same request has been accepted."""
         is_final = not may_pass and self.track_record < TrackRecord.SUBMITTED
         self._set_problem(SupplyProblem(text, is_final), now, self._pace.patience_s)
 
@@ -151,7 +151,7 @@ class Policy:
             self._lose(id, job.reason, job.stage is JobStage.FAILED, job.last_lines, now)
             return
         if job.stage is JobStage.QUEUED:
-            if history.started_at is not None:  # It has dropped out, and starts again.
+            if history.started_at is not None:  # The job was running, and has been queued again.
                 self._jobs[id] = _History(asked_at=now)
             return
         history.has_listened |= job.address is not None
@@ -199,11 +199,11 @@ class Policy:
             is_final = self.track_record < TrackRecord.WORKED and all(
                 other.started_at is None for other in self._jobs.values()
             )
-            outcome = "so no more are submitted" if is_final else "the last of them so"
+            outcome = "so no more are submitted" if is_final else "most recently"
             text = f"{self._failed_launchers} launchers in a row failed to start, {outcome}: {text}"
             self._set_problem(SupplyProblem(text, is_final), now, pause_s)
         else:
-            # This is no SupplyProblem, which would end a run whose next job is merely queued.
+            # A SupplyProblem here would end a run whose next job is merely queued.
             self._paused_until = now + pause_s
             text = (
                 f"{self._failed_starts} jobs in a row ended as they started, so the next is asked "
@@ -218,7 +218,8 @@ class Policy:
             ends_at = jobs[id].ends_at
             if history.is_expiring or history.started_at is None or math.isinf(ends_at):
                 continue
-            # Never in the first half of its life, or successors would have successors.
+            # A job never expires in the first half of its time. If it did, each successor would
+            # need a successor at once.
             if now >= max(ends_at - lead_s, (history.started_at + ends_at) / 2):
                 history.is_expiring = True
                 due.append(id)
@@ -262,7 +263,7 @@ class Policy:
     def _request_missing(self, now: float) -> None:
         lasting = [history for history in self._jobs.values() if not history.is_expiring]
         count = self.target - len(lasting)
-        if self._failed_starts >= _MAX_FAILED_STARTS:  # One at a time, until one works.
+        if self._failed_starts >= _MAX_FAILED_STARTS:  # Ask for one job at a time.
             count = min(count, all(history.is_proven for history in lasting))
         elif count <= 0 and self.problem and not self.problem.is_final:
             self.problem = None  # What was refused is no longer wanted.

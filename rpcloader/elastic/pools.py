@@ -13,10 +13,10 @@ from typing import Any
 import msgspec
 
 from rpcloader.elastic.folder import PoolFolder, PoolOrder, Spec
+from rpcloader.elastic.manager import PROVIDER_KINDS
 from rpcloader.elastic.member import Member, Meter
 from rpcloader.elastic.orders import ray_order, slurm_order, ssh_order
 from rpcloader.elastic.pace import pace_from_environment
-from rpcloader.elastic.providers.kinds import PROVIDER_KINDS
 from rpcloader.elastic.ssh.changes import SyncedFiles
 from rpcloader.errors import DatasetMismatchError
 from rpcloader.net.addresses import WorkerList
@@ -28,12 +28,12 @@ from rpcloader.trainer.scheduling.records import ReceivedResult
 
 _NO_NODES = WorkerList((), None, ())
 
-# So that a pickled pool comes back as the one that this process has already.
+# The pools by their tokens, so that unpickling gives the pool that this process has already.
 _pools: "weakref.WeakValueDictionary[str, ElasticPool]" = weakref.WeakValueDictionary()
 
 
 class _ElasticConnections(PoolConnections):
-    """Each I/O thread that it starts makes its process a member of the pool."""
+    """Connections whose I/O thread makes its process a member of the pool."""
 
     def __init__(self, order: PoolOrder, beside: WorkerList, options: PoolOptions) -> None:
         super().__init__(beside, options, explicit=True)
@@ -43,7 +43,7 @@ class _ElasticConnections(PoolConnections):
         self._synced_in = 0
 
     def changed_file(self) -> str | None:
-        """Since this process joined the pool. A fork has yet to, and then takes its own look."""
+        """Names a synced file that has changed since this process, and not its parent, joined."""
         is_own = self._synced_in == os.getpid()
         return self._synced.change() if self._synced and is_own else None
 
@@ -66,7 +66,8 @@ class _ElasticConnections(PoolConnections):
         )
         if self.order.provider == "ray":
             spec = _with_ray_job(spec)
-        # Only now: a framework may tell a rank of its run after the pool has been made.
+        # The folder is chosen this late because a framework may set the variables that name the run
+        # after the pool has been made.
         pool = PoolFolder.of(spec)
         self.workers = replace(self.beside, folders=(*self.beside.folders, pool.nodes))
         return self._supplied_loop(partial(Member, pool, spec, self.meter))
@@ -132,10 +133,10 @@ class SlurmPool(ElasticPool):
     """A WorkerPool that asks SLURM for as many nodes as keep the trainer fed.
 
     Args:
-        sbatch_flags: For one node's job, such as "-p cpu -c 16 --mem 32G -t 1:00:00".
+        sbatch_flags: The flags for one node's job, such as "-p cpu -c 16 --mem 32G -t 1:00:00".
         max_nodes: The most jobs to hold, apart from those that wait for their successors.
         workers: Nodes that serve beside them. "local" serves at once, at a low priority.
-        launcher_flags: For each launcher, such as "--cache-dir '$TMPDIR/cache'".
+        launcher_flags: Flags for each launcher, such as "--cache-dir '$TMPDIR/cache'".
         interface: The nodes' network interface that batches take, such as "ib0".
         wrap: A command that each launcher runs inside, such as "apptainer exec image.sif".
         python: The nodes' Python, which needs rpcloader's requirements. By default the trainer's.
@@ -162,10 +163,10 @@ class RayPool(ElasticPool):
     """A WorkerPool that asks a running Ray cluster for as many nodes as keep the trainer fed.
 
     Args:
-        cpus: Of each node. Several nodes may share one of Ray's machines.
+        cpus: The CPUs of each node. Several nodes may share one of Ray's machines.
         max_nodes: The most nodes to hold.
         workers: Nodes that serve beside them. "local" serves at once, at a low priority.
-        launcher_flags: For each launcher, such as "--cache-dir /mnt/cache".
+        launcher_flags: Flags for each launcher, such as "--cache-dir /mnt/cache".
         interface: The nodes' network interface that batches take, such as "ib0".
         pool_options: WorkerPool's keywords. `connect_timeout` has no limit by default.
     """
@@ -188,11 +189,11 @@ class SshPool(ElasticPool):
     """A WorkerPool on any Linux hosts that ssh reaches, which get the trainer's environment.
 
     Args:
-        hosts: As ssh knows them, such as "box1,me@box2:2222", "box[1-4]" or "@hosts.txt".
+        hosts: ssh's names for them, such as "box1,me@box2:2222", "box[1-4]" or "@hosts.txt".
         sync: Files and folders to copy to each host, where they appear under the same paths.
         python: An existing Python on the hosts. By default an environment is made on each.
         workers: Nodes that serve beside them. "local" serves at once, at a low priority.
-        launcher_flags: For each launcher, such as "--workers 8".
+        launcher_flags: Flags for each launcher, such as "--workers 8".
         pool_options: WorkerPool's keywords. `connect_timeout` has no limit by default.
     """
 
@@ -210,7 +211,7 @@ class SshPool(ElasticPool):
 
 
 def pool_of(order: dict[str, Any], **pool_options: Any) -> ElasticPool:
-    """For `rpcloader run`, which has checked the order already and passes it on as JSON."""
+    """Makes the pool for `rpcloader run`, which has checked the order and passed it on as JSON."""
     checked = msgspec.convert(order, PoolOrder)
     pool: ElasticPool = object.__new__(SshPool if checked.hosts else SlurmPool)
     ElasticPool.__init__(pool, checked, None, pool_options)

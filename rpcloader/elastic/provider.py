@@ -10,7 +10,7 @@ from rpcloader.net.addresses import Address
 
 
 class ProviderError(Exception):
-    """The scheduler has refused or not answered. The text has its own words."""
+    """The scheduler has refused or not answered. The message quotes the scheduler."""
 
 
 class PassingError(ProviderError):
@@ -24,11 +24,11 @@ class FinalError(ProviderError):
 class JobStage(enum.Enum):
     QUEUED = enum.auto()
     RUNNING = enum.auto()
-    # Its launcher is gone or going, and the scheduler has yet to say why.
+    # The job's launcher is gone or going, and the scheduler has yet to say why.
     ENDING = enum.auto()
-    # By the scheduler's doing: a time limit, pre-emption, a lost machine.
+    # The scheduler ended the job, as for a time limit, pre-emption or a lost machine.
     ENDED = enum.auto()
-    # By its own.
+    # The job ended by its own fault.
     FAILED = enum.auto()
 
 
@@ -37,20 +37,20 @@ class Job:
     """One allocation, as the scheduler last described it."""
 
     stage: JobStage
-    # Why it waits, or how it ended.
+    # Why the job waits, or how it ended.
     reason: str = ""
-    # 0 if that is not known yet.
+    # The job's CPUs, or 0 if they are not known yet.
     cpus: int = 0
-    # Its time limit, on the clock that `jobs` is given.
+    # The job's time limit, on the clock that `jobs` is given.
     ends_at: float = math.inf
-    # While its launcher listens.
+    # This is set while the job's launcher listens.
     address: Address | None = None
     # The end of a failed launcher's log.
     last_lines: str = ""
 
 
 class Provider(Protocol):
-    """Knows only the jobs that it has submitted, until each is released.
+    """A scheduler's adapter. It knows only the jobs that it has submitted and not yet released.
 
     The user sees what a provider's module logs, from any thread.
     """
@@ -59,7 +59,7 @@ class Provider(Protocol):
         """Asks for one node, and returns the job's id. Raises ProviderError."""
 
     def jobs(self, now: float, in_doubt: bool) -> dict[str, Job]:
-        """By id. `in_doubt`: some node has stopped answering. Raises ProviderError."""
+        """Returns the jobs by id, or raises ProviderError. `in_doubt` means a node is silent."""
 
     def release(self, ids: Collection[str]) -> None:
         """Ends these jobs unless they have ended, and forgets them. Raises ProviderError."""

@@ -23,15 +23,15 @@ from rpcloader.trainer.scheduling.bottleneck import TOLERATED_WAIT_SHARE
 _WINDOWS_TO_GROW = 2
 _WINDOWS_TO_JUDGE = 3
 _WINDOWS_TO_SHRINK = 30
-# A new size has this much to spare. It is left alone until it has more than the second.
+# A new size is _HEADROOM times the need, and stays until it is over _MAX_HEADROOM times the need.
 _HEADROOM = 1.1
 _MAX_HEADROOM = 1.18
 _MAX_GROWTH = 4
 # The share of its expected gain that a step up must bring.
 _USEFUL_GAIN = 0.66
-# The rate varies by itself, so a smaller rise than this is told by the wait alone.
+# The rate varies by itself, so a smaller rise than this is judged by the wait instead.
 _CLEAR_RISE = 1.08
-# A ceiling is for the wait that was seen. A longer one is news.
+# A ceiling is lifted once the wait exceeds the one that led to it by this much.
 _NEW_WAIT_SHARE = 0.03
 _MAX_DOUBLINGS = 4
 _LIMITS = {
@@ -42,7 +42,7 @@ _LIMITS = {
 
 
 class Decision(NamedTuple):
-    # Equal to the present one if the decision is to stay.
+    # The number of nodes, which is unchanged if the decision is to stay.
     target: int
     cause: str
 
@@ -54,15 +54,15 @@ class _SizeTrial:
     from_target: int
     before: Load
     after: list[Load] = field(default_factory=list)
-    # Windows of other datasets since it took effect, which say nothing about it.
+    # The count of other datasets' windows since then, which say nothing about the step.
     others: int = 0
-    # Since when its new nodes have been ready without getting any work.
+    # The time since which the step's new nodes have been ready without getting any work.
     unused_since: float | None = None
 
 
 @dataclass
 class _Bound:
-    """What an undone step leaves behind."""
+    """A ceiling or a floor on the size, which an undone step leaves for a while."""
 
     nodes: int = 0
     until: float = -math.inf
@@ -85,7 +85,7 @@ class Sizer:
     def __init__(self, least: int, most: int, pace: Pace) -> None:
         self.target = least
         self._least, self._most, self._pace = least, most, pace
-        # By dataset, when each of its last windows ended and its need.
+        # For each dataset, the end time and the need of each of its last windows.
         self._needs: dict[int, deque[tuple[float, float]]] = {}
         self._windows = 0
         # The latest windows in a row in which the trainer waited.
@@ -120,7 +120,7 @@ class Sizer:
         return decision
 
     def rest(self, now: float) -> Decision | None:
-        """For a turn with no window."""
+        """Takes the place of `observe` in a turn that has no new window."""
         if self._needs and self._highest_need(now) is None and self.target > self._least:
             self.target, self._trial = self._least, None
             return Decision(self.target, f"nothing was loaded for {span(self._pace.memory_s)}")
@@ -134,7 +134,7 @@ class Sizer:
         return self._serving(load) + (load.wanted_rate - load.rate) / load.node_rate
 
     def _serving(self, load: Load) -> int:
-        """A node and its successor may both have delivered in one window."""
+        """Counts at most the target, as a node and its successor may both have delivered."""
         return min(load.nodes, self.target)
 
     def _highest_need(self, now: float) -> float | None:
@@ -156,7 +156,7 @@ class Sizer:
         if all(each.limit == "cpu" and each.node_rate for each in self._waiting):
             need = min(self._need(each, now) for each in self._waiting)
             if need <= self.target:
-                return None  # Enough are coming.
+                return None  # Enough nodes have been asked for already.
             if self.target == self._most:
                 return self._stay(
                     "most", f"{waits} for the nodes' CPUs, but that is max_nodes, or every host"
@@ -196,14 +196,14 @@ class Sizer:
                 self._trial = None
             return None
         trial.after.append(load)
-        if len(trial.after) <= _WINDOWS_TO_JUDGE:  # The first one is part before and part after.
+        if len(trial.after) <= _WINDOWS_TO_JUDGE:  # The first window straddles the step.
             return None
         self._trial = None
         judge = self._judge_growth if is_up else self._judge_shrinking
         return judge(trial, trial.after[1:], now)
 
     def _notice_unused(self, trial: _SizeTrial, are_ready: bool, now: float) -> Decision | None:
-        """Streams that have no state stay where they are until their epoch ends."""
+        """Undoes a step whose nodes get no work, as when streams can't be moved to them."""
         if not are_ready or trial.unused_since is None:
             trial.unused_since = now if are_ready else None
         elif now > trial.unused_since + self._pace.memory_s:
@@ -234,7 +234,8 @@ class Sizer:
 
     def _judge_shrinking(self, trial: _SizeTrial, after: list[Load], now: float) -> Decision | None:
         wait_share = median(load.wait_share for load in after)
-        is_short = any(load.nodes < self.target for load in after)  # Pre-emption, not this step.
+        # If nodes are missing, pre-emption has caused the wait, and not this step.
+        is_short = any(load.nodes < self.target for load in after)
         if is_short or wait_share <= trial.before.wait_share + TOLERATED_WAIT_SHARE:
             return None
         hold_s = self._floor.set(trial.from_target, wait_share, now, self._pace.hold_s)

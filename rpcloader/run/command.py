@@ -27,10 +27,12 @@ def execute(command: Sequence[str], workers: str | None, options: Options) -> No
         OUTERMOST_VARIABLE: "",
         "PYTHONPATH": os.pathsep.join(filter(None, [str(_SITE), os.environ.get("PYTHONPATH")])),
     }
-    if nodes:  # With files read and paths absolute, since the command may change its folder.
+    if nodes:
+        # Host files are read and paths made absolute now, as the command may change its folder.
         quoted = (f'@"{entry[1:]}"' if entry[0] == "@" else entry for entry in nodes.entries())
         environment[WORKERS_VARIABLE] = ",".join(quoted)
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and so would its heirs.
+    # Python ignores these signals, and the command would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:
         os.execvpe(command[0], list(command), environment)

@@ -1,7 +1,7 @@
 import re
 import socket
 
-from rpcloader.cli import check, version_check
+from rpcloader.cli import check, observer
 from rpcloader.net import dialer, handshake
 from rpcloader.net.keys import load_key
 from tests.cli.helpers import ESCAPED, HOSTILE, refusing_port
@@ -76,7 +76,7 @@ def test_another_protocol_fails_the_versions(cli, node, monkeypatch):
 
 
 def test_a_node_that_is_loading_torch_gets_a_warning(cli, odd_node, monkeypatch):
-    monkeypatch.setattr(version_check, "PYTHON_VERSION", "3.99")
+    monkeypatch.setattr(observer, "PYTHON_VERSION", "3.99")
     code, out, _ = cli("check", odd_node.address)
     assert (code, verdicts(out)["versions"]) == (0, "warn") and "loading torch" in out
 

@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 import rpcloader
-from rpcloader.cli import version_check
+from rpcloader.cli import observer
 from rpcloader.cli.observer import Observer
 from rpcloader.cli.poll_nodes import NodePoller, NodeState
 from rpcloader.net import dialer
@@ -77,7 +77,7 @@ def test_another_protocol_is_named(cli, node, monkeypatch):
 
 
 def test_another_torch_is_a_note_and_no_failure(cli, node, monkeypatch):
-    monkeypatch.setattr(version_check, "_own_version", {"torch": "1.0.0"}.get)
+    monkeypatch.setattr(observer, "_own_version", {"torch": "1.0.0"}.get)
     code, out, _ = cli("status", node)
     assert code == 0 and "(here 1.0.0)" in out
 

@@ -1,6 +1,6 @@
 """The Provider for Ray: one actor for each node, which holds its CPUs and runs a launcher.
 
-The manager is their owner, so Ray ends them when it dies. The trainer itself never talks to Ray.
+The manager owns the actors, so Ray ends them when it dies. The trainer itself never talks to Ray.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ from rpcloader.net.addresses import Address
 from rpcloader.system.launcher_process import LauncherProcess
 from rpcloader.system.text import last_lines, plain, quoted_end
 
-# For a launcher to hand its work back, before its actor is killed.
+# A launcher gets this long to hand its work back, before its actor is killed.
 _DRAIN_S = 6.0
 
 
@@ -37,7 +37,7 @@ class DataNode:
 
     def start(self, key: bytes, flags: list[str]) -> Address | None:
         host = ray.util.get_node_ip_address()
-        # The key comes along, since Ray's machines need share no folder.
+        # The key is passed in, since Ray's machines may share no folder.
         self._launcher = LauncherProcess([f"--host={host}", *flags], self._log, key=key)
         listening = self._launcher.wait_until_listening()
         return None if listening is None else Address(listening.host or host, listening.port)
@@ -59,12 +59,12 @@ class Claim:
 class _Actor:
     handle: Any
     job: Job
-    # Of `start`, and then of `wait`.
+    # The pending result of the actor's `start`, and later of its `wait`.
     answer: Any
 
 
 class RayProvider:
-    """A pool's jobs on Ray. A released one gets a moment to hand its work back, and is killed."""
+    """A pool's jobs on Ray. A released job may hand its work back, and is then killed."""
 
     def __init__(self, spec: folder.Spec, manager: Path) -> None:
         self._spec = spec
@@ -156,7 +156,7 @@ class RayProvider:
 
     def close(self) -> None:
         self.release(list(self._actors))
-        with contextlib.suppress(RayError):  # They are killed either way.
+        with contextlib.suppress(RayError):  # The actors are killed either way.
             answers = [answer for _, answer, _ in self._draining]
             ray.wait(answers, num_returns=len(answers), timeout=_DRAIN_S)
         for handle in (self._claim, *(handle for handle, _, _ in self._draining)):

@@ -12,7 +12,7 @@ _OWN_SCRIPT = "the pool gives sbatch its own script"
 _MUST_SUBMIT = "the pool needs sbatch to submit a job and return"
 # The short flags that take no value.
 _SWITCHES = "HOsv"
-# By long name: the short one, and why not.
+# Each refused flag's long name, with its letter and the reason.
 _REFUSED = {
     "array": ("a", _ONE_NODE),
     "nodes": ("N", _ONE_NODE),
@@ -53,7 +53,7 @@ def parse_sbatch_flags(flags: str | Iterable[str]) -> tuple[str, ...]:
 
 
 def cluster_in(words: Sequence[str]) -> str:
-    """The value of the last -M or --clusters, if there is one."""
+    """Returns the value of the last -M or --clusters, or nothing."""
     cluster = ""
     for word, following in zip(words, (*words[1:], ""), strict=False):
         if found := re.fullmatch(f"-[{_SWITCHES}]*M(.*)|--clusters?(?:=(.*))?", word):

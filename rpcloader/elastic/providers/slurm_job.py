@@ -1,6 +1,6 @@
 """`python -m rpcloader.elastic.providers.slurm_job FOLDER NAME`: what a SlurmPool's job runs.
 
-It runs a launcher for as long as the manager in FOLDER is alive, and tells it the address. So a job
+It runs a launcher for as long as the manager in FOLDER is alive, and reports the address. So a job
 whose manager was killed ends by itself, and one that starts too late starts no launcher.
 """
 
@@ -23,7 +23,7 @@ _CHECKS_PER_SILENCE = 12
 
 
 class ManagerWatch:
-    """Whether the job is still wanted. A folder that fails for a while doesn't end it."""
+    """Tells whether the job is still wanted. A brief failure of the folder does not end it."""
 
     def __init__(self, manager: Path, spec: folder.Spec, job: str) -> None:
         self._manager, self._spec = manager, spec
@@ -40,7 +40,7 @@ class ManagerWatch:
         except FileNotFoundError:
             return False
         except OSError as error:
-            # The log lies in that folder too, and `logging` bears a failed write.
+            # The log lies in that folder too, and `logging` survives a failed write.
             logging.warning("can't use the pool's folder: %s", error)
             return time.monotonic() < self._heard_at + pace.give_up_s
         self._heard_at = time.monotonic()
@@ -72,7 +72,7 @@ def main(manager: Path, job_name: str) -> int:
         flags.append(f"--workers={cpus}")
     started = LauncherProcess([*flags, *spec.launcher_flags])
     launcher, listening = started.process, started.wait_until_listening()
-    # Some versions of SLURM signal only this process. The launcher bears a second TERM.
+    # Some versions of SLURM signal only this process. A second TERM does the launcher no harm.
     signal.signal(signal.SIGTERM, lambda *_: launcher.terminate())
     if listening is None:
         return launcher.wait() or 1
@@ -83,7 +83,7 @@ def main(manager: Path, job_name: str) -> int:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 launcher.wait(spec.pace.silence_s / _CHECKS_PER_SILENCE)
             if launcher.poll() is None and not watch.is_wanted():
-                print("rpcloader: the trainer has ended, so this node does", file=sys.stderr)
+                print("rpcloader: the trainer has ended, so this node stops", file=sys.stderr)
                 launcher.terminate()
                 launcher.wait()
     finally:

@@ -23,7 +23,7 @@ from rpcloader.system.text import last_lines, plain
 logger = logging.getLogger(__name__)
 
 _COMMAND_TIMEOUT_S = 120.0
-# A trainer's own job leaves these behind, and they would shape the pool's jobs or hide them.
+# A trainer's own job sets these variables, which would change the pool's jobs or hide them.
 _DROPPED = re.compile(r"(SLURM|SRUN|SQUEUE|SCANCEL)_.*|SBATCH_(ARRAY_INX|WAIT|ERROR|CLUSTERS)")
 _KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 _TIME_LEFT = re.compile(r"(?:(?:([0-9]+)-)?([0-9]+):)?([0-9]+):([0-9]+)")
@@ -79,7 +79,7 @@ class SlurmProvider:
             self._ask_squeue(time.monotonic())
         log = f"{str(self._manager).replace('%', '%%')}/%j.log"
         own = ["--parsable", "--nodes=1", "--no-requeue", f"--job-name={self._spec.job_name}"]
-        # Ours first, so that the job has our name whatever sbatch makes of the user's.
+        # Our flags come first, so that the job has our name whatever sbatch makes of the user's.
         flags = [*own, f"--output={log}", *self._spec.order.sbatch_flags]
         self._may_have_strays = True
         answer = _run("sbatch", *flags, str(self._script))
@@ -96,12 +96,13 @@ class SlurmProvider:
         if now >= self._asked_at + self._poll_s(now, in_doubt):
             try:
                 self._ask_squeue(now)
-            finally:  # Afterwards, or one that fails slowly would take up every turn.
+            finally:
+                # Timed from the end, or an squeue that fails slowly would take up every turn.
                 self._asked_at = time.monotonic()
         return dict(self._jobs)
 
     def _poll_s(self, now: float, in_doubt: bool) -> float:
-        """Each call loads the controller, so they thin out for as long as nothing happens."""
+        """Each squeue burdens the controller, so the interval grows while nothing happens."""
         pace, jobs = self._spec.pace, self._jobs.values()
         if in_doubt:
             return pace.busy_poll_s
@@ -132,7 +133,7 @@ class SlurmProvider:
                 stage, words = _ENDINGS[state]
                 tail = self._tail(id) if stage is JobStage.FAILED else ""
                 self._jobs[id] = Job(stage, words, last_lines=tail)
-                if state == "SUSPENDED":  # It is of no use to us, yet still has to be cancelled.
+                if state == "SUSPENDED":  # The job is of no use, but must still be cancelled.
                     rows[id] = state, cpus, left, reason
             elif state in _ENDING:
                 self._jobs[id] = Job(JobStage.ENDING)
@@ -209,7 +210,7 @@ def _cluster_flags(spec: folder.Spec) -> list[str]:
 
 
 def _listed_jobs(spec: folder.Spec) -> dict[str, _Row]:
-    """All that SLURM still knows under the pool's name, by id."""
+    """Returns all jobs that SLURM still knows under the pool's name, by id."""
     flags = ["--all", "--noheader", "--states=all", "--format=%A|%T|%C|%L|%r"]
     flags += [f"--name={spec.job_name}", f"--user={os.getuid()}"]
     rows: dict[str, _Row] = {}
@@ -227,13 +228,13 @@ def _live_among(rows: dict[str, _Row]) -> list[str]:
 
 
 def _cancel(spec: folder.Spec, ids: list[str]) -> None:
-    """By id alone: with a filter, scancel loads all of the cluster's jobs."""
+    """Cancels by id alone, because with a filter scancel loads all of the cluster's jobs."""
     if ids:
         _run("scancel", "--quiet", *_cluster_flags(spec), *ids)
 
 
 def _seconds(time_left: str) -> float:
-    if time_left == "INVALID":  # It is past its limit.
+    if time_left == "INVALID":  # The job is past its limit.
         return 0.0
     found = _TIME_LEFT.fullmatch(time_left)
     if found is None:

@@ -32,7 +32,7 @@ class _HostKeeper:
     def __init__(self, login: Login, spec: Spec, told: Instructions) -> None:
         self.job = Job(JobStage.QUEUED, "ssh is connecting")
         self.has_served = False
-        # Why its last attempt failed, if trying again is unlikely to help.
+        # Why the host's last attempt failed, if trying again is unlikely to help.
         self.fault = ""
         self._login, self._spec, self._told = login, spec, told
         self._stopped = threading.Event()
@@ -44,7 +44,7 @@ class _HostKeeper:
         if not is_warning:
             self.job = Job(JobStage.QUEUED, text)
             logger.info("%s: %s", self._login, text)
-        elif text not in self._warnings:  # Each attempt would repeat it.
+        elif text not in self._warnings:  # Each attempt would repeat the warning.
             self._warnings.add(text)
             logger.warning("%s: %s", self._login, text)
 
@@ -53,7 +53,7 @@ class _HostKeeper:
         while not self._stopped.is_set():
             listening_since = None
             try:
-                # A name of its own, as the agent of a lost connection may live on for a while.
+                # Each attempt has a new name, as a lost connection's agent may live on for a while.
                 told = self._told._replace(name=f"pool-{secrets.token_hex(4)}")
                 address = self._session.start(told, self._spec.order.python)
                 logger.info("%s: serving at %s", self._login, address)
@@ -77,7 +77,7 @@ class _HostKeeper:
             self._stopped.wait(pause_s)
 
     def stop(self) -> HostSession:
-        """Returns what the caller has yet to close."""
+        """Returns the session, which the caller must close."""
         self._stopped.set()
         session = self._session
         session.interrupt()
@@ -85,7 +85,7 @@ class _HostKeeper:
 
 
 def _warn_of_change(paths: Collection[str], pause_s: float) -> None:
-    """A loader raises at its next epoch. Calls, and a RemoteDataset's items, have no such point."""
+    """Warns of a changed file. A loader raises at its next epoch, but single calls never check."""
     began_at = time.monotonic()
     files = SyncedFiles(paths, uses_inotify=False)
     pause_s = max(pause_s, _REST_FACTOR * (time.monotonic() - began_at))
@@ -101,7 +101,7 @@ def _warn_of_change(paths: Collection[str], pause_s: float) -> None:
 
 
 class SshProvider:
-    """A pool's hosts. Their launchers end when the manager does, however that ends."""
+    """A pool's hosts. Their launchers end with the manager, even if it is killed."""
 
     def __init__(self, spec: Spec, manager: Path) -> None:
         self._spec = spec

@@ -35,14 +35,14 @@ _EVENT = struct.Struct("iIII")
 
 
 class _Contents(NamedTuple):
-    """Of one file, or of what is directly in one folder. A list of the files would be too large."""
+    """A summary of one file, or of one folder's own entries. A full list would be too large."""
 
-    # Of each name, and each file's size and modification time, by which rsync goes too.
+    # A digest of the names, sizes and modification times, which are what rsync compares too.
     digest: int
     files: int
     # When the latest change to a file was, and which file that was.
     latest: tuple[int, str]
-    # Those of its folders that count.
+    # The subfolders, apart from those that hold a project's outputs.
     folders: list[str]
     has_linked_files: bool
 
@@ -61,7 +61,7 @@ def _look_at(path: str, is_project: bool) -> _Contents:
                 info = os.stat(each)
                 has_linked_files |= stat.S_ISREG(info.st_mode)
         except OSError:
-            continue  # It has gone or leads nowhere, and the digest shows if that is new.
+            continue  # The entry has gone or is a broken link. The digest shows if that is new.
         if stat.S_ISDIR(info.st_mode):
             folders.append(each)
             facts = each
@@ -85,13 +85,13 @@ class _Inotify:
             weakref.finalize(self, os.close, self._descriptor)
 
     def watch(self, path: str) -> None:
-        # The kernel limits their number. A path that gets none is never taken for untouched.
+        # The kernel limits the number of watches. A path without one never counts as untouched.
         watch = self._libc.inotify_add_watch(self._descriptor, os.fsencode(path), _EVENTS)
         if watch >= 0:
             self._watches[path] = watch
 
     def untouched(self) -> set[str]:
-        """Since the last call."""
+        """Returns the paths that have had no event since the last call."""
         if not self._watches or self._pid != os.getpid():  # A fork must leave the events alone.
             return set()
         touched = set()
@@ -103,7 +103,7 @@ class _Inotify:
             while at < len(events):
                 watch, kind, _, name_bytes = _EVENT.unpack_from(events, at)
                 touched.add(watch)
-                if kind & 0xCC00:  # It was deleted or moved, or events were lost.
+                if kind & 0xCC00:  # A watched path was deleted or moved, or events were lost.
                     self._watches = {}
                 at += _EVENT.size + name_bytes
         return {path for path, watch in self._watches.items() if watch not in touched}
@@ -123,7 +123,7 @@ class SyncedFiles:
         if sum(each.files for each in self._first.values()) <= _FEW_FILES:
             self._inotify = None
         digests = sorted(each.digest for each in self._first.values())
-        # Equal in processes that have seen the same files.
+        # The version is equal in processes that have seen the same files.
         self.version = hashlib.sha256(repr(digests).encode()).hexdigest()[:16]
 
     def _record(self, root: str, is_project: bool) -> None:
@@ -138,7 +138,7 @@ class SyncedFiles:
                 waiting += sorted(contents.folders)
 
     def change(self) -> str | None:
-        """A file that has changed, or the folder that has lost one. It stays the answer."""
+        """Names a changed file, or a folder that has lost one. Later calls give the same answer."""
         with self._lock:
             if self._change is None:
                 # If this look is interrupted, the events that it has taken are lost.

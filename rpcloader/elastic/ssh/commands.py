@@ -50,12 +50,12 @@ def ssh(login: Login, *flags: str, run: str = "sh") -> list[str]:
 
 
 def script_that_calls(*words: str) -> str:
-    """For the standard input of `ssh(login)`."""
+    """Returns host.sh and a call of one of its functions, for the stdin of `ssh(login)`."""
     return f"{_SCRIPT.read_text()}\n{shlex.join(words)}\n"
 
 
 def rsync(login: Login, flags: list[str], sources: list[str], destination: str) -> list[str]:
-    # rsync splits this itself, and takes a doubled quote for one.
+    # rsync splits this command itself, and reads a doubled quote as one quote.
     shell = " ".join("'" + word.replace("'", "''") + "'" for word in _ssh_without_host(login))
     host = f"[{login.host}]" if ":" in login.host else login.host
     own = ["--protect-args", "--recursive", "--perms", f"--rsh={shell}"]

@@ -21,13 +21,13 @@ def find_uv() -> str | None:
 
 
 def installed_packages() -> tuple[dict[str, str], list[str]]:
-    """A requirement by each package's name, and the names of those that came from local files.
+    """Returns a requirement for each package, and the names of those that came from local files.
 
-    Those are never asked of an index, where their names may be a stranger's.
+    An index is never asked for the local ones, since a stranger may own their names there.
     """
     found: dict[str, metadata.Distribution] = {}
     for package in metadata.distributions():
-        # Anywhere else it is the user's own project, whose source a loader sends.
+        # A package anywhere else is the user's own project, whose source a loader sends.
         is_installed = Path(str(package.locate_file(""))).name in ("site-packages", "dist-packages")
         if is_installed and package.metadata["Name"]:
             found.setdefault(_normalized(package.name), package)  # The first is the one imported.
@@ -36,7 +36,7 @@ def installed_packages() -> tuple[dict[str, str], list[str]]:
         package = found[name]
         origin = json.loads(package.read_text("direct_url.json") or "{}")
         is_condas = (package.read_text("INSTALLER") or "").strip() == "conda"
-        # conda records where a package was built, and torch must be had in another build anyway.
+        # conda records where a package was built, and a host needs another build of torch anyway.
         if not origin or is_condas or name == "torch":
             requirements[name] = f"{name}=={_BUILD_LABEL.sub('', package.version)}"
         elif not origin["url"].startswith("file:"):

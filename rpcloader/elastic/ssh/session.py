@@ -29,9 +29,9 @@ from rpcloader.system.python_path import PACKAGE
 from rpcloader.system.text import byte_size, last_lines, plain
 
 _SSH_FAILED = 255
-# Of a socket, of its protocol's stream, a timeout, and ssh's own.
+# rsync's exit codes for a socket's error, a broken stream and a timeout, and ssh's own code.
 _RSYNC_LOST_CONNECTION = (10, 12, 30, _SSH_FAILED)
-# Files that were deleted here during the copy are no fault.
+# Code 24 means that files were deleted here during the copy, which is no failure.
 _RSYNC_DONE = (0, 24)
 _DATA_FLAGS = [
     *("--times", "--modify-window=-1", "--delete", "--chmod=Du+rwx"),
@@ -52,7 +52,7 @@ def instructions(
     pace: Pace,
     stays: bool,
 ) -> Instructions:
-    """Without the requirements, which only a host with no Python of the user's choice needs."""
+    """Leaves out the requirements, which a session adds unless the user has named a Python."""
     places: dict[str, list[str]] = {}
     for path in sync:
         source = os.path.realpath(path)
@@ -84,7 +84,7 @@ class HostSession:
         self._has_connected = self._has_agent = False
 
     def start(self, told: Instructions, python: str) -> Address:
-        """Returns once the launcher listens. Unless it stays, this machine can then reach it."""
+        """Returns once the launcher listens. A pool's launcher is then reachable from here."""
         settings = self._ssh_settings()
         # Behind a jump host, the host's name or address may mean another machine to this one.
         is_behind_proxy = not told.stays and bool({"proxyjump", "proxycommand"} & settings.keys())
@@ -175,12 +175,12 @@ class HostSession:
         return process
 
     def _words_of(self, process: "subprocess.Popen[str]") -> str:
-        """What it has written to stderr, once it has ended."""
+        """Waits for the process to end, and returns the end of its stderr."""
         process.wait()
         return last_lines(self._processes[process]) or f"  exit code {process.returncode}"
 
     def _ssh_settings(self) -> dict[str, str]:
-        """As ssh's own config has them for this host."""
+        """Returns the settings that ssh's own config gives this host."""
         process = self._spawn(commands.ssh(self._login, "-G"))
         assert process.stdout
         settings = dict(line.rstrip("\n").partition(" ")[::2] for line in process.stdout)
@@ -200,7 +200,7 @@ class HostSession:
             self._ssh.stdin.flush()
 
     def _beat(self) -> None:
-        """Without it, the agent would never learn that this machine has been lost."""
+        """Sends heartbeats, without which the agent would never learn that this machine is lost."""
         assert self._ssh
         while not self._closed.wait(self._pace.beat_s):
             self._send("")
@@ -233,7 +233,7 @@ class HostSession:
         raise ProviderError(f"ssh can't log in, which it must without asking anything:\n{words}")
 
     def _rsync(self, flags: list[str], sources: list[str], destination: str) -> Iterator[str]:
-        """Yields the lines of its output."""
+        """Runs rsync, and yields the lines of its output."""
         process = self._spawn(commands.rsync(self._login, flags, sources, destination))
         assert process.stdout
         yield from process.stdout
@@ -270,8 +270,9 @@ class HostSession:
                     self._say(f"copied {min(1, int(done[1]) / size):.0%} of {what}", False)
 
     def _open_tunnel(self, listening: Listening) -> Address:
-        # A loopback address of its own lets both ports keep their numbers, and the node tells its
-        # trainers the data port's. Not from `random`'s own generator, which is the user's.
+        # With a loopback address of its own, the tunnel can keep both ports' numbers. It must, as
+        # the
+        # node announces its data port. The address is drawn without the user's global generator.
         own = "127." + ".".join(str(random.SystemRandom().randint(1, 254)) for _ in range(3))
         flags = []
         for port in (listening.port, listening.data_port):
@@ -297,7 +298,7 @@ class HostSession:
 
 
 def _answers(host: str, port: int, greets: bool = False) -> bool:
-    """`greets`: it must also send something, as a launcher's control port does at once."""
+    """With `greets`, the port must also send something, as a launcher's control port does."""
     try:
         with socket.create_connection((host, port), _PORT_WAIT_S) as connection:
             connection.settimeout(_TUNNEL_WAIT_S)

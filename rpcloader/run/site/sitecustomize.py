@@ -7,7 +7,7 @@ import sys
 
 
 def _run_the_sites_own() -> None:
-    """This module hides it, being first on the path."""
+    """Imports the site's own sitecustomize, which this one hides by being first on the path."""
     here = os.path.dirname(__file__)
     sys.path[:] = [folder for folder in sys.path if folder != here]
     ours = sys.modules.pop(__name__)
@@ -22,7 +22,7 @@ def _start() -> None:
     try:
         from rpcloader.run.startup import start
     except (ImportError, SyntaxError) as error:
-        # One without torch has no loaders, and may well be some tool of the system's.
+        # A Python without torch has no loaders, and may well be some tool of the system's.
         is_the_command = json.loads(os.environ["RPCLOADER_RUN"])["pid"] == os.getpid()
         if is_the_command or importlib.util.find_spec("torch"):
             sys.stderr.write(

@@ -1,8 +1,11 @@
 """A deployment from the caller's side: open while referred to, and waited on without hanging."""
 
+import contextlib
 import logging
 import math
 import os
+import queue
+import threading
 import time
 import weakref
 from collections.abc import Callable, Mapping
@@ -15,7 +18,6 @@ from rpcloader.payload.tracebacks import readable_stack
 from rpcloader.system.text import plain
 from rpcloader.trainer.client.connections import PoolConnections
 from rpcloader.trainer.client.result_queue import ResultQueue
-from rpcloader.trainer.client.shared_workers import SharedWorkers
 from rpcloader.trainer.io.interface import Loop, NodeStatus
 from rpcloader.trainer.io.output_queue import log_levels
 from rpcloader.trainer.scheduling import blame
@@ -34,6 +36,8 @@ _MENTION_ABSENCE_AFTER_S = 2.0
 _MIN_GRACE_S = 2.0
 _MAX_GRACE_S = 10.0
 _MAX_LISTED_NODES = 20
+# A node that is frozen must not hold up the end of each epoch for long.
+_END_WAIT_S = 1.0
 _NOT_YET_PUBLISHED = DeploymentStatus()
 
 
@@ -332,3 +336,38 @@ class Deployment:
             if all(node.listed for node in nodes):
                 lines.append(f"dns://{name}: the name has no address")
         return "\n".join(f"  {line}" for line in lines)
+
+
+class SharedWorkers:
+    """Tracks the users of the shared workers by tokens: epochs, which may overlap, and profiles.
+
+    The epochs of persistent workers have their base seed for a token, and never release it.
+    """
+
+    def __init__(self, renew: Callable[[Callable[[], None]], None]) -> None:
+        """`renew` has the nodes replace used workers, and calls back once those hold no file."""
+        self._renew = renew
+        self._users: set[object] = set()
+
+    def claim(self, token: object) -> None:
+        """Adds an epoch that starts, which must not get workers that have loaded anything else."""
+        if self._users and token not in self._users:
+            self._renew(lambda: None)
+            self._users = {user for user in self._users if not isinstance(user, int)}
+        self._users.add(token)
+
+    def share(self, token: object) -> None:
+        """Adds a user that takes the workers as they are."""
+        self._users.add(token)
+
+    def release(self, token: object) -> None:
+        """The last user waits for the workers to close files that the program may now write."""
+        self._users.discard(token)
+        if self._users:
+            return
+        ended: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._renew(lambda: ended.put(None))
+        # The garbage collector may close an epoch on one of our own threads, which must not block.
+        if not threading.current_thread().name.startswith("rpcloader-"):
+            with contextlib.suppress(queue.Empty):
+                ended.get(timeout=_END_WAIT_S)

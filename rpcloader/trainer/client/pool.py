@@ -31,7 +31,7 @@ _implied = weakref.WeakValueDictionary()
 
 
 class WorkerPool(Executor):
-    """Connections to data nodes. Accepted wherever `workers` is, and an Executor too.
+    """Connections to data nodes. A pool is accepted as `workers`, and is an Executor too.
 
     It connects on first use. docs/reference.md describes the options.
     """
@@ -138,7 +138,7 @@ class WorkerPool(Executor):
         return _rebuild, (nodes, options, self.connections.explicit, setup, env_token)
 
     def check_before_epoch(self) -> None:
-        """For a pool that copies data to its nodes: raises if that copy is out of date."""
+        """A pool that copies data to its nodes raises here if that copy is out of date."""
 
     def batch_listener(
         self, dataset: Hashable
@@ -154,7 +154,7 @@ class WorkerPool(Executor):
         return nodes.entries() if nodes else []
 
     def summary(self) -> str:
-        """Its nodes in a few words."""
+        """Names the pool's nodes in a few words."""
         return first_few(self._names(), 3) or "a node on this machine, as no workers are named"
 
     def __repr__(self) -> str:
@@ -220,6 +220,6 @@ def pool_for(workers: Workers) -> WorkerPool:
 
 
 def set_default_pool(pool: WorkerPool) -> None:
-    """For as long as it lives, datasets and loaders that name no workers get this one."""
+    """Gives this pool, for as long as it lives, to datasets and loaders that name no workers."""
     implied = pool_for(None).connections
     _implied[implied.workers, implied.options] = pool

@@ -12,7 +12,7 @@ from rpcloader.trainer.remote_loader.verdict import judge
 class LoaderStats(dict[str, float]):
     """A flat dict of numbers, ready for a logger. Printed, it is a table and a verdict."""
 
-    # The evidence against each node that is resting or left out. Empty in older pickles.
+    # The evidence against each node that is resting or left out. Older pickles lack this.
     resting: Mapping[str, str] = MappingProxyType({})
 
     def __init__(self, totals: Recorder, resting: Mapping[str, str] | None = None) -> None:

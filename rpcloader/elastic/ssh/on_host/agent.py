@@ -1,7 +1,7 @@
 """`python -m ...agent FOLDER UV`: prepares a host, and runs its launcher while that is wanted.
 
-Whatever it uses it locks, and the system frees those locks however it ends. So runs can share a
-host, and hosts a home folder.
+The agent locks whatever it uses, and the system frees those locks when it dies. So runs can share a
+host, and hosts can share a home folder.
 """
 
 import contextlib
@@ -31,10 +31,10 @@ _VIEW = [sys.executable, "-E", "-S", "-m", f"{__package__}.view"]
 class Synced(NamedTuple):
     """A file or folder of the trainer's."""
 
-    # With no symbolic link in it.
+    # The path on the trainer, with symbolic links resolved.
     source: str
     is_folder: bool
-    # Each path at which a dataset may look for it. One may start with ~.
+    # Each path at which a dataset may look for the copy. A path may start with ~.
     places: list[str]
 
 
@@ -51,7 +51,7 @@ class Instructions(NamedTuple):
     silence_s: float
     # Whether the launcher outlives the connection.
     stays: bool
-    # Of the synced files, for a launcher that stays. A later start compares it.
+    # A digest of the synced files, for a launcher that stays. A later start compares it.
     data_version: str = ""
 
 
@@ -80,7 +80,7 @@ class Agent:
         if copies := self._receive_data():
             python = self._show(copies, has_namespace) + python
         log = self._cleanup.enter_context((self._run / "log").open("w+b"))
-        # By default only at the address that ssh has reached, of the many that a host may have.
+        # By default the launcher listens only at the host's address that ssh has reached.
         reached = os.environ.get("SSH_CONNECTION", "- - 0.0.0.0").split()[2]
         flags = [f"--host={reached}", *self._told.launcher_flags]
         launcher = LauncherProcess(flags, log, python, self._told.key.encode())
@@ -140,12 +140,12 @@ class Agent:
         return [(Path(place).expanduser(), each) for place, each in pairs]
 
     def _needed(self) -> list[Path]:
-        """What the launcher can't do without."""
+        """Returns the paths that the launcher can't do without."""
         paths = (self._root, Path(sys.executable), Path(sys.base_prefix))
         return [form for path in paths for form in (path, path.resolve())]
 
     def _check_view(self) -> bool:
-        """Whether copies can be shown at their paths. Raises if nothing else is safe either."""
+        """Returns whether copies can be mounted at their paths. Raises if links are unsafe too."""
         for (place, each), needed in itertools.product(self._places(), self._needed()):
             if needed.is_relative_to(place.resolve()):
                 raise AgentError(
@@ -189,7 +189,7 @@ class Agent:
         return copies
 
     def _claim_copy(self, folder: Path) -> Path:
-        """The first that no launcher uses, so that a copy never changes under one."""
+        """Locks the first copy that no launcher uses, so that no launcher's data ever changes."""
         for number in itertools.count():
             if lock := _lock(folder / f"{number}.lock", wait=False):
                 self._cleanup.enter_context(lock)
@@ -204,12 +204,13 @@ class Agent:
             needed = list(map(str, self._needed()))
             plan = {"copies": shown, "folder": self._told.folder, "needed": needed}
             return [*_VIEW, json.dumps(plan)]
-        # The trainer's tree in miniature, with links for the copies.
+        # Without a namespace, the launcher runs in a small tree like the trainer's, with links to
+        # the copies.
         tree = self._run / "tree"
         shutil.rmtree(tree, ignore_errors=True)
         for place, copy in sorted(shown.items()):
             link = Path(f"{tree}{place}")
-            if not link.exists():  # Else it is inside another copy.
+            if not link.exists():  # A path that exists is inside another copy.
                 link.parent.mkdir(parents=True, exist_ok=True)
                 link.symlink_to(copy)
         (folder := Path(f"{tree}{self._told.folder}")).mkdir(parents=True, exist_ok=True)
@@ -217,7 +218,7 @@ class Agent:
 
 
 def _lock(path: Path, wait: bool) -> IO[str] | None:
-    """The open file, which holds the lock until it is closed. None if another process has it."""
+    """Returns the open file, which holds the lock, or None if another process has the lock."""
     path.parent.mkdir(parents=True, exist_ok=True)
     file = path.open("a")
     try:
@@ -237,13 +238,13 @@ def _waited_for(path: Path, activity: str) -> IO[str]:
 
 
 def _rewrite(record: IO[str], *lines: object) -> None:
-    """host.sh reads the first two: the process to signal, and what to show."""
+    """host.sh reads the first two lines: the process to signal, and what to show."""
     record.truncate(0)
     print(*lines, sep="\n", file=record, flush=True)
 
 
 def _exit_once(*_: object) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A second one would cut the cleanup short.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A second signal would stop the cleanup.
     sys.exit("it was told to stop")
 
 

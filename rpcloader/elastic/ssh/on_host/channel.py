@@ -8,7 +8,7 @@ import signal
 import threading
 from typing import Any
 
-# Tells our lines from those of login scripts. host.sh has it too.
+# This mark tells our lines from those of login scripts. host.sh uses it too.
 MARK = "@rpcloader"
 
 
@@ -43,5 +43,5 @@ class Lifeline:
             for line in filter(None, lines):
                 self._lines.put(line)
         if not self._is_cut:
-            # To the main thread, so that it interrupts whatever that one waits for.
+            # The signal goes to the main thread, to interrupt whatever that thread waits for.
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)

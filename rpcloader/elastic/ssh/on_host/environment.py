@@ -34,7 +34,7 @@ class HostEnvironment:
 
     def prepare(self) -> dict[str, str]:
         """Returns uv's words for each package that it can't install."""
-        # It is written last, so an environment without it was interrupted and never used.
+        # The record is written last, so an environment without one was interrupted and never used.
         record = self.folder / "installed.json"
         if record.exists():
             self._flags, missing = json.loads(record.read_text())
@@ -52,7 +52,7 @@ class HostEnvironment:
         return dict(missing)
 
     def _install_torch(self) -> None:
-        """With what it requires, which differs between its builds."""
+        """Installs torch with its dependencies, which differ between its builds."""
         venv = self.folder / "venv"
         if venv.exists():
             shutil.rmtree(venv)
@@ -100,6 +100,6 @@ class HostEnvironment:
                 words = uv.communicate()[0].decode(errors="replace").strip()
             except BaseException:
                 with contextlib.suppress(ProcessLookupError):
-                    os.killpg(uv.pid, signal.SIGKILL)  # With any compiler that it has started.
+                    os.killpg(uv.pid, signal.SIGKILL)  # This ends uv's compilers too.
                 raise
         return (words or f"exit code {uv.returncode}") if uv.returncode else ""

@@ -1,7 +1,7 @@
 """`python -m ...view PLAN COMMAND...`: runs a command that sees copies at other paths.
 
 The command gets a mount namespace of its own, so nothing changes for any other process, and
-nothing is written to the host's disks. With no arguments, this only tries whether that is allowed.
+nothing is written to the host's disks. With no arguments, this only tests for permission.
 
 A copy's path may lead through folders that the host lacks, and that we may not make. The last
 folder that does exist is then covered with one in memory, which shows the same entries and can
@@ -69,7 +69,7 @@ class _Paths:
     def _cover(self, folder: Path, leave_out: str) -> None:
         below = (path.relative_to(folder) for path in self._needed if folder in path.parents)
         names = {path.parts[0] for path in below}
-        with contextlib.suppress(PermissionError):  # Such as /root, which then looks empty.
+        with contextlib.suppress(PermissionError):  # A folder such as /root then looks empty.
             names.update(os.listdir(folder))
         descriptor = os.open(folder, os.O_PATH)
         old = Path(f"/proc/self/fd/{descriptor}")
