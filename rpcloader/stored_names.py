@@ -33,8 +33,10 @@ _HOMES = {
     "payload.comparison.outline": "Outline",
     "payload.mapped_files": "_map_file _view_of",
     "payload.pickling": "_class_for _code_from _restore_payload class_by_value",
-    "payload.reducers": "_cached function_in restore_function sentinel_in",
+    "payload.reducers": "_cached _ended_thread _raw_value _register_all _singledispatch "
+    "_synchronized function_in restore_function sentinel_in",
     "payload.requests": "CallMethod unchanged",
+    "payload.shared_memory": "_array_from receive_copy",
     "payload.steps": "Apply Assign Construct Delete Environment Import ProcessSettings "
     "SeedConstructor Serve SetAside Setup Source TimeZone",
     "payload.variables": "NoValue SentVariable Variable VariablePath",

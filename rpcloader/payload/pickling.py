@@ -9,7 +9,7 @@ import types
 import uuid
 import weakref
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from rpcloader import stored_names
 from rpcloader.introspection.functions import SCRIPT_NAMES, module_of
 from rpcloader.introspection.object_graph import is_a, optional_attribute
 from rpcloader.net.messages import InlinePayload
-from rpcloader.payload import reducers
+from rpcloader.payload import reducers, shared_memory
 from rpcloader.payload.buffers import plain_batch, small_buffers
 from rpcloader.payload.buffers.allocators import Bytes
 from rpcloader.payload.buffers.tensors import (
@@ -33,6 +33,7 @@ from rpcloader.payload.buffers.tensors import (
 from rpcloader.payload.long_lists import RequestUnpickler
 from rpcloader.payload.mapped_files import MappedFiles
 from rpcloader.payload.requests import Batch, unchanged
+from rpcloader.payload.shared_memory import SharedPart, checksum_of_items
 from rpcloader.torch_compat.ranks import job_name
 from rpcloader.torch_compat.seeding import GLOBAL_GENERATORS, global_generator
 
@@ -63,6 +64,8 @@ class Payload:
     buffers: list[Buffer] = field(default_factory=list)
     # The classes in it that travel by value. A request keeps them alive for results to name.
     classes: tuple[type, ...] = ()
+    # For a build step: the trainer's arrays in shared memory that it holds copies of.
+    shared: tuple[SharedPart, ...] = ()
 
     def __reduce__(self) -> tuple[Any, ...]:
         classes = {_tokens[kind]: _pickle_class(kind) for kind in self.classes}
@@ -81,7 +84,8 @@ class Payload:
     def snapshot(self) -> "Payload":
         """A copy that later changes to the original tensors can't reach."""
         buffers = [Buffer(buffer.data.copy()) for buffer in self.buffers]
-        return Payload(self.head, buffers, self.classes)
+        shared = [part._replace(checksum=checksum_of_items(part.items)) for part in self.shared]
+        return Payload(self.head, buffers, self.classes, tuple(shared))
 
     def head_without_tokens(self) -> bytes:
         """The same in every run of a script, which tokens are not."""
@@ -90,10 +94,12 @@ class Payload:
             head = head.replace(_tokens[kind].encode(), kind.__qualname__.encode())
         return head
 
-    def same_bytes(self, other: "Payload") -> bool:
+    def same_bytes(self, other: "Payload", but: Iterable[SharedPart] = ()) -> bool:
+        """Compares all but the contents of the given arrays of `other`."""
+        skipped = {part.buffer for part in but}
         return self.head == other.head and all(
-            _equal(mine.data, theirs.data)
-            for mine, theirs in zip(self.buffers, other.buffers, strict=True)
+            index in skipped or _equal(mine.data, theirs.data)
+            for index, (mine, theirs) in enumerate(zip(self.buffers, other.buffers, strict=True))
         )
 
 
@@ -292,18 +298,25 @@ class RequestPickler(_Pickler):
         super().__init__(limit_bytes)
         self._replace, self._is_step = replace, is_step
         self._mapped_files = MappedFiles(small_views_too=is_step)
-        self.shared_memory: list[object] = []
+        self._shared_finder = shared_memory.SharedMemoryFinder()
+        self._shared: list[SharedPart] = []
         self.referenced = ReferencedCode([], [])
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
         if (kind is types.FunctionType or kind is type) and stored_names.is_listed(obj):
             return stored_names.find, (obj.__name__,)  # A pickled handle holds its build steps.
-        if kind is np.ndarray or kind is np.memmap:
-            if by_path := self._mapped_files.reduce(obj):
-                return by_path
-        elif self._is_step and _is_in_shared_memory(obj):
-            self.shared_memory.append(obj)
+        if (kind is np.ndarray or kind is np.memmap) and (
+            by_path := self._mapped_files.reduce(obj)
+        ):
+            return by_path
+        is_array = kind is np.ndarray or kind is torch.Tensor
+        if self._is_step and is_array and self._shared_finder.is_shared(obj):
+            self._shared.append(part := shared_memory.part_for(obj, len(self._aside.buffers)))
+            reduction = super().reducer_override(obj)
+            if reduction is NotImplemented:  # An array of text or records has no buffer of its own.
+                self._shared[-1], reduction = part._replace(buffer=-1), None
+            return shared_memory.reduce_as_copy(part.key, obj, reduction)
         return super().reducer_override(obj)
 
     def reduce_other(self, obj: Any) -> Any:
@@ -340,7 +353,9 @@ class RequestPickler(_Pickler):
             known += [(None, code) for code in self.referenced.by_value if _script_names(code)]
         if known:
             self.dump(known)  # A second pickle, which refers to them through the first one's memo.
-        return self.payload()
+        payload = self.payload()
+        payload.shared = tuple(self._shared)
+        return payload
 
 
 def _equal_overrides(kind: type) -> dict[str, object]:
@@ -351,11 +366,6 @@ def _equal_overrides(kind: type) -> dict[str, object]:
         for name, value in sorted(vars(kind).items())
         if not name.endswith("_") and name in inherited and inherited[name] is value
     }
-
-
-def _is_in_shared_memory(obj: Any) -> bool:
-    is_dense = is_a(obj, torch.Tensor) and obj.is_cpu and obj.layout is torch.strided
-    return bool(is_dense and obj.is_shared())
 
 
 def _script_names(code: Any) -> bool:

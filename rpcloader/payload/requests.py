@@ -20,6 +20,8 @@ class WorkerSeeds(NamedTuple):
     # that the generator has in torch's worker 0. One that is not listed follows `base_seed`.
     # None: a run that began under state format 2, which seeds from the batch's seed alone.
     keys: dict[str, int] | None
+    # The values in shared memory that the trainer has changed. See shared_memory.py.
+    shared: bytes = b""
 
 
 class Batch(NamedTuple):
@@ -126,6 +128,8 @@ class AbandonedPass(NamedTuple):
     # A shortcut for a new process: the dataset's own state, and how many reads lie before that.
     state: bytes | None = None
     reads_before_state: int = 0
+    # From which of its reads on each set of shared values was in force.
+    shared_changes: tuple[tuple[int, bytes], ...] = ()
 
 
 class StreamPass(NamedTuple):
@@ -152,12 +156,16 @@ class StreamPass(NamedTuple):
     seek: Seek = Seek()
     # For a map-style dataset: the requests for the batches that `seek` skips.
     skipped_batches: tuple[InlinePayload, ...] = ()
+    # From which of its reads on each set of shared values was in force.
+    shared_changes: tuple[tuple[int, bytes], ...] = ()
 
 
 class Read(NamedTuple):
     begin: StreamPass | None
     # For a map-style dataset: the request for the batch. None ends the pass.
     batch: InlinePayload | None = None
+    # The values in shared memory that the trainer has changed.
+    shared: bytes = b""
 
 
 class FinishPasses(NamedTuple):

@@ -66,6 +66,8 @@ class SentVariable(NamedTuple):
     in_place: bool
     # It holds code that travels by value, which brings variables of its own along.
     holds_code: bool
+    # It holds copies of shared memory. Only this very object will follow the trainer's values.
+    is_shared: bool = False
 
 
 class Variable:

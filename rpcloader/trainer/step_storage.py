@@ -45,7 +45,7 @@ class Step:
     """One build step's payload. Steps are compared by identity, which moving one doesn't change."""
 
     def __init__(self, payload: Payload) -> None:
-        self.size = payload.size
+        self.size, self.shared = payload.size, payload.shared
         # Replaced in one assignment, as the I/O thread may be reading it.
         self._content: Payload | _OnDisk = payload
 

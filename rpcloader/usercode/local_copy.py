@@ -12,6 +12,7 @@ from rpcloader.payload import pickling
 from rpcloader.payload.comparison.outline import Outline
 from rpcloader.payload.long_lists import RequestUnpickler
 from rpcloader.payload.pickling import Payload
+from rpcloader.payload.shared_memory import SharedCopies
 from rpcloader.payload.variables import NoValue, SentVariable
 
 
@@ -21,6 +22,7 @@ class LocalCopy:
     def __init__(self) -> None:
         # Those that a node would have imported to unpickle the same.
         self.modules_named: set[str] = set()
+        self.shared_copies = SharedCopies()
         self._classes: dict[str, type] = {}
         self._namespaces: dict[str, types.ModuleType] = {}
 
@@ -47,7 +49,11 @@ class LocalCopy:
             return self._unpack(head, data)._replace(seeds=seeds)
         if head.startswith(pickling.INDEX_BATCH):
             return pickling.unpack_request(head, ())
-        own: dict[str, Any] = {"class_by_value": self._class, "shared_globals": self._globals}
+        own: dict[str, Any] = {
+            "class_by_value": self._class,
+            "shared_globals": self._globals,
+            "receive_copy": self.shared_copies.receive,
+        }
 
         def find(name: str) -> Any:
             return own.get(name) or stored_names.find(name)

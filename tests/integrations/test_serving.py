@@ -3,7 +3,6 @@
 import copy
 import multiprocessing
 import pickle
-import threading
 from itertools import islice
 
 import pytest
@@ -204,13 +203,13 @@ def test_a_persistent_loader_that_collates_by_its_own_method_is_sent_without_its
 
 def test_one_that_does_not_pickle_stays_with_torch_and_says_why_once(nodes, capsys):
     dataset = placed()
-    dataset.lock = threading.Lock()
+    dataset.rows = (row for row in ())
     loader = DataLoader(dataset, 2, num_workers=1)
     with rpcloader.install(nodes), pytest.warns(RpcLoaderWarning) as caught:
         assert len([*loader, *loader]) == 8
     [warning] = (w for w in caught if w.category is RpcLoaderWarning)  # Python warns of the fork.
     assert "DataLoader(Made of 8) stays on torch's workers" in str(warning.message)
-    assert "dataset.lock (a lock) can't be pickled" in str(warning.message)
+    assert "dataset.rows (a generator) can't be pickled" in str(warning.message)
     assert "no loader was served" in capsys.readouterr().err
 
 

@@ -16,7 +16,7 @@ from rpcloader import (
     RpcLoaderError,
     WorkerPool,
 )
-from tests.scripts import output_of, write_files
+from tests.scripts import write_files
 from tests.toys import Made
 
 pytestmark = pytest.mark.filterwarnings("error::rpcloader.RpcLoaderWarning")
@@ -202,21 +202,6 @@ def test_settings_that_cannot_be_pickled_are_served_only_while_unchanged(
         list(loader)
     with WorkerPool(node, per_node="changing.GUARDED", verify=False) as pool:
         assert list(loader_of(loader.dataset, pool)) == [(1, 1)]
-
-
-def test_a_global_in_memory_that_forks_would_share_is_refused(node, tmp_path):
-    levels = (
-        "import multiprocessing\nLEVEL = multiprocessing.Value('i')\nmake = lambda: [LEVEL.value]"
-    )
-    write_files(tmp_path, {"levels.py": levels})
-    script = """
-        import sys, levels, rpcloader
-        try:
-            rpcloader.RemoteDataset(sys.argv[1], lambda: levels.make())
-        except rpcloader.RpcLoaderError as error:
-            print(error)
-    """
-    assert output_of(tmp_path, script, node).startswith("levels.LEVEL can't be sent")
 
 
 def test_a_default_argument_from_the_machine_is_the_trainers_too(node, script):

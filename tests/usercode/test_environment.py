@@ -377,18 +377,6 @@ def test_a_nodes_file_that_lacks_a_flushed_change_is_refused(node, large_file):
         list(RemoteDataLoader([whole], collate_fn=len, workers=pool))
 
 
-def test_shared_memory_gets_one_warning_that_names_it(nodes):
-    class Curriculum(Numbers):
-        pass
-
-    dataset = Curriculum(2)
-    dataset.state = {"level": torch.zeros(1).share_memory_()}
-    loader = RemoteDataLoader(dataset, workers=nodes)
-    with pytest.warns(RpcLoaderWarning, match=r"dataset\.state\['level'\] is in shared") as caught:
-        assert len([*loader, *loader]) == 4
-    assert len(caught) == 1
-
-
 def test_a_managers_proxy_is_refused_by_name(node):
     with multiprocessing.Manager() as manager:
         dataset = Numbers(hook=manager.dict())

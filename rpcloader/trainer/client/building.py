@@ -25,6 +25,7 @@ from rpcloader.payload.comparison.checksums import checksum_of
 from rpcloader.payload.exceptions import add_note
 from rpcloader.payload.long_lists import LongLists
 from rpcloader.payload.pickling import Payload, ReferencedCode, RequestPickler, pack_request
+from rpcloader.payload.reducers import reduce_inherited
 from rpcloader.payload.requests import unchanged
 from rpcloader.payload.steps import ProcessSettings, Source
 from rpcloader.stored_names import with_renamed_fields
@@ -114,8 +115,6 @@ class PackedObject:
     payload: Payload
     handles: dict[BuildSteps, Handle]
     referenced: ReferencedCode
-    # Its parts that lie in memory which forked workers would share with the trainer.
-    shared_memory: list[object]
 
     def snapshot(self, options: PoolOptions) -> Payload:
         """A copy that the user's later changes can't reach, however late it is sent."""
@@ -137,8 +136,7 @@ def pack_object(
         unpicklable = find_unpicklable(obj, "", partial(_pack_object, is_step=is_step))
         _explain(error, f"{unpicklable} can't be pickled to go to the nodes")
         raise
-    if is_step:
-        shared_state.warn_of_shared_memory(obj, "", packed.shared_memory)
+    shared_state.name_shared_parts(packed.payload, obj, "")
     return packed
 
 
@@ -150,8 +148,8 @@ def _pack_object(obj: object, is_step: bool, long_lists: LongLists | None = None
         if is_a(part, StaysInTrainer):
             return unchanged, (None,)
         if not is_a(part, Handle):
-            shared_state.refuse_proxy(part)
-            return singletons.reduce(part)
+            shared_state.refuse_if_tied_to_machine(part)
+            return (reduce_inherited(part) if is_step else None) or singletons.reduce(part)
         build_steps = part._steps_for_nodes()
         handles[build_steps] = part
         return dataset_set_aside, (build_steps.key,)
@@ -159,7 +157,7 @@ def _pack_object(obj: object, is_step: bool, long_lists: LongLists | None = None
     pickler = RequestPickler(replace_handle, is_step=is_step)
     if long_lists:
         pickler.persistent_id = long_lists.persistent_id
-    return PackedObject(pickler.pack(obj), handles, pickler.referenced, pickler.shared_memory)
+    return PackedObject(pickler.pack(obj), handles, pickler.referenced)
 
 
 def _explain(error: Exception, finding: str) -> None:
@@ -210,7 +208,7 @@ def _with_code(
         return base
     settings = process_settings.current(words, options)
     environment = steps.Environment(dict(sorted(modules.items())), settings, finder.variables)
-    step = pack_request(environment).snapshot()
+    step = replace(pack_request(environment), shared=tuple(finder.shared)).snapshot()
     step.classes = tuple(kind for kind in finder.by_value if isinstance(kind, type))
     modules = base.modules | found | modules
     return base.followed_by(

@@ -25,6 +25,7 @@ from rpcloader.trainer.scheduling.blame import Evidence
 from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec, DeploymentStatus, Phase
 from rpcloader.trainer.scheduling.records import DedicatedWorker, Failures, Task
 from rpcloader.trainer.scheduling.replica_check import Sampled
+from rpcloader.usercode.capture.shared_state import SharedValues
 
 logger = logging.getLogger(__name__)
 
@@ -62,6 +63,7 @@ class Deployment:
         self.started = self._has_answered = False
         self.close = weakref.finalize(self, _close, connections, self._io_loop, spec)
         self.shared_workers = SharedWorkers(partial(self._io_loop.renew_workers, spec))
+        self.shared_values = SharedValues(part for step in spec.steps for part in step.shared)
         self._io_loop.open_deployment(spec)
 
     @property

@@ -49,6 +49,7 @@ class _InlineHost(BuildingHost):
     def __init__(self, env: Env) -> None:
         super().__init__()
         self.copy = LocalCopy()
+        self.shared_copies = self.copy.shared_copies
         self._sources: dict[str, steps.Source] = {}
         # The pool's `env`, and what `worker_init_fn` has assigned, which on a node nobody else
         # would see. Each has the value that is not in place just now.

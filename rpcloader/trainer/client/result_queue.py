@@ -4,7 +4,7 @@ from collections import deque
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from rpcloader.errors import NodeUnavailableError, WorkerCrashError
+from rpcloader.errors import DatasetMismatchError, NodeUnavailableError, WorkerCrashError
 from rpcloader.payload import exceptions
 from rpcloader.payload.buffers.allocators import Allocator
 from rpcloader.payload.pickling import unpack_result
@@ -103,6 +103,13 @@ def unpack(outcome: Outcome, what: object) -> Any:
         exceptions.add_note(outcome, f"Raised for {what}.")
         raise outcome
     raise loss_error(outcome, what)
+
+
+def is_mismatch(outcome: object) -> bool:
+    """Whether a worker has found that it can't load this dataset as torch's workers would."""
+    failure = outcome.failure if isinstance(outcome, ReceivedResult) else None
+    name = f"{DatasetMismatchError.__module__}.{DatasetMismatchError.__name__}:"
+    return failure is not None and failure.summary.startswith(name)
 
 
 def error_in(result: ReceivedResult, activity: str) -> BaseException:

@@ -17,6 +17,7 @@ from rpcloader.net.pool_options import Env
 from rpcloader.payload import steps
 from rpcloader.payload.requests import Probe
 from rpcloader.system.forks import ForkedCall
+from rpcloader.usercode.capture.shared_state import SharedValues
 from rpcloader.usercode.loading.dataset_host import DatasetHost
 from rpcloader.usercode.loading.probe import fingerprint
 
@@ -35,8 +36,16 @@ class _InheritedHost(DatasetHost):
 class TrainerFork:
     """A fork of the trainer that starts to load the probe's samples as soon as it is made."""
 
-    def __init__(self, serve: steps.Serve, modules: Iterable[str], env: Env, probe: Probe) -> None:
+    def __init__(
+        self,
+        serve: steps.Serve,
+        modules: Iterable[str],
+        env: Env,
+        probe: Probe,
+        shared: SharedValues,
+    ) -> None:
         def answer() -> bytes:
+            shared.make_private()
             os.environ.update({name: value for name, value in env if value is not None})
             torch.set_num_threads(1)
             # The caller may be inside a training step, whose modes no node has.

@@ -1,6 +1,7 @@
 """How far each stream has been delivered, and the ways to get a new worker to that point."""
 
 import base64
+from collections import defaultdict
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -10,6 +11,7 @@ from rpcloader.net.messages import InlinePayload, StreamReport
 from rpcloader.payload.comparison.checksums import extend_chain
 from rpcloader.payload.requests import AbandonedPass, Seek
 from rpcloader.stored_names import with_renamed_fields
+from rpcloader.usercode.capture.shared_state import ValueLog
 
 _OPAQUE = ("state", "previous_state", "carry")
 _NOT_SAVED = ("is_loaded", "anchor")
@@ -37,6 +39,8 @@ class StreamPlan:
     number: int = 0
     # Whether the user vouches for the dataset's `state_dict`.
     trusts_state: bool = False
+    # How far torch's workers would read ahead, and so how late they may see a shared value change.
+    torch_depth: int | None = None
 
     @property
     def count(self) -> int:
@@ -152,13 +156,23 @@ class StreamProgress:
     feed: BatchFeed | None = None
     # Whether any worker has been asked to read.
     has_begun: bool = False
+    # For each stream, the values in shared memory that its reads were requested with.
+    shared: dict[int, ValueLog] = field(default_factory=lambda: defaultdict(ValueLog))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "shared"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, shared=defaultdict(ValueLog))  # Its keys hold in one process only.
 
     def before_last(self) -> "StreamProgress":
         if self.undo is None:
             return self
         index, cursor, turn = self.undo
         cursors = [*self.cursors[:index], cursor, *self.cursors[index + 1 :]]
-        return StreamProgress(self.plan, cursors, turn, feed=self.feed, has_begun=self.has_begun)
+        return StreamProgress(
+            self.plan, cursors, turn, feed=self.feed, has_begun=self.has_begun, shared=self.shared
+        )
 
     @property
     def delivered(self) -> int:
@@ -172,6 +186,7 @@ class StreamProgress:
         reads = cursor.delivered + plan.depth
         shared_seed = plan.base_seed if plan.shared_seed is None else plan.shared_seed
         this = AbandonedPass(plan.number, cursor.reseed, shared_seed, reads)
+        this = this._replace(shared_changes=self.shared[index].changes)
         if self.feed:
             batches = tuple(self.feed.batches[index :: plan.count][:reads])
             this = this._replace(reads=len(batches), batches=batches)

@@ -74,6 +74,8 @@ class StreamWorker:
         self._accepted: Task | None = None
         self._deployment, self._results = deployment, results
         self._plan, self._feed = progress.plan, progress.feed
+        only = progress.plan.only
+        self._shared = progress.shared[index if only is None else only]
         self._queue = queue or results.queue
         self._plans: list[Seek] = []
         self._has_begun = False
@@ -144,6 +146,7 @@ class StreamWorker:
             if report.persistent_names and not self._plan.streams:
                 self._warn_of_persistent_state(report.persistent_names)
         if report and report.ended:
+            self._deployment.shared_values.refuse_large_changes()
             self._end()
         else:
             self._accepted = task
@@ -294,6 +297,7 @@ class StreamWorker:
             position=cursor.delivered,
             seek=seek,
             skipped_batches=tuple(batches),
+            shared_changes=self._shared.changes,
         )
 
     @property
@@ -301,8 +305,9 @@ class StreamWorker:
         return max(1, self._plan.streams)
 
     def _top_up(self) -> None:
-        plan, feed = self._plan, self._feed
-        while len(self.reads) < plan.depth and not self.cursor.ended:
+        plan, feed, values = self._plan, self._feed, self._deployment.shared_values
+        depth = plan.torch_depth if values.followed and plan.torch_depth else plan.depth
+        while len(self.reads) < depth and not self.cursor.ended:
             count, batch = self.cursor.delivered + len(self.reads), None
             if feed:
                 place = count * self._stride + (self.index if plan.only is None else plan.only)
@@ -310,8 +315,9 @@ class StreamWorker:
                     batch = feed.batches[place]
                 elif not feed.is_complete or place - self._stride >= len(feed.batches):
                     return  # The sampler has yet to give it, or the pass's end has been asked for.
+            read = requests.Read(self._begin, batch, self._shared.for_request(count, values))
             begin, self._begin = self._begin, None
-            request = pack_request(requests.Read(begin, batch)) if begin or batch else _READ_ON
+            request = pack_request(read) if any(read) else _READ_ON
             # In the order of delivery, so that the scheduler knows which one is due.
             task = Task(self._queue, count * plan.count + self.index, request, self.worker)
             self._first_read = task if begin else self._first_read

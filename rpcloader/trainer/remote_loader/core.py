@@ -98,7 +98,9 @@ class LoaderCore:
         """Pickles the dataset, and raises if it can't be sent. No random number is drawn."""
         serve, context = _serve_step(loader, options), loader.multiprocessing_context
         isolated = context is not None and context.get_start_method() != "fork"
-        return self._versions.current(serve, options.workers, loader.num_workers, isolated)
+        return self._versions.current(
+            serve, options.workers, loader.num_workers, isolated, loader.persistent_workers
+        )
 
     def start_epoch(
         self,

@@ -58,6 +58,17 @@ class LazyDeployment:
     def sent_modules(self) -> Iterable[str]:
         return self.build_steps.modules
 
+    def holds(self, packed: building.PackedObject, persistent: bool) -> bool:
+        """Whether this version's dataset is the packed one, as far as its workers need to know."""
+        step, deployment, followed = self.build_steps.steps[-1], self.deployment, []
+        # Persistent workers stay, and get new shared values with their requests. A probe has no
+        # such values, so this is safe only once the nodes have been compared with the trainer.
+        if persistent and deployment and deployment.started:
+            findings = self.findings
+            if findings.checked or not (deployment.spec.probe and findings.trainer_can_load):
+                followed = deployment.shared_values.followed_in(step.shared)
+        return step.load().same_bytes(packed.payload, but=followed)
+
     def deploy(
         self, probe: requests.Probe | None = None, seeding: Seeding | None = None
     ) -> Deployment:
@@ -145,7 +156,12 @@ class DatasetVersions:
         self._has_advised = False
 
     def current(
-        self, serve: steps.Serve, workers: Workers, num_workers: int, isolated: bool
+        self,
+        serve: steps.Serve,
+        workers: Workers,
+        num_workers: int,
+        isolated: bool,
+        persistent: bool,
     ) -> LazyDeployment:
         last, began = self._version, time.perf_counter()
         if last and last.deployment and not last.deployment.usable:
@@ -166,7 +182,7 @@ class DatasetVersions:
             last
             and (last.pool, last.max_workers, last.isolated) == (pool, max_workers, isolated)
             and last.handles == list(packed.handles)
-            and last.build_steps.steps[-1].load().same_bytes(packed.payload)
+            and last.holds(packed, persistent)
             and last.build_steps.is_current(pool.connections.options)
             and not (last.deployment and last.deployment.has_failed)
         ):

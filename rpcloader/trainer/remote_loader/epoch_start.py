@@ -209,4 +209,5 @@ def _stream_plan(
         timeout_s=loader.timeout,
         number=seeds.next_epoch,
         trusts_state=options.trust_state,
+        torch_depth=loader.prefetch_factor or TORCH_PREFETCH_FACTOR,
     )

@@ -13,7 +13,7 @@ from rpcloader.payload.exceptions import add_note
 from rpcloader.torch_compat import torch_internals
 from rpcloader.torch_compat.torch_internals import IteratorSeam
 from rpcloader.trainer.client.building import StaysInTrainer
-from rpcloader.trainer.client.result_queue import unpack
+from rpcloader.trainer.client.result_queue import is_mismatch, unpack
 from rpcloader.trainer.epochs.skipping import cause_of
 from rpcloader.trainer.remote_loader.device_transfer import DeviceTransfer, Staged
 from rpcloader.trainer.remote_loader.recorder import Recorder
@@ -141,6 +141,9 @@ class LoaderIterator(IteratorSeam, StaysInTrainer, Iterator[Any]):
                 "this iterator's loader or pool has been closed; start a new epoch on an open pool"
             )
         task = epoch.next_ready() if epoch else None
+        if self._unread and task and is_mismatch(task.outcome):
+            # The epoch stays unread, so that `install()` can give it back to torch's workers.
+            unpack(task.outcome, "the epoch's first batch")
         if self._unread or task is None:
             self._on_read(task is None)
             self._unread = False

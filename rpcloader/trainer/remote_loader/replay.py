@@ -24,6 +24,7 @@ from rpcloader.trainer.epochs.stream_cursor import (
 from rpcloader.trainer.remote_loader.dataset_versions import EpochVersion
 from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec
 from rpcloader.trainer.scheduling.records import Task
+from rpcloader.usercode.capture.shared_state import ValueLog
 
 _MAX_REMEMBERED_BYTES = 32 << 20
 _ENTRY_BYTES = 400
@@ -36,6 +37,7 @@ class _StreamPlace(NamedTuple):
     plan: StreamPlan
     cursor: StreamCursor
     feed: BatchFeed | None
+    shared: dict[int, ValueLog]
 
     @property
     def size(self) -> int:
@@ -62,7 +64,9 @@ class BatchHistory:
             stream, cursor, _ = progress.undo
             others = (c.delivered for n, c in enumerate(progress.cursors) if n != stream)
             position = cursor.delivered + sum(others)
-            source = _StreamPlace(replace(progress.plan, only=stream), cursor, progress.feed)
+            source = _StreamPlace(
+                replace(progress.plan, only=stream), cursor, progress.feed, progress.shared
+            )
         self._sources[position] = source
         self._bytes += source.size + _ENTRY_BYTES
         while self._bytes > _MAX_REMEMBERED_BYTES and len(self._sources) > 1:
@@ -105,7 +109,10 @@ class BatchHistory:
 def _read_again(deployment: Deployment, place: _StreamPlace, what: str) -> Any:
     cursor = copy.copy(place.cursor)
     progress = StreamProgress(
-        replace(place.plan, timeout_s=0, trusts_state=True), [cursor], feed=place.feed
+        replace(place.plan, timeout_s=0, trusts_state=True),
+        [cursor],
+        feed=place.feed,
+        shared=place.shared,
     )
     cause = (
         "Its stream depends on more than its files and its seeds, such as a generator without a "

@@ -26,6 +26,7 @@ from rpcloader.introspection.functions import (
 from rpcloader.introspection.object_graph import enclosed, is_a
 from rpcloader.payload.comparison.outline import Outline, is_a_resource
 from rpcloader.payload.pickling import Payload, ReferencedCode, TooLarge, pack_request, token_of
+from rpcloader.payload.shared_memory import SharedPart
 from rpcloader.payload.variables import DEFAULTS, MISSING, NoValue, SentVariable, VariablePath
 from rpcloader.usercode.capture import shared_state, user_modules
 from rpcloader.usercode.capture.change_tracking import (
@@ -62,6 +63,8 @@ class GlobalsFinder:
         self._holders, self._attributes = set(sent.holders), set(sent.attributes)
         # What the values hold that travels by value.
         self.by_value: list[types.FunctionType | type] = []
+        # The arrays in shared memory that the values hold.
+        self.shared: list[SharedPart] = []
         self._shipped, self._limit_bytes, self._watch = shipped, limit_bytes, watch
         self._by_id: dict[tuple[int, bool], SentVariable] = {}
         # Kept, so that the id of one that was made just for us is not used again.
@@ -225,7 +228,9 @@ class GlobalsFinder:
         self._values.append(value)
         buffers = [buffer.data for buffer in sent.buffers]
         holds_code = len(self.by_value) > code_before
-        self._by_id[key] = SentVariable([where], sent.head, buffers, in_place, holds_code)
+        self._by_id[key] = SentVariable(
+            [where], sent.head, buffers, in_place, holds_code, bool(sent.shared)
+        )
         return payload
 
     def _pack(self, where: VariablePath, value: object) -> Payload | None:
@@ -241,7 +246,8 @@ class GlobalsFinder:
             if where.kind == "library":
                 warn_user(f"{where} can't be sent ({error!r}). Set it in WorkerPool(setup=...).")
             return None
-        shared_state.warn_of_shared_memory(value, str(where), pickler.shared_memory)
+        shared_state.name_shared_parts(payload, value, str(where))
+        self.shared += payload.shared
         self._limit_bytes -= payload.size
         self.by_value += pickler.referenced.by_value
         self._note(pickler.referenced)

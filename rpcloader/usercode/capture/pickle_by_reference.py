@@ -3,13 +3,20 @@
 import pickle
 import sys
 import types
+from multiprocessing.sharedctypes import SynchronizedBase
 from typing import Any
 
 from rpcloader.introspection.functions import SCRIPT_NAMES, module_of
 from rpcloader.introspection.object_graph import enclosed, is_a
 from rpcloader.payload.buffers.tensors import Reduction
 from rpcloader.payload.pickling import RequestPickler
-from rpcloader.payload.reducers import function_in, restore_function, sentinel_in
+from rpcloader.payload.reducers import (
+    function_in,
+    is_raw_value,
+    reduce_inherited,
+    restore_function,
+    sentinel_in,
+)
 from rpcloader.payload.requests import unchanged
 from rpcloader.usercode.capture import shared_state, user_modules
 from rpcloader.usercode.library_settings.configuration import is_gin_wrapper, reduce_library_object
@@ -47,9 +54,11 @@ def variable_pickler(limit_bytes: float) -> RequestPickler:
     singletons = Singletons()
 
     def reduce(part: Any) -> Reduction | None:
-        shared_state.refuse_proxy(part)
+        shared_state.refuse_if_tied_to_machine(part)
         if is_a(part, NotAVariable):
             raise pickle.PicklingError(f"it holds a {type(part).__name__}")
+        if is_a(part, SynchronizedBase) or is_raw_value(part):
+            return reduce_inherited(part)  # A lock in a global, by contrast, is the node's own.
         reduction = _reduce_function(part) if type(part) is types.FunctionType else None
         return reduction or singletons.reduce(part)
 

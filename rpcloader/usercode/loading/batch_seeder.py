@@ -67,7 +67,8 @@ class BatchSeeder:
             raise self._start_error
         if pickled == self._pickled:
             return
-        base_seed, keys = pickle.loads(pickled) if pickled else WorkerSeeds(0, {})
+        base_seed, keys, shared = pickle.loads(pickled) if pickled else WorkerSeeds(0, {})
+        self._host.shared_copies.follow(shared)
         if self._pickled is None:
             self._start(base_seed)
         self._has_keys, keys = keys is not None, keys or {}

@@ -17,7 +17,7 @@ from torch.utils.data import IterableDataset, Subset
 
 from rpcloader.introspection.object_graph import attributes_of, optional_attribute
 from rpcloader.net.messages import Description, GeneratorState
-from rpcloader.payload import requests, steps
+from rpcloader.payload import requests, shared_memory, steps
 from rpcloader.torch_compat import torch_internals
 from rpcloader.torch_compat.lengths import map_style_length
 from rpcloader.torch_compat.library_versions import library_versions
@@ -51,6 +51,7 @@ class DatasetHost(abc.ABC):
     def __init__(self) -> None:
         self.dataset: Any = None
         self.loader: steps.Serve | None = None
+        self.shared_copies = shared_memory.received
         # Of the request in hand, for the trainer's statistics and errors.
         self.samples = 0
         self.collate_s = 0.0
@@ -143,6 +144,10 @@ class DatasetHost(abc.ABC):
             self.collating = None
             self.collate_s = time.perf_counter() - started
 
+    def refuse_shared_writes(self) -> None:
+        if self.loader:  # The methods of a RemoteDataset may write to its own copies.
+            self.shared_copies.refuse_writes(self.loader)
+
     def get_attribute(self, name: str) -> tuple[bool, Any]:
         value = getattr(self.dataset, name)
         is_method = callable(value) and (
@@ -230,6 +235,7 @@ class BuildingHost(DatasetHost):
                     )
             case steps.Serve():
                 self.dataset, self.loader = step.dataset, step
+                self.shared_copies.accept_contents()
             case _:
                 raise TypeError(f"not a step: {type(step).__name__}")
 

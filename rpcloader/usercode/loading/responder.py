@@ -105,7 +105,9 @@ class Responder:
         samples = self._fetch(batch, gather)
         if batch.places is not None:
             self._seeder.seed(batch, batch.indices, "collate", *batch.places[:1])
-        return self._host.collate(samples)
+        collated = self._host.collate(samples)
+        self._host.refuse_shared_writes()
+        return collated
 
     def _fetch(self, batch: requests.Batch, gather: Gather) -> Any:
         host = self._host
@@ -124,6 +126,8 @@ class Responder:
         def load(number: int) -> Any:
             place, index = samples[number]
             self._seeder.seed(batch, index, place)
-            return self._host.get_item(index)
+            sample = self._host.get_item(index)
+            self._host.refuse_shared_writes()  # A helper makes no batch, which would check.
+            return sample
 
         return load

@@ -22,6 +22,7 @@ from rpcloader.payload.buffers import plain_batch
 from rpcloader.payload.comparison.checksums import checksum_if_possible, checksum_of, extend_chain
 from rpcloader.payload.pickling import Payload, pack_result, unpack_request
 from rpcloader.payload.requests import AbandonedPass, Read, Seek, StreamPass
+from rpcloader.payload.shared_memory import values_at
 from rpcloader.torch_compat import torch_internals
 from rpcloader.torch_compat.seeding import (
     global_states,
@@ -77,7 +78,7 @@ class StreamReader:
         """Fills in the report even if the dataset raises, as a stream goes on after an error."""
         if request.begin:
             try:
-                self._begin(request.begin, stream_report)
+                self._begin(request.begin, request.shared, stream_report)
             except Exception as error:
                 self._ended, self._start_error = True, error
                 stream_report.digest = _digest_of_error(error)
@@ -89,7 +90,10 @@ class StreamReader:
         if stream_report.diverged:
             return pack_result(None)
         try:
-            payload = self._next_batch(will_be_sent=True)
+            was_ended = self._ended
+            payload = self._next_batch(True, request.shared)
+            if not was_ended:
+                self._host.refuse_shared_writes()
         except Exception as error:
             self._note(_digest_of_error(error), stream_report)
             stream_report.raised = ascii(error)[:200]
@@ -118,9 +122,11 @@ class StreamReader:
         self._catch_up(abandoned)
         return self._persistent_state.pack()[0]
 
-    def _begin(self, begin: StreamPass, stream_report: StreamReport) -> None:
+    def _begin(self, begin: StreamPass, shared: bytes, stream_report: StreamReport) -> None:
+        if begin.seek.skip:  # `__iter__` must see what it saw before the first skipped batch.
+            shared = values_at(begin.shared_changes, begin.position - begin.seek.skip)
         if self._number is None:
-            self._start_process(begin)
+            self._start_process(begin, shared)
         self._catch_up(begin.abandoned)
         self._open(begin.number, begin.reseed)
         if self._persistent_state:
@@ -128,8 +134,9 @@ class StreamReader:
                 self._persistent_state.pack()
             )
         self._batches = deque(begin.skipped_batches)
+        self._host.shared_copies.follow(shared)
         is_restored = self._iterate(begin.shared_seed, begin.seek)
-        stream_report.diverged = not (is_restored and self._skip(begin.seek, stream_report))
+        stream_report.diverged = not (is_restored and self._skip(begin, stream_report))
         self._reads = begin.position
         self._next_digest = begin.seek.next_digest
 
@@ -181,22 +188,25 @@ class StreamReader:
                 continue
             if each.number != self._number:
                 self._open(each.number, each.reseed)
+                self._host.shared_copies.follow(values_at(each.shared_changes, 0))
                 self._iterate(each.shared_seed, Seek(each.state))
                 self._reads = each.reads_before_state
             self._batches = deque(each.batches[self._reads :])
             while not self._ended and self._reads < each.reads:
                 with contextlib.suppress(Exception):  # Nobody wants these batches, or their errors.
-                    self._next_batch(will_be_sent=False)
+                    self._next_batch(False, values_at(each.shared_changes, self._reads))
             self._forget_loaded_state()
 
-    def _start_process(self, begin: StreamPass) -> None:
+    def _start_process(self, begin: StreamPass, shared: bytes) -> None:
         host = self._host
         seed_as_worker(begin.base_seed, begin.stream)
         host.shard_datapipe(begin.stream, max(1, begin.streams))
+        host.shared_copies.follow(shared)
         if begin.streams:
             host.start_worker(begin.stream, begin.streams, begin.base_seed + begin.stream)
         if begin.continued:
-            self._persistent_state = PersistentState(host)
+            with host.shared_copies.as_built():
+                self._persistent_state = PersistentState(host)
             if begin.persistent_state:
                 # Batches that are made again and compared show whether a missing part matters.
                 is_unproved = begin.must_be_exact and not (begin.seek.skip or begin.seek.state)
@@ -221,12 +231,13 @@ class StreamReader:
             return None
         return pickled if len(pickled) <= _MAX_STATE_BYTES else None
 
-    def _skip(self, seek: Seek, stream_report: StreamReport) -> bool:
+    def _skip(self, begin: StreamPass, stream_report: StreamReport) -> bool:
         """Makes delivered batches again, and says whether they came out the same."""
-        chain = seek.chain_before
+        seek, chain = begin.seek, begin.seek.chain_before
         for count in range(seek.skip):
+            shared = values_at(begin.shared_changes, begin.position - seek.skip + count)
             try:
-                payload = self._next_batch(will_be_sent=False)
+                payload = self._next_batch(False, shared)
             except Exception as error:
                 digest, stream_report.raised = _digest_of_error(error), ascii(error)[:200]
             else:
@@ -239,12 +250,13 @@ class StreamReader:
                 chain = extend_chain(chain, digest)
         return chain == seek.chain_after
 
-    def _next_batch(self, will_be_sent: bool) -> Payload | None:
+    def _next_batch(self, will_be_sent: bool, shared: bytes) -> Payload | None:
         host, loader = self._host, self._host.loader
         assert loader
         if self._ended:
             return None
         self._reads += 1
+        host.shared_copies.follow(shared)
         if self._is_map_style:
             return self._next_requested_batch(will_be_sent)
         samples: list[Any] = []

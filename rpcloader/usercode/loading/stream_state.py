@@ -10,7 +10,8 @@ from typing import Any, NoReturn
 from rpcloader.errors import DatasetMismatchError
 from rpcloader.introspection.object_graph import attributes_of, data_parts, is_a, nearest_parts
 from rpcloader.payload import reducers
-from rpcloader.payload.comparison.checksums import checksum_if_possible
+from rpcloader.payload.comparison.checksums import checksum_if_possible, checksum_of
+from rpcloader.payload.pickling import ResultPickler
 from rpcloader.torch_compat.generators import set_state, state_of
 from rpcloader.torch_compat.seeding import global_states, set_global_states
 from rpcloader.usercode.loading.dataset_host import DatasetHost
@@ -25,9 +26,19 @@ _REMEDY = (
 )
 
 
+class _StatePickler(ResultPickler):
+    def reduce_other(self, obj: Any) -> Any:
+        return reducers.reduce_inherited(obj) or super().reduce_other(obj)
+
+
 def _digest(value: object) -> int | None:
-    """None for what is large, and for an open file or the like, which a process makes itself."""
-    return checksum_if_possible(value, _MAX_ATTRIBUTE_BYTES)
+    """Returns None for a large value, and for an open file or the like, which is not carried."""
+    pickler = _StatePickler(_MAX_ATTRIBUTE_BYTES)
+    try:
+        pickler.dump(value)
+    except Exception:  # Pickling runs the user's code, which may raise anything.
+        return None
+    return checksum_of(pickler.payload())
 
 
 def _is_under_way(value: Any) -> bool:
@@ -100,14 +111,20 @@ class PersistentState:
 
     def _assign(self, name: str, value: object) -> None:
         prefix = _COLLATE_FN if name.startswith(_COLLATE_FN) else ""
-        self._holders[prefix][name.removeprefix(prefix)] = value
+        holder, name = self._holders[prefix], name.removeprefix(prefix)
+        self._host.shared_copies.adopt(nearest_parts(holder.get(name)), dict(nearest_parts(value)))
+        holder[name] = value
 
     def _as_given(self, name: str) -> tuple[int | None, int]:
         """Changes whenever the trainer gives the attribute a value, which then wins."""
         return self._pristine.get(name, 0), self._host.assignments[name]
 
     def pack(self) -> tuple[bytes, tuple[str, ...]]:
-        """Also names the attributes that are in it."""
+        """Returns the state, and the names of the attributes that are in it."""
+        with self._host.shared_copies.as_built():  # The trainer's changes are not the dataset's.
+            return self._pack()
+
+    def _pack(self) -> tuple[bytes, tuple[str, ...]]:
         changed, iterators, inner_iterators = {}, [], []
         for name, value in self._attributes().items():
             digest, pristine = _digest(value), self._pristine.get(name, 0)

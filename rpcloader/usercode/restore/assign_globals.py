@@ -103,6 +103,10 @@ def _assign(
         _received.pop(where, None)
         _set(where, holder, value if value is MISSING else _imported.get(where, present))
         return
+    if variable.is_shared:
+        _received[where] = _digest(value)
+        _set(where, holder, value)
+        return
     if where not in _received:
         if _is_the_same_definition(present, value):
             return

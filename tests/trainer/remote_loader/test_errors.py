@@ -1,7 +1,6 @@
 import logging
 import os
 import socket
-import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -95,8 +94,10 @@ def test_stop_iteration_in_a_sample_does_not_end_the_epoch_in_silence(node):
 
 
 def test_an_attribute_that_will_not_pickle_is_named(node):
-    dataset = Numbers(hook={"lock": threading.Lock()})
-    with pytest.raises(TypeError, match=r"dataset\.hook\['lock'\] \(a lock\) can't be pickled"):
+    dataset = Numbers(hook={"rows": (row for row in ())})
+    with pytest.raises(
+        TypeError, match=r"dataset\.hook\['rows'\] \(a generator\) can't be pickled"
+    ):
         iter(RemoteDataLoader(dataset, workers=node))
 
 

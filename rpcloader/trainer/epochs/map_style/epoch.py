@@ -107,6 +107,7 @@ class MapEpoch:
             if error:
                 raise error
             if self._deployment and self._deployment.usable:
+                self._deployment.shared_values.refuse_large_changes()
                 self._deployment.wait_for_probes()  # So that a short epoch gets its warnings too.
         elif self._own:
             self._examine_samples(task)

@@ -21,6 +21,7 @@ from rpcloader.trainer.epochs.map_style.generator_keys import GeneratorKeys
 from rpcloader.trainer.epochs.map_style.plan import DatasetVersion, MapPlan
 from rpcloader.trainer.epochs.sampling import without_numpy
 from rpcloader.trainer.scheduling.records import Task
+from rpcloader.usercode.capture.shared_state import ValueLog
 
 logger = logging.getLogger(__name__)
 
@@ -51,6 +52,8 @@ class PoolBatches:
         self._keys, self._findings = keys, version.findings
         self._token = plan.base_seed if plan.persistent else object()
         self._seeds = b""
+        # The shared values of each position, and the last change that the tasks reflect.
+        self._shared, self._applied_change = ValueLog(), 0
         self._tasks_are_torn = False
         self._results: ResultQueue | None = None
         # By position, for all that are submitted and not delivered.
@@ -81,6 +84,8 @@ class PoolBatches:
             self._drop_tasks()
         deployment, pending, plan = self._deployment, self._drawn.pending, self._plan
         end = self._indices.drawn
+        if deployment and deployment.shared_values and pending:
+            end = min(end, self._follow_shared_values(deployment))
         if deployment is None or self._submitted_until >= end:
             return
         if not self._seeds:
@@ -94,13 +99,35 @@ class PoolBatches:
         )
         self._tasks_are_torn, queue = True, self._results.queue
         tasks = {
-            position: Task(queue, position, with_seeds(pending[position], self._seeds))
+            position: Task(queue, position, self._seeded(pending[position], position))
             for position in range(self._submitted_until, end)
             if position in pending
         }
         (self._results.submit_soon if self._tasks else self._results.submit)([*tasks.values()])
         self._tasks.update(tasks)
         self._submitted_until, self._tasks_are_torn = end, False
+
+    def _follow_shared_values(self, deployment: Deployment) -> int:
+        """Gives the present values to the batches that torch would request from now on.
+
+        Returns the position up to which batches are worth requesting. After a change that grows
+        only slowly, since the next change would have all beyond torch's reach made again.
+        """
+        plan, log = self._plan, self._shared
+        lag = plan.torch_lookahead if plan.lookahead is None else plan.lookahead
+        first = self._drawn.delivered + lag
+        if first >= log.settled_until:
+            log.note(first, deployment.shared_values.changed())
+        if log.last_change != self._applied_change:
+            if self._submitted_until > log.last_change:
+                self._drop_tasks()
+            self._applied_change = log.last_change
+        return 2 * first + 1 - log.last_change if log.last_change else self._indices.drawn
+
+    def _seeded(self, request: Payload, position: int) -> Payload:
+        shared = self._shared.at(position)
+        seeds = pickle.dumps(pickle.loads(self._seeds)._replace(shared=shared)) if shared else b""
+        return with_seeds(request, seeds or self._seeds)
 
     def next_ready(self) -> Task | None:
         if not self._tasks:
@@ -186,7 +213,7 @@ class PoolBatches:
                 "skipping sample %r of epoch %d: %s", each["index"], plan.epoch, each["cause"]
             )
         places = None if batch.places is None else skipping.without(batch.places, causes)
-        self._replace(task, with_seeds(pack_batch(batch.seed, good, places), self._seeds), left_out)
+        self._replace(task, self._seeded(pack_batch(batch.seed, good, places), position), left_out)
         return self._skip_bad_samples(self._wait())
 
     def _replace(self, task: Task, request: Payload, left_out: list[Skipped]) -> None:

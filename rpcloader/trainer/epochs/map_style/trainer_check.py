@@ -54,8 +54,8 @@ class TrainerCheck:
         self._probe, self._fork = probe, self._start(probe)
 
     def _start(self, probe: Probe) -> TrainerFork:
-        env = self._deployment.connections.options.env
-        return TrainerFork(self._own.serve, self._version.sent_modules, env, probe)
+        env, shared = self._deployment.connections.options.env, self._deployment.shared_values
+        return TrainerFork(self._own.serve, self._version.sent_modules, env, probe, shared)
 
     def compare_first(self, probe: Probe, sampled: Sampled) -> None:
         deployment, findings = self._deployment, self._findings
