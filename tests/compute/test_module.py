@@ -245,6 +245,54 @@ def test_a_penalty_on_all_parameters_is_refused(twins):
         sum(weight.square().sum() for weight in remote.parameters()).backward()
 
 
+def on_matrices(_, weight):
+    if weight.dim() > 1:
+        nn.init.xavier_uniform_(weight)
+
+
+WRITES = {
+    "zeros": lambda _, weight: nn.init.zeros_(weight),
+    "matrices only": on_matrices,
+    "by name": lambda name, weight: "weight" in name and nn.init.normal_(weight),
+    "a step": lambda _, weight: weight.sub_(1e-4 * weight.grad),
+    "a step on data": lambda _, weight: weight.data.add_(weight.grad, alpha=-1e-4),
+    "new data": lambda _, weight: setattr(weight, "data", weight.data - 1e-4 * weight.grad),
+    "decay": lambda _, weight: weight.data.mul_(0.99),
+    "clipping": lambda _, weight: weight.data.clamp_(-1, 1),
+}
+
+
+def test_a_write_to_all_parameters_is_refused(twins):
+    _, remote = twins(nn.Linear(4, 4))
+    model = nn.Sequential(remote)
+    for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
+        for write in WRITES.values():
+            # Neither a conversion nor loading a state counts as a write.
+            model.half().to(dtype).load_state_dict(model.state_dict())
+            with torch.no_grad():
+                for name, weight in model.named_parameters():
+                    write(name, weight)
+            with pytest.raises(RpcLoaderError, match="misses the remote weights"):
+                model(torch.ones(4, dtype=dtype))
+
+
+def test_a_copy_from_one_remote_module_to_another_is_refused(twins):
+    (_, source), (_, target) = twins(nn.Linear(4, 4)), twins(nn.Linear(4, 4))
+    for ours, theirs in zip(target.parameters(), source.parameters(), strict=True):
+        ours.data.copy_(theirs.data)
+    with pytest.raises(RpcLoaderError, match="misses the remote weights"):
+        target.state_dict()
+
+
+def test_a_write_that_reaches_the_node_too_is_allowed(twins):
+    def fill(layer):
+        for weight in layer.parameters(recurse=False):
+            nn.init.constant_(weight, 7)
+
+    local, remote = twins(mlp())
+    assert_close(*(nn.Sequential(part).apply(fill).state_dict() for part in (local, remote)))
+
+
 def test_a_parent_thaws_a_module_that_was_built_frozen(twins):
     _, remote = twins(nn.Linear(4, 4).requires_grad_(False))
     nn.Sequential(remote).requires_grad_()

@@ -181,6 +181,25 @@ def test_a_local_optimizer_alone_is_refused_unless_the_module_is_frozen(pool):
     train(model, [optimizer])
 
 
+def test_a_local_step_hides_no_earlier_write(pair):
+    optimizer = torch.optim.SGD(pair[1].parameters())
+    nn.init.zeros_(pair[1].stand_in)
+    with pytest.raises(RpcLoaderError, match="misses the remote weights"):
+        optimizer.step()
+
+
+def test_a_local_optimizers_state_for_a_placeholder_of_one_element_still_loads(pair):
+    earlier = nn.Parameter(torch.zeros(1, dtype=torch.float64))
+    earlier.grad, saved = torch.ones_like(earlier), torch.optim.Adam([earlier])
+    saved.step()
+    local, remote = pair
+    optimizers = [torch.optim.Adam(remote.parameters()), remote.optimizer(torch.optim.Adam)]
+    optimizers[0].load_state_dict(saved.state_dict())
+    train(remote, optimizers)
+    train(local, [torch.optim.Adam(local.parameters())])
+    assert_close(remote.state_dict(), local.state_dict())
+
+
 def test_a_step_whose_gradients_a_local_optimizer_zeroed_is_refused(pair):
     def step_and_zero(*optimizers):
         for _ in range(2):

@@ -48,14 +48,14 @@ class BuiltModule(NamedTuple):
 
 
 class _KeptGraph(NamedTuple):
-    """Of one forward, the tensors that require grad."""
+    """The inputs and outputs of one forward that require grad."""
 
     inputs: list[Tensor]
     outputs: list[Tensor]
 
 
 class _NotLeaf(torch.autograd.Function):
-    """An input that the module may change in place, as it could a local layer's output."""
+    """Wraps an input, so that the module may change it in place like a local layer's output."""
 
     @staticmethod
     def forward(ctx: Any, leaf: Tensor, graph: int) -> Tensor:
@@ -89,8 +89,8 @@ def _as_number(value: object) -> object:
 
 
 def _give_autograd_a_context(device: torch.device) -> None:
-    """cuBLAS warns if it runs first on autograd's thread. Locally, the loss's kernels run first."""
-    with torch.enable_grad():  # The import of a module may have turned it off.
+    """Runs a kernel on autograd's thread, because cuBLAS warns if it is the first to run there."""
+    with torch.enable_grad():  # Importing a user's module may have turned gradients off.
         (2 * torch.ones((), device=device, requires_grad=True)).backward()  # type: ignore[no-untyped-call]
 
 
@@ -103,7 +103,7 @@ class HostedModule:
         self.graphs: dict[int, _KeptGraph] = {}
         self.steppers: dict[int, Stepper] = {}
         self.last_deferred = self.seed = 0
-        # The one that the call in progress builds or differentiates.
+        # The number of the graph that the call in progress builds or differentiates.
         self.current_graph: int | None = None
 
     # The module
@@ -115,7 +115,7 @@ class HostedModule:
                 torch.cuda.set_device(plan.device)
             _give_autograd_a_context(plan.device)
         torch.set_default_dtype(plan.default_dtype)
-        torch.manual_seed(plan.seed)  # For the device's own generator.
+        torch.manual_seed(plan.seed)  # This seeds the device's own generator.
         seeding.set_global_states(plan.generators)
         made: object = plan.module
         if not isinstance(made, nn.Module):
@@ -124,8 +124,8 @@ class HostedModule:
             name = getattr(plan.module, "__name__", plan.module)
             raise TypeError(f"{name} returned a {type(made).__name__}, not an nn.Module")
         generators = seeding.cpu_states()
-        # The trainer goes on from those states, so draws here must not. A GPU's generator has had
-        # this seed already, and would repeat the factory's draws.
+        # The trainer goes on from those states, so later draws here need another seed. A GPU's
+        # generator is left alone: seeding it again would repeat the factory's draws.
         restore_gpus = restorer_of(gpu_generators)
         seeding.seed_all(plan.seed)
         restore_gpus()
@@ -162,7 +162,7 @@ class HostedModule:
         return self.module.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> tuple[list[str], list[str], list[str]]:
-        """Missing keys, unexpected keys and errors, for torch to report with the parent's own."""
+        """Returns missing keys, unexpected keys and errors, which the trainer's torch reports."""
         try:
             missing, unexpected = self.module.load_state_dict(state, strict=False)
         except RuntimeError as error:
@@ -174,9 +174,9 @@ class HostedModule:
     def forward(
         self, seed: int, graph: int | None, tree: TensorTree, tensors: list[Tensor], modes: Modes
     ) -> tuple[tuple[TensorTree, list[Tensor]], bool]:
-        """The outputs, and whether it drew random numbers.
+        """Returns the outputs, and whether the module drew random numbers.
 
-        `graph` is the number to keep it under, or None if gradients are off.
+        `graph` is the number to keep the autograd graph under, or None if gradients are off.
         """
         self.current_graph = graph
         leaves, inputs = [], []
@@ -196,7 +196,7 @@ class HostedModule:
     def backward(
         self, graph: int, gradients: list[Tensor | None], retain: bool, into_parameters: bool
     ) -> tuple[list[Tensor | None], bool]:
-        """The inputs' gradients, and whether the pass has left any for the parameters."""
+        """Returns the inputs' gradients, and whether the pass has left any for the parameters."""
         self.current_graph = graph
         inputs, outputs = self.graphs[graph] if retain else self.graphs.pop(graph)
         for leaf in inputs:
@@ -221,7 +221,7 @@ class HostedModule:
         return total
 
     def change_gradients(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Calls an in-place method on each. A tensor among its arguments has one element."""
+        """Calls an in-place method on each gradient. A tensor argument must have one element."""
         args = tuple(map(_as_number, args))
         kwargs = {name: _as_number(value) for name, value in kwargs.items()}
         for gradient in self._gradients():
@@ -251,7 +251,7 @@ class HostedModule:
     def step(
         self, number: int, groups: list[GroupOptions], closure: bool
     ) -> tuple[bool, list[GroupOptions]]:
-        """Whether it waits for a loss, and the options, which some optimizers change."""
+        """Returns whether the step waits for a loss, and the options, which a step may change."""
         stepper = self.steppers[number]
         stepper.set_options(groups)
         if closure:
@@ -295,7 +295,7 @@ def serve(deferred_calls: list[tuple[int, DeferredCall]], name: str, args: tuple
             getattr(here, deferred)(*arguments)
     result = getattr(here, name)(*args)
     if here.device.type == "cuda":
-        torch.cuda.synchronize(here.device)  # Or the kernels' time would count as the link's.
+        torch.cuda.synchronize(here.device)  # Queued kernels must count as compute time.
     return result
 
 

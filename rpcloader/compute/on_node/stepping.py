@@ -14,9 +14,10 @@ class _Abandoned(BaseException):
 
 
 class Stepper:
-    """A closure runs on the trainer, whose forwards and backwards come back here as requests.
+    """Steps one optimizer, with or without a closure.
 
-    So a step with a closure gets a thread, which waits meanwhile. Only one thread runs at a time.
+    A closure runs on the trainer, whose forwards and backwards come back here as requests. So a
+    step with a closure gets a thread, which waits meanwhile. Only one thread runs at a time.
     """
 
     def __init__(self, optimizer: torch.optim.Optimizer, device: torch.device) -> None:
@@ -24,7 +25,7 @@ class Stepper:
         self._device = device
         self._thread: threading.Thread | None = None
         self._losses: queue.SimpleQueue[object] = queue.SimpleQueue()
-        # True: the step wants a loss. False: it has ended.
+        # The step's thread puts True here when it wants a loss, and False when it has ended.
         self._pauses: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._error: BaseException | None = None
 
@@ -40,7 +41,7 @@ class Stepper:
                 group[name] = value
 
     def begin(self) -> bool:
-        """Starts a step with a closure. True, here and from `resume`, asks for a loss."""
+        """Starts a step with a closure. Like `resume`, this returns whether it wants a loss."""
         self._thread = threading.Thread(target=self._step, name="rpcloader-step", daemon=True)
         self._thread.start()
         return self._await_pause()

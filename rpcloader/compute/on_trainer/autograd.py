@@ -37,7 +37,7 @@ class _Pass(threading.local):
 
 
 class _Graph:
-    """The node keeps its half for as long as this lives, or until a backward uses it up."""
+    """One forward's graph. The node keeps its half until this is collected, or used up."""
 
     def __init__(self, proxy: Proxy) -> None:
         self.proxy, self.number = proxy, next_number()
@@ -47,7 +47,7 @@ class _Graph:
 
 
 class _Saved:
-    """Held by the engine in place of a saved tensor."""
+    """Takes a saved tensor's place, and so stays alive only while the graph is retained."""
 
     def __init__(self, graph: _Graph) -> None:
         graph.saved = weakref.ref(self)
@@ -57,7 +57,7 @@ class _Saved:
 
 
 def _joint() -> Tensor:
-    # On the CPU, so that one thread of the engine runs all three Functions.
+    # The tensor is on the CPU, so that one thread of the engine runs all three Functions.
     return torch.empty(0, device="cpu")
 
 

@@ -1,5 +1,7 @@
 """RemoteModule: an nn.Module whose weights and work are on one node."""
 
+import inspect
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn, TypeVar
 
@@ -11,13 +13,17 @@ from rpcloader.compute.on_trainer import autograd
 from rpcloader.compute.on_trainer.optimizer import RemoteOptimizer
 from rpcloader.compute.on_trainer.proxy import Proxy, untraced
 from rpcloader.compute.on_trainer.stats import ModuleStats
-from rpcloader.compute.shared import layer_versions
 from rpcloader.compute.shared.call_modes import Modes
 from rpcloader.torch_compat import seeding
+from rpcloader.torch_compat.torch_internals import layer_records, set_layer_records
 from rpcloader.trainer.client.pool import Workers, pool_for
 from rpcloader.trainer.remote_dataset.backend import request_seed
 
 Result = TypeVar("Result")
+
+# The placeholder's name in named_parameters(). Code that picks weights by name must pick it too, or
+# a write that misses the remote weights would go unnoticed.
+_PLACEHOLDER = "weight_stand_in"
 
 
 class RemoteModule(nn.Module):
@@ -55,14 +61,18 @@ class RemoteModule(nn.Module):
             request_seed(),
         )
         self._proxy = Proxy(pool_for(workers), definition)
-        # As if the factory had run here, so that a seed gives the same weights as it would locally.
+        # Advance the generators as if the factory had run here, so later draws match a local run.
         seeding.set_global_states(self._proxy.built.generators)
         self.training = self._proxy.built.training
-        # The name is public, through named_parameters().
-        self.stand_in = self._proxy.placeholder.parameter
+        self.register_parameter(_PLACEHOLDER, self.stand_in)
         hooks: Any = self  # torch leaves these two untyped.
         hooks.register_state_dict_post_hook(_add_remote_state)
         hooks.register_load_state_dict_pre_hook(_load_remote_state)
+
+    @property
+    def stand_in(self) -> nn.Parameter:
+        """The one local parameter, which stands for all the remote ones."""
+        return self._proxy.placeholder.parameter
 
     @property
     def node(self) -> str:
@@ -94,7 +104,7 @@ class RemoteModule(nn.Module):
         return RemoteOptimizer(self._proxy, factory, params, options)
 
     def run(self, fn: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
-        """`fn(module, *args, **kwargs)` on the node. No gradient flows through the call."""
+        """Runs `fn(module, *args, **kwargs)` on the node. No gradient flows through the call."""
         self._proxy.can_be_trained = True
         modes = Modes.current(self._proxy.device.type, "cpu")
         result: Result = self._proxy.call("run", fn, args, kwargs, modes)
@@ -105,7 +115,9 @@ class RemoteModule(nn.Module):
         """Calls `fn` on each remote layer, on the node, and then on this module."""
         modes = Modes.current(self._proxy.device.type, "cpu")
         self._proxy.call("apply", fn, modes)
-        return super().apply(fn)
+        super().apply(fn)
+        self._proxy.placeholder.restore_values()  # The remote weights have had `fn` already.
+        return self
 
     def clip_grad_norm_(
         self, max_norm: float, norm_type: float = 2.0, *, together_with: Iterable[Tensor] = ()
@@ -123,7 +135,7 @@ class RemoteModule(nn.Module):
 
     def requires_grad_(self, requires_grad: bool = True) -> "RemoteModule":
         super().requires_grad_(requires_grad)
-        # Even if the placeholder is as it was, as the factory may have frozen some layers.
+        # Send it even if the placeholder is unchanged, as the factory may have frozen some layers.
         self._proxy.placeholder.resend_requires_grad()
         return self
 
@@ -131,7 +143,7 @@ class RemoteModule(nn.Module):
         return self._proxy.recorder.report()
 
     def close(self) -> None:
-        """Ends the process on the node. Its weights go with it."""
+        """Ends the process on the node, which drops the module's weights."""
         self._proxy.process.close()
 
     def __enter__(self) -> "RemoteModule":
@@ -153,8 +165,8 @@ class RemoteModule(nn.Module):
 def _add_remote_state(
     module: RemoteModule, state: dict[str, Any], prefix: str, metadata: object
 ) -> None:
-    del state[f"{prefix}stand_in"]
-    layer_versions.merge(state, prefix, module._proxy.call("state_dict"))
+    del state[prefix + _PLACEHOLDER]
+    _merge_state(state, prefix, module._proxy.call("state_dict"))
 
 
 def _load_remote_state(
@@ -169,9 +181,39 @@ def _load_remote_state(
 ) -> None:
     # `state` is torch's own copy. What is left in it must match the local parameters.
     ours = {key[len(prefix) :]: state.pop(key) for key in list(state) if key.startswith(prefix)}
-    ours = layer_versions.restore(ours, prefix)
-    state[f"{prefix}stand_in"] = module.stand_in
+    ours = _with_layer_versions(ours, prefix)
+    state[prefix + _PLACEHOLDER] = module.stand_in
     absent, surplus, problems = module._proxy.call("load_state_dict", ours)
     missing += [prefix + key for key in absent]
     unexpected += [prefix + key for key in surplus]
     errors += [f"{prefix}* on {module.node}: {problem}" for problem in problems]
+
+
+def _merge_state(whole: dict[str, Any], prefix: str, part: Mapping[str, Any]) -> None:
+    """Carries over the layers' versions too, by which a layer recognizes an old checkpoint."""
+    whole.update({prefix + key: value for key, value in part.items()})
+    if (table := layer_records(whole)) is not None:
+        for name, record in (layer_records(part) or {}).items():
+            table[prefix + name if name else prefix[:-1]] = record
+
+
+def _with_layer_versions(items: dict[str, Any], prefix: str) -> dict[str, Any]:
+    """Returns `items` with the versions under `prefix` in the state dict that is being loaded."""
+    part = OrderedDict(items)
+    if (records := layer_records(_being_loaded())) is not None:
+        ours = {
+            # torch notes assign=True there, which would take the weights from their optimizer.
+            name[len(prefix) :]: {**record, "assign_to_params_buffers": False}
+            for name, record in records.items()
+            if f"{name}.".startswith(prefix)
+        }
+        set_layer_records(part, ours)
+    return part
+
+
+def _being_loaded() -> object:
+    """Finds the whole state dict, since torch gives a hook only its own module's version."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code is not nn.Module.load_state_dict.__code__:
+        frame = frame.f_back
+    return frame.f_locals["state_dict"] if frame else None

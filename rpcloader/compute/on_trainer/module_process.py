@@ -1,4 +1,4 @@
-"""A process of one's own, on a node that has the wanted device."""
+"""The process that holds one RemoteModule, on a node that has the wanted device."""
 
 import weakref
 
@@ -19,7 +19,7 @@ from rpcloader.trainer.step_storage import Step
 
 
 class ModuleProcess:
-    """A dedicated worker. It ends when this is closed or collected. For one thread at a time."""
+    """A dedicated worker that ends when this object is closed or collected. Not thread-safe."""
 
     def __init__(self, pool: WorkerPool, device: torch.device) -> None:
         if pool.connections.workers and pool.connections.workers.inline:
@@ -58,7 +58,7 @@ class ModuleProcess:
             )
 
     def pack(self, call: requests.Call) -> Payload:
-        """Also sends any source that `call` may need and the process lacks."""
+        """Pickles `call`, and first sends any source that it may need and the process lacks."""
         packed = building.pack_object(call)
         if packed.handles:
             raise TypeError("a RemoteDataset can't be sent to a RemoteModule; send its samples")
@@ -73,7 +73,7 @@ class ModuleProcess:
     def exchange(self, request: Payload, what: str) -> Outcome:
         """Waits for the outcome. If Ctrl-C breaks this off, the task runs to its end.
 
-        Releasing it, as calls.exchange would, makes the node kill a process that stays busy.
+        calls.exchange would release the task instead, and the node would then kill the process.
         """
         results = self._deployment.result_queue()
         self._result_queues.append(results)
@@ -83,12 +83,12 @@ class ModuleProcess:
             self.check()  # Another thread's close() takes the outcome away.
         except RpcLoaderError:
             if not self.close.alive:
-                results.close()  # close() may have come before it was listed.
+                results.close()  # close() may have run before this queue was listed.
             self.check()
             raise
         if isinstance(outcome, Loss):
             self._loss = outcome
-        # A dedicated worker keeps order, so any that were left running have ended too.
+        # A dedicated worker keeps order, so tasks that Ctrl-C left running have ended too.
         _release(self._result_queues)
         return outcome
 
@@ -105,7 +105,7 @@ def _close(deployment: Deployment, result_queues: list[ResultQueue]) -> None:
 
 
 def _place(deployment: Deployment, device: torch.device) -> tuple[str, DedicatedWorker]:
-    """Asks the nodes in the order named. Each tries the device in the process that would use it."""
+    """Finds the first node whose new process can use the device, and keeps that process."""
     question = pack_request(requests.Call(hosted_module.device_problem, (device,), {}))
     what, reasons, replicas = f"the check for {device}", [], deployment.status.replicas
     serving = deployment.serving_nodes

@@ -33,7 +33,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
         self._mirroring = False
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Its "params" is a function that picks them from the module."""
+        """Adds a group, whose "params" must be a function that picks them from the module."""
         if not self._mirroring:
             select = _check_selector(param_group["params"])
             added = self._call("add_param_group", select, options_of(param_group))
@@ -44,7 +44,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
         self._proxy.defer("optimizer_zero_grad", self._number, set_to_none)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """`closure` runs here, as often as the optimizer asks. Its first loss is returned."""
+        """Steps on the node. `closure` runs here as often as needed, giving the first loss."""
         losses: list[Any] = []
         try:
             wants_loss, groups = self._call("step", self._options(), closure is not None)
@@ -52,8 +52,8 @@ class RemoteOptimizer(torch.optim.Optimizer):
                 with torch.enable_grad():
                     loss = closure()
                 losses = losses or [loss]
-                plain = loss.detach() if isinstance(loss, torch.Tensor) else loss
-                wants_loss, groups = self._call("resume_step", plain)
+                detached = loss.detach() if isinstance(loss, torch.Tensor) else loss
+                wants_loss, groups = self._call("resume_step", detached)
         except BaseException:
             self._proxy.defer("abandon_step", self._number)
             raise

@@ -9,12 +9,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from rpcloader.compute.on_node import hosted_module
 from rpcloader.compute.on_node.hosted_module import BuiltModule, DeferredCall, ModuleDefinition
 from rpcloader.compute.on_trainer.module_process import ModuleProcess
-from rpcloader.compute.on_trainer.placeholder_parameter import PlaceholderParameter
+from rpcloader.compute.on_trainer.placeholder import PlaceholderParameter
 from rpcloader.compute.on_trainer.stats import CallRecorder, Cost
 from rpcloader.compute.shared import call_modes
 from rpcloader.errors import RpcLoaderError
@@ -24,20 +27,32 @@ from rpcloader.trainer.client.pool import WorkerPool
 from rpcloader.trainer.client.result_queue import unpack
 from rpcloader.trainer.scheduling.records import ReceivedResult, next_number
 
-# By the id of their placeholders, which they keep alive.
+# The live proxies, by the ids of their placeholders. A proxy keeps its placeholder alive.
 _proxies: "weakref.WeakValueDictionary[int, Proxy]" = weakref.WeakValueDictionary()
 
 
 @functools.cache
 def _watch_local_optimizers() -> None:
+    register_optimizer_step_pre_hook(_before_local_step)
     register_optimizer_step_post_hook(_after_local_step)
 
 
-def _after_local_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+def _held_by(optimizer: torch.optim.Optimizer) -> list["Proxy"]:
     held = {id(p) for group in optimizer.param_groups for p in group["params"]} if _proxies else ()
-    for placeholder, proxy in list(_proxies.items()):
-        if placeholder in held:
-            proxy.note_local_step()
+    return [proxy for placeholder, proxy in list(_proxies.items()) if placeholder in held]
+
+
+def _before_local_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    for proxy in _held_by(optimizer):
+        proxy.placeholder.before_local_step(optimizer)
+
+
+def _after_local_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    proxies = _held_by(optimizer)
+    for proxy in proxies:
+        proxy.placeholder.after_local_step()
+    for proxy in proxies:
+        proxy.note_local_step()
 
 
 def _originals(definition: ModuleDefinition) -> list[Tensor]:
@@ -50,7 +65,7 @@ def _originals(definition: ModuleDefinition) -> list[Tensor]:
 
 
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Hides it from torch.compile. As a decorator, that would cost everyone a slow import."""
+    """Hides a function from torch.compile. torch's decorator would cost everyone a slow import."""
     disable: Callable[..., Callable[..., Any]] = torch.compiler.disable
     return disable(function) if torch.compiler.is_compiling() else function
 
@@ -62,7 +77,7 @@ class Proxy:
         self.device = definition.device
         self.recorder = CallRecorder()
         self.process = ModuleProcess(pool, self.device)
-        # Whether the user has made a remote optimizer or called `run`, and so could train it.
+        # Whether the user has made a remote optimizer or called `run`, and so can train the module.
         self.can_be_trained = False
         # Whether the node has gradients that nothing has used, and whether a local optimizer that
         # holds the placeholder has stepped since they were computed.
@@ -70,7 +85,8 @@ class Proxy:
         self._name = "a RemoteModule"
         self._lock, self._in_call = threading.RLock(), False
         self._deferred: dict[DeferredCall, None] = {}
-        # A call that fails may not have reached them, so they go again; the node skips repeats.
+        # The deferred calls that went with a call which failed. They go again, in case the node
+        # never ran them, and the node skips repeats.
         self._unconfirmed: list[tuple[int, DeferredCall]] = []
         try:
             self.built: BuiltModule = self._exchange("build", (definition,))
@@ -90,7 +106,7 @@ class Proxy:
         _proxies[id(self.placeholder.parameter)] = self
 
     def defer(self, name: str, *args: object) -> None:
-        """Rides along with the next call. Takes no lock, so finalizers may use it."""
+        """Sends a call along with the next one. This takes no lock, so finalizers may use it."""
         self._deferred.pop((name, args), None)
         self._deferred[name, args] = None
 
@@ -120,7 +136,7 @@ class Proxy:
             )
 
     def note_use(self) -> None:
-        """A remote step or a `run` has had the chance to use the gradients."""
+        """Records that a remote step or a `run` has had the chance to use the gradients."""
         self._awaiting_step = self._passed_over = False
 
     def note_local_step(self) -> None:
@@ -136,7 +152,7 @@ class Proxy:
         )
 
     def _in_turn(self, work: Callable[..., Any], *args: object) -> Any:
-        self.process.check()  # Before the lock, which a fork may have copied while it was held.
+        self.process.check()  # This comes first, as a fork may have copied the lock while held.
         with self._lock:
             if self._in_call:
                 raise RpcLoaderError(

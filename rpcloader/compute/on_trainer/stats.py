@@ -8,11 +8,11 @@ MAX_RECENT_CALLS = 1000
 
 
 class Cost(NamedTuple):
-    """Of one call, or the sum over all calls of one kind."""
+    """The cost of one call, or the sum over all calls of one kind."""
 
     kind: str
     calls: int
-    # In the module or its optimizer, by the node's clock.
+    # The time in the module or its optimizer, by the node's clock.
     compute_s: float
     # The rest of the round trip: packing, the network, and any wait for a CPU on the node.
     link_s: float
@@ -24,9 +24,9 @@ class Cost(NamedTuple):
 class ModuleStats:
     """What `RemoteModule.stats()` returns. Printed, it is a table."""
 
-    # One for each of the latest calls, oldest first.
+    # The cost of each of the latest calls, oldest first.
     recent: tuple[Cost, ...]
-    # By kind, over the module's whole life.
+    # The sum for each kind of call, over the module's whole life.
     totals: dict[str, Cost]
 
     def __str__(self) -> str:

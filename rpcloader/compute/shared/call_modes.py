@@ -17,7 +17,7 @@ class Modes(NamedTuple):
 
     @classmethod
     def current(cls, *device_types: str) -> "Modes":
-        """Autocast is that of the first of `device_types` that has it on."""
+        """Reads this thread's modes. Autocast comes from the first device type that has it on."""
         inference = torch.is_inference_mode_enabled()
         autocast = next(filter(None, map(_autocast_dtype, device_types)), None)
         return cls(torch.is_grad_enabled() and not inference, inference, autocast)
@@ -39,7 +39,7 @@ def _autocast_dtype(device_type: str) -> torch.dtype | None:
 
 
 def peek_seed() -> int:
-    """A forward's seed. A checkpoint that rewinds the trainer's generator gets the same again."""
+    """Derives a forward's seed from the CPU generator, so activation checkpointing repeats it."""
     return zlib.crc32(torch.get_rng_state().numpy().data)
 
 
@@ -50,7 +50,7 @@ def spend_seed() -> None:
 class Seeded:
     """Seeds the generators for one forward, and notes whether it drew from them.
 
-    They are put back afterwards, or an optimizer's noise would repeat whenever the seed does.
+    Their states are restored afterwards. Otherwise an optimizer's noise would repeat with the seed.
     """
 
     def __init__(self, device: torch.device, seed: int) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-# Left to payload.pickling, which knows how code travels and keeps arrays out of the pickle.
+# These are left to payload.pickling, which knows how code travels and sends arrays unpickled.
 _PASSED_ON = (type, types.FunctionType, types.ModuleType, np.ndarray)
 
 
@@ -35,7 +35,7 @@ class _Splitter(cloudpickle.Pickler):  # type: ignore[misc]
     def persistent_id(self, obj: object) -> int | None:
         """Tensors count up from 0, and the rest down from -1."""
         if isinstance(obj, PackedSequence):
-            # torch requires it on the CPU, so it is not among the tensors, which get moved.
+            # torch needs batch_sizes on the CPU, and the listed tensors get moved to the device.
             self.passed_on.append(obj.batch_sizes)
             self._places[id(obj.batch_sizes)] = -len(self.passed_on)
         if isinstance(obj, torch.Tensor):
@@ -59,7 +59,7 @@ class _Joiner(pickle.Unpickler):
 
 
 def split(obj: object) -> tuple[TensorTree, list[torch.Tensor]]:
-    """A tensor that occurs twice is listed once."""
+    """Takes the tensors out of `obj`. A tensor that occurs twice is listed once."""
     file = io.BytesIO()
     splitter = _Splitter(file)
     splitter.dump(obj)

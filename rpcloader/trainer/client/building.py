@@ -1,6 +1,6 @@
 """The steps that make a dataset on a node. A changed dataset is the old steps plus one more.
 
-Any node can so reach any version from nothing, and one that has an earlier version forks it.
+So any node can build any version from nothing, and a node that has an earlier version forks that.
 """
 
 import sys
@@ -63,7 +63,7 @@ class BuildSteps:
     # The words in the code so far that could name an environment variable.
     words: frozenset[str] = frozenset()
     has_setup: bool = False
-    # Names this version. See build_keys.py.
+    # The name of this version. See build_keys.py.
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -75,12 +75,12 @@ class BuildSteps:
     def followed_by(
         self, step: Payload, same_on_all_ranks: Payload | None = None, **changes: Any
     ) -> "BuildSteps":
-        """`same_on_all_ranks` stands for a step that may differ in the rank alone."""
+        """Adds a step. `same_on_all_ranks` is that step without the rank, if it has one."""
         key = build_keys.after(self.key if self.steps else "", step, same_on_all_ranks)
         return replace(self, steps=(*self.steps, Step(step)), key=key, **changes)
 
     def sharing(self) -> Sharing | None:
-        """What lets a node use one build for all ranks of this job, if there are several."""
+        """Returns what lets a node use one build for all ranks of this job, if it has several."""
         job, settings = job_name(), self.settings
         if not job or settings is None:
             return None
@@ -105,7 +105,7 @@ class Handle(NotAVariable):
 
 
 class StaysInTrainer:
-    """Arrives on the nodes as None. A loader goes there if its `collate_fn` is its own method."""
+    """Is pickled for the nodes as None. A loader is pickled if `collate_fn` is its own method."""
 
 
 @dataclass
@@ -117,7 +117,7 @@ class PackedObject:
     referenced: ReferencedCode
 
     def snapshot(self, options: PoolOptions) -> Payload:
-        """A copy that the user's later changes can't reach, however late it is sent."""
+        """Returns a copy that the user's later changes can't reach, however late it is sent."""
         size, limit = self.payload.size, options.max_message_bytes
         if size > limit:
             raise RpcLoaderError(too_large("An upload", size, int(limit)))
@@ -131,7 +131,7 @@ def pack_object(
     try:
         packed = _pack_object(obj, is_step, long_lists)
     except RpcLoaderError:
-        raise  # A handle in it has refused, and its error says why.
+        raise  # A handle in the object has refused, and its error says why.
     except Exception as error:
         unpicklable = find_unpicklable(obj, "", partial(_pack_object, is_step=is_step))
         _explain(error, f"{unpicklable} can't be pickled to go to the nodes")
@@ -175,7 +175,7 @@ def _explain(error: Exception, finding: str) -> None:
 
 
 def _send_spawned_main_by_value() -> None:
-    """In a spawned process the script goes by this name, which cloudpickle takes for a module."""
+    """A spawned process calls its script __mp_main__, which cloudpickle would pickle by name."""
     main = sys.modules.get("__mp_main__")
     if main is not None and main.__name__ == "__mp_main__":
         cloudpickle.register_pickle_by_value(main)
@@ -184,7 +184,7 @@ def _send_spawned_main_by_value() -> None:
 def _with_code(
     base: BuildSteps, referenced: ReferencedCode, options: PoolOptions, watch: bool
 ) -> BuildSteps:
-    """`base` in this process's present settings. It has no more steps if nothing is new."""
+    """Extends `base` by a step with the code, globals and settings that are new, if any are."""
 
     def collect(functions: list[types.FunctionType], but: Container[str] = ()) -> dict[str, Source]:
         return {} if options.ship is None else user_modules.collect(functions, options.ship, but)
@@ -236,7 +236,7 @@ class CodeForCalls:
         self._seen: weakref.WeakSet[object] = weakref.WeakSet()
 
     def cover(self, referenced: ReferencedCode) -> tuple[Step, ...]:
-        """The steps that it took."""
+        """Extends the build steps to cover the referenced code, and returns the new steps."""
         before = self.build_steps
         # Each lambda is a new object, but with the same code.
         named = [
@@ -257,7 +257,7 @@ class CodeForCalls:
 
 
 def imports_for(step: PackedObject, options: PoolOptions) -> BuildSteps | None:
-    """All that comes before `step`, if that is slow to import. Later versions can start there."""
+    """Returns steps that only import what `step` needs, for later versions to be forked from."""
     modules = modules_named_in(step)
     if not modules or step.handles:
         return None
@@ -266,7 +266,7 @@ def imports_for(step: PackedObject, options: PoolOptions) -> BuildSteps | None:
 
 
 def modules_named_in(step: PackedObject) -> tuple[str, ...]:
-    """Apart from those that every node has imported already."""
+    """Lists the modules that `step` names, apart from those that every node has imported."""
     code = step.referenced.by_name
     names = (each.__name__ if is_a(each, types.ModuleType) else each.__module__ for each in code)
     return tuple(dict.fromkeys(name for name in names if _needs_importing(name)))
@@ -277,12 +277,12 @@ def _needs_importing(module: str | None) -> bool:
 
 
 def extend(base: BuildSteps, step: PackedObject, options: PoolOptions) -> BuildSteps:
-    """`base`, then all that `step` needs, and `step`."""
+    """Extends `base` by all that `step` needs, and then by `step`."""
     return prepared_for(base, step, options).followed_by(step.snapshot(options))
 
 
 def prepared_for(base: BuildSteps, step: PackedObject, options: PoolOptions) -> BuildSteps:
-    """`base`, then the datasets of the handles in `step`, and the code that it needs."""
+    """Extends `base` by the datasets of the handles in `step`, and the code that `step` needs."""
     ready = base
     needed = [handle for handle in step.handles if handle.key not in base.set_aside]
     if needed and base.steps:

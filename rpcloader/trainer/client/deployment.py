@@ -1,4 +1,4 @@
-"""A deployment from the caller's side: open while referred to, and waited on without hanging."""
+"""The caller's side of a deployment, which stays open for as long as something refers to it."""
 
 import contextlib
 import logging
@@ -80,7 +80,7 @@ class Deployment:
 
     @property
     def workers(self) -> int:
-        """On all the nodes that serve it."""
+        """The number of workers on all the nodes that serve."""
         return self.spec.replica_set.workers
 
     @property
@@ -91,7 +91,7 @@ class Deployment:
 
     @property
     def is_inherited(self) -> bool:
-        """Whether it belongs to the process that forked this one."""
+        """Whether the deployment belongs to the process that forked this one."""
         return self._io_loop.pid != os.getpid()
 
     @property
@@ -126,27 +126,27 @@ class Deployment:
         self._io_loop.blame_node(self.spec, node, evidence)
 
     def set_standard(self, sampled: Sampled) -> None:
-        """The samples that nodes which join from now on must match."""
+        """Sets the samples that nodes which join from now on must match."""
         self._io_loop.set_standard(self.spec, sampled)
 
     def set_prefetch_factor(self, prefetch_factor: int | None) -> None:
         self._io_loop.set_prefetch_factor(self.spec, prefetch_factor)
 
     def locate(self, task: Task) -> list[str]:
-        """The nodes that are working on it."""
+        """Returns the nodes that are working on the task."""
         return self._io_loop.locate(task)
 
     def whereabouts(self, task: Task) -> str:
-        """For messages: " on node01", or nothing if no node is working on it."""
+        """Returns " on node01" for a message, or nothing if no node is working on the task."""
         nodes = " and ".join(self.locate(task))
         return f" on {nodes}" if nodes else ""
 
     def warn_once(self, topic: str, text: str) -> None:
-        """Once for all versions of the dataset. The next `check` raises it."""
+        """Queues a warning for the next `check`, once for all versions of the dataset."""
         self._io_loop.warning_queue.warn(text, f"{topic} {self.spec.history.number}")
 
     def check(self) -> None:
-        """Raises what has gone wrong with the deployment, and passes on the nodes' words."""
+        """Raises what has gone wrong with the deployment, and shows the nodes' output."""
         self._io_loop.check_alive()
         self._io_loop.output_queue.emit()
         if not self.close.alive:
@@ -162,7 +162,7 @@ class Deployment:
         spec, io_loop, results = self.spec, self._io_loop, self.result_queue()
         needed = 1 if spec.history.started else self.connections.options.min_nodes
         began = time.monotonic()
-        # Connecting and importing are not what a loader's timeout is about.
+        # A loader's timeout is for batches, so connecting and importing get extra time.
         allowance_s = timeout_s and timeout_s + self.connections.options.connect_timeout
         self.wait(
             results,
@@ -199,7 +199,10 @@ class Deployment:
             self._io_loop.warning_queue.warn(text, topic="absent nodes")
 
     def wait_for_probes(self) -> None:
-        """Once for a dataset. What a later version's probes find is told in its next epoch."""
+        """Waits briefly for the probes, but only at the end of a dataset's first epoch.
+
+        What the probes of a later version find is reported during its next epoch.
+        """
         history = self.spec.history
         is_first, history.has_ended_an_epoch = not history.has_ended_an_epoch, True
         if self.status.probing and is_first:
@@ -207,7 +210,7 @@ class Deployment:
         self.check()
 
     def wait_briefly(self, is_done: Callable[[], object], limit_s: float) -> None:
-        """For a change in its status."""
+        """Waits up to `limit_s` for a change in the deployment's status."""
         ends = time.monotonic() + limit_s
         self.wait(
             self.result_queue(), lambda: is_done() or time.monotonic() > ends, self._describe_start
@@ -247,7 +250,7 @@ class Deployment:
                 self.check()
                 if is_done():
                     self._has_answered |= self.started
-                    self._io_loop.output_queue.emit()  # What came just before the result.
+                    self._io_loop.output_queue.emit()  # Output may have come with the result.
                     return
                 if timeout_s and waited_s >= timeout_s:
                     raise RuntimeError(
@@ -261,7 +264,8 @@ class Deployment:
                 slept_s = min(time.monotonic() - before, 3 * _SLICE_S)
                 waited_s += slept_s
                 if self.status.serving >= needed_nodes:
-                    # A node that has failed before may serve for a moment, again and again.
+                    # A failing node may serve for a moment again and again, which must not restart
+                    # the count.
                     absent_s = absent_s if self.status.failure else 0.0
                 elif self.status.serving + self.status.arriving < needed_nodes:
                     self._note_absence(absent_s, absent_s + slept_s, needed_nodes)
@@ -282,7 +286,7 @@ class Deployment:
         return f"the nodes {self.spec.activity}"
 
     def _stack(self) -> str:
-        """Where the process is that has kept us waiting longest, as further lines for a message."""
+        """Describes the stack of the process that has kept the caller waiting longest."""
         node, stack = self._io_loop.find_stack(self.spec) or ("", None)
         if stack is None or not stack.process:
             return ""
@@ -294,7 +298,7 @@ class Deployment:
         return f"\nOn {node}, {plain(stack.process)}, is here:\n{readable_stack(stack.dump)}"
 
     def _lost_threads(self) -> str:
-        """A likely cause for workers that hang from the start, or nothing."""
+        """Returns a hint if workers hang from the start and the dataset has started threads."""
         description = self.status.description
         if self._has_answered or not self.started or not (description and description.threads):
             return ""

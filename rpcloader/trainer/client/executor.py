@@ -1,4 +1,4 @@
-"""Runs plain functions on whichever worker is free, for `WorkerPool.submit`."""
+"""Runs the user's functions on whichever worker is free, for `WorkerPool.submit`."""
 
 import threading
 from collections.abc import Callable
@@ -44,7 +44,7 @@ class FunctionRunner:
         return future
 
     def _futures_for(self, referenced: ReferencedCode) -> Futures:
-        """Workers that have all the code which this process might refer to by now."""
+        """Returns the futures of a deployment with the referenced code, making one if needed."""
         current = self._current
         if (
             self._code.cover(referenced)

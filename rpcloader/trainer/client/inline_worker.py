@@ -33,26 +33,27 @@ from rpcloader.usercode.loading.responder import Responder
 from rpcloader.usercode.local_copy import LocalCopy
 
 GeneratorRestorers = list[Callable[[], object]]
-# By their digests. A pool's `setup` runs once in each process, and here all are one.
+# The checksums of the `setup` functions that have run. Each runs once in a process, and all inline
+# workers share this one.
 _setups_run: set[int] = set()
 
 
 @dataclass
 class InlineResult(ReceivedResult):
-    # The very exception, whose frames a debugger can still go into.
+    # The original exception, whose frames a debugger can still go into.
     error: Exception | None = None
 
 
 class _InlineHost(BuildingHost):
-    """This process has the user's modules and settings already."""
+    """A host inside the trainer, which has the user's modules and settings already."""
 
     def __init__(self, env: Env) -> None:
         super().__init__()
         self.copy = LocalCopy()
         self.shared_copies = self.copy.shared_copies
         self._sources: dict[str, steps.Source] = {}
-        # The pool's `env`, and what `worker_init_fn` has assigned, which on a node nobody else
-        # would see. Each has the value that is not in place just now.
+        # The variables in which the worker differs from the trainer: the pool's `env`, and what
+        # `worker_init_fn` has assigned. Each entry holds the value that is not in place just now.
         self._own_variables: dict[tuple[ModuleType | None, str], object] = {
             (None, name): value for name, value in env if value is not None
         }
@@ -91,7 +92,7 @@ class _InlineHost(BuildingHost):
                 variables[name] = value
 
     def user_modules(self) -> list[ModuleType]:
-        """Only those that a node would have, since a generator's seed depends on what is found."""
+        """Lists only the modules that a node would have, so that the same generators are found."""
         names = user_modules.imported_with(self.copy.modules_named, self._sources)
         return [sys.modules[name] for name in sorted(names) if name in sys.modules]
 
@@ -102,7 +103,7 @@ class InlineWorker:
     def __init__(
         self, build_steps: tuple[Step, ...], env: Env, earlier_states: GeneratorRestorers | None
     ) -> None:
-        """It starts from the `states_as_built` of an earlier worker, as a template's fork would."""
+        """With `earlier_states`, the generators start as an earlier worker's did, as in a fork."""
         self._host = host = _InlineHost(env)
         self._generators = list(GLOBAL_GENERATORS.values())
         self._own_states: GeneratorRestorers = []
@@ -112,7 +113,7 @@ class InlineWorker:
                 self._apply(step)
         finally:
             datasets_set_aside.clear()
-        with self._in_its_place():
+        with self._as_the_worker():
             self.description: Description = host.describe()
         self.states_as_built = self._own_states = earlier_states or self._own_states
         self.is_used = False
@@ -120,7 +121,7 @@ class InlineWorker:
 
     def _apply(self, packed: Step) -> None:
         host, known = self._host, len(self._host.copy.modules_named)
-        with self._in_its_place():
+        with self._as_the_worker():
             seed_all(0)
             step = host.copy.unpack(packed.load())
         if isinstance(step, steps.Import):
@@ -128,14 +129,14 @@ class InlineWorker:
         if len(host.copy.modules_named) > known:
             found = [generator for _, generator in find_generators({}, host.user_modules())]
             self._generators = [*GLOBAL_GENERATORS.values(), *found]
-        with self._in_its_place():
+        with self._as_the_worker():
             host.apply(step)
 
     def answer(self, request: Payload) -> InlineResult:
         ready, started = Ready(0, Failure("", "", b""), Timing()), time.perf_counter()
         result = InlineResult(INLINE, sys.executable, 1, ready.timing, None)
         try:
-            with self._in_its_place():
+            with self._as_the_worker():
                 if not self.is_used:
                     self.is_used = True
                     seed_all(secrets.randbits(63))
@@ -154,13 +155,13 @@ class InlineWorker:
         return result
 
     def close(self) -> None:
-        """A stream that is dropped half read runs its `finally` blocks, as this worker."""
-        with self._in_its_place():
+        """Drops the dataset as this worker, since a half-read stream runs its `finally` blocks."""
+        with self._as_the_worker():
             del self._responder
             self._host.dataset = self._host.loader = None
 
     @contextlib.contextmanager
-    def _in_its_place(self) -> Iterator[None]:
+    def _as_the_worker(self) -> Iterator[None]:
         with contextlib.ExitStack() as undo:
             for generator in self._generators:
                 undo.callback(restorer_of(generator))
@@ -186,5 +187,5 @@ class InlineWorker:
 
 
 def _variables_of(module: ModuleType | None) -> MutableMapping[str, Any]:
-    """None stands for the environment."""
+    """Returns the module's globals, or the environment if `module` is None."""
     return vars(module) if module else os.environ

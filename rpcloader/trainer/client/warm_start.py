@@ -28,7 +28,7 @@ _MAX_IDLE = 3
 
 @dataclass(eq=False)
 class Imports:
-    """The steps before a plain dataset's own. Each version is forked from their template."""
+    """The steps before a pickled dataset's own. Each version is forked from their template."""
 
     build_steps: BuildSteps
     # The modules that the last step imports.

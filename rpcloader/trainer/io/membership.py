@@ -38,7 +38,7 @@ class WantedNode:
     name: str
     locate: Callable[[], Address]
     status: NodeStatus
-    # False once it is gone from its folder or DNS name. Its dial thread reads this, and stops.
+    # False once the node is gone from its folder or DNS name, which stops its dial thread.
     wanted: bool = True
 
 
@@ -83,7 +83,7 @@ class Membership:
             self._start_thread(self._follow, look_up, name, _DNS_INTERVAL_S)
 
     def statuses(self) -> tuple[NodeStatus, ...]:
-        """The same object until something changes."""
+        """Returns the same object until something changes."""
         if self._statuses is None:
             self._statuses = tuple(node.status for node in self.nodes.values())
         return self._statuses
@@ -148,7 +148,7 @@ class Membership:
             self._statuses = None
 
     def _follow(self, read: Callable[[Any], list[Address]], source: object, pause_s: float) -> None:
-        """On a thread of its own, because a network file system or a name server can block."""
+        """Polls a folder or a DNS name. This has a thread of its own, as either can block."""
         known: list[Address] | None = None
         while True:
             try:
@@ -169,7 +169,7 @@ class Membership:
         addresses = {address for each in self._found.values() for address in each}
         names = set(map(str, addresses))
         for node in self.nodes.values():
-            # One that is connected stays until it says goodbye, whatever the folder shows.
+            # A node that is connected stays until it says goodbye, whatever the folder shows.
             node.wanted = node.status.listed or node.name in names
         for address in sorted(addresses):
             if str(address) not in self.nodes:
@@ -178,7 +178,7 @@ class Membership:
         self.folders_read = self._found.keys() == sources
 
     def join_threads(self, limit_s: float) -> None:
-        """One may be stuck in a name lookup or on a file system, but it holds no socket then."""
+        """Waits up to `limit_s`. A thread stuck in a name lookup or a mount holds no socket."""
         deadline = time.monotonic() + limit_s
         for thread in self._threads:
             thread.join(max(0.0, deadline - time.monotonic()))

@@ -75,7 +75,7 @@ def _as_text(line: str) -> str:
 
 
 def log_levels() -> dict[str, int]:
-    """The level of each logger that has its own. The root logger's name is empty."""
+    """Returns the level of each logger that has its own. The root logger's name is empty."""
     loggers = logging.root.manager.loggerDict.copy()
     named = {n: each.level for n, each in loggers.items() if isinstance(each, logging.Logger)}
     return {"": logging.root.level} | {name: level for name, level in named.items() if level}

@@ -25,7 +25,7 @@ class WarningQueue:
         self._seen: set[str] = set()
 
     def warn(self, text: str, topic: str | None = None, node: str | None = None) -> None:
-        """One warning per topic, which is the text itself unless given.
+        """Queues one warning for each topic. Without a `topic`, the text is its own topic.
 
         Each further `node` that the topic comes up for gets one line in the log.
         """
@@ -60,7 +60,10 @@ class WarningQueue:
 
 
 def _rebuild(warned: Warned) -> Warning:
-    """Keeps the class if it is loaded here. Skips __init__, which may need more arguments."""
+    """Recreates a node's warning, in its own class if that is loaded here.
+
+    The class's __init__ is skipped, because it may need more arguments.
+    """
     found: object = functools.reduce(
         lambda owner, name: getattr(owner, name, None),
         warned.category_name.split("."),
