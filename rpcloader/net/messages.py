@@ -443,6 +443,12 @@ class Logged(Message):
     function: str
     # The attributes that `extra=` gave it.
     extra: dict[str, str | bool | int | float | None] = {}
+    # For a record of loguru's: the name of its level.
+    loguru_level: str = ""
+
+
+# Stands for loguru among the names of the trainer's loggers and their levels.
+LOGURU = "<loguru>"
 
 
 class Dropped(Message):

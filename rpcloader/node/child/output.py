@@ -7,10 +7,14 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, TextIO
 
-from rpcloader.net.messages import Dropped, Logged, Output, Printed
+import wrapt
+
+from rpcloader.net.messages import LOGURU, Dropped, Logged, Output, Printed
+from rpcloader.node.child.loguru_sink import forward_loguru
 from rpcloader.system.rate_limit import RateLimit
 from rpcloader.torch_compat.seeding import python_number
 
@@ -43,6 +47,8 @@ class OutputForwarder:
             self._log(logger, record)
 
         logging.Logger.callHandlers = call_handlers  # type: ignore[assignment,method-assign]
+        forward = partial(forward_loguru, self._log_loguru, self._forwards_loguru, self._muted)
+        wrapt.register_post_import_hook(forward, "loguru")
 
     def start(self, log_levels: dict[str, int] | None) -> None:
         """Applies the trainer's log levels, so that a record is made here if it would be there."""
@@ -99,11 +105,36 @@ class OutputForwarder:
             level = sendable_number(record.levelno)
             self._send(Logged(name, level, text, *where, function, _extra_of(record)))
         # The trainer shows the record. Handlers here still get it, but can't print it again.
+        with self._muted():
+            _call_handlers(logger, record)
+
+    @contextlib.contextmanager
+    def _muted(self) -> Iterator[None]:
         self._in_handlers.now = True
         try:
-            _call_handlers(logger, record)
+            yield
         finally:
             self._in_handlers.now = False
+
+    def _forwards_loguru(self) -> bool:
+        return self.is_on and LOGURU in self._trainers_levels
+
+    def _log_loguru(self, message: Any) -> None:
+        record = message.record
+        if self._is_quiet or record["level"].no < self._trainers_levels[LOGURU]:
+            return
+        if self._limit.admits(time.monotonic()):
+            logged = Logged(
+                sendable_text(record["name"]),
+                sendable_number(record["level"].no),
+                sendable_text(message.removesuffix("\n"), _MAX_RECORD_CHARACTERS),
+                sendable_text(record["file"].path),
+                sendable_number(record["line"]),
+                sendable_text(record["function"]),
+                _sendable_fields(record["extra"].items()),
+                sendable_text(record["level"].name),
+            )
+            self._send(logged)
 
 
 class _LineWriter(io.TextIOBase):
@@ -169,7 +200,11 @@ def sendable_text(value: object, limit: int = _MAX_LINE_CHARACTERS) -> str:
 
 def _extra_of(record: logging.LogRecord) -> dict[str, Any]:
     """The attributes from `extra=`, which the trainer's format may name, as numbers or text."""
-    extra = [pair for pair in vars(record).items() if pair[0] not in _USUAL_ATTRIBUTES]
+    return _sendable_fields(p for p in vars(record).items() if p[0] not in _USUAL_ATTRIBUTES)
+
+
+def _sendable_fields(fields: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
+    extra = list(fields)
     return {str(_field(name)): _field(python_number(value)) for name, value in extra[:_MAX_EXTRAS]}
 
 

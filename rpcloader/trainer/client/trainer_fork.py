@@ -46,6 +46,8 @@ class TrainerFork:
     ) -> None:
         def answer() -> bytes:
             shared.make_private()
+            if loguru := sys.modules.get("loguru"):
+                loguru.logger.disable("")  # These samples must leave no lines in its files.
             os.environ.update({name: value for name, value in env if value is not None})
             torch.set_num_threads(1)
             # The caller may be inside a training step, whose modes no node has.

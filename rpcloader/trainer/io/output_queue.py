@@ -4,8 +4,11 @@ import logging
 import sys
 import time
 from collections import deque
+from pathlib import PurePath
+from types import FunctionType
+from typing import Any
 
-from rpcloader.net.messages import Dropped, Logged, Output, Printed
+from rpcloader.net.messages import LOGURU, Dropped, Logged, Output, Printed
 from rpcloader.system.rate_limit import BURST_LINES, LINES_PER_S, RateLimit
 from rpcloader.system.text import plain
 
@@ -41,7 +44,7 @@ class OutputQueue:
             except IndexError:
                 break  # Another of the user's threads was quicker.
             if isinstance(output, Logged):
-                _log(node, output)
+                (_log_with_loguru if output.loguru_level else _log)(node, output)
             else:
                 stream = sys.stderr if output.is_stderr else sys.stdout
                 print(f"[{node}] {_as_text(output.text)}", file=stream)
@@ -59,7 +62,7 @@ class OutputQueue:
 def _log(node: str, logged: Logged) -> None:
     logger = logging.getLogger(logged.logger)
     if logger.isEnabledFor(logged.level):
-        text = "\n".join(f"[{node}] {_as_text(line)}" for line in logged.text.split("\n"))
+        text = _message_of(node, logged)
         where = plain(logged.filename), logged.line
         record = logger.makeRecord(
             logger.name, logged.level, *where, text, (), None, logged.function
@@ -70,6 +73,32 @@ def _log(node: str, logged: Logged) -> None:
         logger.handle(record)
 
 
+def _log_with_loguru(node: str, logged: Logged) -> None:
+    def set_origin(record: dict[str, Any]) -> None:
+        path = PurePath(plain(logged.filename))
+        record["file"].name, record["file"].path = path.name, str(path)
+        record.update(module=path.stem, line=logged.line, function=plain(logged.function))
+        record["extra"].update(
+            {name: plain(v) if isinstance(v, str) else v for name, v in logged.extra.items()},
+            node=node,
+        )
+
+    if loguru := sys.modules.get("loguru"):
+        is_known = logged.loguru_level in loguru.logger._core.levels
+        # loguru takes the name that `disable` and the sinks' filters go by from its caller.
+        call = FunctionType(_call.__code__, {"__name__": plain(logged.logger)})
+        log = loguru.logger.patch(set_origin).log
+        call(log, logged.loguru_level if is_known else logged.level, _message_of(node, logged))
+
+
+def _call(function: Any, *arguments: object) -> None:
+    function(*arguments)
+
+
+def _message_of(node: str, logged: Logged) -> str:
+    return "\n".join(f"[{node}] {_as_text(line)}" for line in logged.text.split("\n"))
+
+
 def _as_text(line: str) -> str:
     return "\t".join(map(plain, line.split("\t")))
 
@@ -78,4 +107,6 @@ def log_levels() -> dict[str, int]:
     """Returns the level of each logger that has its own. The root logger's name is empty."""
     loggers = logging.root.manager.loggerDict.copy()
     named = {n: each.level for n, each in loggers.items() if isinstance(each, logging.Logger)}
+    if loguru := sys.modules.get("loguru"):
+        named[LOGURU] = int(min(max(1, loguru.logger._core.min_level), 1 << 30))
     return {"": logging.root.level} | {name: level for name, level in named.items() if level}

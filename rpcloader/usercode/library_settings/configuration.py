@@ -99,6 +99,9 @@ def reduce_library_object(part: Any) -> Reduction | None:
     if kind.__name__ == "FlagValues" and kind.__module__.startswith("absl."):
         is_global = part is sys.modules["absl.flags"].FLAGS
         return (pkgutil.resolve_name, ("absl.flags:FLAGS",)) if is_global else None
+    if kind.__name__ == "Core" and kind.__module__ == "loguru._logger":
+        is_global = part is sys.modules["loguru"].logger._core  # It holds the sinks.
+        return (pkgutil.resolve_name, ("loguru:logger._core",)) if is_global else None
     if kind.__name__ == "ConfigurableReference" and kind.__module__ == "gin.config":
         found = part.configurable
         target = None if found.module == "gin" else found.wrapped  # Every node has gin's own.

@@ -5,14 +5,17 @@ import linecache
 import os
 import sys
 from collections.abc import Sequence
+from functools import partial
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import wrapt
+
 from rpcloader.errors import DatasetMismatchError
 from rpcloader.payload.steps import Source
-from rpcloader.usercode.restore import assign_globals, library_state
+from rpcloader.usercode.restore import assign_globals, library_state, numba_cache
 
 
 class _ShippedModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -20,7 +23,7 @@ class _ShippedModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def __init__(self) -> None:
         self.sources: dict[str, Source] = {}
-        self._imports_under_way = 0
+        self.imports_under_way = 0
 
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -43,13 +46,13 @@ class _ShippedModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         # With no modification time, tracebacks show these lines whatever the disk holds.
         lines = source.text.splitlines(keepends=True)
         linecache.cache[source.path] = (len(source.text), None, lines, source.path)
-        self._imports_under_way += 1
+        self.imports_under_way += 1
         try:
             with library_state.suspended():
                 exec(compile(source.text, source.path, "exec", dont_inherit=True), vars(module))
         finally:
-            self._imports_under_way -= 1
-        if not self._imports_under_way:
+            self.imports_under_way -= 1
+        if not self.imports_under_way:
             assign_globals.assign_pending()
 
     def get_source(self, fullname: str) -> str:
@@ -74,7 +77,20 @@ def add_sources(modules: dict[str, Source]) -> None:
             assign_globals.forget_module(name)
         _shipped.sources[name] = source
     if _shipped not in sys.meta_path:
+        # This comes first, because wrapt puts a finder of its own at the front too.
+        wrapt.register_post_import_hook(
+            partial(numba_cache.add_locator, _sent_text_at), "numba.core.caching"
+        )
         sys.meta_path.insert(0, _shipped)
+
+
+def _sent_text_at(path: str) -> str | None:
+    return next((each.text for each in _shipped.sources.values() if each.path == path), None)
+
+
+def is_importing() -> bool:
+    """Whether one of the user's modules is being imported."""
+    return _shipped.imports_under_way > 0
 
 
 def imported_modules() -> list[ModuleType]:
