@@ -6,6 +6,7 @@ import sys
 
 import psutil
 import pytest
+import torch
 from torch.utils.data import DataLoader
 
 import rpcloader
@@ -29,7 +30,7 @@ SOURCE = """
             return 2
 
         def __getitem__(self, index):
-            return index * SCALE + self.offset + int(os.environ.get("WARM_EXTRA", {extra}))
+            return index * int(SCALE) + self.offset + int(os.environ.get("WARM_EXTRA", {extra}))
 """
 
 
@@ -68,6 +69,14 @@ def test_later_loaders_import_nothing_and_see_the_new_dataset_and_globals(projec
     with rpcloader.install(node):
         assert list(DataLoader(project.module.Scaled(5), None, num_workers=1)) == [5, 6]
     assert project.imports() == 2  # Once here, and once on the node.
+
+
+def test_a_shared_value_that_was_replaced_is_no_longer_followed(project, node):
+    old = project.module.SCALE = torch.tensor(1).share_memory_()
+    assert project.read(node) == [0, 1]
+    project.module.SCALE = torch.tensor(1).share_memory_()
+    old.fill_(9)
+    assert project.read(node) == [0, 1]
 
 
 def test_a_reloaded_module_is_imported_again(project, node):
