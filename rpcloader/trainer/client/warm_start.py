@@ -49,18 +49,12 @@ class Imports:
             (self.names, ours.modules, ours.words) == (fresh.names, theirs.modules, theirs.words)
             # A global that only an earlier loader used must not be sent, or refused, for this one.
             and ours.sent.fingerprints.keys() == theirs.sent.fingerprints.keys()
-            # The nodes follow an array in shared memory, and not the global that once held it.
-            and _shared_addresses(ours) == _shared_addresses(theirs)
         )
 
     def close(self) -> None:
         """Called as a loader closes. A template that is kept ends later, by its timer."""
         if self.deployment and not self.is_kept:
             self.deployment.close()
-
-
-def _shared_addresses(build_steps: BuildSteps) -> set[int]:
-    return {part.items.ctypes.data for step in build_steps.steps for part in step.shared}
 
 
 class _Kept:

@@ -77,6 +77,7 @@ def test_a_shared_value_that_was_replaced_is_no_longer_followed(project, node):
     project.module.SCALE = torch.tensor(1).share_memory_()
     old.fill_(9)
     assert project.read(node) == [0, 1]
+    del project.module.SCALE  # The module outlives the test, and the tensor has a descriptor.
 
 
 def test_a_reloaded_module_is_imported_again(project, node):
