@@ -1,8 +1,8 @@
-"""Keeps loading remote under frameworks that build a DataLoader of their own.
+"""Keeps loading remote under frameworks that build or wrap a loader of their own.
 
-It all runs on the caller's thread. rpcloader/plugins.py installs the modules named for frameworks
-when those are imported. For any other library, `make_remote` moves one loader to the nodes, and
-`install` (serving.py) all of the process's.
+All of it runs on the caller's thread. rpcloader/plugins.py installs each module that is named for a
+framework once that framework is imported. For any other library, `make_remote` (rebuild.py) moves
+one loader to the nodes, and `install` (serving.py) moves all of the process's loaders.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 __all__ = ["make_remote"]
 
 
-# On first use, since it imports torch.
+# `make_remote` is imported on first use, since it imports torch.
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,20 +1,24 @@
-"""Accelerate, and through it the transformers Trainer.
+"""Keeps a loader remote under Accelerate, and so under the transformers Trainer.
 
-Both of its functions that take a loader build a plain DataLoader from that loader's attributes. We
-let them, so that the sharding is theirs, and then put a RemoteDataLoader in its place.
+Accelerate's two functions that take a loader build a plain DataLoader from its attributes. We let
+them, so that the sharding is Accelerate's own, and then put a RemoteDataLoader in that one's place.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from inspect import BoundArguments
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader
 
 from rpcloader.integrations import rebuild
 from rpcloader.integrations.find_handle import holds_handle
 from rpcloader.integrations.patch_function import intercept, warn_unsupported
+from rpcloader.integrations.serving import ServedIterator
+from rpcloader.trainer.epochs import checkpoint_format
 from rpcloader.trainer.remote_loader.loader import RemoteDataLoader, core_of
 
 _latest = rebuild.LatestLoaders()
@@ -23,15 +27,32 @@ _latest = rebuild.LatestLoaders()
 def install(module: ModuleType) -> None:
     intercept(getattr(module, "data_loader", module), "prepare_data_loader", "dataloader", _prepare)
     intercept(module, "skip_first_batches", "dataloader", _skip)
+    if adapter := getattr(getattr(module, "data_loader", None), "DataLoaderAdapter", None):
+        save = adapter.state_dict
+        adapter.state_dict = functools.wraps(save)(lambda self: _with_present_generator(save(self)))
+
+
+def _with_present_generator(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Accelerate takes a loader's state a step early, before the model's draws for that step.
+
+    Loading our state sets torch's generator, so a resumed run would make those draws again.
+    """
+    if not checkpoint.keys() >= {"version", "any_rank"}:
+        return checkpoint  # torchdata's workers made this one.
+    state = checkpoint_format.unpack(checkpoint)
+    # A state from before the first batch must keep the generator that shuffles the first epoch.
+    if state["epoch"] or checkpoint_format.is_mid_epoch(state):
+        state["generators"] = state["generators"] | {"torch": torch.get_rng_state()}
+    return checkpoint | checkpoint_format.pack(state)
 
 
 def _prepare(prepare: Callable[..., Any], call: BoundArguments) -> Any:
     source = _source(call)
     if source is None or not (isinstance(source, RemoteDataLoader) or holds_handle(source.dataset)):
-        return prepare(*call.args, **call.kwargs)
+        return _without_stale_epoch(prepare(*call.args, **call.kwargs), call)
     stateful = bool(call.arguments.get("use_stateful_dataloader"))
     if stateful:
-        # Its own stateful loader would start loading here at once.
+        # Accelerate would build a StatefulDataLoader, which starts loading on this machine at once.
         call.arguments["use_stateful_dataloader"] = False
 
     def replace(plain: DataLoader[Any], adapter: Any) -> RemoteDataLoader[Any]:
@@ -49,6 +70,19 @@ def _prepare(prepare: Callable[..., Any], call: BoundArguments) -> Any:
     return _rebuilt(prepare, call, source, replace)
 
 
+def _without_stale_epoch(adapter: Any, call: BoundArguments) -> Any:
+    """Accelerate starts a stateful loader's first epoch, and then swaps in its seedable sampler.
+
+    No checkpoint from that epoch could be resumed, so a served loader starts it again.
+    """
+    base: Any = getattr(adapter, "__dict__", {}).get("base_dataloader")
+    is_served = isinstance(getattr(base, "_iterator", None), ServedIterator)
+    if is_served and call.arguments.get("use_seedable_sampler"):
+        base.load_state_dict({})
+        adapter.dl_state_dict = base.state_dict()
+    return adapter
+
+
 def _skip(skip: Callable[..., Any], call: BoundArguments) -> Any:
     source = _source(call)
     if not isinstance(source, RemoteDataLoader):
@@ -60,7 +94,7 @@ def _source(call: BoundArguments) -> DataLoader[Any] | None:
     try:
         return rebuild.innermost(call.arguments["dataloader"])
     except rebuild.UnexpectedLoaderError:
-        return None  # Not one of ours, then.
+        return None  # Accelerate also takes iterables that are not DataLoaders.
 
 
 def _rebuilt(
@@ -80,7 +114,7 @@ def _rebuilt(
 
 @contextlib.contextmanager
 def _legal_for_torch(source: DataLoader[Any]) -> Iterator[None]:
-    """torch refuses some options without workers, and warns of more than this machine has CPUs."""
+    """Sets one worker, as torch refuses some options with none and warns about too many."""
     num_workers, source.num_workers = source.num_workers, 1
     try:
         yield
@@ -102,7 +136,8 @@ def _stand_in(
 
 
 def _check_state_is_exact(adapter: Any) -> None:
-    # Only the loader that dispatches has a `state`. It saves after reading for all but one rank.
+    # Only the dispatching loader has a `state`. It takes the checkpoint when it has already read
+    # the next step's batches for all ranks but one.
     state = vars(adapter).get("state")
     if state and state.num_processes > 1:
         raise ValueError(
@@ -113,4 +148,4 @@ def _check_state_is_exact(adapter: Any) -> None:
 
 
 def _leave_state_alone() -> None:
-    """Up to version 1.12, Accelerate would edit keys that only torchdata's states have."""
+    """Replaces a method that, up to Accelerate 1.12, edits keys that only torchdata saves."""

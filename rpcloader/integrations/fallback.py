@@ -1,7 +1,7 @@
 """Gives an epoch back to torch's own workers, when the nodes turn out unable to serve it.
 
-By then the base seed has been drawn, and the first indices. torch's iterator is given both again,
-so its batches are those that it would have made had it been there from the start.
+By then the epoch has drawn its base seed and its first indices. torch's iterator is given both, so
+it makes the batches that it would have made if it had run the epoch from the start.
 """
 
 from collections.abc import Iterable, Iterator
@@ -14,14 +14,15 @@ from rpcloader.torch_compat import torch_internals
 
 
 class _Resuming:
-    """A sampler whose first pass is one that has been begun already."""
+    """A sampler whose first pass goes on with an iterator that has been started already."""
 
     def __init__(self, begun: Iterator[Any], sampler: Iterable[Any]) -> None:
         self._begun: Iterator[Any] | None = begun
         self._sampler = sampler
 
     def __iter__(self) -> Iterator[Any]:
-        # A generator, as torch calls this twice and draws only from the second.
+        # torch calls `iter()` twice and draws only from the second result. Being a generator
+        # function, this method doesn't give `begun` away on the first call.
         begun, self._begun = self._begun, None
         yield from self._sampler if begun is None else begun
 

@@ -17,7 +17,7 @@ def holds_handle(dataset: object) -> bool:
 def _possible_datasets(holder: object) -> Parts:
     if type(holder) not in (list, tuple, dict):
         return (found for found in data_parts(holder, 0) if _may_be_dataset(found[1]))
-    # Judged by its first item, since it may as well be a million samples.
+    # Only the first item decides whether to search a container, as it may hold a million samples.
     if any(is_a(item, Dataset) for _, item in data_parts(holder, 1)):
         return data_parts(holder, _MAX_PARTS)
     return iter(())

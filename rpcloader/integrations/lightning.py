@@ -1,7 +1,7 @@
 """Keeps a loader's state in step with Lightning's fit loop, which it finds on the call stack.
 
-Lightning has no public way to tell where that loop stands, so this reads its private attributes.
-Where one is missing it warns, and the loader saves and resumes as it does in any other loop.
+Lightning has no public way to tell where that loop stands, so this module reads the loop's private
+attributes. If one is missing, it warns, and the loader saves and resumes as in any other loop.
 """
 
 import re
@@ -31,7 +31,7 @@ def install(_: ModuleType) -> None:
 
 
 def _calling_fit_loop() -> tuple[Any, str]:
-    """Also the name of its method that is running."""
+    """Returns the fit loop on the call stack or None, and the name of its running method."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         module = frame.f_globals.get("__name__") or ""
         if module.endswith(".loops.fit_loop") and "self" in frame.f_locals:
@@ -47,7 +47,7 @@ def _warn_unsupported(error: Exception) -> None:
 
 
 def _warn_if_too_old(loop: Any) -> None:
-    """Its private names are the same, but it restarts an epoch at other moments."""
+    """Lightning before 2.5 has the same private names, but restarts an epoch at other moments."""
     package = sys.modules.get(type(loop).__module__.partition(".")[0])
     version = getattr(package, "__version__", "")
     numbers = re.match(r"(\d+)\.(\d+)", version)
@@ -65,7 +65,7 @@ def save(loader: Loader, progress: LoaderProgress) -> State | None:
         return None
     try:
         batches = loop.epoch_loop.batch_progress
-        # It reads one batch ahead of a loader with no length, and redoes a step that it was in.
+        # Lightning reads one batch ahead of a loader with no length, and redoes an unfinished step.
         read_ahead = bool(getattr(loop._data_fetcher, "batches", None))
         in_step = batches.current.ready > batches.current.processed
         untrained = read_ahead or in_step
@@ -82,7 +82,7 @@ def save(loader: Loader, progress: LoaderProgress) -> State | None:
             "skip that step's batch. Use a checkpoint that was saved when a step had ended."
         )
         warn_user(f"this checkpoint can't be resumed from: {saved['refusal']}")
-    # A resumed run leaves that validation out.
+    # A resumed run skips the validation that is due, so count its draws from the generator now.
     states = saved["generators"]
     states["torch"] = rng_states.after_seed_draws(states["torch"], skipped)
     saved["last_step"] = None  # The loop itself shows in which epoch it resumes.
@@ -92,7 +92,7 @@ def save(loader: Loader, progress: LoaderProgress) -> State | None:
 
 def _validation_loaders(loop: Any) -> list[Any]:
     combined = loop.epoch_loop.val_loop._combined_loader
-    # Before the first validation they may not exist yet. One plain loader is the likeliest.
+    # Before the first validation its loaders may not exist yet. Assume a single plain loader.
     return [DataLoader([])] if combined is None else list(combined.flattened)  # type: ignore[arg-type]
 
 
@@ -107,7 +107,7 @@ def _keeps_its_seed(loader: object) -> bool:
 
 
 def _seeds_drawn_by(loader: object) -> int:
-    """From the global generator, in one pass."""
+    """Returns how many seeds one pass of the loader draws from torch's global generator."""
     if not isinstance(loader, DataLoader):
         return 0
     shuffles = isinstance(loader.sampler, RandomSampler) and not loader.sampler.generator
@@ -115,7 +115,7 @@ def _seeds_drawn_by(loader: object) -> int:
 
 
 def resume(loader: Loader, progress: LoaderProgress, start: StartEpoch) -> Iterator[Any] | None:
-    """The iterator for a fit loop that is resuming, or None to start an epoch as usual."""
+    """Returns the iterator for a resuming fit loop, or None to start an epoch as usual."""
     loop, method = _calling_fit_loop()
     if loop is None:
         return None
@@ -131,7 +131,7 @@ def resume(loader: Loader, progress: LoaderProgress, start: StartEpoch) -> Itera
         emptied = False
         if restarting and progress.resume and method == "setup_data":
             emptied = lightning_counter.align(loop, loader, progress.resume)
-        # After an epoch's last step is completed, it comes back to close that epoch.
+        # From a checkpoint after an epoch's last step, Lightning comes back to close that epoch.
         last_step = batches.total.processed if emptied else batches.total.ready
         closing = batches.is_last_batch and batches.total.completed == last_step
         epochs = loop.epoch_progress.total
@@ -154,7 +154,7 @@ def resume(loader: Loader, progress: LoaderProgress, start: StartEpoch) -> Itera
             "so the sampler's later epochs get other orders than in the unbroken run. For the "
             "same orders, resume from a checkpoint of ModelCheckpoint(every_n_train_steps=...)."
         )
-    # A sanity check draws that seed without moving the global generator.
+    # In a sanity check, the validation loader draws its seed without moving the global generator.
     if pending.state.get("persistent_validation") and not (checks_sanity or loader.generator):
         warn_user(
             "a validation loader with persistent_workers=True draws a seed from torch's global "
@@ -166,7 +166,7 @@ def resume(loader: Loader, progress: LoaderProgress, start: StartEpoch) -> Itera
         return iter(())
 
     def start_late() -> Iterator[Any]:
-        # When max_steps ends an epoch early, Lightning gives its rest the next number.
+        # When max_steps ends an epoch early, Lightning gives the rest of it the next epoch number.
         if progress.resume:
             progress.resume.announce_epoch(loader)
         return start()
@@ -180,9 +180,10 @@ def _is_running(loop: Any) -> bool:
 
 
 def _load_and_set_up_again(loop: Any, checkpoint: dict[str, Any]) -> None:
-    """For loaders that were set up before the loop was restored, by `estimated_stepping_batches`.
+    """Loads the checkpoint, and has Lightning set up loaders again that it has set up already.
 
-    Lightning gives a loader its state only while it sets it up, so the epoch would start over.
+    `estimated_stepping_batches` sets them up early. Lightning gives a loader its state only during
+    set-up, so the epoch would start over.
     """
     type(loop).on_load_checkpoint(loop, checkpoint)
     if not _is_running(loop):
@@ -190,7 +191,7 @@ def _load_and_set_up_again(loop: Any, checkpoint: dict[str, Any]) -> None:
 
 
 def _take_state(loop: Any, loader: Loader, loaders: list[Any]) -> dict[str, Any] | None:
-    """Lightning loads no state from a checkpoint that it saved at an epoch's end."""
+    """Takes the loader's state from an epoch-end checkpoint, which Lightning would not load."""
     states = list(loop._combined_loader_states_to_load)
     stateful = [x for x in loaders if hasattr(x, "state_dict") and hasattr(x, "load_state_dict")]
     places = [place for place, known in enumerate(stateful) if known is loader]
@@ -211,7 +212,7 @@ def _load_for_next_epoch(loader: Loader, progress: LoaderProgress, saved: dict[s
         state = checkpoint_format.unpack(saved, *samplers_of(loader).rank())
         progress.load(loader, checkpoint_format.end_epoch(state))
     except ValueError as error:
-        # Lightning lets a run change its loaders between epochs, so this is no error.
+        # Lightning lets a run change its loaders between epochs, so this is not an error.
         _warn_starts_afresh(str(error))
     else:
         assert progress.resume
@@ -229,7 +230,7 @@ class _LateStart(Iterator[Any]):
     """Starts the epoch at its first read.
 
     On a resume Lightning calls iter() early: before set_epoch and the epoch's hooks, and before
-    it starts a validation that it then drops. The unbroken run called it after those.
+    it starts a validation that it then drops. The unbroken run called iter() after those.
     """
 
     def __init__(
@@ -257,10 +258,11 @@ class _LateStart(Iterator[Any]):
         return batch
 
 
-# By fit loop.
+# For each fit loop, the iterators that have not started their epochs yet.
 _waiting: weakref.WeakKeyDictionary[Any, list[weakref.ref[_LateStart]]] = (
     weakref.WeakKeyDictionary()
 )
 
 
+# The fit loops that have had the warning about an old Lightning.
 _warned_of_age: weakref.WeakSet[Any] = weakref.WeakSet()

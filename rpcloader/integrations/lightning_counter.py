@@ -14,7 +14,7 @@ from rpcloader.trainer.remote_loader.checkpoints.resume import PendingResume
 
 
 def align(loop: Any, loader: Loader, pending: PendingResume) -> bool:
-    """For a fit loop that is restarting. True if that ends the epoch, as no batch is left."""
+    """Adjusts a restarting fit loop's count. Returns True if the epoch has no batch left."""
     batches, draws = loop.epoch_loop.batch_progress, pending.state["draws"]
     limit = _limit_set_by(loader, loop._combined_loader)
     if limit is None:
@@ -28,11 +28,11 @@ def align(loop: Any, loader: Loader, pending: PendingResume) -> bool:
     if not left:
         _set_count(batches, limit)
         pending.state = checkpoint_format.end_epoch(pending.state)
-        # Lightning does this in an epoch's last step, which this epoch now lacks.
+        # Lightning steps these schedulers in an epoch's last step, which this epoch now lacks.
         loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
         return True
     if limit < length and isinstance(loop.trainer.limit_train_batches, int):
-        done = max(batches.current.processed, limit - left)  # That limit counts steps.
+        done = max(batches.current.processed, limit - left)  # An integer limit counts steps.
     else:
         done = length - left
     _set_count(batches, min(done, limit - 1))
@@ -40,7 +40,7 @@ def align(loop: Any, loader: Loader, pending: PendingResume) -> bool:
 
 
 def _limit_set_by(loader: Loader, combined: Any) -> int | None:
-    """The number of batches in an epoch, if it has one and this loader decides it."""
+    """Returns the epoch's number of batches, if that is finite and this loader decides it."""
     limits = combined.limits
     own = next(n for n, known in zip(limits, combined.flattened, strict=True) if known is loader)
     overall = min(limits) if combined._mode == "min_size" else max(limits)
@@ -48,7 +48,7 @@ def _limit_set_by(loader: Loader, combined: Any) -> int | None:
 
 
 def _set_count(batches: Any, processed: int) -> None:
-    """Keeps the differences between the stages, which tell Lightning where in a step it was."""
+    """Shifts all four counts alike, as their differences say where in a step the loop was."""
     count, shift = batches.current, processed - batches.current.processed
     for stage in ("ready", "started", "processed", "completed"):
         setattr(count, stage, getattr(count, stage) + shift)

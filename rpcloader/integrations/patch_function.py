@@ -1,7 +1,7 @@
 """Routes the calls of a framework's function through a hook of ours.
 
-Rebinding the name would miss every `from timm.data import create_loader` that has already run, and
-loading would turn local for some import orders. So the function object stays, and gets new code.
+Rebinding the name would miss every `from timm.data import create_loader` that has already run, so
+some import orders would load locally. The function object therefore stays, and gets new code.
 """
 
 import functools
@@ -12,18 +12,18 @@ from typing import Any
 
 from rpcloader.errors import warn_user
 
-# Takes the function as it was, and the call's arguments with the defaults filled in.
+# A hook takes the original function, and the call's arguments with the defaults filled in.
 Hook = Callable[[Callable[..., Any], inspect.BoundArguments], Any]
 _HOOK_PARAMETER = "rpcloader_hook"
 
 
 def _relay(*args: Any, rpcloader_hook: Any, **kwargs: Any) -> Any:
-    # Runs with the framework's globals, so it can use none of ours.
+    # This code runs with the framework's globals, so it can't use this module's.
     return rpcloader_hook(args, kwargs)
 
 
 def intercept(module: ModuleType, name: str, parameter: str, hook: Hook) -> None:
-    """Warns, and leaves the function alone, unless it is a plain one that takes `parameter`."""
+    """Hooks `module.name`, or warns if that is not a plain function that takes `parameter`."""
     function = inspect.unwrap(getattr(module, name, None), stop=_is_hooked)  # type: ignore[arg-type]
     if _is_hooked(function):
         return
@@ -44,11 +44,11 @@ def intercept(module: ModuleType, name: str, parameter: str, hook: Hook) -> None
         try:
             bound = signature.bind(*args, **kwargs)
         except TypeError:
-            return original(*args, **kwargs)  # For Python's own message, which names the function.
+            return original(*args, **kwargs)  # Raises Python's own error for the bad call.
         bound.apply_defaults()
         return hook(original, bound)
 
-    vars(function)["__wrapped__"] = original  # Keeps its signature and source for inspect.
+    vars(function)["__wrapped__"] = original  # `inspect` then shows the original signature.
     function.__kwdefaults__ = {_HOOK_PARAMETER: call}
     function.__code__ = _relay.__code__
 

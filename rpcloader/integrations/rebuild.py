@@ -12,7 +12,7 @@ from rpcloader.trainer.remote_loader.loader import RemoteDataLoader, options_of
 
 Loader = TypeVar("Loader")
 
-# Copied as they are: DataLoader's constructor would derive new samplers, or refuse these together.
+# These are copied past DataLoader's constructor, which would derive new samplers or refuse them.
 _BATCHING = ("batch_size", "drop_last", "sampler", "batch_sampler")
 _OPTIONS = (
     "num_workers",
@@ -30,11 +30,11 @@ _OPTIONS = (
 
 
 class UnexpectedLoaderError(TypeError):
-    """There is no DataLoader here that a RemoteDataLoader could stand in for."""
+    """Raised for an object that neither is a DataLoader nor holds exactly one."""
 
 
 class PreparedLoader(RemoteDataLoader[Any]):
-    """Accelerate saves the state after every batch if there is a `state_dict`, so this has none."""
+    """A loader without `state_dict`, which Accelerate would otherwise call after every batch."""
 
     @property
     def state_dict(self) -> Any:
@@ -45,7 +45,7 @@ class PreparedLoader(RemoteDataLoader[Any]):
 
 
 class LatestLoaders:
-    """Has the loaders that are made for one dataset share their workers.
+    """Makes all the loaders of one dataset share their workers.
 
     A Trainer makes a new loader for each evaluation and keeps them all, so each would otherwise
     leave a set of workers on the nodes.
@@ -63,12 +63,12 @@ class LatestLoaders:
 def make_remote(loader: Loader, **options: Any) -> Loader:
     """Moves a loader that something else has built onto the nodes.
 
-    A DataLoader gives a new RemoteDataLoader with its dataset, samplers and options, which is also
-    of the loader's own class. An object that holds one, as timm's and Accelerate's loaders do, is
-    changed in place and returned.
+    For a DataLoader, it returns a new RemoteDataLoader with the same dataset, samplers and options,
+    which is also of the loader's own class. An object that holds a DataLoader, as timm's and
+    Accelerate's loaders do, is changed in place and returned.
 
     Args:
-        options: RemoteDataLoader's keywords, such as `workers`, but for those that form batches.
+        options: RemoteDataLoader's keywords, such as `workers`, except those that form batches.
     """
     refuse_batching(options, "make_remote")
     return replace_within(loader, lambda plain, holder: remote_copy(plain, holder, options))
@@ -80,7 +80,7 @@ def refuse_batching(options: dict[str, Any], caller: str) -> None:
 
 
 def replace_within(loader: Loader, replace: Callable[[DataLoader[Any], object], Any]) -> Loader:
-    """`replace` gets the innermost DataLoader, and the object that holds it or None."""
+    """Swaps the innermost DataLoader for `replace(that loader, its holder or None)`."""
     holder, name, inner = _locate(loader)
     replacement: Loader = replace(inner, holder)
     if holder is None:
@@ -95,13 +95,13 @@ def innermost(loader: object) -> DataLoader[Any]:
 
 def _locate(loader: Any) -> tuple[object, str, DataLoader[Any]]:
     holder, name = None, ""
-    # By type(): Accelerate's wrappers pass for DataLoaders under isinstance.
+    # This uses type(), because Accelerate's wrappers pass for DataLoaders under isinstance().
     while not issubclass(type(loader), DataLoader):
         fields = getattr(loader, "__dict__", {})
         names = [name for name, value in fields.items() if isinstance(value, DataLoader)]
         if len(names) != 1:
             raise UnexpectedLoaderError(
-                f"a {type(loader).__name__} is no DataLoader, and does not hold exactly one"
+                f"a {type(loader).__name__} is not a DataLoader, and does not hold exactly one"
             )
         holder, name, loader = loader, names[0], fields[names[0]]
     return holder, name, loader

@@ -14,6 +14,7 @@ from rpcloader.errors import DatasetMismatchError
 from rpcloader.integrations import fallback, rebuild, unserved
 from rpcloader.integrations.find_handle import holds_handle
 from rpcloader.integrations.report import ServedStats, ServingReport
+from rpcloader.plugins import hook_frameworks
 from rpcloader.torch_compat import torch_internals
 from rpcloader.trainer.client.building import StaysInTrainer
 from rpcloader.trainer.client.pool import WorkerPool, Workers, pool_for
@@ -35,14 +36,15 @@ def install(
 ) -> "Installation":
     """Serves every DataLoader of this process that has workers from the nodes, from its next epoch.
 
-    It lasts until the process ends, or to the end of a `with` block.
+    The installation lasts until the process ends, or to the end of a `with` block.
 
     Args:
         workers: The nodes, as for RemoteDataLoader.
         all_loaders: Also serve those with `num_workers=0`.
-        loader_options: RemoteDataLoader's keywords, but for those that form batches.
+        loader_options: RemoteDataLoader's keywords, except those that form batches.
     """
     rebuild.refuse_batching(loader_options, "install")
+    hook_frameworks()
     return Installation(workers, all_loaders, _checked(loader_options), lambda: None)
 
 
@@ -61,8 +63,8 @@ class Installation:
     ) -> None:
         """`options` must have been checked already.
 
-        Checking them makes a loader, which hooks the frameworks. That would fail under
-        `rpcloader run`, which gets here while torch is being imported, perhaps by a framework.
+        Checking them makes a loader. That can't be done under `rpcloader run`, which gets here
+        while torch is being imported.
         """
         own = {name: options[name] for name in options if name in LoaderOptions._fields}
         self.options = LoaderOptions(pool_for(workers), **own)
@@ -79,7 +81,7 @@ class Installation:
         torch_internals.replace_iterator_source(_start_epoch)
 
     def close(self) -> None:
-        """Epochs that are under way go on. Later ones are torch's own again."""
+        """Gives later epochs back to torch. Epochs that are under way stay on the nodes."""
         if self in _installed:
             _installed.remove(self)
             unserved.listeners.remove(self._notice_torch_iterator)
@@ -152,7 +154,7 @@ class ServedLoader(StaysInTrainer):
         # A RemoteDataset is read on the nodes that hold it.
         options = installation.options
         self.options = options._replace(workers=None) if is_remote_data else options
-        # Whether the nodes have given other samples than the trainer, so that it stays with torch.
+        # True once the nodes have given other samples than the trainer. torch then takes over.
         self.is_refused = False
         self._core: LoaderCore | None = None
 
@@ -189,6 +191,9 @@ class ServedLoader(StaysInTrainer):
         core.recorder = installation.report.serve(unserved.name_of(loader), version.pool.summary())
         return core.start_epoch(plain, self.options, version, loader)
 
+    def leave_local(self, loader: DataLoader[Any], cause: str) -> None:
+        self.installation.leave_local(loader, cause)
+
     def refuse(self, loader: DataLoader[Any], error: DatasetMismatchError) -> None:
         """Leaves the loader to torch for good. Raises `error` if torch can't take it over."""
         # torch's workers would read the same nodes, or would have to meet the other ranks again.
@@ -213,10 +218,10 @@ def _start_epoch(loader: DataLoader[Any]) -> Iterator[Any]:
     epoch = served.start_epoch(loader, served.copy_of(loader)) if served else None
     if served is None or epoch is None:
         return torch_internals.torch_iterator(loader)
-    return _ServedIterator(epoch, partial(served.fall_back, loader))
+    return ServedIterator(epoch, partial(served.fall_back, loader))
 
 
-class _ServedIterator(torch_internals.PersistentIteratorSeam, StaysInTrainer, Iterator[Any]):
+class ServedIterator(torch_internals.PersistentIteratorSeam, StaysInTrainer, Iterator[Any]):
     """An epoch on the nodes, or on torch's workers once the nodes have failed the first check."""
 
     def __init__(
@@ -231,7 +236,7 @@ class _ServedIterator(torch_internals.PersistentIteratorSeam, StaysInTrainer, It
             return
         self.close()
         started = _start_epoch(loader)
-        if isinstance(started, _ServedIterator):
+        if isinstance(started, ServedIterator):
             self._epoch, self._fall_back = started._epoch, started._fall_back
         else:
             self._epoch, self._fall_back = started, None

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import wrapt
 
+from rpcloader.plugins import hook_frameworks
 from rpcloader.system.rank import is_first_rank
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ def start() -> None:
         listener = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         listener.bind(_address())
         atexit.register(_say_if_none_was_seen, listener, os.getpid(), options)
+    hook_frameworks()  # Now, as torch may be imported by a framework that is only half imported.
     wrapt.register_post_import_hook(functools.partial(_install, options), "torch")
 
 

@@ -59,7 +59,7 @@ def test_make_remote_replaces_the_loader_inside_a_wrapper(nodes):
 
 
 def test_make_remote_refuses_what_is_no_loader_and_other_batches():
-    with pytest.raises(TypeError, match="list is no DataLoader"):
+    with pytest.raises(TypeError, match="list is not a DataLoader"):
         make_remote([1, 2])
     with pytest.raises(TypeError, match="can't set batch_size"):
         make_remote(DataLoader(range(3)), batch_size=2)

@@ -8,7 +8,7 @@ from itertools import islice
 import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, get_worker_info
-from torchdata.stateful_dataloader import StatefulDataLoader
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 import rpcloader
 from rpcloader import RemoteDataLoader, RemoteDataset, RpcLoaderWarning
@@ -224,10 +224,14 @@ def test_one_that_failed_to_pickle_is_served_once_it_pickles(nodes):
         assert all_on_nodes(loader)
 
 
-@pytest.mark.filterwarnings("ignore:'set_vital'")
+class OwnIterator(DataLoader):
+    def _get_iterator(self):
+        return _MultiProcessingDataLoaderIter(self)
+
+
 def test_one_that_makes_its_own_iterator_is_named(nodes):
-    expected = "StatefulDataLoader.* stays on torch's workers.*_get_iterator"
-    loader = StatefulDataLoader(range(4), num_workers=1)
+    expected = "OwnIterator.* stays on torch's workers.*_get_iterator"
+    loader = OwnIterator(range(4), num_workers=1)
     with rpcloader.install(nodes), pytest.warns(RpcLoaderWarning, match=expected):
         assert len(list(loader)) == 4
     with pytest.warns(RpcLoaderWarning, match=expected):

@@ -1,14 +1,17 @@
 """Programs that know nothing of rpcloader, through `rpcloader run`."""
 
 import ast
+import collections
 import os
 import re
+import signal
 import sys
 from pathlib import Path
 
 import pytest
 
 from tests.run.helpers import RUN, finished, said
+from tests.run.nnunet_dataset import write_nnunet_dataset
 
 pytestmark = [pytest.mark.libraries, pytest.mark.timeout(400)]
 
@@ -27,10 +30,10 @@ OFFLINE = [
 ]
 
 
-def run_in(folder, command):
+def run_in(folder, command, **variables):
     folder.mkdir()
     own = {"WITNESS_FOLDER": folder, "YOLO_CONFIG_DIR": folder, "YOLO_OFFLINE": "true"}
-    own |= {"HF_HUB_OFFLINE": 1, "GLOO_SOCKET_IFNAME": "lo"}
+    own |= {"HF_HUB_OFFLINE": 1, "GLOO_SOCKET_IFNAME": "lo", **variables}
     result = finished(command, folder, env=os.environ | {k: str(v) for k, v in own.items()})
     assert result.returncode == 0, result.stderr
     return result, {path.name: path.read_text() for path in folder.glob("rank *")}
@@ -61,6 +64,70 @@ def test_the_nodes_make_what_torch_would(nodes, tmp_path, program, starter, rank
     lines = said(result)
     assert len(lines) == len(set(lines)) and "RpcLoaderWarning" not in result.stderr, result.stderr
     assert any("samples at" in line for line in lines) and "no loader" not in result.stderr
+
+
+@pytest.fixture
+def run_and_lose_a_node(node, start_node, tmp_path):
+    """Runs a command on two nodes, of which one is killed after the first batch."""
+
+    def run(command, **variables):
+        doomed = start_node(name="doomed")
+        served = [*RUN, "--workers", f"{node},{doomed.address}", "--", *command]
+        result, batches = run_in(tmp_path / "ours", served, WITNESS_KILLS=doomed.pid, **variables)
+        assert doomed.process.wait(10) == -signal.SIGKILL
+        places = {*(tmp_path / "ours/made on").read_text().split()} - {"fork"}
+        assert "a" in places <= {"a", "doomed"} and "stayed on this" not in result.stderr
+        return result, batches
+
+    return run
+
+
+@pytest.mark.parametrize("program", ["hydra", "torchcodec"])
+def test_a_lost_node_changes_nothing(run_and_lose_a_node, tmp_path, program):
+    command = [sys.executable, PROGRAMS / f"with_{program}.py"]
+    _, batches = run_and_lose_a_node(command)
+    assert batches and batches == run_in(tmp_path / "torch", command)[1]
+
+
+def test_stateful_loaders_keep_their_order_and_resume_at_two_ranks(run_and_lose_a_node, tmp_path):
+    def runs_in(text):
+        runs = collections.defaultdict(list)
+        for line in text.splitlines():
+            (scenario, is_resumed), indices, draws = ast.literal_eval(line.replace("] [", "], ["))
+            runs[scenario, is_resumed].append((indices, draws))
+        return runs
+
+    command = [*TORCHRUN, "--nproc-per-node=2", PROGRAMS / "with_stateful_loaders.py"]
+    _, ours = run_and_lose_a_node(command)
+    _, theirs = run_in(tmp_path / "torch", command, ONLY_UNBROKEN=1)
+    for rank in ("rank 0", "rank 1"):
+        runs, expected = runs_in(ours[rank]), runs_in(theirs[rank])
+        assert len(runs) == 2 * 4 and len(expected) == 4
+        for scenario in range(4):
+            unbroken, resumed = runs[scenario, 0], runs[scenario, 1]
+            assert 0 < len(resumed) < len(unbroken) and resumed == unbroken[-len(resumed) :]
+            # Accelerate's seedable sampler takes effect an epoch late without rpcloader.
+            first = len(unbroken) // 3 if scenario == 3 else 0
+            order = [indices for indices, _ in expected[scenario, 0]]
+            assert [indices for indices, _ in unbroken][first:] == order[first:]
+
+
+@pytest.mark.filterwarnings("ignore:.*Received empty chunks")
+def test_nnunet_trains_from_the_nodes(run_and_lose_a_node, tmp_path):
+    folders = {f"nnUNet_{name}": tmp_path / name for name in ("raw", "preprocessed", "results")}
+    write_nnunet_dataset(folders["nnUNet_preprocessed"])
+    train = [Path(sys.executable).with_name("nnUNetv2_train"), 1, "2d", "all", "-device", "cpu"]
+    result, batches = run_and_lose_a_node(
+        [*train, "-tr", "ShortTrainer"],
+        **folders,
+        nnUNet_extTrainer=PROGRAMS / "nnunet",
+        nnUNet_n_proc_DA=2,
+        nnUNet_wandb_enabled=0,
+        PYTHONPATH=PROGRAMS,
+    )
+    sums = batches["rank 0"].splitlines()
+    assert len(sums) == len(set(sums)) == 2 * 6 and "Training done" in result.stdout
+    assert "serving NonDetMultiThreadedAugmenter" in result.stderr
 
 
 def test_ultralytics_trains_and_closes_its_mosaic(tmp_path):

@@ -131,10 +131,14 @@ class State(TypedDict):
     # The numbers given to `set_epoch`, if the loop had the last batch and had not yet seen the end.
     last_step: dict[str, int | str] | None
 
-    # Integrations set these two. Whether a validation loader with persistent workers was in use.
+    # Integrations set the rest. Whether a validation loader with persistent workers was in use.
     persistent_validation: bool
     # Why a run that resumed from this state would repeat or skip samples, and what to do instead.
     refusal: str | None
+    # Lightning Fabric's number for the pass that a resumed run starts with.
+    framework_pass: int | None
+    # What a StatefulDataLoader needs as well. See integrations/torchdata_state.py.
+    torchdata: dict[str, Any] | None
 
 
 # The keys that earlier versions may lack, and the values that they then stand for.
@@ -147,6 +151,8 @@ _LATER_KEYS: dict[str, Any] = {
     "last_step": None,
     "persistent_validation": False,
     "refusal": None,
+    "framework_pass": None,
+    "torchdata": None,
 }
 _LATER_KEYS_OF_DRAWS: dict[str, Any] = {
     "seeding": "batch",

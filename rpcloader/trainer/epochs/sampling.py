@@ -52,6 +52,16 @@ def is_epochal(holder: object) -> bool:
     return has_setter and whole_number(holder, "epoch") is not None
 
 
+def _generator_owners(samplers: list[Any]) -> list[Any]:
+    """Returns the samplers whose `generator` a checkpoint must hold."""
+    # Accelerate's sampler makes its generator on first use, and seeds it anew for each epoch.
+    owners = [each for each in samplers if type(each).__name__ != "SeedableRandomSampler"]
+    # Lightning's distributed sampler hides the one that it wraps, such as torchdata's shuffle.
+    wrappers = (each for each in samplers if type(each).__name__ == "DistributedSamplerWrapper")
+    inner = (optional_attribute(optional_attribute(w, "dataset"), "_sampler") for w in wrappers)
+    return owners + [each for each in inner if type(each).__module__.startswith("torchdata.")]
+
+
 class Samplers:
     """A loader's index sampler, and the samplers inside it."""
 
@@ -65,7 +75,7 @@ class Samplers:
                     self.all.append(inner)
         self.stateful = [sampler for sampler in self.all if is_stateful(sampler)]
         self.snapshot_error = ""
-        self.generators = Generators([loader, *self.all])
+        self.generators = Generators([loader, *_generator_owners(self.all)])
         # The sampler that a training loop calls set_epoch on, if any.
         self.epochal: Any = next(filter(is_epochal, self.all), None)
 

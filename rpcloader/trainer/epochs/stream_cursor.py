@@ -91,7 +91,7 @@ class StreamCursor:
         for it, or has loaded it. Otherwise the delivered batches are made again and compared.
         """
         if not self.delivered:
-            return [Seek()]
+            return [Seek(self.state)]  # Only torchdata's checkpoints have a state this early.
         chain = self.chain
         replay = Seek(None, self.delivered, 0, chain, self.first_digest, unchecked=self.unchecked)
         if self.state and (trusts_state or self.is_loaded):

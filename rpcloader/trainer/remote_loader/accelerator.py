@@ -1,4 +1,4 @@
-"""All that the loader asks of a GPU. Tests put a simulated one in its place."""
+"""The loader's calls to the GPU, in one class so that tests can use a simulated GPU."""
 
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
@@ -22,7 +22,7 @@ class Stream(Protocol):
 
 
 class Accelerator:
-    """torch's own. Pinning works on any accelerator, and overlapped copies on CUDA."""
+    """Calls torch. Pinning works on any accelerator, and overlapped copies only on CUDA."""
 
     def __init__(self) -> None:
         self._copy_streams: dict[int, Stream] = {}
@@ -38,10 +38,10 @@ class Accelerator:
         return torch.accelerator.current_device_index()
 
     def allocate_pinned(self, size: int, index: int) -> torch.Tensor:
-        # On the I/O thread, whose default device would get a context on GPU 0 from every rank.
+        # This runs on the I/O thread. With its default device, each rank would open GPU 0.
         if torch.accelerator.current_device_index() != index:
             torch.accelerator.set_device_index(index)
-        # torch's own allocator: only it delays a block's reuse until copies from it have finished.
+        # Only torch's own allocator delays a block's reuse until the copies from it have finished.
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
     def pin(self, batch: Any) -> Any:
@@ -51,7 +51,7 @@ class Accelerator:
         return torch.cuda.device(index)
 
     def on_stream(self, stream: Any) -> AbstractContextManager[object]:
-        """Use it inside `on_device`, or leaving it opens a context on the default device."""
+        """Use this inside `on_device`. Otherwise its exit opens a context on the default device."""
         return torch.cuda.stream(stream)
 
     def current_stream(self, index: int) -> Stream:
@@ -65,7 +65,7 @@ class Accelerator:
         return torch.cuda.Stream(index)  # type: ignore[no-untyped-call]
 
     def copy_stream(self, index: int) -> Stream:
-        """One for each device, ever: torch caches device memory by the stream that asked for it."""
+        """Returns the device's one copy stream. torch caches memory per stream, so it is reused."""
         if index not in self._copy_streams:
             self._copy_streams[index] = self.new_stream(index)
         return self._copy_streams[index]

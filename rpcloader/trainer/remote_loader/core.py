@@ -189,6 +189,11 @@ class LoaderCore:
         self._versions.close()
         self._history = None
 
+    def start_over(self) -> None:
+        """Forgets all earlier epochs and any loaded checkpoint."""
+        self.progress.drop_idle_workers()
+        self.progress = LoaderProgress()
+
     def share_workers_of(self, donor: "LoaderCore") -> None:
         """Uses the donor's workers and statistics, for a loader that was rebuilt from its one."""
         self._versions, self.recorder = donor._versions, donor.recorder

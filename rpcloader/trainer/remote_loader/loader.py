@@ -125,7 +125,12 @@ class RemoteDataLoader(torch_internals.LoaderSeam[Sample]):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Has the next `iter()` go on from a saved state. Raises ValueError if it doesn't fit."""
-        self._core.progress.load(self, state_dict)
+        if isinstance(state_dict, Mapping) and state_dict.keys() & {"_snapshot", "_num_yielded"}:
+            raise ValueError(
+                "can't load this state: it is a StatefulDataLoader's, and only that class has its "
+                "order. Keep that loader, and pass it to rpcloader.integrations.make_remote."
+            )
+        training_loops.load(self, self._core.progress, state_dict)
 
     def stats(self, *, reset: bool = False) -> LoaderStats:
         """Returns statistics since the first batch, or since the last call with `reset=True`."""

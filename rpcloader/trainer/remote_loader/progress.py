@@ -251,6 +251,8 @@ class LoaderProgress:
             "last_step": None,
             "persistent_validation": False,
             "refusal": None,
+            "framework_pass": None,
+            "torchdata": None,
         }
 
 

@@ -1,9 +1,10 @@
 """Lets an integration adapt saving and resuming to its framework's training loop."""
 
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
-from rpcloader.trainer.epochs.checkpoint_format import State, pack
+from rpcloader.trainer.epochs.checkpoint_format import State, is_mid_epoch, pack
 from rpcloader.trainer.epochs.sampling import Loader
 from rpcloader.trainer.remote_loader.progress import LoaderProgress
 
@@ -11,7 +12,7 @@ StartEpoch = Callable[[], Iterator[Any]]
 
 
 class TrainingLoop(Protocol):
-    """Each method returns None unless this framework's loop is the caller and needs something."""
+    """Each method returns None, for the usual behaviour, unless its framework is the caller."""
 
     def save(self, loader: Loader, progress: LoaderProgress) -> State | None: ...
 
@@ -22,12 +23,44 @@ class TrainingLoop(Protocol):
 
 registered: dict[str, TrainingLoop] = {}
 
+# Lightning Fabric counts a loader's passes in order to call `set_epoch`, and doesn't save that
+# count. These hold its count for each loader, and the count from a checkpoint until it is used.
+_begun_passes: weakref.WeakKeyDictionary[Loader, int] = weakref.WeakKeyDictionary()
+_loaded_passes: weakref.WeakKeyDictionary[Loader, int] = weakref.WeakKeyDictionary()
+
+
+def begin_pass(loader: Loader, count: int) -> int:
+    """Returns the number of the pass that is starting: `count`, or that of a loaded checkpoint."""
+    number = _loaded_passes.pop(loader, count)
+    _begun_passes[loader] = number + 1
+    return number
+
+
+def pass_to_resume(loader: Loader, is_under_way: bool) -> int | None:
+    """Returns the number that a resumed run should give its first pass, if they are counted."""
+    if loader in _loaded_passes:
+        return _loaded_passes[loader]
+    return _begun_passes[loader] - is_under_way if loader in _begun_passes else None
+
+
+def note_load(loader: Loader, progress: LoaderProgress) -> None:
+    _loaded_passes.pop(loader, None)
+    if progress.resume:
+        count = progress.resume.state["framework_pass"]
+        _loaded_passes[loader] = progress.resume.state["epoch"] if count is None else count
+
 
 def save(loader: Loader, progress: LoaderProgress) -> dict[str, Any]:
     for loop in registered.values():
         if state := loop.save(loader, progress):
             return pack(state)
-    return pack(progress.save(loader))
+    state = progress.save(loader)
+    return pack({**state, "framework_pass": pass_to_resume(loader, is_mid_epoch(state))})
+
+
+def load(loader: Loader, progress: LoaderProgress, checkpoint: Mapping[str, Any]) -> None:
+    progress.load(loader, checkpoint)
+    note_load(loader, progress)
 
 
 def iterate(loader: Loader, progress: LoaderProgress, start: StartEpoch) -> Iterator[Any]:

@@ -1,0 +1,229 @@
+"""Serves torchdata's StatefulDataLoader, under `install()` and `make_remote`.
+
+That class keeps one iterator, and asks it for `state_dict()`. Only the iterator is replaced, so
+torchdata still decides when an epoch starts. As in torchdata, a checkpoint from an epoch's last
+step resumes with an empty pass, unless the loop had seen that epoch end.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from itertools import islice
+from types import ModuleType
+from typing import Any, NoReturn
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from rpcloader.errors import DatasetMismatchError, RpcLoaderError
+from rpcloader.integrations import torchdata_state
+from rpcloader.integrations.fallback import StandInLoader
+from rpcloader.integrations.serving import ServedIterator, ServedLoader, served_loader
+from rpcloader.integrations.torchdata_state import FINISHED, OURS, Checkpoint
+from rpcloader.torch_compat import torch_internals
+from rpcloader.torch_compat.seeding import global_states, set_global_states
+from rpcloader.trainer.epochs.sampling import samplers_of
+from rpcloader.trainer.remote_loader import training_loops
+from rpcloader.trainer.remote_loader.core import LoaderCore
+from rpcloader.trainer.remote_loader.iterator import LoaderIterator
+from rpcloader.trainer.remote_loader.loader import RemoteDataLoader, core_of, options_of
+
+# These packages' samplers start a pass again exactly, once their generators have been put back.
+_REWINDABLE = ("builtins", "torch", "torchdata", "accelerate")
+
+
+def install(module: ModuleType) -> None:
+    kind = module.StatefulDataLoader
+    get_iterator, load = kind._get_iterator, kind.load_state_dict
+
+    @functools.wraps(get_iterator)
+    def _get_iterator(loader: Any) -> Any:
+        return _start(loader, get_iterator, keeps_workers=False)
+
+    @functools.wraps(load)
+    def load_state_dict(loader: Any, state_dict: Checkpoint) -> None:
+        if OURS in state_dict:
+            _load_ours(loader, state_dict)
+        load(loader, state_dict)
+
+    kind._get_iterator, kind.load_state_dict = _get_iterator, load_state_dict
+
+
+class _MadeRemote:
+    """Does ServedLoader's job for a loader from `make_remote`, which never falls back."""
+
+    def core(self, loader: Any) -> LoaderCore:
+        return core_of(loader)
+
+    def copy_of(self, loader: Any) -> DataLoader[Any]:
+        return StandInLoader(loader)
+
+    def start_epoch(self, loader: Any, plain: DataLoader[Any]) -> LoaderIterator:
+        core, options = core_of(loader), options_of(loader)
+        return core.start_epoch(plain, options, core.current_version(plain, options))
+
+    def leave_local(self, loader: Any, cause: str) -> NoReturn:
+        raise RpcLoaderError(f"the nodes can't serve this {type(loader).__name__}: {cause}")
+
+    def refuse(self, loader: Any, error: DatasetMismatchError) -> NoReturn:
+        raise error
+
+
+Host = ServedLoader | _MadeRemote
+
+
+def _host_of(loader: Any) -> Host | None:
+    return _MadeRemote() if isinstance(loader, RemoteDataLoader) else served_loader(loader)
+
+
+def _load_ours(loader: Any, state: Checkpoint) -> None:
+    """Loads now, and not at `iter()` as torchdata does, since loading sets torch's generator."""
+    host = _host_of(loader)
+    if host is None:
+        raise ValueError(f"this loader is not being served. {torchdata_state.NOTICE}")
+    plain, progress = host.copy_of(loader), host.core(loader).progress
+    origin = torchdata_state.entry_in(state, plain)["origin"]
+    progress.load(torchdata_state.for_rest_of_epoch(plain, origin), state)
+    training_loops.note_load(loader, progress)
+
+
+def _start(loader: Any, get_iterator: Callable[[Any], Any], keeps_workers: bool) -> Any:
+    """Chooses between the nodes and torchdata's workers, which `get_iterator` starts.
+
+    `keeps_workers` is True for the next epoch of persistent workers.
+    """
+    host, state = _host_of(loader), loader.next_iter_state
+    if host is None:
+        return get_iterator(loader)
+    core, is_ours = host.core(loader), bool(state and OURS in state)
+    if not (is_ours or keeps_workers) and (state or loader.persistent_workers):
+        core.start_over()  # torchdata would start new workers, with new seeds.
+    loader.next_iter_state = None
+    iterator = _StatefulIterator(host, loader, get_iterator, None if is_ours else state)
+    if cause := torchdata_state.obstacle(iterator.plain, iterator.given):
+        host.leave_local(loader, cause)
+    elif iterator.resume(loader, state) if is_ours else iterator.start(loader):
+        return iterator
+    if core.progress.resume and not iterator.given:
+        raise RpcLoaderError(
+            "this loader has loaded a checkpoint that was written on the nodes, but it can't be "
+            "sent to them now, and torchdata's workers can't go on from that checkpoint. Mend the "
+            "cause that the warning names, or call load_state_dict({}) on a new loader."
+        )
+    core.start_over()
+    loader.next_iter_state = state
+    return get_iterator(loader)
+
+
+class _StatefulIterator(ServedIterator):
+    """One epoch, with the `_finished` and `state_dict()` that torchdata expects of an iterator."""
+
+    def __init__(
+        self, host: Host, loader: Any, get_iterator: Callable[[Any], Any], given: Checkpoint | None
+    ) -> None:
+        """`given` is a checkpoint that torchdata wrote, if the epoch is to go on from one."""
+        super().__init__(iter(()), None)
+        self.plain, self.given = host.copy_of(loader), given
+        self._host, self._core, self._get_iterator = host, host.core(loader), get_iterator
+        self._loader = weakref.ref(loader)  # The loader holds this iterator.
+        # The checkpoint of torchdata's that gives this epoch's indices, if one does.
+        self._origin: Checkpoint | None = None
+        self._finished = self._is_read = False
+
+    def resume(self, loader: Any, state: Checkpoint) -> bool:
+        """Goes on from a checkpoint of ours, which the core has loaded already."""
+        entry = torchdata_state.entry_in(state, self.plain)
+        if not entry["is_spent"]:
+            self._origin = entry["origin"]
+            return self.start(loader)
+        self._finished, self._is_read = state[FINISHED], True
+        if not self._finished and self._core.progress.resume:
+            # The saved run went on to draw from the generators before its next epoch began.
+            self._core.progress.resume.restore_generators(self.plain)
+        return True
+
+    def start(self, loader: Any) -> bool:
+        """Returns False if the nodes can't take the epoch."""
+        progress, given, samplers = self._core.progress, self.given, samplers_of(self.plain)
+        if not progress.resume:
+            before = samplers.generators.states(), samplers.epoch
+            self._fall_back = functools.partial(self._on_torchdatas_workers, loader, *before)
+        unwanted = torchdata_state.adopt(given, self.plain, progress) if given else 0
+        if unwanted is None:
+            self._fall_back, self._finished, self._is_read = None, True, True
+            return True
+        if given and not isinstance(self.plain.dataset, IterableDataset):
+            self._origin = given
+        rest = torchdata_state.for_rest_of_epoch(self.plain, self._origin)
+        if (epoch := self._host.start_epoch(loader, rest)) is None:
+            return False
+        self._epoch, self._finished = epoch, bool(given and given[FINISHED])
+        try:
+            dropped = sum(1 for _ in islice(epoch, None if self._finished else unwanted))
+        except DatasetMismatchError as error:
+            self._host.refuse(loader, error)
+            self._core.close()
+            return False
+        if dropped or self._finished:
+            self._fall_back, self._is_read = None, True
+        return True
+
+    def _on_torchdatas_workers(
+        self,
+        loader: Any,
+        generators: dict[str, Any],
+        epoch: int | None,
+        error: DatasetMismatchError,
+    ) -> Iterator[Any]:
+        """torchdata must draw the indices itself to save their state, so the epoch starts again."""
+        samplers = samplers_of(self.plain)
+        can_rewind = samplers.epoch == epoch and all(
+            type(each).__module__.partition(".")[0] in _REWINDABLE
+            and not isinstance(each, Iterator)
+            for each in samplers.all
+        )
+        if not (can_rewind or self.given):
+            raise error
+        self._host.refuse(loader, error)
+        self._core.close()
+        present = global_states()
+        samplers.generators.set_states(generators)
+        loader.next_iter_state = self.given
+        iterator: Iterator[Any] = self._get_iterator(loader)
+        set_global_states(present)
+        return iterator
+
+    def __next__(self) -> Any:
+        try:
+            batch = super().__next__()
+        except StopIteration:
+            self._finished = self._is_read = True
+            raise
+        self._is_read = True
+        return batch
+
+    def __len__(self) -> int:
+        return len(self.plain)
+
+    def close(self) -> None:
+        if isinstance(self._epoch, LoaderIterator):
+            self._epoch.close()
+
+    def restart(self, loader: Any) -> None:
+        """With persistent workers. torchdata reads `loader._iterator` again after this call."""
+        if torch_internals.is_torch_iterator(self._epoch):
+            self._finished = False
+            torch_internals.reset_iterator(self._epoch, loader)
+        else:
+            self.close()
+            loader._iterator = _start(loader, self._get_iterator, keeps_workers=True)
+
+    def state_dict(self) -> Checkpoint:
+        if torch_internals.is_torch_iterator(self._epoch):
+            return dict(self._epoch.state_dict())
+        loader, is_read = self._loader(), self._is_read
+        count = None
+        if loader is not None:
+            count = training_loops.pass_to_resume(loader, is_read and not self._finished)
+        with self._core.saving() as progress:
+            state = torchdata_state.save(progress, self.plain, self._origin, is_read, count)
+        return state | {FINISHED: self._finished}
