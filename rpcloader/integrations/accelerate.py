@@ -18,13 +18,14 @@ from rpcloader.integrations import rebuild
 from rpcloader.integrations.find_handle import holds_handle
 from rpcloader.integrations.patch_function import intercept, warn_unsupported
 from rpcloader.integrations.serving import ServedIterator
-from rpcloader.trainer.epochs import checkpoint_format
+from rpcloader.trainer.epochs import checkpoint_format, sampling
 from rpcloader.trainer.remote_loader.loader import RemoteDataLoader, core_of
 
 _latest = rebuild.LatestLoaders()
 
 
 def install(module: ModuleType) -> None:
+    sampling.share_readers.append(_share_of)
     intercept(getattr(module, "data_loader", module), "prepare_data_loader", "dataloader", _prepare)
     intercept(module, "skip_first_batches", "dataloader", _skip)
     if adapter := getattr(getattr(module, "data_loader", None), "DataLoaderAdapter", None):
@@ -44,6 +45,16 @@ def _with_present_generator(checkpoint: dict[str, Any]) -> dict[str, Any]:
     if state["epoch"] or checkpoint_format.is_mid_epoch(state):
         state["generators"] = state["generators"] | {"torch": torch.get_rng_state()}
     return checkpoint | checkpoint_format.pack(state)
+
+
+def _share_of(sampler: object) -> sampling.Share | None:
+    """A BatchSamplerShard gives each rank a whole batch in turn, or a slice of each batch."""
+    number = functools.partial(sampling.whole_number, sampler)
+    ranks, size = number("num_processes"), number("batch_size")
+    if not (ranks and size):
+        return None
+    run = size // ranks if number("split_batches") else size
+    return sampling.Share(number("process_index") or 0, ranks, run)
 
 
 def _prepare(prepare: Callable[..., Any], call: BoundArguments) -> Any:

@@ -21,15 +21,15 @@ from rpcloader.payload.pickling import Payload
 from rpcloader.torch_compat.lengths import length_of
 from rpcloader.torch_compat.seeding import changed_generators
 from rpcloader.trainer.epochs import rng_states
-from rpcloader.trainer.epochs.checkpoint_format import Dealer, Draws, Skipped
-from rpcloader.trainer.epochs.dealing import Deal
-from rpcloader.trainer.epochs.places import Places
+from rpcloader.trainer.epochs.checkpoint_format import Dealer, Draws
+from rpcloader.trainer.epochs.dealing import Deal, Places
+from rpcloader.trainer.epochs.position import Bookmark, Position
 from rpcloader.trainer.epochs.rng_states import States
 from rpcloader.trainer.epochs.sampling import Samplers, Seeding, open_snapshot
 
 # Larger sampler states are snapshotted less often, to cost about this much a batch.
 _SNAPSHOT_BYTES_PER_BATCH = 16 << 10
-# Turns a position, its indices and their places into a request.
+# A function that turns a position, its indices and their places into a request.
 Keep = Callable[[int, Any, Sequence[int] | None], Payload]
 
 
@@ -52,7 +52,7 @@ def _checksum(indices: Any) -> int:
 
 
 def checksum_of(batches: Iterable[Any]) -> int:
-    """As a saved state has it."""
+    """Returns the checksum that a checkpoint holds for these batches of indices."""
     return zlib.crc32(array("I", map(_checksum, batches)).tobytes())
 
 
@@ -66,11 +66,11 @@ class EpochIndices:
         places: Places | None = None,
         deal: Deal | None = None,
     ) -> None:
-        """`places` go with `seeding="sample"`. A `deal` replaces the samplers."""
+        """`places` are for `seeding="sample"`. A `deal` replaces the samplers."""
         self.samplers, self._places, self.deal = samplers, places, deal
-        # "auto" gives way to the epoch's choice before its first batch is delivered.
+        # The epoch replaces "auto" with its choice before it delivers the first batch.
         self.seeding = seeding
-        # What the batches' seeds are made from, once that is known. See generator_keys.py.
+        # The keys that the batches' seeds are made from, once known. See generator_keys.py.
         self.generator_keys: dict[str, int] | None = None
         # Whether the loop has asked for a batch. The first draws may come before that.
         self.is_read = False
@@ -78,13 +78,9 @@ class EpochIndices:
         self.exhausted = False
         # What the sampler raised, to be raised in turn once the batches before it are out.
         self.error: Exception | None = None
-        # Ctrl-C came while the sampler was being drawn from, so its place is unknown.
+        # Whether Ctrl-C came while the sampler was being drawn from, leaving its place unknown.
         self.is_torn = False
-        # The samples that were left out of delivered batches.
-        self.skipped: list[Skipped] = []
-        # All positions below `delivered` have been delivered, and so have those in `ahead`.
-        self.delivered = 0
-        self.ahead: set[int] = set()
+        self.bookmark = Bookmark()
         self.used_generators: set[str] = set()
         # Whether the sampler has advanced its own `epoch`, so that no loop needs to.
         self.counts_epochs = False
@@ -92,7 +88,6 @@ class EpochIndices:
         self._at_iter: States = {}
         self._at_first_draw: States = {}
         self._sampler_epoch: int | None = None
-        self._last_delivered: int | None = None
         self._snapshots: deque[tuple[int, bytes]] = deque()
         self._snapshot_at_start: bytes | None = None
         self._checksums, self._checksums_from = array("I"), 0
@@ -116,6 +111,11 @@ class EpochIndices:
     def _take_snapshot(self) -> None:
         if snapshot := self.samplers.snapshot():
             self._snapshots.append((self.drawn, snapshot))
+        # A checkpoint needs the latest snapshot from before its position, which may be one back.
+        while (
+            len(self._snapshots) > 1 and self._snapshots[1][0] <= self.bookmark.previous.delivered
+        ):
+            self._snapshots.popleft()
 
     def _used_since(self, before: States) -> set[str]:
         return changed_generators(before, self.samplers.generators.states())
@@ -124,7 +124,7 @@ class EpochIndices:
     def first_draws(self) -> Iterator[None]:
         self._at_first_draw = self.samplers.generators.states()
         self._sampler_epoch = self.samplers.epoch
-        # All count as used until it is known which are, as Ctrl-C may come first.
+        # Ctrl-C may come before it is known which generators are used, so until then all are.
         known, self.used_generators = self.used_generators, set(self._at_first_draw)
         try:
             yield
@@ -138,9 +138,9 @@ class EpochIndices:
                 "the sampler was interrupted and can't go on. Start a new epoch, or resume this "
                 "one: loader.load_state_dict(loader.state_dict())."
             )
-        self.is_torn = True  # A generator that Ctrl-C went through would just end.
+        self.is_torn = True  # After Ctrl-C, a sampler's generator would seem to have ended.
         if self._snapshots:
-            # Just before the draw, so that it holds what the sampler has heard from training.
+            # A snapshot from just before the draw holds all that training has told the sampler.
             position, snapshot = self._snapshots[-1]
             earned_bytes = (self.drawn - position) * _SNAPSHOT_BYTES_PER_BATCH
             if earned_bytes >= (len(snapshot) if position else 1):
@@ -150,7 +150,7 @@ class EpochIndices:
             if isinstance(indices, Iterator):
                 indices = list(indices)
             places = self._places.of(indices, self._places_before[-1]) if self._places else None
-            # At once, because a sampler may hand out one list or array again and again, refilled.
+            # The indices are packed at once, as a sampler may refill the same list or array.
             into[self.drawn] = keep(self.drawn, indices, places)
         except Exception as error:
             self.stop()
@@ -165,94 +165,70 @@ class EpochIndices:
     def stop(self) -> None:
         self.iterator = iter(())
 
-    def is_delivered(self, position: int) -> bool:
-        return position < self.delivered or position in self.ahead
-
-    def deliver(self, position: int) -> None:
-        self._drop_old_snapshots()
-        self._last_delivered = position
-        self.ahead.add(position)
-        while self.delivered in self.ahead:
-            self.delivered += 1
-            self.ahead.remove(self.delivered - 1)
-
-    def take_back(self, position: int) -> None:
-        """Undoes the last `deliver`, however far that got."""
-        self.ahead = {*self.ahead, *range(position, self.delivered)} - {position}
-        self.delivered = min(self.delivered, position)
-        self.ahead = {each for each in self.ahead if each >= self.delivered}
-        self.skipped = [each for each in self.skipped if each["position"] != position]
-        self._last_delivered = None
-
-    def _drop_old_snapshots(self) -> None:
-        while len(self._snapshots) > 1 and self._snapshots[1][0] <= self.delivered:
-            self._snapshots.popleft()
-
-    def before_last(self) -> "EpochIndices":
-        earlier = copy.copy(self)
-        if self._last_delivered is not None:
-            earlier.take_back(self._last_delivered)
-        return earlier
-
     @property
-    def finished(self) -> bool:
-        return self.exhausted and self.delivered >= self.drawn
+    def delivered(self) -> int:
+        """The first batch that has not been delivered."""
+        return self.bookmark.now.delivered
 
-    def _checksum_from(self, position: int) -> int:
-        # At least the first batch, or a state with none delivered would pass unchecked.
-        end = max(self.ahead, default=max(self.delivered - 1, 0)) + 1
-        offset = self._checksums_from
-        return zlib.crc32(self._checksums[position - offset : end - offset].tobytes())
+    def is_finished_at(self, position: Position) -> bool:
+        return self.exhausted and position.delivered >= self.drawn
 
-    def _next_checksum(self) -> int | None:
-        """Of the first batch that is not delivered, if it has been drawn."""
-        is_drawn = self.delivered < self.drawn
-        return self._checksums[self.delivered - self._checksums_from] if is_drawn else None
+    def _checksum_between(self, first: int, position: Position) -> int:
+        # At least one batch is included, or a state with none delivered would pass unchecked.
+        end, offset = max(1, position.delivered + position.ahead.bit_length()), self._checksums_from
+        return zlib.crc32(self._checksums[first - offset : end - offset].tobytes())
 
-    def save(self, dealer: Dealer) -> Draws:
-        usable = [entry for entry in self._snapshots if entry[0] <= self.delivered]
-        first = self.deal.first_position if self.deal else 0
-        position, snapshot = usable[-1] if usable else (first, None)
-        is_level = (
-            snapshot and self.drawn == self.delivered and not (self.exhausted or self.is_torn)
-        )
-        # A sampler that reacts to training may have changed since it was last drawn from.
-        if self.seeding == "worker":  # Its workers need all of the epoch's indices again.
-            position, snapshot = 0, self._snapshot_at_start
-        elif is_level and (latest := self.samplers.snapshot()):
-            position, snapshot = self.drawn, latest
-        keys = self.generator_keys
+    def _checksum_at(self, batch: int) -> int | None:
+        return self._checksums[batch - self._checksums_from] if batch < self.drawn else None
+
+    def save(self, position: Position, dealer: Dealer) -> Draws:
+        delivered, keys = position.delivered, self.generator_keys
+        first, snapshot = self._replay_point(delivered)
         return {
-            "delivered": self.delivered,
-            "ahead": sorted(self.ahead),
+            "delivered": delivered,
+            "ahead": position.batches_ahead,
+            "skipped": copy.deepcopy(list(position.skipped)),
             "drawn": self.drawn + self.exhausted,
-            "replay_from": position,
             "seeding": self.seeding,
             "generator_keys": None if keys is None else sorted(keys.items()),
             "dealer": dealer,
-            "places_before": self._places_before[position - self._checksums_from]
-            if snapshot
-            else 0,
             "deal": asdict(self.deal) if self.deal else None,
+            "replay_from": first,
             "samplers": open_snapshot(snapshot),
+            "places_before": self._places_before[first - self._checksums_from] if snapshot else 0,
             "sampler_epoch": self._sampler_epoch,
             "at_iter": rng_states.only(self._at_iter, self.used_generators),
             "at_first_draw": rng_states.only(self._at_first_draw, self.used_generators),
-            "checksum": self._checksum_from(position),
-            # A snapshot from after the last delivered batch leaves nothing else to check.
-            "next_checksum": self._next_checksum() if position == self.delivered else None,
-            "skipped": copy.deepcopy(self.skipped),
+            "checksum": self._checksum_between(first, position),
+            # A snapshot from after the last delivered batch leaves only the next one to check.
+            "next_checksum": self._checksum_at(delivered) if first == delivered else None,
         }
+
+    def _replay_point(self, delivered: int) -> tuple[int, bytes | None]:
+        """Returns the batch that a resumed run draws again from, and the samplers' state there."""
+        if self.seeding == "worker":  # Each worker makes all of its batches again.
+            return 0, self._snapshot_at_start
+        usable = [entry for entry in self._snapshots if entry[0] <= delivered]
+        if not usable:
+            return self.deal.first_position if self.deal else 0, None
+        # A sampler that reacts to training may have changed since it was last drawn from.
+        is_level = self.drawn == delivered and not (self.exhausted or self.is_torn)
+        latest = self.samplers.snapshot() if is_level else None
+        return (self.drawn, latest) if latest else usable[-1]
 
     def replay(self, saved: Draws, keep: Keep) -> dict[int, Payload]:
         """Draws as far as the saved run had, and returns the requests that are still needed."""
         samplers = self.samplers
         self._match_epoch(saved["sampler_epoch"])
-        self.delivered, self.ahead = saved["delivered"], set(saved["ahead"])
+        position = self.bookmark.now._replace(
+            delivered=saved["delivered"],
+            ahead=sum(1 << (batch - saved["delivered"]) for batch in saved["ahead"]),
+            skipped=tuple(copy.deepcopy(saved["skipped"])),
+        )
+        self.bookmark.reset(position)
         self.drawn = self._checksums_from = saved["replay_from"]
         self._checksums, self.exhausted, self.is_torn = array("I"), False, False
         self._places_before = array("Q", [saved["places_before"]])
-        self.skipped = copy.deepcopy(saved["skipped"])
         present = samplers.generators.states()
         undelivered: dict[int, Payload] = {}
         try:
@@ -263,26 +239,22 @@ class EpochIndices:
             samplers.generators.set_states(saved["at_first_draw"])
             with self.first_draws():
                 while self.drawn < saved["drawn"] and not self.exhausted:
-                    if self.is_delivered(self.drawn) and self.seeding != "worker":
+                    if position.has_delivered(self.drawn) and self.seeding != "worker":
                         self.draw(_discard, {})
                     else:
                         self.draw(keep, undelivered)
-                    self._drop_old_snapshots()
         finally:
             samplers.generators.set_states(present)
         if self.error:
             raise self.error
-        expected = saved["checksum"]
-        if self.drawn < self.delivered or expected not in (
-            None,
-            self._checksum_from(saved["replay_from"]),
-        ):
+        checksum = self._checksum_between(saved["replay_from"], position)
+        if self.drawn < position.delivered or saved["checksum"] not in (None, checksum):
             raise ValueError(
                 "can't resume: the sampler does not give the indices that the saved run delivered, "
-                "so samples would be repeated or skipped. Build it as that run did, and give one "
-                "that keeps state of its own state_dict() and load_state_dict()."
+                "so samples would be repeated or skipped. Build the sampler as that run did. If "
+                "it keeps state of its own, give it state_dict() and load_state_dict()."
             )
-        if saved["next_checksum"] not in (None, self._next_checksum()):
+        if saved["next_checksum"] not in (None, self._checksum_at(position.delivered)):
             raise ValueError(
                 "can't resume: the sampler does not go on as it did in the saved run, so samples "
                 "would be repeated or skipped. Have its state_dict() hold its place in the epoch, "
@@ -291,7 +263,10 @@ class EpochIndices:
         return undelivered
 
     def replay_abandoned(self, saved: Draws) -> None:
-        """Leaves stateful samplers as the saved run did. Their state alone would resume a pass."""
+        """Leaves stateful samplers as the saved run left them when it cut an epoch short.
+
+        Loading their state is not enough, since they would then go on with that epoch.
+        """
         samplers, announced = self.samplers, self.samplers.epoch
         if saved["replay_from"] == saved["drawn"]:
             raise ValueError(

@@ -11,7 +11,7 @@ States = dict[str, Any]
 
 
 class Generators:
-    """The global ones by name, and each owner's `generator` as generator0, 1 and so on."""
+    """The global generators by name, and each owner's `generator` as generator0, 1 and so on."""
 
     def __init__(self, owners: list[object]) -> None:
         found = (optional_attribute(owner, "generator") for owner in owners)
@@ -36,7 +36,7 @@ class Generators:
         return {"torch": torch.initial_seed(), **own}
 
     def reseeded(self, earlier_seeds: dict[str, int]) -> set[str]:
-        """Those with another seed now, or that have only just been seeded."""
+        """Names the generators that have another seed now, or have only just been seeded."""
         return {
             name
             for name, generator in {"torch": torch.default_generator, **self._own}.items()
@@ -44,7 +44,7 @@ class Generators:
         }
 
     def rewound(self, earlier_seeds: dict[str, int], earlier: States) -> bool:
-        """Whether one that had been drawn from has just been given the same seed again."""
+        """Whether a generator that had been drawn from has just been given the same seed again."""
         return any(
             generator.initial_seed() == earlier_seeds.get(name)
             and _is_fresh(generator)
@@ -60,7 +60,7 @@ def _is_fresh(generator: torch.Generator) -> bool:
 
 
 def draw_seed(generator: torch.Generator | None) -> int:
-    """As torch's loaders and samplers do, but with no generator always on the CPU.
+    """Draws a seed as torch's loaders and samplers do, but by default always on the CPU.
 
     Only the CPU's global generator is always in a checkpoint, and restored on every rank.
     """
@@ -69,7 +69,7 @@ def draw_seed(generator: torch.Generator | None) -> int:
 
 
 def after_seed_draws(state: torch.Tensor, count: int) -> torch.Tensor:
-    """A torch generator's state once loaders and samplers have drawn that many seeds from it."""
+    """Returns a torch generator's state once that many seeds have been drawn from it."""
     generator = torch.Generator().set_state(state)
     for _ in range(count):
         draw_seed(generator)

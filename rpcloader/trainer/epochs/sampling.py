@@ -1,9 +1,9 @@
 """A loader's samplers: finds the ones inside each other, and saves and restores their states."""
 
 import pickle
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch.utils.data import DataLoader
@@ -60,6 +60,18 @@ def _generator_owners(samplers: list[Any]) -> list[Any]:
     wrappers = (each for each in samplers if type(each).__name__ == "DistributedSamplerWrapper")
     inner = (optional_attribute(optional_attribute(w, "dataset"), "_sampler") for w in wrappers)
     return owners + [each for each in inner if type(each).__module__.startswith("torchdata.")]
+
+
+class Share(NamedTuple):
+    """A sampler's part of an order that the ranks take from in turn, `run` samples at a time."""
+
+    rank: int
+    ranks: int
+    run: int = 1
+
+
+# An integration adds a function here that returns the Share of its framework's samplers.
+share_readers: list[Callable[[object], Share | None]] = []
 
 
 class Samplers:
@@ -126,6 +138,16 @@ class Samplers:
             if own[0] is not None and own[1] is not None:
                 return own[0], own[1]
         return rank, world_size
+
+    def share(self) -> Share:
+        """Asks the samplers and not the process, as ranks that share a model read one share."""
+        for sampler in self.all:
+            for read in share_readers:
+                if share := read(sampler):
+                    return share
+            if ranks := whole_number(sampler, "num_replicas"):
+                return Share(whole_number(sampler, "rank") or 0, ranks)
+        return Share(0, 1)
 
 
 def samplers_of(loader: Loader) -> Samplers:

@@ -18,14 +18,14 @@ class SkippedSample:
     """A sample that failed on every node, and was left out of its batch."""
 
     epoch: int
-    # That batch's position in the epoch.
+    # The position of the sample's batch in the epoch.
     position: int
     index: Any
     cause: str
 
 
 def cause_of(outcome: object) -> str | None:
-    """Why a task failed, if its samples may be the reason."""
+    """Returns why a task failed, if its samples may be the reason."""
     if isinstance(outcome, Loss):
         return f"its worker ended with {outcome.reason}" if outcome.crashes else None
     if isinstance(outcome, ReceivedResult) and outcome.failure:
@@ -36,7 +36,7 @@ def cause_of(outcome: object) -> str | None:
 def find_bad_samples(
     deployment: Deployment, batch: requests.Batch, what: str, timeout_s: float
 ) -> dict[int, str]:
-    """By their row in the batch, with their causes. Each is tried by itself, on every node."""
+    """Tries each sample by itself, and returns the causes of those that fail, by their row."""
     alone = (
         batch._replace(indices=[index], places=[place])
         for place, index in zip(batch.places or count(), batch.indices, strict=False)

@@ -1,5 +1,5 @@
 """RemoteDataset, on the caller's thread.
 
-The handle passes everything to its DatasetBackend. That is open, and has one deployment for the
-dataset as it now stands, or it is closed. A change adds a build step and deploys the result.
+The handle passes everything to its DatasetBackend. Until it is closed, the backend has one
+deployment of the dataset as it now stands. A change adds a build step and deploys the result.
 """

@@ -1,10 +1,11 @@
-"""What is behind a RemoteDataset. Kept apart so that none of its names hide the dataset's own."""
+"""Does a RemoteDataset's work. It is a class apart, so that its names don't hide the dataset's."""
 
-import functools
 import itertools
 import pickle
 from collections import Counter
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -22,8 +23,8 @@ from rpcloader.trainer.client.building import BuildSteps
 from rpcloader.trainer.client.connections import CloseGroup
 from rpcloader.trainer.client.deployment import Deployment
 from rpcloader.trainer.client.pool import WorkerPool
-from rpcloader.trainer.client.result_queue import unpack
-from rpcloader.trainer.epochs.stream_cursor import StreamCursor
+from rpcloader.trainer.client.result_queue import loss_error, unpack
+from rpcloader.trainer.epochs.stream_cursor import StreamProgress
 from rpcloader.trainer.remote_dataset import secret_free
 from rpcloader.trainer.remote_dataset.edited_copies import EditedCopies
 from rpcloader.trainer.remote_dataset.history import ChangeHistory
@@ -37,7 +38,7 @@ _requests_made = itertools.count()
 
 
 def request_seed() -> int:
-    """Follows torch.manual_seed and a torch worker's seed, without drawing from the generator."""
+    """Returns a new seed that follows torch's own, without drawing from the generator."""
     return derive_seed(torch.initial_seed(), rank_and_world_size()[0], next(_requests_made))
 
 
@@ -53,9 +54,12 @@ class DatasetBackend:
         self.history = DatasetHistory()
         self.edited_copies = EditedCopies()
         self.closed = False
+        # How often each seeded change has been made, by a text of its name and simple arguments.
         self.changes: Counter[str] = Counter()
-        # For an iterable dataset, by process: the count of its passes, and how the last one stands.
-        self.passes: dict[int, tuple[int, StreamCursor]] = {}
+        # The latest call of set_epoch: its key in `changes`, and its count there.
+        self.epoch_call: tuple[str, int] | None = None
+        # For each process that iterates over the dataset: its number of passes, and the last one.
+        self.passes: dict[int, tuple[int, StreamProgress]] = {}
         self._deployment: Deployment | None = None
         self._opened = CloseGroup()
         self._futures: calls.Futures | None = None
@@ -66,7 +70,11 @@ class DatasetBackend:
     def __reduce__(self) -> tuple[Any, ...]:
         self.check_open()
         self.edited_copies.check(thoroughly=True)
-        state = {"changes": self.changes, "_pickle_version": PICKLE_VERSION}
+        state = {
+            "changes": self.changes,
+            "epoch_call": self.epoch_call,
+            "_pickle_version": PICKLE_VERSION,
+        }
         build_steps = vars(self).get("build_steps") or self._steps_without_settings
         if not is_for_a_child_process():
             build_steps = secret_free.without_settings(build_steps)
@@ -74,19 +82,19 @@ class DatasetBackend:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_pickle_version(state)
-        self.changes = state["changes"]
+        self.changes, self.epoch_call = state["changes"], state.get("epoch_call")
         if self.build_steps.settings is None:
             self._steps_without_settings: BuildSteps = vars(self).pop("build_steps")
 
-    @functools.cached_property
+    @cached_property
     def build_steps(self) -> BuildSteps:
-        """Computed only after unpickling, and on first use, so that a checkpoint always opens."""
+        """An unpickled handle adds its settings on first use, so that unpickling can't fail."""
         options = self.pool.connections.options
         return secret_free.with_own_settings(self._steps_without_settings, options)
 
     @classmethod
     def build(cls, pool: WorkerPool, construct: steps.Construct) -> "DatasetBackend":
-        """The constructor draws from this process's generators, as if it ran here."""
+        """Builds the dataset. Its constructor draws from this process's generators, as if here."""
         backend, options = cls(pool, BuildSteps(), Description()), pool.connections.options
         packed, states = building.pack_object(construct, is_step=True), cpu_states()
         prepared = building.prepared_for(BuildSteps(), packed, options)
@@ -94,7 +102,7 @@ class DatasetBackend:
         constructing = packed.snapshot(options)
 
         def deploy(shared_if_equal: list[str]) -> dict[str, Any]:
-            """Ranks share the build if those generators of theirs are in equal states."""
+            """Ranks share the build only if the named generators have equal states on them."""
             compared = pack_request([states[name] for name in shared_if_equal])
             seeded = prepared.followed_by(seeding, same_on_all_ranks=compared)
             backend._adopt(seeded.followed_by(constructing), _BUILDING, None)
@@ -113,10 +121,10 @@ class DatasetBackend:
         self.check_open()
         self.edited_copies.check(thoroughly=True)
         twin = DatasetBackend(self.pool, self.build_steps, self.description)
-        twin.changes = self.changes.copy()
+        twin.changes, twin.epoch_call = self.changes.copy(), self.epoch_call
         if self._deployment and self._deployment.usable:
             twin.history = self.history
-            twin.deployment()  # Now, while there is a template to fork it from.
+            twin.deployment()  # Later there may be no template left to fork it from.
         return twin
 
     def check_open(self) -> None:
@@ -143,15 +151,25 @@ class DatasetBackend:
         self._deployment, self._futures, self._method_worker = deployment, None, None
         self._methods.clear()
 
-    def change_seed(self, name: str, *arguments: object) -> int:
-        """New each time, yet the same for set_epoch(3) in a resumed run and on every rank."""
-        plain = [a for a in map(python_number, arguments) if isinstance(a, int | float | str)]
-        call = repr((name, plain))
-        self.changes[call] += 1
-        return derive_seed(call, self.changes[call])
+    def change_with_seed(
+        self, make_step: Callable[[int], object], name: str, arguments: Iterable[object] = ()
+    ) -> None:
+        """Makes a change that may draw random numbers.
+
+        Its seed is new each time, yet the same for set_epoch(3) on every rank and in a resumed run.
+        A change that fails is not counted, so its retry draws as the other ranks did.
+        """
+        simple = [a for a in map(python_number, arguments) if isinstance(a, int | float | str)]
+        call = repr((name, simple))
+        count = self.changes[call] + 1
+        activity = "in ds.apply()" if name == "apply" else f"in the call of {name}()"
+        self.change(make_step(derive_seed(call, count)), activity)
+        self.changes[call] = count
+        if name == "set_epoch" and simple:
+            self.epoch_call = call, count
 
     def change(self, step: object, activity: str) -> None:
-        """Leaves the dataset as it was if the step raises."""
+        """Applies the step on every node. If it raises, the dataset stays as it was."""
         connections, before = self.pool.connections, self.build_steps
         current = self.deployment()
         packed = building.pack_object(step, is_step=True)
@@ -202,7 +220,7 @@ class DatasetBackend:
         return futures.submit(payload, what)
 
     def read(self, name: str) -> tuple[bool, Any]:
-        """Whether the attribute is a method, and a copy of it if not."""
+        """Returns whether the attribute is a method, and a copy of it if it is not."""
         if name in self._methods:
             return True, None
         is_method, value = self.call(requests.GetAttribute(name), f"the read of {name!r}")
@@ -215,32 +233,49 @@ class DatasetBackend:
     def call_method(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         what = f"the call of {name}()"
         if name.startswith("set_"):
-            seed = self.change_seed(name, *args, *kwargs.values())
-            self.change(requests.CallMethod(name, args, kwargs, seed), f"in {what}")
+            make_step = partial(requests.CallMethod, name, args, kwargs)
+            self.change_with_seed(make_step, name, [*args, *kwargs.values()])
             self.edited_copies.forget(name.removeprefix("set_"))
             self.edited_copies.forget_given([*args, *kwargs.values()])
             return None
         call = requests.CallMethod(name, args, kwargs, request_seed())
         deployment, payload = self._prepare(call)
-        # It runs in a process of its own. If it changes the dataset there, that process is dropped,
-        # and the call is made again on every copy, with the same seed.
+        # The method runs in a process of its own. If it changes the dataset there, that process is
+        # dropped, and the call is made again on every node's copy, with the same seed.
+        worker = self._live_worker(deployment, name, what)
+        try:
+            result, changed, holder = unpack(
+                calls.exchange(deployment, payload, what, worker), what
+            )
+            self._method_worker = None if changed else worker
+        finally:
+            if self._method_worker is not worker:
+                deployment.close_dedicated(worker)
+        if changed:
+            self.change(call, f"in {what}")
+        elif holder:
+            self.edited_copies.add(holder, result)
+        return result
+
+    def _live_worker(self, deployment: Deployment, name: str, what: str) -> DedicatedWorker:
+        """Returns a worker that has just answered a harmless request.
+
+        A call that is lost can't be repeated, as it may have had effects. So a worker or node that
+        has died since the last call must be found out first.
+        """
+        harmless = pack_request(requests.GetAttribute(name))
         for _ in range(MAX_CRASHES):
             worker, self._method_worker = self._method_worker or DedicatedWorker(), None
+            outcome = None
             try:
-                outcome = calls.exchange(deployment, payload, what, worker)
-                if isinstance(outcome, Loss):
-                    continue
-                result, changed, holder = unpack(outcome, what)
-                self._method_worker = None if changed else worker
+                outcome = calls.exchange(deployment, harmless, what, worker)
             finally:
-                if self._method_worker is not worker:
+                if outcome is None or isinstance(outcome, Loss):
                     deployment.close_dedicated(worker)
-            if changed:
-                self.change(call, f"in {what}")
-            elif holder:
-                self.edited_copies.add(holder, result)
-            return result
-        return unpack(outcome, what)
+            if not isinstance(outcome, Loss):
+                return worker
+        assert isinstance(outcome, Loss)
+        raise loss_error(outcome, what)
 
     def close(self) -> None:
         if not self.closed:

@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from rpcloader.errors import RpcLoaderError
-from rpcloader.payload.comparison.checksums import checksum_if_possible
+from rpcloader.payload.comparison.checksums import checksum_of
+from rpcloader.payload.pickling import pack_result
 
 _IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, range, frozenset, type)
 _COPIES_PER_ATTRIBUTE = 4
@@ -18,7 +19,7 @@ _SMALL_BYTES = 4 << 10
 
 class _Copy(NamedTuple):
     value: Any
-    digest: int | None
+    checksum: int | None
     is_small: bool
 
 
@@ -29,7 +30,8 @@ class EditedCopies:
         self._copies: dict[str, deque[_Copy]] = {}
         # The attributes whose latest copy has not been looked at since it was read.
         self._unchecked: set[str] = set()
-        # Loading stays refused, so that whoever catches the error can't go on without the edit.
+        # The attributes with an edited copy. Loading stays refused until the edit is handed back,
+        # so that a program which catches the error can't go on without the edit.
         self._edited: set[str] = set()
 
     def add(self, name: str, value: Any) -> None:
@@ -37,29 +39,32 @@ class EditedCopies:
             copies = self._copies.setdefault(name, deque())
             if len(copies) == _COPIES_PER_ATTRIBUTE and _was_edited(copies.popleft()):
                 self._edited.add(name)
-            is_small = checksum_if_possible(value, _SMALL_BYTES) is not None
-            copies.append(_Copy(value, checksum_if_possible(value), is_small))
+            copies.append(_as_it_is_now(value))
             self._unchecked.add(name)
 
     def forget(self, name: str) -> None:
-        """The attribute was assigned, which is the right way to hand an edited copy back."""
+        """Forgets an attribute that was assigned, which is how an edited copy is handed back."""
         self._copies.pop(name, None)
         self._unchecked.discard(name)
         self._edited.discard(name)
 
     def forget_given(self, values: Iterable[object]) -> None:
-        """Copies among `values` have gone to the nodes, as the arguments of a change."""
+        """Forgets the copies among `values`, which have gone to the nodes as arguments."""
         given = set(map(id, values))
         for name, copies in list(self._copies.items()):
             if any(id(copy.value) in given for copy in copies):
                 self.forget(name)
 
     def forget_reported(self) -> None:
-        """The user has called `apply`, as the error advises."""
+        """Allows loading again, once the user has called `apply` as the error advises."""
         self._edited.clear()
 
     def check(self, *, thoroughly: bool = False, is_a_read: bool = False) -> None:
-        """Unless `thoroughly`, a large copy is looked at once. A read is refused only once."""
+        """Raises if a copy was edited.
+
+        Unless `thoroughly` is set, a large copy is looked at only once. The read of an attribute is
+        refused only when the edit is first found, so that the user can go on to repair it.
+        """
         found = set()
         for name, copies in list(self._copies.items()):
             due = [copy for copy in copies if thoroughly or copy.is_small]
@@ -79,5 +84,13 @@ class EditedCopies:
             )
 
 
+def _as_it_is_now(value: Any) -> _Copy:
+    try:
+        payload = pack_result(value)
+    except Exception:  # The user may have put anything into it, which then counts as an edit.
+        return _Copy(value, None, is_small=False)
+    return _Copy(value, checksum_of(payload), payload.size <= _SMALL_BYTES)
+
+
 def _was_edited(copy: _Copy) -> bool:
-    return checksum_if_possible(copy.value) != copy.digest
+    return _as_it_is_now(copy.value).checksum != copy.checksum

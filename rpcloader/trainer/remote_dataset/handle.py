@@ -6,6 +6,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, cast
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
@@ -37,7 +38,7 @@ class RemoteDataset(Handle, Dataset[Any]):
     when its next epoch starts. The handle is an IterableDataset exactly when the real dataset is.
     """
 
-    # The only name that a handle keeps to itself. All others are the real dataset's.
+    # The handle keeps only these names to itself. All others are the real dataset's.
     _remote: DatasetBackend
     _warned_of_blocking = False
 
@@ -47,13 +48,13 @@ class RemoteDataset(Handle, Dataset[Any]):
         if overridden and cls.__module__ != __name__:
             raise TypeError(
                 f"{cls.__name__} can't override {overridden[0]}, as the nodes load from the real "
-                "dataset and would pass it by. Make it a Dataset that holds a RemoteDataset."
+                "dataset and would never call it. Write a Dataset that holds a RemoteDataset."
             )
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
         hook_frameworks()
         positional = list(args)
-        # A name is ours only while that argument has not come by position.
+        # `workers=` and `dataset=` go to the constructor if ours have already come by position.
         has_workers = bool(positional) and not callable(positional[0])
         workers = positional.pop(0) if has_workers else kwargs.pop("workers", None)
         if not positional and "dataset" not in kwargs:
@@ -72,7 +73,8 @@ class RemoteDataset(Handle, Dataset[Any]):
 
     def __len__(self) -> int:
         length: int | None = self._remote.description.length
-        if length is None:  # A stream's is counted on demand. Otherwise this raises the reason.
+        if length is None:
+            # An iterable dataset is asked only now. One with no length raises its own error.
             length = self._remote.call(requests.Length(), "len()")
         return cast(int, length)
 
@@ -85,7 +87,7 @@ class RemoteDataset(Handle, Dataset[Any]):
 
     @property
     def __getitems__(self) -> Callable[[list[Any]], list[Any]]:
-        # Offered through a wrapper's __getattr__, it would make torch skip the wrapper's own code.
+        # If a wrapper's __getattr__ passed this on, torch would skip the wrapper's __getitem__.
         is_delegated = sys._getframe(1).f_code.co_name == "__getattr__"
         if is_delegated and not self._remote.description.has_getitems:
             raise AttributeError("__getitems__")
@@ -112,12 +114,12 @@ class RemoteDataset(Handle, Dataset[Any]):
             )
 
     def fetch(self, index: Any) -> Future[Any]:
-        """`self[index]` without waiting for it. Many can be in flight."""
+        """Returns a future of `self[index]`. Many such requests can be in flight at once."""
         return self._remote.submit(requests.GetItem(request_seed(), index), _sample(index))
 
     def apply(self, fn: Callable[[Any], object]) -> None:
         """Runs `fn(dataset)` on every node's copy, and on those of nodes that join later."""
-        self._remote.change(steps.Apply(fn, self._remote.change_seed("apply")), "in ds.apply()")
+        self._remote.change_with_seed(partial(steps.Apply, fn), "apply")
         self._remote.edited_copies.forget_reported()
 
     def close(self) -> None:
@@ -169,7 +171,7 @@ class RemoteDataset(Handle, Dataset[Any]):
 
 
 class _Method:
-    """Sent to the nodes, as a collate_fn for one, it is the real dataset's own method."""
+    """A method of the real dataset. Sent to the nodes, say as `collate_fn`, it runs there."""
 
     def __init__(self, handle: RemoteDataset, name: str) -> None:
         self._handle, self.__name__ = handle, name
@@ -185,7 +187,7 @@ class RemoteIterableDataset(RemoteDataset, IterableDataset[Any]):
     """What a RemoteDataset turns into when the real dataset is iterable."""
 
     def __iter__(self) -> Iterator[Any]:
-        # Inside one of torch's own workers, be that worker's stream.
+        # Inside one of torch's own workers, only that worker's stream is read.
         info = get_worker_info()
         plan = StreamPlan(
             streams=info.num_workers if info else 0,
@@ -202,12 +204,15 @@ class RemoteIterableDataset(RemoteDataset, IterableDataset[Any]):
             BuildSteps(), building.pack_object(serve, is_step=True), options
         ).steps
         spec = DeploymentSpec(payloads, "while starting a stream", backend.history)
-        earlier, last = backend.passes.get(os.getpid(), (0, StreamCursor()))
-        cursor = StreamCursor(persistent_state=last.persistent_state)
-        if earlier:  # A persistent worker keeps its seed, and each pass starts in a new process.
-            cursor.reseed = derive_seed(plan.base_seed, plan.only or 0, earlier)
-        backend.passes[os.getpid()] = earlier + 1, cursor
-        return _items(Deployment(backend.pool.connections, spec), StreamProgress(plan, [cursor]))
+        earlier, last = backend.passes.get(os.getpid(), (0, None))
+        cursor = StreamCursor(
+            persistent_state=last.cursors[0].persistent_state if last else None,
+            # A persistent worker of torch's keeps its seed, which would repeat the first pass.
+            reseed=derive_seed(plan.base_seed, plan.only or 0, earlier) if earlier else None,
+        )
+        progress = StreamProgress(plan, [cursor])
+        backend.passes[os.getpid()] = earlier + 1, progress
+        return _items(Deployment(backend.pool.connections, spec), progress)
 
 
 def _items(deployment: Deployment, progress: StreamProgress) -> Iterator[Any]:

@@ -18,22 +18,22 @@ class ChangeHistory:
     """
 
     def __init__(self) -> None:
-        # By attribute, the plain assignments since the dataset's own code last ran.
+        # The assignments that were made since the dataset's own code last ran, by attribute.
         self._unread: dict[str, Step] = {}
         self._file: SpillFile | None = None
         self._can_write = True
 
     def without_replaced(self, changed: BuildSteps, assigned: str | None) -> BuildSteps:
-        """`changed` ends in the new change, which is an assignment if that names an attribute."""
+        """Drops the unread assignment to `assigned`, which the last step of `changed` replaces."""
         replaced = self._unread.get(assigned) if assigned else None
         return replace(changed, steps=tuple(s for s in changed.steps if s is not replaced))
 
-    def note(self, changed: BuildSteps, plainly_assigned: str | None) -> None:
-        """The change has been made. The name is given if it ran none of the dataset's code."""
-        if plainly_assigned is None:
+    def note(self, changed: BuildSteps, assigned: str | None) -> None:
+        """Records a change. `assigned` is given for an assignment that ran no dataset code."""
+        if assigned is None:
             self._unread.clear()
         else:
-            self._unread[plainly_assigned] = changed.steps[-1]
+            self._unread[assigned] = changed.steps[-1]
         may_go = set(self._unread.values())
         staying = [step for step in changed.steps if step.is_in_memory and step not in may_go]
         if self._can_write and sum(step.size for step in staying) > _MAX_BYTES_IN_MEMORY:
@@ -49,5 +49,5 @@ class ChangeHistory:
             self._can_write = False
             warn_user(
                 f"a RemoteDataset's changes can't be written to a temporary file ({error}), so "
-                "they stay in memory, which grows with each. Point $TMPDIR at a folder with room."
+                "they stay in memory, and take more with each. Point $TMPDIR at a folder with room."
             )

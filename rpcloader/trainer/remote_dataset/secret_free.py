@@ -49,7 +49,7 @@ def with_own_settings(build_steps: BuildSteps, options: PoolOptions) -> BuildSte
         settings = own._replace(folder=kept.folder, default_dtype=kept.default_dtype)
         whole = Environment(modules, settings, [*variables, *configuration])
         steps[position] = _in_place_of(steps[position], whole, classes)
-    # Ranks that open one pickle may share its build only if they have added the same to it.
+    # Ranks that open one pickle may share its build only if they add the same settings.
     added = Environment({}, own, configuration)
     key = build_keys.after(build_steps.key, pack_request(added), build_keys.without_rank(added))
     sent = build_steps.sent | finder.sent
@@ -57,7 +57,7 @@ def with_own_settings(build_steps: BuildSteps, options: PoolOptions) -> BuildSte
 
 
 def _environments(build_steps: BuildSteps) -> Iterator[tuple[int, Environment]]:
-    """Only these steps are unpickled. Any other could run the user's code."""
+    """Yields the Environment steps. Unpickling any other step could run the user's code."""
     for position, step in enumerate(build_steps.steps):
         payload = step.load()
         # A step's pickle starts with a module and a name. Those are its class's in a stored pickle

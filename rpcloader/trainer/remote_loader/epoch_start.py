@@ -11,12 +11,11 @@ from rpcloader.torch_compat.lengths import length_of
 from rpcloader.torch_compat.seeding import derive_seed
 from rpcloader.trainer.epochs import rng_states
 from rpcloader.trainer.epochs.checkpoint_format import Draws, State
-from rpcloader.trainer.epochs.dealing import Deal
+from rpcloader.trainer.epochs.dealing import Deal, Places
 from rpcloader.trainer.epochs.epoch_indices import EpochIndices
 from rpcloader.trainer.epochs.map_style.generator_keys import GeneratorKeys
 from rpcloader.trainer.epochs.map_style.plan import MapPlan
-from rpcloader.trainer.epochs.places import Places
-from rpcloader.trainer.epochs.sampling import Loader, Samplers, Seeding, whole_number
+from rpcloader.trainer.epochs.sampling import Loader, Samplers, Seeding
 from rpcloader.trainer.epochs.stream_cursor import (
     BatchFeed,
     StreamCursor,
@@ -29,7 +28,7 @@ _DEFAULT_STREAM_DEPTH = 4
 
 
 class EpochOptions(NamedTuple):
-    """Those that torch's loader lacks."""
+    """The options of an epoch that torch's loader lacks."""
 
     lookahead: int | None
     skip_errors: int
@@ -41,10 +40,10 @@ class EpochOptions(NamedTuple):
 
 @dataclass
 class EpochSeeds:
-    """With a batch's position and indices, these decide the nodes' draws."""
+    """The values that decide the nodes' random draws, with a batch's position and indices."""
 
     next_epoch: int = 0
-    # Drawn for each epoch, or just once if the workers are persistent.
+    # The base seed is drawn for each epoch, or just once if the workers are persistent.
     base_seed: int | None = None
     keys: GeneratorKeys = field(default_factory=GeneratorKeys)
     # A run that began under state format 2 or earlier goes on with the batches that it would have
@@ -54,7 +53,7 @@ class EpochSeeds:
     source_of_base_seed: torch.Generator | None = None
 
     def draw_base_seed(self, loader: Loader) -> bool:
-        """False if the last one stays."""
+        """Returns False if the workers are persistent and keep the last epoch's seed."""
         if loader.persistent_workers and self.base_seed is not None:
             return False
         generator = loader.generator or torch.default_generator
@@ -72,7 +71,7 @@ def new_indices(
     seeds: EpochSeeds,
     saved: Draws | None,
 ) -> EpochIndices:
-    """A resumed epoch keeps the seeding that it began with, so that its rest is exact."""
+    """Sets up an epoch's indices. A resumed epoch keeps the seeding that it began with."""
     deal = Deal(**saved["deal"]) if saved and saved["deal"] else None
     if saved:
         seeding = saved["seeding"]
@@ -81,7 +80,7 @@ def new_indices(
     places = None
     if seeding == "sample":
         batched = loader.batch_sampler is not None
-        rank, ranks, run = _share_of_order(samplers)
+        rank, ranks, run = samplers.share()
         if seeds.has_old_seeding:
             rank, ranks = samplers.rank()
         places = Places(
@@ -93,24 +92,8 @@ def new_indices(
     return indices
 
 
-def _share_of_order(samplers: Samplers) -> tuple[int, int, int]:
-    """The sampler's rank, its number of ranks, and how many samples each takes in its turn.
-
-    The process's own rank won't do, as ranks that share a model have one share between them.
-    """
-    for sampler in samplers.all:
-        # Accelerate's BatchSamplerShard gives each rank a whole batch in turn, or a slice of one.
-        ranks, size = whole_number(sampler, "num_processes"), whole_number(sampler, "batch_size")
-        if ranks and size:
-            run = size // ranks if whole_number(sampler, "split_batches") else size
-            return whole_number(sampler, "process_index") or 0, ranks, run
-        if ranks := whole_number(sampler, "num_replicas"):
-            return whole_number(sampler, "rank") or 0, ranks, 1
-    return 0, 1, 1
-
-
 def start_sampler(loader: Loader, indices: EpochIndices, seeds: EpochSeeds) -> None:
-    """In torch's order, which calls iter() a second time whenever it starts workers."""
+    """Starts the sampler as torch does, which calls iter() again whenever it starts workers."""
     indices.start()
     has_workers = loader.num_workers and not seeds.has_old_seeding
     if seeds.draw_base_seed(loader) and (has_workers or loader.persistent_workers):
@@ -118,7 +101,7 @@ def start_sampler(loader: Loader, indices: EpochIndices, seeds: EpochSeeds) -> N
 
 
 def epoch_length(loader: Loader, samplers: Samplers) -> int | None:
-    """torch doesn't ask, so a `__len__` that shuffles must not move the generators."""
+    """Returns `len(loader)`. torch doesn't call that, so it must not move the generators."""
     before = samplers.generators.states()
     length = length_of(loader)
     samplers.generators.set_states(before)
@@ -153,9 +136,9 @@ def start_streams(
     last_epoch: StreamProgress | None,
     loaded: State | None,
 ) -> StreamProgress:
-    """Where each stream starts: at a checkpoint's position, or at the beginning of a new pass.
+    """Places each stream at a checkpoint's position, or at the beginning of a new pass.
 
-    For a map-style dataset they are torch's own workers, and the base seed has been drawn already.
+    A map-style dataset's streams are torch's own workers, and its base seed is already drawn.
     """
     is_iterable = isinstance(loader.dataset, IterableDataset)
     saved = loaded["streams"] if loaded else None
@@ -166,20 +149,23 @@ def start_streams(
         return StreamProgress(plan, cursors, saved["turn"], feed=feed)
     shared_seed = _draw_stream_seeds(loader, seeds) if is_iterable else None
     plan = _stream_plan(loader, seeds, options, shared_seed)
-    progress = StreamProgress(plan, [StreamCursor() for _ in range(plan.count)], feed=feed)
     if saved:
         last_plan = replace(plan, number=plan.number - 1, shared_seed=saved["shared_seed"])
         last_epoch = StreamProgress(last_plan, cursors)
-    if plan.continued and last_epoch and len(last_epoch.cursors) == plan.count:
-        for index, (cursor, last) in enumerate(
-            zip(progress.cursors, last_epoch.cursors, strict=True)
-        ):
-            cursor.persistent_state, cursor.is_loaded = last.persistent_state, last.is_loaded
-            cursor.abandoned = last_epoch.abandoned_passes(index)
-            # Without workers, torch's draws would follow the trainer's generators in each epoch.
-            if not loader.persistent_workers or (seeds.has_old_seeding and not last.ended):
-                cursor.reseed = derive_seed(plan.base_seed, seeds.next_epoch, index)
-    return progress
+    if not (plan.continued and last_epoch and len(last_epoch.cursors) == plan.count):
+        return StreamProgress(plan, [StreamCursor()] * plan.count, feed=feed)
+    cursors = []
+    for index, last in enumerate(last_epoch.cursors):
+        # Without workers, torch's draws would follow the trainer's generators in each epoch.
+        reseeds = not loader.persistent_workers or (seeds.has_old_seeding and not last.ended)
+        cursor = StreamCursor(
+            persistent_state=last.persistent_state,
+            reseed=derive_seed(plan.base_seed, seeds.next_epoch, index) if reseeds else None,
+            abandoned=last_epoch.abandoned_passes(index),
+            is_loaded=last.is_loaded,
+        )
+        cursors.append(cursor)
+    return StreamProgress(plan, cursors, feed=feed)
 
 
 def _draw_stream_seeds(loader: Loader, seeds: EpochSeeds) -> int | None:
@@ -187,7 +173,7 @@ def _draw_stream_seeds(loader: Loader, seeds: EpochSeeds) -> int | None:
     is_datapipe = torch_internals.is_datapipe(loader.dataset)
     shared_seed = torch_internals.draw_datapipe_seed(loader.generator) if is_datapipe else None
     if seeds.draw_base_seed(loader) and is_datapipe and loader.num_workers:
-        torch_internals.draw_datapipe_seed(loader.generator)  # As torch does, unused.
+        torch_internals.draw_datapipe_seed(loader.generator)  # torch draws one more, and drops it.
     return shared_seed
 
 

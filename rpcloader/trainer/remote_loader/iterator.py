@@ -1,4 +1,4 @@
-"""What `iter(loader)` returns. Dropping it frees all that its epoch holds, on both sides."""
+"""What `iter(loader)` returns. Dropping it frees all that its epoch holds, on the nodes too."""
 
 import time
 import weakref
@@ -14,6 +14,7 @@ from rpcloader.torch_compat import torch_internals
 from rpcloader.torch_compat.torch_internals import IteratorSeam
 from rpcloader.trainer.client.building import StaysInTrainer
 from rpcloader.trainer.client.result_queue import is_mismatch, unpack
+from rpcloader.trainer.epochs.position import Bookmark
 from rpcloader.trainer.epochs.skipping import cause_of
 from rpcloader.trainer.remote_loader.device_transfer import DeviceTransfer, Staged
 from rpcloader.trainer.remote_loader.recorder import Recorder
@@ -26,15 +27,17 @@ _NEXT = object()
 
 
 class Epoch(Protocol):
-    """MapEpoch or IterableEpoch. A task stays the next one until it is committed."""
+    """A MapEpoch or an IterableEpoch. A task stays the next one until it is committed."""
+
+    bookmark: Bookmark
 
     @property
     def finished(self) -> bool: ...
     def next_ready(self) -> Task | None: ...
     def ready_after(self, task: Task) -> Task | None: ...
     def commit(self, task: Task) -> None: ...
-    def take_back(self, task: Task) -> None:
-        """Has the task's batch made again, whether `commit` has begun, finished or not."""
+    def discard(self, task: Task) -> None:
+        """Drops the task's result, committed or not. The bookmark says whether it is remade."""
 
     def explain(self, task: Task, error: Exception) -> None: ...
     def describe(self, task: Task) -> str: ...
@@ -42,7 +45,7 @@ class Epoch(Protocol):
 
 
 class _Named:
-    """Names a batch only if an error comes to need that."""
+    """Describes a batch lazily, since that is slow and only an error message needs it."""
 
     def __init__(self, epoch: Epoch, task: Task) -> None:
         self._epoch, self._task = epoch, task
@@ -59,7 +62,7 @@ class LoaderIterator(IteratorSeam, StaysInTrainer, Iterator[Any]):
 
     After a KeyboardInterrupt from inside `next()`, that batch is still the next to come.
     `close()` may come during `next()`, from another thread or a signal handler. The epoch is then
-    closed as `next()` returns: closed under it, the epoch would seem to have come to its end.
+    closed only as `next()` returns, which would otherwise take it for the epoch's end.
     """
 
     def __init__(
@@ -73,7 +76,7 @@ class LoaderIterator(IteratorSeam, StaysInTrainer, Iterator[Any]):
         on_batch: Callable[[ReceivedResult, float, float], None] | None = None,
         history: BatchHistory | None = None,
     ) -> None:
-        """With no `epoch`, it is what is left of one after its last step.
+        """With no `epoch`, the iterator is the empty rest of an epoch after its last step.
 
         `on_read` hears of the first read that gets through, and, with True, of the end.
         `reported_length` is an iterable dataset and the length that it has claimed, if asked.
@@ -127,7 +130,7 @@ class LoaderIterator(IteratorSeam, StaysInTrainer, Iterator[Any]):
             with torch.profiler.record_function(_PROFILER_LABEL):
                 return self._next()
         except BaseException:
-            # Not `finally`, where Ctrl-C would lose a batch that counts as delivered.
+            # In a `finally`, Ctrl-C could lose a batch that already counts as delivered.
             self._stop_reading()
             raise
 
@@ -152,9 +155,10 @@ class LoaderIterator(IteratorSeam, StaysInTrainer, Iterator[Any]):
             self._recorder.end_epoch()
             self.close()
             raise StopIteration
-        outcome = task.outcome  # A committed task loses it.
+        outcome, before = task.outcome, epoch.bookmark.now  # A commit clears the task's outcome.
         following = epoch.ready_after(task) if self._transfer.works_ahead else None
-        # An error takes its batch's place, so iteration can go on. Ctrl-C takes nothing.
+        # An error is delivered in its batch's place, so iteration can go on after it. After Ctrl-C
+        # nothing is delivered, as position.py explains.
         try:
             batch, error = self._prepare(epoch, task, following)
             can_be_replayed = error is not None and cause_of(outcome) is not None
@@ -169,11 +173,12 @@ class LoaderIterator(IteratorSeam, StaysInTrainer, Iterator[Any]):
                 self._stop_reading()
                 return batch
         except BaseException:
-            # A batch's own `to` or the transform may have changed its tensors in place.
+            epoch.bookmark.reset(before)
+            # A batch's own `to`, or the transform, may have changed the results in place.
             self._staged = None
-            epoch.take_back(task)
+            epoch.discard(task)
             if following:
-                epoch.take_back(following)
+                epoch.discard(following)
             raise
         try:
             if isinstance(error, StopIteration):
@@ -182,12 +187,12 @@ class LoaderIterator(IteratorSeam, StaysInTrainer, Iterator[Any]):
                 add_note(error, self._history.advice(isinstance(outcome, Loss)))
             raise error
         finally:
-            del error  # Its traceback refers to this frame.
+            del error  # The traceback refers to this frame, which would make a cycle.
 
     def _prepare(
         self, epoch: Epoch, task: Task, following: Task | None
     ) -> tuple[Any, Exception | None]:
-        """The batch on its device, or its error. The copy of `following` is begun too."""
+        """Returns the batch on its device, or its error, and starts copying `following`."""
         staged = self._staged[1] if self._staged and self._staged[0] is task else None
         staged = self._stage(epoch, task) if staged is None else staged
         self._staged = (following, self._stage(epoch, following)) if following else None
@@ -196,7 +201,7 @@ class LoaderIterator(IteratorSeam, StaysInTrainer, Iterator[Any]):
             try:
                 return None, staged
             finally:
-                del staged  # Its traceback refers to this frame.
+                del staged  # Its traceback refers to this frame, which would make a cycle.
         self._check_length()
         return self._transfer.hand_over(staged), None
 

@@ -17,6 +17,7 @@ from rpcloader.trainer.epochs.iterable_epoch import IdleWorkers, IterableEpoch
 from rpcloader.trainer.epochs.map_style.epoch import Carried, MapEpoch
 from rpcloader.trainer.epochs.map_style.generator_keys import GeneratorKeys
 from rpcloader.trainer.epochs.map_style.trainer_check import TrainersDataset
+from rpcloader.trainer.epochs.position import Position
 from rpcloader.trainer.epochs.sampling import (
     Loader,
     Samplers,
@@ -37,7 +38,7 @@ from rpcloader.trainer.remote_loader.epoch_start import EpochSeeds
 class LoaderProgress:
     """Follows the epoch that was started last, and can describe it as a state at any moment.
 
-    It keeps that epoch's position after its iterator is gone, for a `state_dict()` after a `break`.
+    The epoch's position is kept after its iterator is gone, for a `state_dict()` after a `break`.
     """
 
     def __init__(self) -> None:
@@ -78,7 +79,8 @@ class LoaderProgress:
             self.resume = PendingResume(loaded, state["_generators_run_on"])
 
     def skipped(self) -> list[SkippedSample]:
-        epoch, entries = self._seeds.next_epoch - 1, self._indices.skipped if self._indices else []
+        epoch = self._seeds.next_epoch - 1
+        entries = self._indices.bookmark.now.skipped if self._indices else ()
         return self._skipped_earlier + [
             SkippedSample(epoch, each["position"], with_numpy(each["index"]), each["cause"])
             for each in entries
@@ -100,7 +102,7 @@ class LoaderProgress:
         if self.resume:
             state = self.resume.state
             fitting.check_constructors(state, version.latest.follows_trainers_seed)
-            # The resumed epoch lists its own again, and later ones are yet to come.
+            # The resumed epoch lists its skipped samples again, and later epochs are yet to come.
             self._skipped_earlier = [s for s in self._skipped_earlier if s.epoch < state["epoch"]]
             keys = GeneratorKeys(dict(state["first_keys"]))
             self._seeds = EpochSeeds(state["epoch"], state["base_seed"], keys, state["old_seeding"])
@@ -108,7 +110,7 @@ class LoaderProgress:
             self.drop_idle_workers()
             loaded = self.resume.restore(loader, samplers)
         self._announced = None
-        self._at_start = loaded or self._between_epochs(loader, samplers, self._streams)
+        self._at_start = loaded or self._between_epochs(loader, samplers)
         seeds, last = self._seeds, self._streams
         epoch: MapEpoch | IterableEpoch
         if isinstance(loader.dataset, IterableDataset):
@@ -135,18 +137,18 @@ class LoaderProgress:
         return epoch
 
     def give_back(self) -> tuple[torch.Generator, Iterator[Any] | None]:
-        """For torch's workers to take over an epoch that has delivered nothing.
+        """Lets torch's workers take over an epoch that has delivered nothing.
 
-        It is a generator that gives the epoch's base seed, and a map-style dataset's indices.
+        Returns a generator that gives the epoch's base seed, and a map-style dataset's indices.
         """
         epoch, source = self._epoch and self._epoch(), self._seeds.source_of_base_seed
         assert source
         return source, epoch.drawn.give_back() if isinstance(epoch, MapEpoch) else None
 
     def read_listener(self, loader: Loader, empty: bool = False) -> Callable[[bool], None]:
-        """What the newest iterator calls at its first read and at its end.
+        """Returns the function that the newest iterator calls at its first read and at its end.
 
-        `empty`: it stands for the rest of an epoch that had already ended.
+        `empty` says that the iterator stands for the rest of an epoch that had already ended.
         """
         resume, epoch = self.resume, self._epoch
 
@@ -164,7 +166,7 @@ class LoaderProgress:
 
     def _take_numbers(self, loader: Loader) -> dict[str, Any]:
         numbers = self._numbers.take(samplers_of(loader), loader.dataset)
-        # A 0 after the first epoch is a default that the loop doesn't set.
+        # After the first epoch, a 0 shows that the loop doesn't call set_epoch.
         return {name: n for name, n in numbers.items() if n or self._seeds.next_epoch == 1}
 
     def drop_idle_workers(self) -> None:
@@ -186,49 +188,54 @@ class LoaderProgress:
         epoch, indices, streams = self._epoch and self._epoch(), self._indices, self._streams
         if epoch:
             epoch.look_ahead()
+        position = Position()
+        if streams:
+            bookmark = streams.bookmark
+            position = bookmark.before_last_batch() if before_last_batch else bookmark.now
         is_untouched = indices and not (indices.is_read and (indices.drawn or indices.exhausted))
-        is_torn_at_start = indices and indices.is_torn and not (indices.delivered or indices.ahead)
+        is_torn_at_start = indices and indices.is_torn and not indices.bookmark.now.total
         dealer = redeal.describe(loader)
         if (is_untouched or is_torn_at_start) and self._at_start:
             return {**copy.deepcopy(self._at_start), "dealer": self._at_start["dealer"] or dealer}
-        if before_last_batch:
-            indices, streams = indices and indices.before_last(), streams and streams.before_last()
-        elif streams and (
-            streams.is_committing or (indices and streams.delivered > indices.delivered)
-        ):
-            streams = streams.before_last()  # A signal handler has come in the middle of next().
         samplers = samplers_of(loader)
-        saved, seeds = self._between_epochs(loader, samplers, streams), self._seeds
+        saved, seeds = self._between_epochs(loader, samplers, position), self._seeds
         if samplers.snapshot_error:
             warn_user(
                 f"the sampler's state can't be saved ({samplers.snapshot_error}), so a resumed run "
-                "starts it afresh and may repeat its earlier epochs' order. Mend its state_dict()."
+                "starts it afresh and may repeat its earlier epochs' order. Fix its state_dict()."
             )
-        current = indices or streams
-        if current is None or current.finished:
+        if indices:
+            is_under_way = not indices.is_finished_at(position)
+        else:
+            # A copy of a map-style loader has streams and no indices, and starts a new epoch.
+            is_iterable = streams is not None and streams.feed is None
+            is_under_way = is_iterable and not all(cursor.ended for cursor in position.cursors)
+        if not is_under_way:
             return {**saved, "dealer": dealer, "last_step": copy.copy(self._announced)}
         if streams and (indices is None or indices.seeding == "worker"):
-            saved["streams"] = _saved_streams(streams, under_way=True)
+            saved["streams"] = _saved_streams(streams, position, under_way=True)
         return {
             **saved,
             "epoch": seeds.next_epoch - 1,
             "base_seed": seeds.base_seed,
             "samplers": None,
             "own_epoch": None,
-            "draws": indices.save(dealer) if indices else None,
+            "draws": indices.save(position, dealer) if indices else None,
         }
 
     def _between_epochs(
-        self, loader: Loader, samplers: Samplers, progress: StreamProgress | None
+        self, loader: Loader, samplers: Samplers, position: Position | None = None
     ) -> State:
         rank, world_size = samplers.rank()
         names = {"torch", *samplers.generators.own_names}
         names |= self._indices.used_generators if self._indices else set()
-        # A map-style dataset's matter only if they are torch's own workers, and persist.
-        has_streams = progress and (
-            progress.feed is None
-            or any(cursor.persistent_state or cursor.abandoned for cursor in progress.cursors)
-        )
+        streams = None
+        if progress := self._streams:
+            position = position or progress.bookmark.now
+            # A map-style dataset's streams matter only if they are torch's workers, and persist.
+            has_state = any(each.persistent_state or each.abandoned for each in position.cursors)
+            if progress.feed is None or has_state:
+                streams = _saved_streams(progress, position, under_way=False)
         return {
             "version": checkpoint_format.VERSION,
             "rank": rank,
@@ -241,9 +248,7 @@ class LoaderProgress:
             "samplers": open_snapshot(samplers.snapshot()),
             "own_epoch": samplers.epoch if self._indices and self._indices.counts_epochs else None,
             "draws": None,
-            "streams": _saved_streams(progress, under_way=False)
-            if progress and has_streams
-            else None,
+            "streams": streams,
             "first_keys": sorted(self._seeds.keys.first_keys.items()),
             "old_seeding": self._seeds.has_old_seeding,
             "dealer": None,
@@ -256,10 +261,10 @@ class LoaderProgress:
         }
 
 
-def _saved_streams(progress: StreamProgress, under_way: bool) -> Streams:
+def _saved_streams(progress: StreamProgress, position: Position, under_way: bool) -> Streams:
     return {
         "under_way": under_way,
-        "turn": progress.turn,
+        "turn": position.turn,
         "shared_seed": progress.plan.shared_seed,
-        "cursors": [cursor.save() for cursor in progress.cursors],
+        "cursors": [cursor.save() for cursor in position.cursors],
     }

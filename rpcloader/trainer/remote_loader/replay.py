@@ -1,6 +1,5 @@
-"""`loader.replay()`: remembers what an epoch's batches were made from, to make one again inline."""
+"""`loader.replay()`: remembers how an epoch's batches were made, to make one again inline."""
 
-import copy
 from collections import OrderedDict
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -13,8 +12,7 @@ from rpcloader.trainer.client.connections import PoolConnections
 from rpcloader.trainer.client.deployment import Deployment
 from rpcloader.trainer.client.result_queue import unpack
 from rpcloader.trainer.epochs.iterable_epoch import IterableEpoch
-from rpcloader.trainer.epochs.map_style.epoch import MapEpoch
-from rpcloader.trainer.epochs.map_style.worker_batches import WorkerBatches
+from rpcloader.trainer.epochs.map_style.epoch import MapEpoch, WorkerBatches
 from rpcloader.trainer.epochs.stream_cursor import (
     BatchFeed,
     StreamCursor,
@@ -54,26 +52,25 @@ class BatchHistory:
         self._bytes = 0
 
     def note(self, epoch: object, task: Task) -> None:
-        """The task has just been committed."""
+        """Remembers how to make the task's batch again. Call it just after the commit."""
         position, source = task.position, task.request
         if isinstance(epoch, MapEpoch) and isinstance(epoch.batches, WorkerBatches):
             epoch = epoch.batches.streams
         if isinstance(epoch, MapEpoch):
-            position = epoch.drawn.delivered - 1  # As the loop counts, also with in_order=False.
-        elif isinstance(epoch, IterableEpoch) and (progress := epoch.progress).undo:
-            stream, cursor, _ = progress.undo
-            others = (c.delivered for n, c in enumerate(progress.cursors) if n != stream)
-            position = cursor.delivered + sum(others)
-            source = _StreamPlace(
-                replace(progress.plan, only=stream), cursor, progress.feed, progress.shared
-            )
+            # The loop counts batches as they come, also with in_order=False.
+            position = epoch.bookmark.previous.total
+        elif isinstance(epoch, IterableEpoch):
+            progress, cursors = epoch.progress, epoch.bookmark.previous.cursors
+            stream, position = position % len(cursors), sum(each.delivered for each in cursors)
+            plan = replace(progress.plan, only=stream)
+            source = _StreamPlace(plan, cursors[stream], progress.feed, progress.shared)
         self._sources[position] = source
         self._bytes += source.size + _ENTRY_BYTES
         while self._bytes > _MAX_REMEMBERED_BYTES and len(self._sources) > 1:
             self._bytes -= self._sources.popitem(last=False)[1].size + _ENTRY_BYTES
 
     def advice(self, has_crashed: bool) -> str:
-        """For the batch that was noted last."""
+        """Tells the user how to replay the batch that was noted last."""
         caution = "Save your work first, as the same crash would end the trainer. " * has_crashed
         return caution + self._advice.format(position=next(reversed(self._sources)))
 
@@ -107,13 +104,10 @@ class BatchHistory:
 
 
 def _read_again(deployment: Deployment, place: _StreamPlace, what: str) -> Any:
-    cursor = copy.copy(place.cursor)
     progress = StreamProgress(
-        replace(place.plan, timeout_s=0, trusts_state=True),
-        [cursor],
-        feed=place.feed,
-        shared=place.shared,
+        replace(place.plan, timeout_s=0, trusts_state=True), [place.cursor], feed=place.feed
     )
+    progress.shared = place.shared
     cause = (
         "Its stream depends on more than its files and its seeds, such as a generator without a "
         "seed or a large attribute that an earlier epoch changed."
@@ -124,6 +118,6 @@ def _read_again(deployment: Deployment, place: _StreamPlace, what: str) -> Any:
         raise DatasetMismatchError(f"{what} can't find its way to that batch. {cause}") from None
     if task is None:
         raise IndexError(f"in {what} its stream ended earlier than it did on the node")
-    if place.cursor.next_digest not in (None, cursor.next_digest):
+    if place.cursor.next_digest not in (None, progress.cursors[0].next_digest):
         warn_user(f"{what} differs from what the node made. {cause}")
     return unpack(task.outcome, what)

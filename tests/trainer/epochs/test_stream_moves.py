@@ -1,21 +1,25 @@
-"""Streams move to a node that joins, and only if nothing comes of it but speed."""
+"""Streams move to a new node, and off a slow or hung one, if that changes nothing but speed."""
 
 import logging
 import os
+import time
+import warnings
 from itertools import islice
 
 import pytest
 from torch.utils.data import DataLoader
 
-from rpcloader import RemoteDataLoader, WorkerPool
+from rpcloader import RemoteDataLoader, RpcLoaderWarning, WorkerPool
 from rpcloader.net.addresses import parse_address
 from rpcloader.net.discovery import Announcement
+from rpcloader.trainer.epochs import stream_moves
 from tests.nodes import wait_until
 from tests.toys import (
     Augmented,
     Resumable,
     Sharded,
     assert_same,
+    await_file,
     die,
     first_time,
     indices_of,
@@ -179,3 +183,86 @@ def test_a_position_that_only_the_old_process_has_is_not_lost(growing, nodes, ca
     join(loader)
     batches += read_until(iter(loader), lambda: " stays on " in caplog.text)
     assert len(set(indices_of(batches))) == len(batches)
+
+
+def on_b():
+    return os.environ.get("NODE_NAME") == "b"
+
+
+@pytest.fixture
+def reviewed(pool, caplog, monkeypatch):
+    """The pool, with its streams' speeds compared five times a second."""
+    caplog.set_level(logging.INFO, stream_moves.__name__)
+    monkeypatch.setattr(stream_moves, "_REVIEW_EVERY_S", 0.2)
+    return pool
+
+
+def slow_on_b(index):
+    if index > 20 and on_b():
+        time.sleep(0.1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"), [(Resumable, {"trust_state": True}), (Augmented, {"seeding": "worker"})]
+)
+def test_streams_leave_a_node_that_has_slowed_down(reviewed, nodes, caplog, kind, options):
+    dataset = kind(ENDLESS, hook=slow_on_b)
+    loader = seeded(RemoteDataLoader, dataset, num_workers=4, workers=reviewed, **options)
+    iterator = iter(loader)
+    batches = read_until(iterator, lambda: caplog.text.count(f"moves from {nodes[1]}") == 2)
+    loader.stats(reset=True)
+    batches += islice(iterator, 12)
+    assert loader.stats().nodes == [nodes[0]] and f"{nodes[1]} is holding" in caplog.text
+    expected = seeded(DataLoader, kind(ENDLESS), num_workers=4)
+    assert_same(batches, list(islice(expected, len(batches))))
+
+
+def test_a_stream_that_is_slow_everywhere_stays(reviewed, caplog):
+    dataset = Resumable(ENDLESS, lambda index: index % 2 and time.sleep(0.2))
+    loader = RemoteDataLoader(dataset, num_workers=2, workers=reviewed, trust_state=True)
+    batches = read_until(iter(loader), lambda: "was no quicker" in caplog.text)
+    assert " moves from " not in caplog.text and indices_of(batches) == [*range(len(batches))]
+
+
+def test_a_slow_node_is_named_if_its_streams_cannot_be_read_twice(
+    reviewed, nodes, caplog, tmp_path
+):
+    dataset = Resumable(ENDLESS, lambda i: log_line(tmp_path / "log", i) or slow_on_b(i))
+    loader = RemoteDataLoader(dataset, num_workers=4, workers=reviewed)
+    read_until(iter(loader), lambda: f"those on {nodes[1]} are holding" in caplog.text)
+    read = [index for (index,) in read_log(tmp_path / "log")]
+    assert len(set(read)) == len(read) and "pass trust_state=True" in caplog.text
+
+
+def test_a_hung_nodes_streams_are_rescued_together(pool, monkeypatch, tmp_path):
+    def hang_on_b(index):
+        if on_b() and index >= 24:
+            await_file(tmp_path / "never")
+
+    class Rescued(Resumable):
+        def load_state_dict(self, state):
+            """No rescue can end until the other has begun."""
+            super().load_state_dict(state)
+            log_line(tmp_path / "rescues", "begun")
+            while len(read_log(tmp_path / "rescues")) < 2:
+                time.sleep(0.01)
+
+    monkeypatch.setattr("rpcloader.trainer.epochs.stream._STUCK_AFTER_S", 1.0)
+    options = {"num_workers": 4, "trust_state": True, "workers": pool, "timeout": 30}
+    with pytest.warns(RpcLoaderWarning, match="is rested"):
+        batches = list(seeded(RemoteDataLoader, Rescued(60, hang_on_b), **options))
+    assert_same(batches, list(seeded(DataLoader, Resumable(60), num_workers=4)))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_hung_node_does_not_hide_a_streams_error(nodes, order, monkeypatch, tmp_path):
+    def hook(index):
+        if index == 10 and on_b():
+            await_file(tmp_path / "never")
+        return 1 / (index - 10)
+
+    monkeypatch.setattr("rpcloader.trainer.epochs.stream._STUCK_AFTER_S", 0.5)
+    options = {"num_workers": 1, "trust_state": True, "workers": nodes[::order], "timeout": 30}
+    with warnings.catch_warnings(), pytest.raises(ZeroDivisionError):
+        warnings.filterwarnings("ignore", ".* is rested")
+        list(RemoteDataLoader(Resumable(20, hook), **options))

@@ -184,7 +184,7 @@ def test_a_fault_after_a_resume_replays_only_from_the_loaded_state(pool, tmp_pat
 
 
 def test_a_long_replay_says_what_it_costs(pool, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("rpcloader.trainer.epochs.stream_worker._CHEAP_REPLAY_S", 0)
+    monkeypatch.setattr("rpcloader.trainer.epochs.stream._CHEAP_REPLAY_S", 0)
     dataset = Resumable(30, lambda index: index == 20 and first_time(tmp_path / "x") and die())
     assert indices_of(RemoteDataLoader(dataset, num_workers=1, workers=pool)) == [*range(30)]
     assert re.search(r"makes 20 batches again.*about \d+ s.*trust_state=True", caplog.text)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from rpcloader import RemoteDataLoader, RemoteDataset, RpcLoaderWarning, WorkerPool
-from rpcloader.trainer.epochs import iterable_epoch
+from rpcloader.trainer.epochs import stream
 from tests.nodes import wait_until
 from tests.relay import Relay
 from tests.toys import (
@@ -177,7 +177,7 @@ def test_a_stream_moves(pool, nodes, monkeypatch, kind, fault):
             kind(60, hook), 2, num_workers=4, workers=workers, trust_state=fault is hang
         )
 
-    monkeypatch.setattr(iterable_epoch, "_STUCK_AFTER_S", 0.5)
+    monkeypatch.setattr(stream, "_STUCK_AFTER_S", 0.5)
     with pytest.warns(RpcLoaderWarning, match=f"{nodes[1]} is rested") as caught:
         batches = list(streams(pool, lambda index: index > 20 and on_b() and fault(index)))
     assert_same(batches, list(streams(nodes[0])))

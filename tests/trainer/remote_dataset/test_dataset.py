@@ -4,6 +4,7 @@ import os
 import pickle
 import queue
 import random
+import signal
 import threading
 import types
 import warnings
@@ -14,7 +15,7 @@ import torch
 from torch.utils import data
 from torch.utils.data import DataLoader, IterableDataset
 
-from rpcloader import RemoteDataLoader, RemoteDataset, RpcLoaderError, WorkerPool
+from rpcloader import RemoteDataLoader, RemoteDataset, RpcLoaderError, WorkerCrashError, WorkerPool
 from tests.nodes import wait_until
 from tests.toys import (
     BULKY,
@@ -22,6 +23,8 @@ from tests.toys import (
     Made,
     Numbers,
     assert_same,
+    die,
+    first_time,
     indices_of,
     log_line,
     read_log,
@@ -444,3 +447,40 @@ def test_a_handles_methods_serve_as_collate_fn_and_worker_init_fn(node):
 def test_a_batch_sampler_may_yield_generators(node):
     batches = [(index for index in pair) for pair in ([0, 1], [2, 3])]
     assert epoch_of(RemoteDataLoader(Shifted(), batch_sampler=batches, workers=node)) == [*range(4)]
+
+
+class Effectful(Numbers):
+    def set_offset(self, fails_once=None):
+        if fails_once and first_time(fails_once):
+            raise ValueError("not yet")
+        self.offset = random.random()
+
+    def append_and_crash(self, path):
+        log_line(path, "ran")
+        die()
+
+    def pid(self):
+        return os.getpid()
+
+
+def test_a_change_that_failed_draws_at_its_retry_as_it_does_on_other_ranks(node, tmp_path):
+    unlucky, other = RemoteDataset(node, Effectful), RemoteDataset(node, Effectful)
+    with pytest.raises(ValueError, match="not yet"):
+        unlucky.set_offset(tmp_path / "failed")
+    unlucky.set_offset(tmp_path / "failed")
+    other.set_offset(tmp_path / "failed")
+    assert unlucky.offset == other.offset
+
+
+def test_a_method_that_loses_its_worker_is_not_run_again(node, tmp_path):
+    dataset = RemoteDataset(node, Effectful)
+    with pytest.raises(WorkerCrashError, match="append_and_crash"):
+        dataset.append_and_crash(tmp_path / "log")
+    assert len(read_log(tmp_path / "log")) == 1
+
+
+def test_a_method_gets_a_new_worker_if_the_last_one_died_while_idle(node):
+    dataset = RemoteDataset(node, Effectful)
+    pid = dataset.pid()
+    os.kill(pid, signal.SIGKILL)
+    assert dataset.pid() != pid

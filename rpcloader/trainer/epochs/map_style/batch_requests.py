@@ -1,4 +1,4 @@
-"""Draws from the sampler as far ahead as can't change the order, and packs each request."""
+"""Draws ahead from the sampler, never so far that the order could change, and packs requests."""
 
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,11 +16,11 @@ from rpcloader.trainer.epochs.checkpoint_format import Draws
 from rpcloader.trainer.epochs.epoch_indices import EpochIndices
 from rpcloader.trainer.epochs.map_style.plan import MapPlan
 
-# An order that is fixed is drawn far ahead. That ramps up, to keep the first batch prompt.
+# A fixed order is drawn far ahead. The distance grows step by step, to keep the first batch prompt.
 _FIRST_LOOKAHEAD = 128
 _LOOKAHEAD_GROWTH = 2
 MAX_LOOKAHEAD = 2048
-# Enough to keep a worker busy: the batch that it is making, and its next one.
+# A worker stays busy if it has the batch that it is making, and its next one.
 BATCHES_PER_WORKER = 2
 _DRAWS_PER_SUBMISSION = 8
 _SCATTERED_SAMPLES = 6
@@ -33,7 +33,7 @@ _ARRAY_ITERATOR = type(iter(np.empty(0)))
 class _Order(NamedTuple):
     """What a sampler's iterator shows of itself, once it has been drawn from."""
 
-    # Whether nothing that the training loop does can change the rest of it.
+    # Whether nothing that the training loop does can change the rest of the order.
     is_fixed: bool
     # From this position on, a draw moves a generator that later epochs shuffle with.
     moves_generator_from: int | None = None
@@ -50,7 +50,8 @@ def _order_of(iterator: Any) -> _Order:
         is_fixed, sample = _order_of(inner)
         return _Order(is_fixed, None if sample is None else sample // sampler.batch_size)
     if isinstance(sampler, RandomSampler) and sampler.generator is not None:
-        # It shuffles once more as it ends, and all through the epoch unless it is one permutation.
+        # This sampler shuffles again as it ends. Unless its order is a single permutation, it also
+        # draws from the generator all through the epoch.
         is_one_permutation = not sampler.replacement and len(sampler) <= len(sampler.data_source)
         return _Order(is_one_permutation, len(sampler))
     return _Order(True)
@@ -67,7 +68,7 @@ class BatchRequests:
         may_start_spent: bool,
     ) -> None:
         self.pending: dict[int, Payload] = {}
-        # How many batches ahead keep the workers busy. It applies unless the order is fixed.
+        # How far to draw ahead to keep the workers busy, when the order is not fixed.
         self.needed_ahead = plan.torch_lookahead or BATCHES_PER_WORKER
         self._indices, self._plan = indices, plan
         self._saved, self._may_start_spent = saved, may_start_spent
@@ -75,13 +76,13 @@ class BatchRequests:
         self._order: _Order | None = None
 
     def give_back(self) -> Iterator[Any]:
-        """All of the epoch's indices, for another loader. No batch may have been delivered."""
+        """Returns all of the epoch's indices, for torch's workers. None may be delivered yet."""
         drawn = [batch_in(self.pending[position]).indices for position in sorted(self.pending)]
         return _followed_by_error(chain(drawn, self._indices.iterator), self._indices.error)
 
     @property
     def delivered(self) -> int:
-        return self._indices.delivered + len(self._indices.ahead)
+        return self._indices.bookmark.now.total
 
     @property
     def is_held_back(self) -> bool:
@@ -90,7 +91,7 @@ class BatchRequests:
         return is_open and self._plan.lookahead is None and not self._plan.has_old_seeding
 
     def prime(self) -> None:
-        """Draws what torch's workers are given inside `iter()`."""
+        """Draws the batches that torch would give its workers inside `iter()`."""
         limit = self._plan.lookahead
         count = self._plan.torch_lookahead
         self._begin(lambda: self._draw_until(count if limit is None else min(count, limit + 1)))
@@ -115,7 +116,7 @@ class BatchRequests:
             self._has_begun = True
             draw()
         if self._may_start_spent and not indices.drawn and not indices.error:
-            # The sampler's loaded state still said "at the end". Having said so, it starts over.
+            # The loaded sampler stood at the end of its last pass, so start it once more.
             indices.is_torn = True
             indices.samplers.generators.set_states(before)
             indices.exhausted = self._may_start_spent = self._has_begun = False
@@ -152,11 +153,11 @@ class BatchRequests:
         if plan.length:
             ahead = min(ahead, self._room_in_epoch(count, plan.length))
         if not ahead and count + 1 == self._indices.length():
-            ahead = 1  # To reach the sampler's end, which a checkpoint after this batch must know.
+            ahead = 1  # A checkpoint after the last batch must know that the sampler has ended.
         return ahead
 
     def _room_in_epoch(self, count: int, length: int) -> int:
-        """An endless sampler that is drawn too far would shuffle before its `set_epoch` call."""
+        """Limits the lookahead, so that an endless sampler doesn't shuffle before `set_epoch`."""
         indices = self._indices
         if indices.drawn <= length and hasattr(indices.samplers.outermost, "__len__"):
             return length - count  # One more draw finds its end, or shows that it has none.
@@ -168,12 +169,12 @@ class BatchRequests:
             parts = (plan.base_seed, plan.epoch)
             whole = ("samples", *parts) if places is not None else (*parts, plan.rank, position)
             return pack_batch(derive_seed(*whole), indices, places)
-        # Workers that persist are seeded only once, so only the count sets their epochs apart.
+        # Persistent workers keep their base seed, so only the epoch's number can vary their draws.
         seed = plan.epoch << _POSITION_BITS if plan.persistent else 0
         return pack_batch(seed + position if places is None else seed, indices, places)
 
     def probe(self, dataset_length: int | None) -> requests.Probe:
-        """The samples to compare: the first batch's, and in turn with them some from all over."""
+        """Picks samples to compare, alternately from the first batch and from all over."""
         first, *later = (
             self.pending[p] for p in sorted(self.pending) if p >= self._indices.delivered
         )

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from rpcloader.errors import worded
+from rpcloader.errors import RpcLoaderError, worded
 from rpcloader.payload.buffers.allocators import Allocator
 from rpcloader.trainer.client.deployment import Deployment
 from rpcloader.trainer.epochs.checkpoint_format import Draws
@@ -18,7 +18,6 @@ from rpcloader.trainer.epochs.map_style.generator_keys import GeneratorKeys
 from rpcloader.trainer.epochs.map_style.plan import DatasetVersion, MapPlan
 from rpcloader.trainer.epochs.map_style.pool_batches import PoolBatches
 from rpcloader.trainer.epochs.map_style.trainer_check import TrainerCheck, TrainersDataset
-from rpcloader.trainer.epochs.map_style.worker_batches import WorkerBatches
 from rpcloader.trainer.epochs.skipping import cause_of
 from rpcloader.trainer.epochs.stream_cursor import StreamProgress
 from rpcloader.trainer.scheduling.records import Task
@@ -40,11 +39,62 @@ class Carried(NamedTuple):
     idle: IdleWorkers
 
 
-class MapEpoch:
-    """Gives each position out once.
+class WorkerBatches:
+    """Gives the batches in turn to torch's own workers, for `seeding="worker"`.
 
-    The workers start on the batches at once. The first is held back until a node's samples have
-    matched the trainer's and, with `seeding="auto"`, are known not to depend on their worker.
+    Each worker is a stream whose reads carry their indices. So a lost one is replaced, and checked,
+    as any stream is: by making its batches again.
+    """
+
+    def __init__(self, streams: IterableEpoch, indices: EpochIndices, drawn: BatchRequests) -> None:
+        self.streams = streams
+        self._indices, self._drawn = indices, drawn
+        feed = streams.progress.feed
+        assert feed
+        self._feed = feed
+
+    def submit(self) -> None:
+        feed, pending = self._feed, self._drawn.pending
+        first = len(feed.batches)
+        while len(feed.batches) in pending:
+            feed.batches.append(pending[len(feed.batches)].inline())
+        has_just_ended = self._indices.exhausted and not feed.is_complete
+        feed.is_complete = self._indices.exhausted
+        self.streams.request_more(None if has_just_ended else range(first, len(feed.batches)))
+
+    def next_ready(self) -> Task | None:
+        task, due = self.streams.next_ready(), self._indices.delivered
+        if due < self._indices.drawn and (task is None or task.position != due):
+            raise RpcLoaderError(
+                f"the worker that was to make batch {due} has ended after an earlier error, and "
+                "no other has its state. Start a new epoch."
+            )
+        return task
+
+    def ready_after(self, task: Task) -> Task | None:
+        return self.streams.ready_after(task)
+
+    def commit(self, task: Task) -> None:
+        self.streams.commit(task)
+
+    def discard(self, task: Task) -> None:
+        self.streams.discard(task)
+
+    def explain(self, task: Task, error: Exception) -> None:
+        """These workers' errors need no note."""
+
+    def describe(self, task: Task) -> str:
+        return self._drawn.describe(task.position, self._drawn.pending[task.position])
+
+    def close(self) -> None:
+        self.streams.close()
+
+
+class MapEpoch:
+    """Delivers each batch of the sampler once.
+
+    The workers start on the batches at once. The first batch is held back until a node's samples
+    match the trainer's and, with `seeding="auto"`, are known not to depend on their worker.
     """
 
     def __init__(
@@ -59,23 +109,25 @@ class MapEpoch:
         may_start_spent: bool = False,
     ) -> None:
         """`version` is called after the first draws, as the sampler may change the dataset."""
+        # The indices and torch's own workers advance together, so they share one position.
+        self.bookmark = indices.bookmark = carried.streams.bookmark
         self.drawn = BatchRequests(indices, plan, saved, may_start_spent)
         self.batches: PoolBatches | WorkerBatches | None = None
         self._indices, self._plan, self._carried = indices, plan, carried
         self._version, self._allocator = version, allocator
         self._deployment: Deployment | None = None
-        # Both are dropped once the epoch has been checked.
+        # The next two are dropped once the epoch has been checked.
         self._own: TrainersDataset | None = own
         self._check: TrainerCheck | None = None
         self._needs_check = True
 
     @property
     def finished(self) -> bool:
-        return self._indices.finished
+        return self._indices.is_finished_at(self.bookmark.now)
 
     @property
     def own_workers(self) -> int | None:
-        """How many of torch's own workers it runs on, if it does."""
+        """The number of torch's own workers that the epoch runs on, or None if it uses the pool."""
         return self._carried.streams.plan.count if self._indices.seeding == "worker" else None
 
     def prime(self) -> None:
@@ -85,12 +137,12 @@ class MapEpoch:
         )
         progress, pending = self._carried.streams, self.drawn.pending
         if is_by_worker and self._plan.persistent and progress.feed:
-            # Even if the loop never reads on, torch's workers make these, and remember that.
+            # Even if the loop reads nothing, torch's workers make these and keep the effects.
             progress.feed.batches = [pending[position].inline() for position in sorted(pending)]
             progress.has_begun = True
 
     def next_ready(self) -> Task | None:
-        """Waits for the next batch. None at the epoch's end."""
+        """Waits for the next batch, and returns None at the epoch's end."""
         indices = self._indices
         indices.is_read = True
         self.drawn.fill(self._submit)
@@ -108,7 +160,7 @@ class MapEpoch:
                 raise error
             if self._deployment and self._deployment.usable:
                 self._deployment.shared_values.refuse_large_changes()
-                self._deployment.wait_for_probes()  # So that a short epoch gets its warnings too.
+                self._deployment.wait_for_probes()  # A short epoch must get its warnings too.
         elif self._own:
             self._examine_samples(task)
             self._own = None
@@ -118,14 +170,14 @@ class MapEpoch:
     def _start_check(self, deployment: Deployment) -> None:
         version, plan = self._version(), self._plan
         findings = version.findings
-        # Persistent workers would not see a change in torch either.
+        # Persistent workers are checked once, since torch's would miss later changes too.
         is_due = deployment.spec.probe and not (plan.persistent and findings.checked)
         is_possible = findings.trainer_can_load and not deployment.spec.history.fork_hangs
         if self._own and self._needs_check and not self._check and is_due and is_possible:
             self._check = TrainerCheck(self._own, version, deployment, plan)
 
     def _run_check(self, compare: Callable[[], None]) -> None:
-        """A check that has raised or was interrupted is made anew by the next call."""
+        """Runs the check. If that raises or is interrupted, the next read starts a new one."""
         check, self._check = self._check, None
         assert check
         with contextlib.closing(check):
@@ -133,7 +185,7 @@ class MapEpoch:
         self._needs_check = False
 
     def _examine_samples(self, first: Task) -> None:
-        """The first batch is ready, so its samples are known not to hang."""
+        """Checks the nodes and picks the seeding. The first batch is here, so its samples load."""
         deployment, is_open = self._deployment, self._indices.seeding == "auto"
         assert deployment
         if not (is_open or self._check):
@@ -161,7 +213,7 @@ class MapEpoch:
         indices, version, plan = self._indices, self._version(), self._plan
         if indices.seeding == "auto" and version.findings.depends_on_worker is not None:
             indices.seeding = "worker" if version.findings.depends_on_worker else "batch"
-        # The probes start workers as they are started today, and say nothing about old seeding.
+        # Probes always use the present seeding, so they can't show whether old seeding repeats.
         is_old = plan.has_old_seeding and indices.seeding != "worker"
         probed_for = "auto" if is_old else indices.seeding
         deployment = self._deployment = version.deploy(self.drawn.probe(version.length), probed_for)
@@ -201,7 +253,7 @@ class MapEpoch:
             )
 
     def look_ahead(self) -> None:
-        """For a checkpoint, which must know whether torch's workers have ended their pass."""
+        """Learns, for a checkpoint, whether torch's own workers have ended their pass."""
         if isinstance(self.batches, WorkerBatches) and self.finished:
             self.batches.streams.look_ahead()
 
@@ -213,9 +265,9 @@ class MapEpoch:
         assert self.batches
         self.batches.commit(task)
 
-    def take_back(self, task: Task) -> None:
+    def discard(self, task: Task) -> None:
         assert self.batches
-        self.batches.take_back(task)
+        self.batches.discard(task)
 
     def explain(self, task: Task, error: Exception) -> None:
         assert self.batches

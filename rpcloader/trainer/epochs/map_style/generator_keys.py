@@ -26,7 +26,8 @@ class GeneratorKeys:
     """What a loader remembers of its dataset's generators from epoch to epoch, by their names."""
 
     first_keys: dict[str, int] = field(default_factory=dict)
-    # Those that `worker_init_fn` seeds otherwise each time, as from the clock. None: not yet known.
+    # The generators that `worker_init_fn` seeds differently each time, as from the clock. This is
+    # None until it has been found out.
     unseeded: set[str] | None = None
     # How long `worker_init_fn` took when it last ran.
     init_s: float = 0.0
@@ -42,7 +43,8 @@ class GeneratorKeys:
             elif state.origin == "dataset" and key not in findings.changed_in_trainer:
                 key = self.first_keys.setdefault(name, key)
             else:
-                self.first_keys.pop(name, None)  # The program seeds it, in a resumed run too.
+                # The program seeds this generator, and will do so in a resumed run too.
+                self.first_keys.pop(name, None)
             keys[name] = key
         return keys
 

@@ -19,9 +19,9 @@ class MapPlan:
     rank: int
     batched: bool
     persistent: bool
-    # The run began under state format 2, and goes on with that format's seeds.
+    # Whether the run began under state format 1 or 2, and goes on with that format's seeds.
     has_old_seeding: bool
-    # None leaves it to the kind of sampler.
+    # With None, the kind of sampler decides how far ahead it is drawn.
     lookahead: int | None
     prefetch_factor: int | None
     in_order: bool
@@ -46,7 +46,7 @@ class VersionFindings:
     # too much to be compared.
     checked: requests.Probe | None = None
     ignored_fields: set[str] = field(default_factory=set)
-    # False once it is known that only the nodes can, or if they are not meant to match it.
+    # False if only the nodes can load samples, or if theirs are not meant to match the trainer's.
     trainer_can_load: bool = True
 
 

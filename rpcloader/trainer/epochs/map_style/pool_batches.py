@@ -25,15 +25,16 @@ from rpcloader.usercode.capture.shared_state import ValueLog
 
 logger = logging.getLogger(__name__)
 
+# With this many batches ready, asking the nodes for more can wait for a convenient moment.
 _WELL_STOCKED = 16
-# A `worker_init_fn` that takes longer is begun in all workers while one of them finds the keys.
+# A `worker_init_fn` slower than this is begun in all workers while one of them finds the keys.
 _SLOW_INIT_S = 0.05
 
 
 class PoolBatches:
     """Keeps tasks in flight for the batches that have been drawn.
 
-    The requests and the indices' position are all that it needs to go on. If Ctrl-C comes while the
+    The requests and the epoch's Position are all that it needs to go on. If Ctrl-C comes while the
     tasks are being changed, they are all dropped and submitted anew.
     """
 
@@ -54,13 +55,13 @@ class PoolBatches:
         self._seeds = b""
         # The shared values of each position, and the last change that the tasks reflect.
         self._shared, self._applied_change = ValueLog(), 0
-        self._tasks_are_torn = False
+        self._is_torn = False
         self._results: ResultQueue | None = None
-        # By position, for all that are submitted and not delivered.
+        # The tasks that are submitted and not delivered, by position.
         self._tasks: dict[int, Task] = {}
         self._submitted_until = indices.delivered
         # For each failed batch that has been looked into: the samples left out of its new task.
-        self._left_out: dict[int, list[Skipped]] = {}
+        self._left_out: dict[int, tuple[Skipped, ...]] = {}
         self._over_limit: set[int] = set()
 
     def _start_workers(self, deployment: Deployment) -> None:
@@ -79,8 +80,8 @@ class PoolBatches:
         self._seeds = pickle.dumps(requests.WorkerSeeds(plan.base_seed, indices.generator_keys))
 
     def submit(self) -> None:
-        """Those that have been drawn since the last call."""
-        if self._tasks_are_torn:
+        """Submits the batches that have been drawn since the last call."""
+        if self._is_torn:
             self._drop_tasks()
         deployment, pending, plan = self._deployment, self._drawn.pending, self._plan
         end = self._indices.drawn
@@ -97,7 +98,7 @@ class PoolBatches:
         self._drawn.needed_ahead = max(
             plan.torch_lookahead, BATCHES_PER_WORKER * max(1, deployment.workers)
         )
-        self._tasks_are_torn, queue = True, self._results.queue
+        self._is_torn, queue = True, self._results.queue
         tasks = {
             position: Task(queue, position, self._seeded(pending[position], position))
             for position in range(self._submitted_until, end)
@@ -105,13 +106,13 @@ class PoolBatches:
         }
         (self._results.submit_soon if self._tasks else self._results.submit)([*tasks.values()])
         self._tasks.update(tasks)
-        self._submitted_until, self._tasks_are_torn = end, False
+        self._submitted_until, self._is_torn = end, False
 
     def _follow_shared_values(self, deployment: Deployment) -> int:
         """Gives the present values to the batches that torch would request from now on.
 
-        Returns the position up to which batches are worth requesting. After a change that grows
-        only slowly, since the next change would have all beyond torch's reach made again.
+        Returns the position up to which batches are worth requesting. After a change, that
+        position advances slowly, as the next change would waste all batches beyond torch's reach.
         """
         plan, log = self._plan, self._shared
         lag = plan.torch_lookahead if plan.lookahead is None else plan.lookahead
@@ -158,20 +159,18 @@ class PoolBatches:
 
     def commit(self, task: Task) -> None:
         assert self._results
-        self._tasks_are_torn, position = True, task.position
-        self._indices.skipped += self._left_out.get(position, ())
-        self._indices.deliver(position)
+        self._is_torn, position, bookmark = True, task.position, self._indices.bookmark
+        bookmark.deliver(bookmark.now.after_batch(position, self._left_out.get(position, ())))
         del self._drawn.pending[position], self._tasks[position]
         if not self._plan.in_order:
             self._results.finished.popleft()
         later = self._tasks.get(position + _WELL_STOCKED)
         self._results.well_stocked = later is not None and later.outcome is not None
         self._results.take(task)
-        self._tasks_are_torn = False
+        self._is_torn = False
 
-    def take_back(self, task: Task) -> None:
-        self._tasks_are_torn = True
-        self._indices.take_back(task.position)
+    def discard(self, task: Task) -> None:
+        self._is_torn = True
         self._drawn.pending[task.position] = task.request
 
     def explain(self, task: Task, error: Exception) -> None:
@@ -185,7 +184,7 @@ class PoolBatches:
         if self._results:
             self._results.close()
         self._results, self._tasks = None, {}
-        self._submitted_until, self._tasks_are_torn = self._indices.delivered, False
+        self._submitted_until, self._is_torn = self._indices.delivered, False
 
     def _skip_bad_samples(self, task: Task) -> Task:
         """Returns the task to deliver: this one, or one for its batch's good samples."""
@@ -199,15 +198,15 @@ class PoolBatches:
         )
         good = skipping.without(batch.indices, causes)
         pending = (self._left_out[p] for p in self._left_out if p in self._drawn.pending)
-        count = len(self._indices.skipped) + sum(map(len, pending)) + len(causes)
+        count = len(self._indices.bookmark.now.skipped) + sum(map(len, pending)) + len(causes)
         if count > plan.skip_errors:
             self._over_limit.add(position)
         if count > plan.skip_errors or not causes or not good:
             return task
-        left_out: list[Skipped] = [
-            {"position": position, "index": without_numpy(list(batch.indices)[row]), "cause": cause}
+        left_out = tuple(
+            Skipped(position=position, index=without_numpy(list(batch.indices)[row]), cause=cause)
             for row, cause in causes.items()
-        ]
+        )
         for each in left_out:
             logger.warning(
                 "skipping sample %r of epoch %d: %s", each["index"], plan.epoch, each["cause"]
@@ -216,16 +215,16 @@ class PoolBatches:
         self._replace(task, self._seeded(pack_batch(batch.seed, good, places), position), left_out)
         return self._skip_bad_samples(self._wait())
 
-    def _replace(self, task: Task, request: Payload, left_out: list[Skipped]) -> None:
+    def _replace(self, task: Task, request: Payload, left_out: tuple[Skipped, ...]) -> None:
         assert self._results
-        self._tasks_are_torn, position = True, task.position
+        self._is_torn, position = True, task.position
         self._drawn.pending[position], self._left_out[position] = request, left_out
         if not self._plan.in_order:
             self._results.finished.popleft()
         self._tasks[position] = Task(self._results.queue, position, request)
         self._results.take(task)
         self._results.submit([self._tasks[position]])
-        self._tasks_are_torn = False
+        self._is_torn = False
 
     def describe(self, task: Task) -> str:
         return self._drawn.describe(task.position, task.request)

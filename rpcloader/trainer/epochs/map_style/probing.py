@@ -1,8 +1,8 @@
 """Gets a few samples from new workers on one node, and finds out whether they depend on the worker.
 
-They do if new workers with equal seeds agree, and yet a worker with another id, or one that has
-loaded another sample first, gives other samples. Samples on which even the new workers disagree are
-merely unseeded, and any worker is as good as another for those.
+Samples depend on the worker if new workers with equal seeds agree, and yet a worker with another
+id, or one that has loaded another sample first, gives other samples. Samples on which even the new
+workers disagree are merely unseeded, and any worker is as good as another for those.
 """
 
 from collections.abc import Sequence
@@ -22,14 +22,14 @@ from rpcloader.trainer.scheduling.replica_check import (
 
 # The nodes' own probes began before the first batch, and are waited for this long after it.
 _PROBES_WAIT_S = 2.0
-# An unseeded coin may well fall alike twice.
+# An unseeded coin toss may well come out the same twice, so a sample is loaded several times.
 _REPEATS = 4
 
 
 def first_samples(
     deployment: Deployment, loadable: Probe, timeout_s: float
 ) -> tuple[Probe, Sampled]:
-    """Those that the nodes have compared, or else `loadable`, from a batch that has been made."""
+    """Returns the samples that the nodes have compared, or else loads those of `loadable`."""
     deployment.wait_briefly(
         lambda: deployment.status.sampled or not deployment.status.probing, _PROBES_WAIT_S
     )
@@ -55,9 +55,9 @@ def ask(
     turn: int = 0,
     node: str | None = None,
 ) -> tuple[str, list[Fingerprint]]:
-    """The node that has answered, which is `node` if that could, and its answers."""
+    """Returns the node that answered, which is `node` if possible, and its answers."""
     outcomes = ask_fresh_workers(deployment, probes, "a few samples", timeout_s, turn, node)
-    # What makes a probe fail on every node is for the batches to report, each in its own place.
+    # A probe's error is not raised here. The batch that has the bad sample raises it in its turn.
     return outcomes[0].node, [
         msgspec.msgpack.decode(outcome.head, type=Fingerprint)
         if isinstance(outcome, ReceivedResult) and not outcome.failure
@@ -69,10 +69,10 @@ def ask(
 def find_dependence(
     deployment: Deployment, probe: Probe, sampled: Sampled, timeout_s: float
 ) -> str | None:
-    """The field that shows it."""
+    """Returns a field of the samples that depends on the worker, if there is one."""
     if not sampled.varying_fields:
         return None
-    # All of them again on one node, as nodes may differ from each other in other ways.
+    # All probes run on one node, as nodes may differ from each other in other ways.
     probes = [probe._replace(warm_up=True), *[probe] * _REPEATS]
     node, (other, first, *repeats) = ask(deployment, probes, timeout_s)
     noise = [each for repeat in repeats for each in differences(first, repeat)]

@@ -1,4 +1,4 @@
-"""Holds a node's samples against those of a fork of the trainer, before an epoch's first batch.
+"""Compares a node's samples with those of a fork of the trainer, before an epoch's first batch.
 
 The nodes compare their samples with each other's, so one node stands for all, late ones included.
 A library may be patched or a file rewritten at any time, and torch's next workers would see that.
@@ -24,8 +24,8 @@ from rpcloader.trainer.scheduling.replica_check import Sampled, differences, rea
 
 logger = logging.getLogger(__name__)
 
-# A fork of a process with threads may hang on a lock. It gets this long, on top of twice the time
-# that the nodes have needed.
+# A fork of a process with threads may hang on a lock. The fork gets this long, on top of twice the
+# time that the nodes have needed.
 _PATIENCE_S = 5.0
 _LATER_BUDGET_S = 0.01
 _MAX_TOLD_CAUSES = 3
@@ -33,7 +33,7 @@ _MAX_TOLD_CAUSES = 3
 
 class TrainersDataset(NamedTuple):
     serve: steps.Serve
-    # The version that the nodes would be sent now.
+    # Returns the version of the dataset that the nodes would be sent now.
     current_version: Callable[[], object]
     # Whether torch's workers take over after a mismatch. If not, a node's own error says more.
     can_fall_back: bool
@@ -84,12 +84,12 @@ class TrainerCheck:
         if not (ours and self._matches(ours, self._probe, node, theirs) and standard):
             return
         if real_difference(standard.first, theirs, standard.varying_fields):
-            # The files have changed for all, and a node that joins now will have the new ones.
+            # The files have changed for everyone, and a node that joins now will have the new ones.
             sampled = probing.sample_twice(deployment, checked, plan.timeout_s, node)
             deployment.set_standard(sampled._replace(noisy_fields=standard.noisy_fields))
 
     def explain_failure(self, probe: Probe) -> None:
-        """For a first batch that has failed on every node. Raises if the trainer can load it."""
+        """Raises if the trainer can load a first batch that has failed on every node."""
         ours = self._answer_of(self._start(probe._replace(explain=())))
         if ours is None or not all(map(ours.has_loaded, ours.samples)):
             return
@@ -103,13 +103,13 @@ class TrainerCheck:
                 raise _mismatch(finding, ours, theirs)
 
     def _matches(self, ours: Fingerprint, probe: Probe, node: str, theirs: Fingerprint) -> bool:
-        """False if there is no verdict. Raises if they differ."""
+        """Raises if the samples differ, and returns False if they can't be compared."""
         ignored = self._findings.ignored_fields
         if not theirs.has_loaded_any:
             return False
         if real_difference(ours, theirs, ignored) is None:
             return True
-        # Both sides again: a field on which two equal workers disagree says nothing.
+        # Both sides load again, since a field on which two equal workers disagree says nothing.
         explained = self._answer_of(self._start(probe._replace(explain=())))
         if explained is None:
             return False
@@ -147,7 +147,7 @@ class TrainerCheck:
 
 
 def _a_few_of(probe: Probe, epoch: int) -> Probe:
-    """It starts at another sample in each epoch."""
+    """Returns a quick probe, which starts at another sample in each epoch."""
     items = list(probe.keys.items())
     first = epoch % len(items)
     return probe._replace(keys=dict(items[first:] + items[:first]), budget_s=_LATER_BUDGET_S)

@@ -1,7 +1,5 @@
 """Reads what the training loop gave to set_epoch, which shows in which epoch it has resumed."""
 
-import re
-from collections import Counter
 from typing import Any
 
 from rpcloader.errors import warn_user
@@ -15,30 +13,31 @@ class EpochNumbers:
     """Compares the numbers that the loop announces with those in a saved state."""
 
     def __init__(self) -> None:
-        self._earlier_calls: Counter[str] = Counter()
+        # A RemoteDataset's latest call of set_epoch, as it was when the last epoch started.
+        self._earlier_call: tuple[str, int] | None = None
 
     def take(self, samplers: Samplers, dataset: object) -> dict[str, Any]:
-        """The numbers announced for the epoch that is starting, by who was given them."""
+        """Returns the starting epoch's numbers, under "sampler" and "dataset"."""
         numbers = self._current(samplers, dataset)
         if isinstance(dataset, Handle):
-            self._earlier_calls = backend_of(dataset).changes.copy()
+            self._earlier_call = backend_of(dataset).epoch_call
         return numbers
 
     def _current(self, samplers: Samplers, dataset: object) -> dict[str, Any]:
         holders = _holders(samplers, dataset).items()
         numbers: dict[str, Any] = {name: int(h.epoch) for name, h in holders if h.epoch >= 0}
-        if isinstance(dataset, Handle):
-            # The call stands for the number, since reading that would wait for a node.
-            for call in backend_of(dataset).changes - self._earlier_calls:
-                if re.search(r"\bset_epoch\b.*\d", call):
-                    numbers["dataset"] = call
+        call = backend_of(dataset).epoch_call if isinstance(dataset, Handle) else None
+        if call and call != self._earlier_call:
+            numbers["dataset"] = call[0]  # Reading the number itself would wait for a node.
         return numbers
 
     @staticmethod
     def watch(saved: dict[str, Any], samplers: Samplers, dataset: object) -> None:
         """Lets a later set_epoch(0) be told from the default of 0, by setting `epoch` to False.
 
-        False equals 0, so the sampler works as before, and the call visibly replaces it.
+        False equals 0, so the sampler works as before, and the call visibly replaces it. That call
+        changes nothing else, so it can't be noticed without a mark. Only a state from the last step
+        of epoch 0 needs one, and `unwatch` removes it at the next `iter()`.
         """
         for name, holder in _holders(samplers, dataset).items():
             if saved.get(name) == 0 and attributes_of(holder).get("epoch") == 0:

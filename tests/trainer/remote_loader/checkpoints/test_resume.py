@@ -1,3 +1,4 @@
+import copy
 import random
 from itertools import islice
 from pathlib import Path
@@ -377,3 +378,12 @@ def test_a_refused_first_read_does_not_use_up_the_state(pool):
         list(loader)
     loader.sampler.set_epoch(1)
     assert len(list(loader)) == PER_EPOCH - 2
+
+
+def test_a_copy_of_a_loader_saves_the_start_of_its_next_epoch():
+    loader = new_process("inline", "shuffle", 0)
+    list(loader)
+    state = copy.deepcopy(loader).state_dict()
+    expected, resumed = list(loader), new_process("inline", "shuffle", 1)
+    resumed.load_state_dict(state)
+    assert_same(list(resumed), expected)
