@@ -73,6 +73,7 @@ test-gpu:
 
 soak: $(VENV)/.has-test
 	$(BIN)/python -m pytest -m soak -s
+	TEST_FRESH_PROCESSES=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -23,7 +23,7 @@ from tests import preloaded
 ROOT = Path(__file__).parents[1]
 # Added to the runner's own path, on which `make test-gpu` has put rpcloader and its packages.
 _PATH = [str(preloaded.FOLDER), *filter(None, [os.environ.get("PYTHONPATH")])]
-PRELOADING = {"PYTHONPATH": os.pathsep.join(_PATH)}
+PRELOADING = {} if preloaded.ALL_FRESH else {"PYTHONPATH": os.pathsep.join(_PATH)}
 
 
 def wait_until(condition, timeout_s=30):
@@ -95,6 +95,7 @@ class Launcher:
     def __init__(
         self, *flags, workers=2, port=0, name="node", env=None, descriptors=None, fresh=False
     ):
+        fresh = fresh or preloaded.ALL_FRESH
         self._folder = tempfile.TemporaryDirectory(prefix="rpcloader-node-")
         self.folder = Path(self._folder.name)
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115

@@ -5,7 +5,7 @@ import sys
 import textwrap
 from contextlib import contextmanager
 
-from tests.preloaded import PreloadedProcess
+from tests.preloaded import ALL_FRESH, PreloadedProcess
 
 
 def write_files(folder, files):
@@ -18,6 +18,7 @@ def write_files(folder, files):
 def running(folder, script, *args, fresh=False):
     """In a preloaded Python, unless `fresh`."""
     write_files(folder, {"train.py": script})
+    fresh = fresh or ALL_FRESH
     python = [sys.executable, "-u", "-W", "error::ResourceWarning"] if fresh else ["script"]
     with (subprocess.Popen if fresh else PreloadedProcess)(
         [*python, "train.py", *map(str, args)],

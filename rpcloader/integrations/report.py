@@ -11,7 +11,7 @@ from multiprocessing.util import Finalize
 
 from rpcloader.errors import worded
 from rpcloader.system.last_words import LastWords
-from rpcloader.system.rank import is_first_rank
+from rpcloader.system.processes import is_first_rank
 from rpcloader.system.text import plain
 from rpcloader.trainer.remote_loader.recorder import Recorder
 from rpcloader.trainer.remote_loader.stats import LoaderStats

@@ -24,6 +24,7 @@ from rpcloader.net.encryption import KEY_BYTES
 from rpcloader.net.handshake import PROTOCOL_VERSION, PYTHON_VERSION, TOKEN_BYTES, Hello, Welcome
 from rpcloader.net.keys import Key
 from rpcloader.net.pool_options import PoolOptions
+from rpcloader.system.vectored_io import move_all
 
 logger = logging.getLogger(__name__)
 
@@ -151,13 +152,14 @@ class Dialer:
             raise OSError(code, os.strerror(code).lower())
 
     def _read(self, connection: socket.socket, size: int) -> bytes:
-        received = b""
-        while len(received) < size:
+        def read_some(rest: list[memoryview], _: int) -> int:
             self._wait_for(connection, select.POLLIN, _ANSWER_WAIT_S)
-            if not (data := connection.recv(size - len(received))):
-                raise ConnectionError(errno.ECONNRESET, "it hung up")
-            received += data
-        return received
+            return connection.recv_into(rest[0])
+
+        received = memoryview(bytearray(size))
+        if not move_all([received], read_some):
+            raise ConnectionError(errno.ECONNRESET, "it hung up")
+        return bytes(received)
 
     def _find_launcher(self, address: Address) -> Address:
         """The first of the host's IP addresses at which something speaks ZMTP."""

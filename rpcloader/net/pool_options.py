@@ -1,10 +1,12 @@
-"""A pool's options, checked."""
+"""A pool's options: how they are checked, and how their secrets are kept out of pickles."""
 
 import math
 import os
 import re
+import uuid
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from multiprocessing import context
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,6 +20,8 @@ _CONNECT_TIMEOUT_VARIABLE = "RPCLOADER_CONNECT_TIMEOUT"
 _PER_NODE_NAME = re.compile(r"[\w*?]+|\w+(\.[\w ]+)+")
 # A node looks for silent trainers twice a second.
 _MIN_NODE_TIMEOUT_S = 0.5
+# The random token by which this process's pickles refer to each `env` that gives values.
+_env_tokens: dict[Env, str] = {}
 
 
 def default_connect_timeout() -> float:
@@ -97,3 +101,23 @@ class PoolOptions:
             value = getattr(self, name)
             if not isinstance(value, int | float) or not value >= least:
                 raise ValueError(f"{name} must be a number of at least {least:g}, not {value!r}")
+
+
+def is_for_a_child_process() -> bool:
+    """Whether multiprocessing is pickling a new process's arguments, which it never stores."""
+    return context.get_spawning_popen() is not None
+
+
+def without_env_values(options: PoolOptions) -> tuple[PoolOptions, str | None]:
+    """Also returns a token, by which this process and its forks find the values again."""
+    given = tuple(name for name, value in options.env if value is not None)
+    if not given or is_for_a_child_process():
+        return options, None
+    token = _env_tokens.setdefault(options.env, uuid.uuid4().hex)
+    names = tuple((name, None) for name, _ in options.env)
+    return replace(options, env=names, required_env=given), token
+
+
+def with_env_values(options: PoolOptions, token: str | None) -> PoolOptions:
+    env = next((env for env, known in list(_env_tokens.items()) if known == token), None)
+    return options if env is None else replace(options, env=env, required_env=())

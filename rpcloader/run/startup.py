@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import wrapt
 
 from rpcloader.plugins import hook_frameworks
-from rpcloader.system.rank import is_first_rank
+from rpcloader.system.processes import is_first_rank
 
 if TYPE_CHECKING:
     from rpcloader.trainer.client.pool import WorkerPool

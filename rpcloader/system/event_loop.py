@@ -2,12 +2,18 @@
 
 import heapq
 import itertools
+import logging
 import selectors
+import socket
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Protocol
 
+logger = logging.getLogger(__name__)
+
 Callback = Callable[[], object]
+_ACCEPT_PAUSE_S = 1.0
 
 
 class HasFileno(Protocol):
@@ -55,6 +61,26 @@ class EventLoop:
             self._selector.unregister(fd)
             del self._watches[fd]
         watch.read, watch.write = read, write
+
+    def accept_from(self, listener: socket.socket, take: Callable[[socket.socket], object]) -> None:
+        """Passes each new connection to `take`, until `listener` is no longer watched."""
+
+        def accept() -> None:
+            try:
+                connection, _ = listener.accept()
+            except (BlockingIOError, ConnectionError):
+                return  # The peer has hung up already.
+            except OSError as error:
+                # With no free descriptor the listener stays readable, and the loop would spin.
+                port = listener.getsockname()[1]
+                logger.warning("can't accept a connection on port %d just now: %s", port, error)
+                self.watch(listener, None)
+                self.after(_ACCEPT_PAUSE_S, partial(self.watch, listener, accept))
+            else:
+                take(connection)
+
+        listener.setblocking(False)
+        self.watch(listener, accept)
 
     def after(self, delay_s: float, callback: Callback) -> Timer:
         timer = Timer(callback)

@@ -8,10 +8,10 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 from typing import IO, NamedTuple
 
-from rpcloader.system.python_path import python_path
-
+PACKAGE = Path(__file__).parents[1]
 _READY_LINE = re.compile(r"rpcloader listening on (\S+):([0-9]+) \(data port ([0-9]+)")
 
 
@@ -20,6 +20,12 @@ class Listening(NamedTuple):
     host: str
     port: int
     data_port: int
+
+
+def python_path() -> str:
+    """A PYTHONPATH that finds whatever this process finds, rpcloader included."""
+    paths = [*(os.path.abspath(path) for path in sys.path), str(PACKAGE.parent)]
+    return os.pathsep.join(dict.fromkeys(paths))
 
 
 def python_environment() -> dict[str, str]:

@@ -1,7 +1,8 @@
-"""What /proc says of another process: whether it is still there, and what it has open."""
+"""Facts about processes: whether one is still there, what it has open, and whether it is rank 0."""
 
 import contextlib
 import os
+import sys
 from pathlib import Path
 
 _NOT_FILES = ("/proc/", "/memfd:", "/dev/null")
@@ -32,3 +33,11 @@ def open_files(pid: int) -> set[str] | None:
         with contextlib.suppress(OSError):  # It has been closed since.
             paths.add(os.readlink(f"{folder}/{descriptor}"))
     return {path for path in paths if path[0] == "/" and not path.startswith(_NOT_FILES)}
+
+
+def is_first_rank() -> bool:
+    """By the process group if there is one, or else by what torchrun or srun has said."""
+    dist = sys.modules.get("torch.distributed")
+    if dist and dist.is_available() and dist.is_initialized():
+        return bool(dist.get_rank() == 0)
+    return (os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or "0") == "0"

@@ -9,6 +9,7 @@ import numpy as np
 
 from rpcloader.payload.buffers.tensors import Buffer
 from rpcloader.payload.pickling import Payload
+from rpcloader.system.vectored_io import read_at, write_at
 
 
 class SpillFile:
@@ -21,16 +22,14 @@ class SpillFile:
         weakref.finalize(self, os.close, self._descriptor)
 
     def append(self, data: memoryview) -> tuple[int, int]:
-        offset, written = self._size, 0
-        while written < len(data):
-            written += os.pwrite(self._descriptor, data[written:], offset + written)
-        self._size += written
-        return offset, written
+        offset = self._size
+        write_at(self._descriptor, offset, [data])
+        self._size += len(data)
+        return offset, len(data)
 
     def read(self, offset: int, size: int) -> Any:
-        data, done = np.empty(size, np.uint8), 0
-        while done < size:
-            done += os.preadv(self._descriptor, [data[done:].data], offset + done)
+        data = np.empty(size, np.uint8)
+        read_at(self._descriptor, offset, [data.data])
         return data
 
 

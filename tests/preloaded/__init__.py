@@ -2,6 +2,7 @@
 
 All such forks have one hash seed, the same addresses, and the server's command line and environment
 in /proc. A test that compares two processes, or is about how one starts, takes a fresh one.
+With TEST_FRESH_PROCESSES=1 in the environment, every test does.
 """
 
 import atexit
@@ -17,6 +18,7 @@ from pathlib import Path
 from rpcloader.node.supervisor.children import fork_server_environment
 
 FOLDER = Path(__file__).parent
+ALL_FRESH = os.environ.get("TEST_FRESH_PROCESSES") == "1"
 _ENVIRONMENT = fork_server_environment()  # Now, before a test has changed it.
 _PR_SET_CHILD_SUBREAPER = 36
 

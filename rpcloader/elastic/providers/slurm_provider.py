@@ -17,7 +17,7 @@ from rpcloader.elastic import folder
 from rpcloader.elastic.provider import Job, JobStage, PassingError, ProviderError
 from rpcloader.elastic.providers.sbatch_flags import cluster_in
 from rpcloader.net.addresses import Address
-from rpcloader.system.python_path import PACKAGE, python_path
+from rpcloader.system.launcher_process import PACKAGE, python_path
 from rpcloader.system.text import last_lines, plain
 
 logger = logging.getLogger(__name__)

@@ -18,6 +18,7 @@ from rpcloader.elastic.ssh.changes import SyncedFiles
 from rpcloader.elastic.ssh.on_host.agent import Instructions
 from rpcloader.elastic.ssh.session import CLOSE_WAIT_S, HostSession, instructions
 from rpcloader.net.addresses import Login
+from rpcloader.system.rate_limit import doubled_pause
 from rpcloader.system.text import plain
 
 logger = logging.getLogger(__name__)
@@ -72,7 +73,7 @@ class _HostKeeper:
                 self._say(f"{text}\nIt is tried again for as long as the pool is open.", True)
             finally:
                 self._session.close()
-            pause_s = min(pace.patience_s, 2 * pause_s or pace.beat_s)
+            pause_s = doubled_pause(pause_s, pace.beat_s, pace.patience_s)
             self._session = HostSession(self._login, pace, self._say)
             self._stopped.wait(pause_s)
 

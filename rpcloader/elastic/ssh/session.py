@@ -24,8 +24,7 @@ from rpcloader.elastic.ssh.on_host.channel import MARK
 from rpcloader.net.addresses import Address, Login
 from rpcloader.net.handshake import PYTHON_VERSION
 from rpcloader.net.keys import load_key
-from rpcloader.system.launcher_process import Listening
-from rpcloader.system.python_path import PACKAGE
+from rpcloader.system.launcher_process import PACKAGE, Listening
 from rpcloader.system.text import byte_size, last_lines, plain
 
 _SSH_FAILED = 255

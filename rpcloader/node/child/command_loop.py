@@ -31,6 +31,7 @@ from rpcloader.node.shared import commands, posix
 from rpcloader.node.shared.commands import Channel, UploadedPayload
 from rpcloader.payload.buffers.allocators import Recycler, bytes_of
 from rpcloader.payload.pickling import unpack_request
+from rpcloader.system.vectored_io import read_at
 from rpcloader.torch_compat.library_versions import library_versions
 from rpcloader.torch_compat.seeding import seed_all
 from rpcloader.usercode.restore import assign_globals, rank_reads
@@ -167,13 +168,7 @@ class CommandLoop:
         try:
             head = bytearray(stored.head_size)
             buffers = [self._allocate(size) for size in stored.sizes]
-            offset = 0
-            for view in (memoryview(head), *(bytes_of(buffer).data for buffer in buffers)):
-                while view:
-                    count = os.preadv(fd, [view], offset)
-                    if not count:
-                        raise EOFError("an upload is shorter than announced")
-                    view, offset = view[count:], offset + count
+            read_at(fd, 0, [memoryview(head), *(bytes_of(buffer).data for buffer in buffers)])
         finally:
             os.close(fd)
         return unpack_request(bytes(head), buffers)

@@ -16,6 +16,7 @@ from typing import Any
 from rpcloader.payload.buffers.allocators import allocate_plain, bytes_of
 from rpcloader.payload.pickling import Payload, unpack_result
 from rpcloader.payload.samples import pack_sample
+from rpcloader.system.vectored_io import read_at, write_at
 
 _STRETCH_BYTES = 1 << 31
 _MAX_SAMPLE_BYTES = 1 << 30
@@ -92,19 +93,15 @@ class SampleBoard:
     def _write(self, number: int, payload: Payload) -> None:
         buffers = [buffer.data.data for buffer in payload.buffers]
         header = pickle.dumps((payload.head, [len(buffer) for buffer in buffers]))
-        offset = number * _STRETCH_BYTES + 1
-        for data in (memoryview(len(header).to_bytes(_SIZE_BYTES, "little") + header), *buffers):
-            if os.pwrite(self._fd, data, offset) < len(data):
-                raise OSError("no room for a sample in shared memory")
-            offset += len(data)
+        front = memoryview(len(header).to_bytes(_SIZE_BYTES, "little") + header)
+        write_at(self._fd, number * _STRETCH_BYTES + 1, [front, *buffers])
 
     def _read(self, number: int) -> Any:
         offset = number * _STRETCH_BYTES + 1 + _SIZE_BYTES
         size = int.from_bytes(os.pread(self._fd, _SIZE_BYTES, offset - _SIZE_BYTES), "little")
         head, sizes = pickle.loads(os.pread(self._fd, size, offset))
-        buffers, offset = [allocate_plain(size) for size in sizes], offset + size
-        for buffer in buffers:
-            offset += os.preadv(self._fd, [bytes_of(buffer).data], offset)
+        buffers = list(map(allocate_plain, sizes))
+        read_at(self._fd, offset + size, [bytes_of(buffer).data for buffer in buffers])
         try:
             return unpack_result(head, buffers)
         except Exception:  # Nothing requires a sample to survive pickling, so it is loaded again.

@@ -28,6 +28,7 @@ from rpcloader.payload.buffers import small_buffers
 from rpcloader.payload.buffers.allocators import Bytes
 from rpcloader.payload.buffers.palette import PaletteEncoder
 from rpcloader.payload.pickling import Payload
+from rpcloader.system.vectored_io import write_at
 from rpcloader.torch_compat.seeding import derive_seed, seed_all
 from rpcloader.usercode.loading.responder import Responder, load_in_turn
 
@@ -149,9 +150,7 @@ class Worker:
         offset = region.offset_of(data)
         if offset is None:
             offset = region.reserve(len(data))
-            written = 0
-            while written < len(data):
-                written += os.pwrite(region.fd, data[written:].data, offset + written)
+            write_at(region.fd, offset, [data.data])
         return offset
 
 

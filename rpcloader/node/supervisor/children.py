@@ -1,12 +1,13 @@
 """Starts, talks to and ends the processes below the supervisor."""
 
+import fcntl
 import itertools
 import logging
 import os
 import socket
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
 from rpcloader.errors import RpcLoaderError
 from rpcloader.net.messages import Dropped, HeldResult, Message, ProtocolError
@@ -20,6 +21,8 @@ logger = logging.getLogger(__name__)
 # A process's channel closes a moment before its parent can say how it ended.
 _EXIT_STATUS_WAIT_S = 0.5
 _FORK_SERVER_RETRY_S = 1.0
+_STACK_WAIT_S = 0.3
+_MAX_STACK_BYTES = 64 << 10
 # Far above any real count or time, and low enough that sums of them still fit into a message.
 _MAX_FIGURE = 1 << 40
 _PROCESS_ENVIRONMENT = {
@@ -303,3 +306,36 @@ class ChildProcesses:
     def kill_all(self) -> None:
         for process in list(self.members.values()):
             process.kill()
+
+
+class StackFile:
+    """The file to which all of one trainer's processes write theirs. It is made on first use."""
+
+    def __init__(self, event_loop: EventLoop) -> None:
+        self._event_loop = event_loop
+        self._fd: int | None = None
+
+    def fileno(self) -> int:
+        if self._fd is None:
+            self._fd = posix.anonymous_file(b"stacks")
+            fcntl.fcntl(self._fd, fcntl.F_SETFL, os.O_APPEND)
+        return self._fd
+
+    def ask(self, pid: int | None, answer: Callable[[str], None]) -> None:
+        """The answer is empty if the process gives none, as in a call that no signal interrupts."""
+        if pid is None or self._fd is None:
+            answer("")
+            return
+        os.ftruncate(self._fd, 0)
+        with suppress(ProcessLookupError):
+            os.kill(pid, commands.STACK_SIGNAL)
+        self._event_loop.after(_STACK_WAIT_S, lambda: answer(self._read()))
+
+    def _read(self) -> str:
+        dump = b"" if self._fd is None else os.pread(self._fd, _MAX_STACK_BYTES, 0)
+        return dump.decode(errors="replace")
+
+    def close(self) -> None:
+        if self._fd is not None:
+            os.close(self._fd)
+        self._fd = None

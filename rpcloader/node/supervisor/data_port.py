@@ -35,19 +35,9 @@ class DataPort:
         self.port: int = listener.getsockname()[1]
         self._event_loop, self._listener, self._admit = event_loop, listener, admit
         self._unauthenticated: dict[socket.socket, tuple[bytearray, Timer]] = {}
-        listener.setblocking(False)
-        event_loop.watch(listener, self._accept)
+        event_loop.accept_from(listener, self._await_token)
 
-    def _accept(self) -> None:
-        try:
-            connection, _ = self._listener.accept()
-        except (BlockingIOError, ConnectionError):
-            return  # It hung up first.
-        except OSError as error:
-            logger.error("can't accept a data connection: %s", error)
-            self._event_loop.watch(self._listener, None)
-            self._event_loop.after(1, partial(self._event_loop.watch, self._listener, self._accept))
-            return
+    def _await_token(self, connection: socket.socket) -> None:
         if len(self._unauthenticated) >= descriptors.max_unauthenticated():
             self._turn_away(next(iter(self._unauthenticated)))
         connection.setblocking(False)

@@ -21,7 +21,6 @@ logger = logging.getLogger(__name__)
 # The port takes no key, so its clients must not be able to use up threads and descriptors.
 MAX_CLIENTS = 16
 _CLIENT_TIMEOUT_S = 10.0
-_PAUSE_AFTER_FAILURE_S = 1.0
 
 
 def _families(status: Status) -> Iterator[Metric]:
@@ -62,7 +61,6 @@ class MetricsPort(Collector):
     """Accepts on the supervisor's loop, and answers on threads that read only the last status."""
 
     def __init__(self, event_loop: EventLoop, listener: socket.socket) -> None:
-        self._event_loop, self._listener = event_loop, listener
         self._status: Status | None = None
         self._clients: list[socket.socket] = []
         self._clients_lock = threading.Lock()
@@ -71,8 +69,7 @@ class MetricsPort(Collector):
         self._http = socketserver.BaseServer(
             listener.getsockname(), MetricsHandler.factory(registry)
         )
-        listener.setblocking(False)
-        self._resume()
+        event_loop.accept_from(listener, self._serve)
 
     def update(self, status: Status) -> None:
         self._status = status
@@ -81,17 +78,7 @@ class MetricsPort(Collector):
         if self._status:
             yield from _families(self._status)
 
-    def _resume(self) -> None:
-        self._event_loop.watch(self._listener, self._accept)
-
-    def _accept(self) -> None:
-        try:
-            client, address = self._listener.accept()
-        except (BlockingIOError, ConnectionError):
-            return  # It hung up first.
-        except OSError as error:
-            self._pause(error)
-            return
+    def _serve(self, client: socket.socket) -> None:
         client.settimeout(_CLIENT_TIMEOUT_S)
         with self._clients_lock:
             self._clients.append(client)
@@ -100,23 +87,17 @@ class MetricsPort(Collector):
                     self._clients.pop(0).shutdown(socket.SHUT_RDWR)
         try:
             threading.Thread(
-                target=self._answer, args=(client, address), name="rpcloader-metrics", daemon=True
+                target=self._answer, args=(client,), name="rpcloader-metrics", daemon=True
             ).start()
-        except RuntimeError as error:
+        except RuntimeError as error:  # A lack of threads for a scrape must not stop the node.
+            logger.warning("can't serve metrics just now: %s", error)
             self._dismiss(client)
-            self._pause(error)
 
-    def _pause(self, error: Exception) -> None:
-        """Running out of descriptors or threads for a scrape must not stop the node."""
-        logger.warning("can't serve metrics just now: %s", error)
-        self._event_loop.watch(self._listener, None)
-        self._event_loop.after(_PAUSE_AFTER_FAILURE_S, self._resume)
-
-    def _answer(self, client: socket.socket, address: tuple[str, int]) -> None:
+    def _answer(self, client: socket.socket) -> None:
         try:
-            self._http.finish_request(client, address)
+            self._http.finish_request(client, client.getpeername())
         except (OSError, ValueError) as error:
-            logger.debug("a metrics request from %s failed: %r", address[0], error)
+            logger.debug("a metrics request failed: %r", error)
         finally:
             self._dismiss(client)
 

@@ -4,7 +4,9 @@ import itertools
 import logging
 import os
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
@@ -15,7 +17,6 @@ from rpcloader.node.shared import commands
 from rpcloader.node.shared.posix import anonymous_file, describe_exit
 from rpcloader.node.supervisor import descriptors
 from rpcloader.node.supervisor.children import ChildProcess, ChildProcesses
-from rpcloader.node.supervisor.counters import Counters
 from rpcloader.node.supervisor.scheduling.fair_share import FairShare, ReplicaQueue, Usage
 from rpcloader.node.supervisor.scheduling.records import NodeAttempt, WorkerState
 from rpcloader.node.supervisor.scheduling.slot_tuner import Memory, SlotTuner
@@ -41,8 +42,32 @@ _ALL_CLAIMED = 1 << 40
 # A process that is stuck in the kernel, on a mount that hangs, may never exit.
 _EXIT_WAIT_S = 0.5
 _EXIT_POLL_S = 0.001
-_ANSWER_LEAVES_S = 0.002
+_LOWEST_PRIORITY = 19
+_RATE_WINDOW_S = 5.0
 _NEVER_STARTED = "a failure to fork (a limit on memory, processes or open files?)"
+
+
+@dataclass
+class Counters:
+    """Totals since the launcher started, and enough of their past to give recent rates."""
+
+    batches: int = 0
+    samples: int = 0
+    sent_bytes: int = 0
+    crashes: int = 0
+    busy_s: float = 0.0
+    _history: deque[tuple[float, int, int]] = field(default_factory=deque)
+
+    def note_time(self, now: float) -> None:
+        self._history.append((now, self.samples, self.sent_bytes))
+        while now - self._history[0][0] > _RATE_WINDOW_S:
+            self._history.popleft()
+
+    def rates(self, now: float) -> tuple[float, float]:
+        """Samples and bytes per second, lately."""
+        then, samples, sent_bytes = self._history[0]
+        elapsed_s = max(now - then, 1e-3)
+        return (self.samples - samples) / elapsed_s, (self.sent_bytes - sent_bytes) / elapsed_s
 
 
 @dataclass
@@ -134,8 +159,6 @@ class NodeReplica:
         self._serials = itertools.count()
         # The pids of workers that have been killed, and may still hold their files.
         self._exiting: list[int] = []
-        # While it is set, used workers are about to be replaced, and must get no new attempt.
-        self._renewal: Timer | None = None
         # The SampleBoard of each divided attempt, and the helpers' work that is yet to be reported.
         self._boards: dict[NodeAttempt, int] = {}
         self._help: Timing | None = None
@@ -190,9 +213,7 @@ class NodeReplica:
     def template_built(self, description: messages.Description | None) -> None:
         self._group.may_divide = bool(description and description.divides_batches)
         self._client.send(messages.Opened(self.number, self.queue.workers, description))
-        if self._request.eager:
-            self._group.start_all_workers()
-            self._act()
+        self._start_workers_if_eager()
 
     def template_exited(self, code: int | None) -> None:
         process = self.template.process
@@ -205,8 +226,6 @@ class NodeReplica:
     # Events for the WorkerGroup
 
     def accept(self, attempt: NodeAttempt) -> None:
-        if self._renewal:
-            self._renew()
         self._group.accept(attempt, time.monotonic())
         if isinstance(attempt.request, Upload) and not attempt.request.complete:
             attempt.request.when_complete(lambda: self._group.enqueue(attempt, time.monotonic()))
@@ -234,35 +253,23 @@ class NodeReplica:
         self._act()
 
     def renew_workers(self, on_ended: Callable[[], None]) -> None:
-        """`on_ended` is called once no used worker holds a file."""
-        if any(map(is_present, self._exiting)) or any(
-            _may_hold_files(child.process, worker.running is not None)
-            for worker, child in self._workers.items()
-            if worker.is_used
-        ):
-            self._renew(on_ended)
-        else:
-            # The answer leaves first, as many exits at once can keep this process from its CPU.
-            on_ended()
-            if self._renewal is None:
-                self._renewal = self._node.event_loop.after(_ANSWER_LEAVES_S, self._renew)
-
-    def _renew(self, on_ended: Callable[[], None] = lambda: None) -> None:
-        if self._renewal:
-            self._renewal.cancel()
-            self._renewal = None
+        """Replaces the used workers, and calls `on_ended` once none of them holds a file."""
         self._group.retire_used_workers(time.monotonic())
         self._act()
         self._await_exits(on_ended, time.monotonic() + _EXIT_WAIT_S)
 
     def _await_exits(self, on_ended: Callable[[], None], until: float) -> None:
-        """New workers are forked afterwards, as a template that is forking reaps no child."""
         self._exiting = list(filter(is_present, self._exiting))
         if self._exiting and time.monotonic() < until:
             self._node.event_loop.after(_EXIT_POLL_S, partial(self._await_exits, on_ended, until))
             return
         self._exiting.clear()
         on_ended()
+        # Forking waits until now, since a template that is forking reaps no child. It waits a
+        # moment longer, so that the answer to the trainer leaves first.
+        self._node.event_loop.after(_EXIT_POLL_S, self._start_workers_if_eager)
+
+    def _start_workers_if_eager(self) -> None:
         if self._request.eager and self.ready and self.queue in self._node.replicas:
             self._group.start_all_workers()
             self._act()
@@ -417,20 +424,23 @@ class NodeReplica:
     def _stop_worker(self, worker: WorkerState, reason: str, is_busy: bool) -> None:
         child = self._workers.pop(worker)
         logger.debug("stopping worker %s after %s", child.process.pid, reason)
-        if child.process.pid and _may_hold_files(child.process, is_busy):
-            self._exiting = [*filter(is_present, self._exiting), child.process.pid]
+        if pid := child.process.pid:
+            if is_busy or _may_hold_files(pid):
+                self._exiting = [*filter(is_present, self._exiting), pid]
+            else:
+                # Each exit takes milliseconds of CPU. Nobody waits for this one, and many of them
+                # at once would keep the supervisor from answering the trainer.
+                with suppress(ProcessLookupError, PermissionError):
+                    os.setpriority(os.PRIO_PROCESS, pid, _LOWEST_PRIORITY)
         child.process.kill()
         self._node.spare_regions.forget(child.process)
         if child.lent_region:
             child.lent_region.close()
 
 
-def _may_hold_files(process: ChildProcess, is_busy: bool) -> bool:
-    """Each exit takes milliseconds, so an epoch's end waits only for those that free a file.
-
-    The launcher's own files, such as its log, don't count.
-    """
-    files = None if is_busy or process.pid is None else open_files(process.pid)
+def _may_hold_files(pid: int) -> bool:
+    """Files that the launcher itself has open, such as its log, don't count."""
+    files = open_files(pid)
     return files is None or bool(files and files - (open_files(os.getpid()) or set()))
 
 

@@ -17,6 +17,7 @@ from rpcloader.net.encryption import KEY_BYTES
 from rpcloader.net.handshake import TOKEN_BYTES, Hello
 from rpcloader.net.messages import HeldResult, InlinePayload, Message, ProtocolError
 from rpcloader.node.shared import commands
+from rpcloader.node.supervisor.children import StackFile
 from rpcloader.node.supervisor.data_port import DataConnection
 from rpcloader.node.supervisor.replica import NodeReplica, Resources
 from rpcloader.node.supervisor.scheduling.fair_share import Usage
@@ -28,7 +29,6 @@ from rpcloader.node.supervisor.shared_memory import (
     Upload,
     UploadFile,
 )
-from rpcloader.node.supervisor.stacks import StackFile
 from rpcloader.system.rate_limit import RateLimit
 
 logger = logging.getLogger(__name__)

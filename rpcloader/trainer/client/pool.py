@@ -12,7 +12,7 @@ from types import TracebackType
 from typing import Any, Literal, ParamSpec, TypeVar
 
 from rpcloader.errors import RpcLoaderError
-from rpcloader.net import pickled_options
+from rpcloader.net import pool_options
 from rpcloader.net.addresses import WorkerList, parse_workers
 from rpcloader.net.keys import key_path
 from rpcloader.net.pool_options import CompressOption, Env, PoolOptions, default_connect_timeout
@@ -134,7 +134,7 @@ class WorkerPool(Executor):
         nodes, options = self.connections.workers, self.connections.options
         # Like everything else that is meant for the nodes, `setup` may be a lambda.
         setup = options.setup and reducers.dumps(options.setup)
-        options, env_token = pickled_options.without_env_values(replace(options, setup=None))
+        options, env_token = pool_options.without_env_values(replace(options, setup=None))
         return _rebuild, (nodes, options, self.connections.explicit, setup, env_token)
 
     def check_before_epoch(self) -> None:
@@ -200,7 +200,7 @@ def _rebuild(
     setup: bytes | None = None,
     env_token: str | None = None,
 ) -> WorkerPool:
-    options = pickled_options.with_env_values(options, env_token)
+    options = pool_options.with_env_values(options, env_token)
     if setup:
         options = replace(options, setup=pickle.loads(setup))
     pool = None if explicit else _implied.get((nodes, options))

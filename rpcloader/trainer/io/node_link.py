@@ -12,6 +12,7 @@ from rpcloader.net.dialer import Connection
 from rpcloader.net.messages import INLINE_BYTES, InlinePayload, Message
 from rpcloader.net.pool_options import PoolOptions
 from rpcloader.payload.pickling import Payload
+from rpcloader.system.rate_limit import doubled_pause
 from rpcloader.trainer.io.data_connection import Download, Transfers
 from rpcloader.trainer.io.membership import WantedNode
 from rpcloader.trainer.io.routes import ChunkRoute, DataRoute, RoundTripEstimator, Route
@@ -113,7 +114,9 @@ class NodeLink:
         if self._chunks.stream.ping():
             self._pinged_at, self._next_ping_at = now, now + self._ping_pause_s
             self._bytes_before_ping = self._bytes_on_their_way
-            self._ping_pause_s = min(_MAX_PING_PAUSE_S, 2 * self._ping_pause_s)
+            self._ping_pause_s = doubled_pause(
+                self._ping_pause_s, _FIRST_PING_PAUSE_S, _MAX_PING_PAUSE_S
+            )
 
     def _acknowledged(self) -> None:
         if self._pinged_at is not None:

@@ -12,7 +12,7 @@ import torch
 
 from rpcloader.errors import DatasetMismatchError, RpcLoaderError
 from rpcloader.net.messages import Description
-from rpcloader.net.pickled_options import is_for_a_child_process
+from rpcloader.net.pool_options import is_for_a_child_process
 from rpcloader.payload import requests, steps
 from rpcloader.payload.pickling import Payload, pack_request
 from rpcloader.stored_names import PICKLE_VERSION, check_pickle_version

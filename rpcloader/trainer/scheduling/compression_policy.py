@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from rpcloader.system.rate_limit import doubled_pause
+
 _WINDOW_S = 0.25
 _PAUSE_S = 1.0
 # Above this, copying bytes off the socket is cheaper than decoding a quarter of them.
@@ -68,7 +70,6 @@ class CompressionPolicy:
         if link_would_do and not saturated:
             self.on = False
             in_vain = self._coded_windows < _SETTLED_WINDOWS
-            self._hold_off_s = (
-                min(_MAX_HOLD_OFF_S, self._hold_off_s * 2) if in_vain else _FIRST_HOLD_OFF_S
-            )
+            last_s = self._hold_off_s if in_vain else 0.0
+            self._hold_off_s = doubled_pause(last_s, _FIRST_HOLD_OFF_S, _MAX_HOLD_OFF_S)
             self._not_before = now + self._hold_off_s

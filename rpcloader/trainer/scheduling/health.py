@@ -10,6 +10,8 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from rpcloader.system.rate_limit import doubled_pause
+
 FIRST_PAUSE_S = 1.0
 MAX_PAUSE_S = 60.0
 # Evidence adds up, and fades with each success. One proof is enough, or two hints close together.
@@ -22,7 +24,7 @@ _numbers = itertools.count(1)
 
 def next_pause_s(pause_s: float) -> float:
     """Returns how long to leave a node alone that has failed again after a pause of `pause_s`."""
-    return min(MAX_PAUSE_S, max(FIRST_PAUSE_S, 2 * pause_s))
+    return doubled_pause(pause_s, FIRST_PAUSE_S, MAX_PAUSE_S)
 
 
 class Condition(enum.Enum):

@@ -1,6 +1,9 @@
 """The launcher stays up, and small, whoever connects and however few descriptors it has."""
 
 import contextlib
+import errno
+import itertools
+import os
 import resource
 import select
 import socket
@@ -10,8 +13,10 @@ import pytest
 import torch
 
 from rpcloader import RemoteDataLoader, RemoteDataset, RpcLoaderError, WorkerCrashError, WorkerPool
-from rpcloader.net.messages import MAX_NODE_FRAME_BYTES
-from tests.nodes import wait_until
+from rpcloader.net.messages import MAX_NODE_FRAME_BYTES, OpenFailed, OpenReplica, Resized
+from rpcloader.payload import steps
+from rpcloader.payload.pickling import pack_request
+from tests.nodes import dialed, receive, send, wait_until
 from tests.toys import BULKY, Made, Numbers, indices_of
 
 CURVE_GREETING = b"\xff" + bytes(8) + b"\x7f\x03\x00" + b"CURVE".ljust(20, b"\0") + bytes(32)
@@ -62,6 +67,24 @@ def test_it_outlives_a_time_without_any_free_descriptor(start_node):
             RemoteDataset(pool, Numbers)
         process.rlimit(resource.RLIMIT_NOFILE, limits)
         assert_serves(pool)
+
+
+def test_a_node_that_cannot_fork_a_worker_tells_the_trainer_how_many_it_has(start_node):
+    def refuse_all_but_two_forks():
+        fork, forks = os.fork, itertools.count()
+
+        def limited():
+            if next(forks) >= 2:
+                raise BlockingIOError(errno.EAGAIN, "too many processes")
+            return fork()
+
+        os.fork = limited
+        return ["the dataset"]
+
+    step = pack_request(steps.Construct(refuse_all_but_two_forks, (), {})).inline()
+    with dialed(start_node(workers=3).address, "trainer") as connection:
+        send(connection, OpenReplica(1, 0, [step], 0, eager=True, isolated=False, seed=0))
+        assert receive(connection, Resized | OpenFailed) == Resized(replica=1, workers=2)
 
 
 def test_data_above_the_limit_on_file_sizes_is_refused_by_its_name(start_node):

@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import rpcloader
 from rpcloader.node.supervisor.prometheus import MAX_CLIENTS
-from tests.nodes import ROOT, Launcher, dialed, wait_until
+from tests.nodes import ROOT, Launcher, dialed, end_warm_starts, wait_until
 
 
 def metrics_port(launcher):
@@ -53,6 +53,7 @@ def test_counters_follow_the_work(metered):
     assert found["rpcloader_workers"].value == 2
     assert found["rpcloader_max_buffer_bytes"].value == 64 << 20
     assert set(found["rpcloader_info"].labels) == {"version", "python", "torch", "numpy"}
+    end_warm_starts()
     wait_until(lambda: scrape(metered)["rpcloader_trainers"].value == 0)
 
 

@@ -25,7 +25,7 @@ from rpcloader import (
 from rpcloader.net import dialer, handshake, messages
 from rpcloader.net.handshake import PROTOCOL_VERSION, PYTHON_VERSION
 from rpcloader.net.keys import load_key
-from tests.nodes import dialed, receive, send, wait_until
+from tests.nodes import dialed, end_warm_starts, receive, send, wait_until
 from tests.relay import Relay
 from tests.toys import BULKY, Made, Numbers, indices_of
 
@@ -274,5 +274,6 @@ def test_one_port_is_enough_with_one_warning(launchers):
     with Relay(launchers[0], data="closed", record=True) as relay:
         with pytest.warns(RpcLoaderWarning, match="data port") as caught:
             marked_batches(relay.address)
+        end_warm_starts()
         wait_until(lambda: not [t for t in launchers[0].status().trainers if t.replicas])
     assert len(caught) == 1 and b"TENS" * 9 not in relay.recorded

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from rpcloader import RemoteDataLoader, RemoteDataset, RpcLoaderError, WorkerPool
-from rpcloader.net import pickled_options
+from rpcloader.net import pool_options
 from rpcloader.net.pool_options import PoolOptions
 from tests.scripts import output_of
 
@@ -43,7 +43,7 @@ def test_the_process_that_unpickles_supplies_the_variables_and_argv(node, monkey
 def test_another_process_must_set_what_the_pools_env_gave(node, monkeypatch):
     with WorkerPool(node, env={"T_GIVEN": "first"}) as pool:
         pickled = pickle.dumps(RemoteDataset(pool, make))
-    monkeypatch.setattr(pickled_options, "_env_tokens", {})
+    monkeypatch.setattr(pool_options, "_env_tokens", {})
     handle = pickle.loads(pickle.dumps(pickle.loads(pickled)))
     with pytest.raises(RpcLoaderError, match=r"T_GIVEN in `env`.*Set that"):
         handle[0]

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rpcloader.net.messages import Timing
+from rpcloader.system.rate_limit import doubled_pause
 
 MAX_WORKERS_PER_CPU = 32
 _MIN_WINDOW_S = 1.0
@@ -132,7 +133,7 @@ class SlotTuner:
     def _undo(self, slots: int, now: float) -> None:
         self._trial, self._settled_rate = None, 0.0
         self._paused_until = now + self._pause_s
-        self._pause_s = min(_MAX_PAUSE_S, 2 * self._pause_s)
+        self._pause_s = doubled_pause(self._pause_s, _FIRST_PAUSE_S, _MAX_PAUSE_S)
         self._change(slots, now)
 
     def _change(self, slots: int, now: float) -> None:
