@@ -71,7 +71,7 @@ class Bench:
                     wait_until_children_rest()
                     for metric, value in measure(contender).items():
                         results[metric].setdefault(name, []).append(value)
-                turns = turns[1:] + turns[:1]  # Nobody always goes first.
+                turns = turns[1:] + turns[:1]  # No contender always goes first.
         return results
 
 

@@ -18,7 +18,7 @@ Turn = Callable[[float, float], dict[str, float]]
 
 
 def stream(loader: Iterable[Batch]) -> closing[Iterator[Batch]]:
-    """Epoch after epoch. Leaving the `with` drops the iterator, which stops its prefetching."""
+    """Yield the batches of epoch after epoch. Leaving the `with` stops the prefetching."""
 
     def epochs() -> Iterator[Batch]:
         while True:
@@ -46,7 +46,7 @@ def for_at_least(seconds: float, times: int) -> Iterator[int]:
 
 
 def warm_up(batches: Iterator[Batch], seconds: float = WARM_UP_S) -> None:
-    """Start the clock after the first batch, and leave no prefetched stock to inflate a rate."""
+    """Take batches for a while after the first, so that no prefetched ones inflate a rate."""
     touch(next(batches))
     for _ in for_at_least(seconds, WARM_UP_BATCHES):
         touch(next(batches))
@@ -60,8 +60,8 @@ def time_batches(batches: Iterator[Batch], seconds: float) -> dict[str, float]:
         arrivals.append(time.perf_counter())
     cpu_us = (time.process_time() - cpu_before) * 1e6
     return {
-        # Workers deliver in waves. Samples over time would gain or lose a whole wave with where
-        # the window happens to fall; the slope does not.
+        # Workers deliver in waves. Samples divided by time would gain or lose a whole wave,
+        # depending on where the window falls. The slope of a fitted line does not.
         "samples_per_s": statistics.linear_regression(arrivals, totals).slope,
         "cpu_us_per_sample": cpu_us / totals[-1],
         "cpu_us_per_batch": cpu_us / (len(totals) - 1),

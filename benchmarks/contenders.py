@@ -1,4 +1,4 @@
-"""The three loaders, each opened on the same workload with its default options."""
+"""Opens rpcloader, torch's loader and RPCDataloader on one workload, with default options."""
 
 import gc
 import os
@@ -21,7 +21,7 @@ from benchmarks.processes import STOP_TIMEOUT_S
 from benchmarks.results import RPCDATALOADER, RPCLOADER, TORCH
 from benchmarks.servers import Node, Server
 
-# torch counts the trainer's one core, but its workers run on the other.
+# torch warns of too many workers for the trainer's one core, but they run on the other core.
 warnings.filterwarnings("ignore", message="This DataLoader will create")
 
 
@@ -103,7 +103,7 @@ def _join_data_side(cores: Sequence[int], slowdowns: Sequence[float], worker_id:
 @contextmanager
 def open_rpcdataloader(bench: Bench, workload: Workload) -> Iterator[Iterable]:
     servers = bench.servers.rpcdataloader_workers(workload.nodes)
-    # It deals batches to addresses in turn, so a node is listed once for each of its workers.
+    # RPCDataloader deals batches to addresses in turn, so we list a node once for each worker.
     addresses = [
         server.address
         for server, node in zip(servers, workload.nodes, strict=True)
@@ -117,7 +117,7 @@ def open_rpcdataloader(bench: Bench, workload: Workload) -> Iterator[Iterable]:
 
 
 def _release(dataset: RPCDataset) -> None:
-    """It frees remote datasets from finalizer threads, which must end while the servers are up."""
+    """Wait for the threads in which RPCDataloader frees a dataset, while its servers are up."""
     earlier_threads = set(threading.enumerate())
     dataset.rrefs.clear()
     gc.collect()
@@ -131,5 +131,5 @@ OPENERS = {RPCLOADER: open_rpcloader, TORCH: open_torch, RPCDATALOADER: open_rpc
 def loaders(
     bench: Bench, workload: Workload, names: Iterable[str] = OPENERS
 ) -> dict[str, AbstractContextManager[Iterable]]:
-    """Contenders for `Bench.compare`. Nothing starts until one is entered."""
+    """Return contenders for `Bench.compare`. Nothing starts until one is entered."""
     return {name: OPENERS[name](bench, workload) for name in names}

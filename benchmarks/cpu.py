@@ -30,7 +30,7 @@ class Cores:
 
 
 def hold_process_to(cores: Iterable[int]) -> None:
-    """Affinity belongs to a thread: set it on those that exist, and later ones inherit it."""
+    """Set the affinity of every thread of this process. Later threads inherit it."""
     for thread in psutil.Process().threads():
         os.sched_setaffinity(thread.id, cores)
 
@@ -38,7 +38,7 @@ def hold_process_to(cores: Iterable[int]) -> None:
 def cpu_seconds(processes: Iterable[psutil.Process]) -> float:
     total = 0.0
     for process in processes:
-        with suppress(psutil.NoSuchProcess):  # One that has ended uses no more.
+        with suppress(psutil.NoSuchProcess):  # A process that has ended uses no more.
             times = process.cpu_times()
             total += times.user + times.system
     return total
@@ -64,7 +64,7 @@ def step_lasting(milliseconds: float) -> Callable[[], None]:
 
 
 def spin(iterations: int) -> None:
-    """A fixed amount of pure Python, which gives up the GIL only when it is made to."""
+    """Run a fixed amount of pure Python, which gives up the GIL only when it is made to."""
     total = 0
     for number in range(iterations):
         total ^= number

@@ -90,9 +90,9 @@ def uint8_photographs() -> Repeated:
 
 
 def normalise(images: torch.Tensor) -> torch.Tensor:
-    """ToTensor's and Normalize's arithmetic, on a uint8 image or batch on any device."""
+    """Do ToTensor's and Normalize's arithmetic on a uint8 image or batch, on any device."""
     scaled = images.float().div_(255)
-    # Plain numbers: a tensor of means would be copied to the GPU, and wait for it, at every call.
+    # We use plain numbers, since copying a tensor of means to the GPU would wait for it each time.
     for channel, mean, std in zip(scaled.unbind(-3), MEAN, STD, strict=True):
         channel.sub_(mean).div_(std)
     return scaled
@@ -103,7 +103,7 @@ def photographs() -> Repeated:
 
 
 def with_strays(how: str) -> Repeated:
-    """The photographs, with values that Normalize doesn't give. `how` is one of STRAY_VALUES."""
+    """Return the photographs with values that Normalize can't give. `how` is in STRAY_VALUES."""
     from torchvision.transforms import RandomErasing
 
     def pad(image: torch.Tensor) -> torch.Tensor:

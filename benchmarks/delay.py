@@ -17,7 +17,7 @@ from benchmarks.processes import read_ready_line, run_module
 if TYPE_CHECKING:  # The relay's own process needs no torch.
     from benchmarks.servers import Server
 
-# Another loopback address, so that the node's data port has the same number through the relay.
+# The relay has another loopback address, so that it can use the same port numbers as the node.
 NEAR_HOST, FAR_HOST = "127.0.0.2", "127.0.0.1"
 READ_BYTES = 1 << 20
 
@@ -26,7 +26,7 @@ READ_BYTES = 1 << 20
 def far_away(
     launcher: "Server", round_trip_s: float, cores: Sequence[int], near_for_s: float = 0
 ) -> Iterator["Server"]:
-    """The same launcher, at an address that is this far from it.
+    """Yield the same launcher, at an address from which a round trip takes `round_trip_s`.
 
     The delay sets in only once a connection is `near_for_s` old.
     """
@@ -41,7 +41,7 @@ async def _copy(
     delay_s: float, from_time: float, source: asyncio.StreamReader, sink: asyncio.StreamWriter
 ) -> None:
     later = asyncio.get_running_loop().call_later
-    with suppress(ConnectionError):  # Passed on below, as a close.
+    with suppress(ConnectionError):  # The other side learns of it from the close below.
         while data := await source.read(READ_BYTES):
             wait_s = delay_s if time.monotonic() >= from_time else 0
             later(wait_s, lambda data=data: sink.is_closing() or sink.write(data))

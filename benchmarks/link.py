@@ -39,7 +39,8 @@ def without_network(bench: Bench, measure: Callable[[Bench], list[Row]]) -> list
 
 
 def _in_namespace(namespace: str, bench: Bench, measure: Callable, *ends: End) -> list[Row]:
-    # A new process, since threads that are already running here would stay in this namespace.
+    # We need a new process, since the threads that are already running would stay in this
+    # namespace.
     with multiprocessing.get_context("spawn").Pool(1) as process:
         rows = process.apply(
             _measure_inside, (namespace, bench.options, bench.cores, measure, ends)
@@ -65,7 +66,7 @@ def new_namespace(role: str) -> Iterator[str]:
     name = f"rpcloader-bench-{os.getpid()}-{role}"
     try:
         _run(f"ip netns add {name}")
-    except subprocess.CalledProcessError as error:  # As for root in most containers.
+    except subprocess.CalledProcessError as error:  # Most containers refuse this even to root.
         raise Skipped("this machine refuses to make a network namespace") from error
     try:
         _run(f"ip -n {name} link set lo up")

@@ -57,7 +57,7 @@ def family_of(process: psutil.Process) -> list[psutil.Process]:
 
 def kill_all(processes: Sequence[psutil.Process]) -> None:
     for process in processes:
-        with suppress(psutil.NoSuchProcess):  # It has ended by itself.
+        with suppress(psutil.NoSuchProcess):  # The process has ended by itself.
             process.kill()
 
 
@@ -94,5 +94,5 @@ def wait_for_listening_port(process: psutil.Popen) -> int:
 
 def _descriptors(proc: Path) -> Iterator[str]:
     for link in (proc / "fd").iterdir():
-        with suppress(FileNotFoundError):  # Closed since it was listed.
+        with suppress(FileNotFoundError):  # The descriptor was closed after the listing.
             yield os.readlink(link)

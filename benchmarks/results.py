@@ -50,7 +50,7 @@ class Row:
         return statistics.median(self.rounds[contender])
 
     def ratios(self) -> dict[str, float]:
-        """The subject's median over each other contender's."""
+        """Return the subject's median divided by each other contender's."""
         if not self.table.ratios or self.subject not in self.rounds:
             return {}
         others = [name for name in self.rounds if name != self.subject]
@@ -68,7 +68,7 @@ class Row:
         return "missed"
 
     def _noise(self, target: Target) -> float:
-        """The median distance of a round from its median, which one bad round cannot widen."""
+        """Return a round's median distance from the median, which one bad round can't widen."""
         return sum(
             statistics.median(abs(value - self.median(name)) for value in self.rounds[name])
             for name in {self.subject, target.times or self.subject}

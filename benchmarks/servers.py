@@ -1,4 +1,4 @@
-"""Data nodes for rpcloader and RPCDataloader, kept up all run since importing torch is slow."""
+"""Data nodes for rpcloader and RPCDataloader. They stay up, since importing torch is slow."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager

@@ -42,7 +42,7 @@ def jpegs(root: str) -> tf.data.Dataset:
 
 
 def _load(path: tf.Tensor, label: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """The steps of `datasets.jpegs`, with RandomResizedCrop's ranges. Channels stay last."""
+    """Apply the steps of `datasets.jpegs`, with RandomResizedCrop's ranges and channels last."""
     image = tf.io.decode_jpeg(tf.io.read_file(path), channels=3, dct_method="INTEGER_ACCURATE")
     start, size, _ = tf.image.sample_distorted_bounding_box(
         tf.shape(image),
@@ -61,7 +61,7 @@ def _load(path: tf.Tensor, label: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
 
 
 class _Array(np.ndarray):
-    """What the consumer expects of a tensor, without the copy that TensorFlow's `numpy` makes."""
+    """An array with a tensor's `numpy` method, but without the copy that TensorFlow's makes."""
 
     def numpy(self) -> np.ndarray:
         return np.asarray(self)
@@ -80,7 +80,7 @@ class _Loader:
 def open_tfdata(
     samples: Callable[[], tf.data.Dataset], batch_size: int, cores: Sequence[int]
 ) -> Iterator[Iterable]:
-    """A dispatcher and one worker on `cores`, which send whole batches over gRPC."""
+    """Start a dispatcher and one worker on `cores`, which send whole batches over gRPC."""
     with run_module([__name__], cores) as server:
         target = read_ready_line(server, r"(grpc://\S+)")
         distribute = service.distribute(

@@ -22,7 +22,8 @@ TRANSPORTS = {"tcp": {"_transports": ["uv"], "_channels": ["mpt_uv", "basic"]}, 
 def _measure(seconds: float) -> dict[str, float]:
     def both_ways(x: Tensor) -> None:
         with autograd.context() as context:
-            # It takes only scalar roots. The product makes the gradient a whole tensor.
+            # Distributed autograd needs a scalar root. The product makes the gradient a whole
+            # tensor.
             autograd.backward(context, [module.forward(x.detach().requires_grad_()).dot(x)])
 
     module = RemoteModule("server/cpu", nn.Identity)
@@ -36,7 +37,7 @@ def _measure(seconds: float) -> dict[str, float]:
 
 def main(side: str, transport: str, rendezvous: str, seconds: str) -> None:
     torch.set_num_threads(1)
-    warnings.filterwarnings("ignore", "You are using a Backend")  # Raised by torch's own code.
+    warnings.filterwarnings("ignore", "You are using a Backend")  # torch's own code causes this.
     os.environ["TP_SOCKET_IFNAME"] = os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     options = rpc.TensorPipeRpcBackendOptions(init_method=rendezvous, **TRANSPORTS[transport])
     rpc.init_rpc(side, rank=RANKS[side], world_size=2, rpc_backend_options=options)

@@ -3,9 +3,9 @@
 import signal
 
 if __name__ == "__main__":
-    # Schedulers send these to a whole job, and may do so while the rest is still being imported.
+    # Schedulers send these signals to a whole job, and may do so before the imports below are done.
     signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2))
-    # Until the supervisor takes over there is nothing to clean up, and so no use for a traceback.
+    # Until the supervisor takes over there is nothing to clean up, so Ctrl-C needs no traceback.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 import argparse
@@ -42,11 +42,11 @@ _SIOCGIFADDR, _IFREQ_BYTES, _IFREQ_ADDRESS = 0x8915, 40, slice(20, 24)
 
 
 def _interface_address(pattern: str) -> str:
-    """The IPv4 address of the first interface that matches and has one."""
+    """Returns the IPv4 address of the first interface that matches `pattern` and has one."""
     names = [name for _, name in socket.if_nameindex()]
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as asker:
         for name in fnmatch.filter(names, pattern):
-            with suppress(OSError):  # It has no address.
+            with suppress(OSError):  # This interface has no IPv4 address.
                 answer = fcntl.ioctl(asker, _SIOCGIFADDR, name.encode().ljust(_IFREQ_BYTES, b"\0"))
                 return socket.inet_ntoa(answer[_IFREQ_ADDRESS])
     raise RpcLoaderError(
@@ -56,7 +56,10 @@ def _interface_address(pattern: str) -> str:
 
 
 def _cache_folder(given: Path | None) -> Path | None:
-    """A pool's flags pass through no shell, and a node's own disk is often named by a variable."""
+    """Expands this node's environment variables in --cache-dir.
+
+    A node's own disk is often named by a variable, and a pool's flags pass through no shell.
+    """
     if given is None:
         return None
     template = string.Template(str(given))
@@ -113,7 +116,8 @@ def _import_metrics() -> "type[MetricsPort]":
 
 
 def _say_ready(line: str, ready_fd: int | None) -> None:
-    # Past sys.stdout's buffer, where a line that failed would fail again at exit.
+    # We bypass sys.stdout's buffer, where a line that failed to be written would fail again at
+    # exit.
     try:
         if ready_fd is not None:
             with open(ready_fd, "w") as pipe:
@@ -126,7 +130,7 @@ def _say_ready(line: str, ready_fd: int | None) -> None:
 
 def _cache_bytes(asked: int | None) -> int:
     if sys.platform != "linux":
-        return 0  # Nothing could be evicted from an anonymous file.
+        return 0  # Only Linux can free part of an anonymous file, which eviction needs.
     return limits.memory_limit() // 2 if asked is None else min(asked, limits.memory_limit())
 
 

@@ -1,4 +1,4 @@
-"""Work that would be done again: for each rank, and for each epoch of a plain dataset."""
+"""What a dataset costs for each further rank, and for each epoch if it is a plain one."""
 
 import multiprocessing
 import time
@@ -42,7 +42,7 @@ def ranks(bench: Bench) -> Iterator[Row]:
     one = f"{RPCLOADER}, one rank"
 
     def dataset_memory(world_size: int) -> dict[str, float]:
-        """Less that of a dataset of no size, which leaves out each rank's processes."""
+        """Subtract the memory with an empty dataset, which leaves out each rank's processes."""
         full, empty = (_node_mb(bench, server, world_size, size) for size in (DATASET_BYTES, 16))
         return {"mb": full - empty}
 
@@ -81,7 +81,7 @@ def _node_mb(bench: Bench, server: Server, world_size: int, size: int) -> float:
 def _proportional_bytes(process: psutil.Process) -> int:
     try:
         return process.memory_full_info().pss
-    except psutil.NoSuchProcess:  # A probe's worker, which has just ended.
+    except psutil.NoSuchProcess:  # A probe's worker may have just ended.
         return 0
 
 

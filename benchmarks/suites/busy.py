@@ -35,7 +35,7 @@ def busy(bench: Bench) -> Iterator[Row]:
 
 
 def _clocks_s() -> np.ndarray:
-    """The time, this thread's CPU time, and how long it has waited for a core."""
+    """Return the time, this thread's CPU time, and how long it has waited for a core."""
     queued_ns = int(Path("/proc/thread-self/schedstat").read_text().split()[1])
     return np.array([time.perf_counter(), time.thread_time(), queued_ns / 1e9])
 
@@ -50,7 +50,7 @@ def _train(loader: Iterable, step: Callable[[], None], seconds: float) -> dict[s
         before = _clocks_s()
         for _ in for_at_least(seconds, FEWEST_BATCHES):
             asked, cpu_before = time.perf_counter(), time.thread_time()
-            batch = next(batches)  # Frees the last batch too, as a `for` loop does.
+            batch = next(batches)  # This frees the last batch too, as a `for` loop does.
             waited_s += time.perf_counter() - asked
             waited_cpu_s += time.thread_time() - cpu_before
             touch(batch)

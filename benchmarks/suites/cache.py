@@ -30,7 +30,7 @@ PATCH_SHAPE = (64, 64, 64)
 
 
 class Cycled(Dataset):
-    """`datasets.Repeated`, for samples that are MONAI's dicts."""
+    """Repeats a few samples as `datasets.Repeated` does, for samples that are MONAI's dicts."""
 
     def __init__(self, samples: Dataset) -> None:
         self.samples = samples
@@ -55,7 +55,7 @@ def write_volumes(folder: Path) -> list[str]:
 
 
 def volume_transforms() -> tuple[list, list]:
-    """The pure ones, and the random ones."""
+    """Return the transforms that can be cached, and the random ones."""
     from monai import transforms as T
 
     pure = [
@@ -87,7 +87,7 @@ def volumes(paths: list[str], cache: str | None = None) -> Cycled:
 
 @contextmanager
 def _warm(bench: Bench, workload: Workload, samples: int) -> Iterator[Iterable]:
-    """After one pass over the distinct samples, which is what a first epoch would be."""
+    """Open the loader and read each distinct sample once, as a first epoch would."""
     with open_rpcloader(bench, workload) as loader:
         for _ in rpcloader.RemoteDataLoader(loader.dataset, 8, sampler=range(samples)):
             pass

@@ -53,7 +53,7 @@ def _open_rpcloader(bench: Bench, seconds: float) -> Iterator[Callable[[], dict[
 
 
 def _round_of_torch(bench: Bench, transport: str, seconds: float) -> dict[str, float]:
-    """In processes that end with the round, as an open agent may poll and slow the others."""
+    """Run a round in new processes, since an agent that stayed open would slow the others."""
     options = [transport, (bench.folder / uuid.uuid4().hex).as_uri(), seconds]
     with (
         run_module(["benchmarks.torch_rpc", "server", *options], bench.cores.data),

@@ -44,7 +44,7 @@ def short(bench: Bench) -> Iterator[Row]:
 
 
 def _long_epoch(bench: Bench) -> Row:
-    """Both run at once on the same cores, as the machine drifts by more than they could differ."""
+    """Run both seedings at once on the same cores, as the machine drifts more than they differ."""
     workload = Workload(partial(datasets.jpegs, str(files.photos(bench.folder))), 32)
     one, other = bench.servers.launchers([Node(4, cache_bytes=0)] * 2)
     rates: Rounds = {RPCLOADER: [], BY_BATCH: []}
@@ -74,7 +74,7 @@ def storage(bench: Bench) -> Iterator[Row]:
     fixed = f"{RPCLOADER}, --workers 1"
 
     def rate_after_a_while(node: Node) -> dict[str, float]:
-        """A new loader for each round, since a node starts from its CPUs again once it is idle."""
+        """Use a new loader for each round, since an idle node goes back to one worker a CPU."""
         workload = Workload(SLOW_STORAGE, 8, [node])
         with open_rpcloader(bench, workload) as loader, stream(loader) as batches:
             measured_from = time.perf_counter() + (0 if node.workers else ADAPTS_WITHIN_S)

@@ -33,6 +33,7 @@ def flat(bench: Bench) -> Iterator[Row]:
 
 
 def _workload(samples: int, workers: int) -> Workload:
-    # Every pool gives the same rate: at a higher one, batches would share the cost of a wake-up.
+    # Every pool gives the same rate, since at a higher one batches would share the cost of a
+    # wake-up.
     dataset = partial(datasets.Sleepy, workers / POOL_SAMPLES_PER_S, samples)
     return Workload(dataset, batch_size=8, nodes=[Node(workers)])

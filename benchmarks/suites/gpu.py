@@ -15,17 +15,16 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset
 
-from benchmarks import datasets
+from benchmarks import datasets, files
 from benchmarks.bench import Bench, Skipped
 from benchmarks.consume import FEWEST_BATCHES, Batch, for_at_least, stream
 from benchmarks.contenders import Workload, open_rpcloader, open_torch
 from benchmarks.cpu import Cores, wait_until_children_rest
 from benchmarks.results import RPCLOADER, TORCH, Row, Table, Target
 from benchmarks.servers import Node
-from examples.photos import write_image_folder
 
 TORCH_FLOAT32 = f"{TORCH}, normalised on the CPU"
-# What the same cores give with no socket in the way. If this idles too, the machine is too slow.
+# This control has the same cores and no socket. If it idles too, the machine is too slow.
 TORCH_ALL_CORES = f"{TORCH}, with the node's cores"
 COLUMNS = (RPCLOADER, TORCH, TORCH_FLOAT32, TORCH_ALL_CORES)
 GPU_IDLE = Table("Share of the GPU's time spent waiting for data, %", COLUMNS, ratios=False)
@@ -43,7 +42,7 @@ def gpu(bench: Bench) -> list[Row]:
         raise Skipped("there is no CUDA GPU")
     if not bench.cores.spare:
         raise Skipped("it needs two cores for the trainer and more for the data node")
-    from torchvision.models import resnet50  # Slow to import, and needed nowhere else.
+    from torchvision.models import resnet50  # It is slow to import, and needed nowhere else.
 
     cores = Cores(trainer=bench.cores.trainer + bench.cores.data, data=bench.cores.spare)
     label = (
@@ -56,9 +55,10 @@ def gpu(bench: Bench) -> list[Row]:
 
 
 def compare_feeding(bench: Bench, label: str, model: nn.Module, device: torch.device) -> list[Row]:
-    root = str(write_image_folder(bench.folder / "gpu-jpegs", per_class=32))
+    root = str(files.photos(bench.folder))
     uint8, float32 = partial(datasets.jpegs, root, normalised=False), partial(datasets.jpegs, root)
-    remote = Workload(uint8, BATCH_SIZE, [Node(len(bench.cores.data))])
+    # The cache is off, since the few files stand for a dataset that is far too large for it.
+    remote = Workload(uint8, BATCH_SIZE, [Node(len(bench.cores.data), cache_bytes=0)])
     alone = replace(bench, cores=replace(bench.cores, data=bench.cores.trainer))
     contenders = {
         RPCLOADER: open_rpcloader(bench, remote, device=device, device_transform=_normalise),
@@ -87,7 +87,7 @@ def _torch_feeding(
     device: torch.device,
     transform: Callable[[Batch], Batch],
 ) -> Iterator[Iterable[Batch]]:
-    """The usual recipe: a worker for each core, pinning, and copies that don't block."""
+    """Open torch's loader with a worker for each core, pinning, and copies that don't block."""
     workload = Workload(dataset, BATCH_SIZE, [Node(len(bench.cores.data))])
     with open_torch(bench, workload, pin_memory=device.type == "cuda") as loader:
 
@@ -118,7 +118,7 @@ def _train(step: Step, device: torch.device, seconds: float, loader: Iterable) -
     with stream(loader) as batches:
         resident = [tensor.clone() for tensor in next(batches)]
         fed_s = _seconds_per_step(step, batches, device, seconds)
-        # Tells a node that is too small for this GPU from a loader that gets in the step's way.
+        # This figure tells a node that is too small from a loader that gets in the step's way.
         loading_s = _seconds_per_step(lambda _: None, batches, device, seconds / 2)
     wait_until_children_rest()
     unfed_s = _seconds_per_step(step, repeat(resident), device, seconds)
@@ -132,9 +132,9 @@ def _train(step: Step, device: torch.device, seconds: float, loader: Iterable) -
 def _seconds_per_step(
     step: Step, batches: Iterator[Batch], device: torch.device, seconds: float
 ) -> float:
-    """Waits for the device only at the window's ends, so that copies may overlap with steps."""
+    """Wait for the device only at the window's ends, so that copies may overlap with steps."""
     synchronize = torch.get_device_module(device).synchronize
-    # As long as the window, so that batches made ahead can't hide a node that is too slow.
+    # The warm-up is as long as the window, so that prefetched batches can't hide a slow node.
     for _ in for_at_least(seconds, WARM_UP_STEPS):
         step(next(batches))
     synchronize()

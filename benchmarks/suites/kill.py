@@ -34,13 +34,13 @@ def _lose_a_node(bench: Bench) -> dict[str, float]:
         batches = stack.enter_context(stream(loader))
         _wait_until_all_nodes_work(batches)
         before = _longest_wait_ms(batches, bench.options.seconds / 3)
-        stack.callback(kill_all, family_of(victim.process))  # In case its workers outlive it.
+        stack.callback(kill_all, family_of(victim.process))  # Its workers might outlive it.
         victim.process.kill()
         return {"before": before, "after": _longest_wait_ms(batches, max(bench.options.seconds, 1))}
 
 
 def _wait_until_all_nodes_work(batches: Iterator[Batch]) -> None:
-    """Killing a node that holds no work would show nothing."""
+    """Wait for the full rate, since killing a node that holds no work would show nothing."""
     more_than_survivors_give = (len(WORKLOAD.nodes) - 0.75) / SLEEP_S
     for _ in for_at_least(30, 1):
         if time_batches(batches, 0.5)["samples_per_s"] > more_than_survivors_give:

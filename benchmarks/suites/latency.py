@@ -37,7 +37,7 @@ def _one_batch_of_work_ms(workload: Workload) -> float:
 
 
 def _first_batch_ms(loader: Iterable, started: float) -> float:
-    """Finishes the epoch too, so that the next one does not queue behind abandoned work."""
+    """Time the first batch, and finish the epoch so that the next doesn't queue behind it."""
     arrivals = []
     for batch in loader:
         touch(batch)
@@ -52,7 +52,7 @@ def _start_later_epoch(loader: Iterable) -> dict[str, float]:
 
 @contextmanager
 def _new_datasets(bench: Bench, opener: Callable) -> Iterator[Callable[[], float]]:
-    lengths = count(64)  # Never the same dataset twice, so that a node cannot reuse one.
+    lengths = count(64)  # Each dataset is different, so that a node cannot reuse one.
 
     def start_one() -> float:
         workload = Workload(partial(datasets.tiny, next(lengths)), batch_size=8)
@@ -60,5 +60,5 @@ def _new_datasets(bench: Bench, opener: Callable) -> Iterator[Callable[[], float
         with opener(bench, workload) as loader:
             return _first_batch_ms(loader, started)
 
-    start_one()  # Starts the server, and lets it import torch.
+    start_one()  # This starts the server, and lets it import torch.
     yield start_one

@@ -1,4 +1,4 @@
-"""The main table's rows for links that are slower than both sides."""
+"""Throughput over links that are slower than both sides."""
 
 import warnings
 from dataclasses import replace
@@ -12,7 +12,7 @@ from benchmarks.results import RPCDATALOADER, RPCLOADER, Row, Target
 from benchmarks.servers import Node
 from benchmarks.suites.throughput import throughput_rows
 
-# 40 batches of 1 MB a second from the good node, which is 320 Mbit/s.
+# The good node makes 40 batches of 1 MB a second, which is 320 Mbit/s.
 GOOD_NODE = Workload(partial(datasets.Sleepy, 0.00625, floats=31_250), 8, [Node(2)])
 SLOW_LINKS = {"16mbit": "is 20 times slower", "400kbit": "trickles"}
 
@@ -47,7 +47,7 @@ def _measure_slow_link(how: str, bench: Bench, _: End, data: End) -> list[Row]:
         RPCLOADER: open_rpcloader(bench, replace(GOOD_NODE, nodes=[*GOOD_NODE.nodes, slow])),
         alone: open_rpcloader(bench, GOOD_NODE),
     }
-    # Long enough to take in the trials of a node that is rested.
+    # The turns are long enough to include the trials of a node that is being rested.
     longer = replace(bench, options=replace(bench.options, seconds=4 * bench.options.seconds))
     label = f"slowlink: two nodes, and one's link {how}"
     return throughput_rows(longer, label, contenders, [Target("at least", 0.85, alone)], 0)

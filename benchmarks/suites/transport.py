@@ -32,7 +32,7 @@ def transport(bench: Bench) -> Iterator[Row]:
 
 @contextmanager
 def _connect(bench: Bench, name: str, size: int) -> Iterator[Callable[[float], float]]:
-    # Page-aligned, as the loader's are. At a bytearray's offset, some AMD CPUs copy 3x slower.
+    # The buffer is page-aligned, like the loader's. Some AMD CPUs copy into a bytearray 3x slower.
     buffer = memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
     with (
         run_module(["benchmarks.transports", name, size], bench.cores.data) as sender,
@@ -41,7 +41,7 @@ def _connect(bench: Bench, name: str, size: int) -> Iterator[Callable[[float], f
 
         def gigabytes_per_s(seconds: float) -> float:
             started = time.perf_counter()
-            connection.request()  # One message ahead, so that the sender never waits to be asked.
+            connection.request()  # We ask one message ahead, so that the sender never waits.
             messages = 1
             for _ in for_at_least(seconds, 2):
                 connection.request()
@@ -50,7 +50,7 @@ def _connect(bench: Bench, name: str, size: int) -> Iterator[Callable[[float], f
             connection.receive(buffer)
             return messages * size / (time.perf_counter() - started) / 1e9
 
-        gigabytes_per_s(0)  # Faults the pages in and opens TCP's window.
+        gigabytes_per_s(0)  # This faults the pages in and opens TCP's window.
         yield gigabytes_per_s
 
 

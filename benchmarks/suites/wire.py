@@ -19,12 +19,12 @@ from benchmarks.suites.throughput import BULK
 WIRE = Table("The wire, samples/s")
 BUSY_STEPS_MS = (10, 40)
 ROUND_TRIP_S = 0.05
-# Batches of 8 samples, which take 10 ms and hold 256 kB.
+# A batch of 8 of these samples takes 10 ms and holds 256 kB.
 QUICK_BATCHES = partial(datasets.Sleepy, 0.01 / 8, floats=8000)
 
 
 def _row(bench: Bench, label: str, contenders: dict, bound: float, warm_up_s: float) -> Row:
-    """The first contender must reach `bound` times the second."""
+    """Return a row whose target is that the first contender reaches `bound` times the second."""
     measure = partial(measure_throughput, seconds=bench.options.seconds, warm_up_s=warm_up_s)
     rates = bench.compare(contenders, measure)["samples_per_s"]
     return Row(WIRE, label, rates, [Target("at least", bound, list(contenders)[1])])
@@ -94,7 +94,7 @@ def rising(bench: Bench) -> Iterator[Row]:
     near_for_s, seconds = 3, bench.options.seconds
 
     def measure(round_trip_s: float) -> dict[str, float]:
-        # A new connection for each round. The timed part ends 10 s after the rise.
+        # Each round has a new connection. The timed part ends 10 s after the rise.
         warm_up_s = near_for_s + max(0, 10 - seconds) if round_trip_s else WARM_UP_S
         with (
             far_away(launcher, round_trip_s, bench.cores.data, near_for_s) as relay,

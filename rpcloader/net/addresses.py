@@ -26,7 +26,7 @@ MAX_WORKERS = 4096
 _DNS = "dns://"
 _FORMS = "host, host:port, [::1]:port, node[01-04,07]:port, local, local:4, @PATH or dns://NAME"
 _QUOTES = "\"'\u2018\u2019\u201c\u201d"
-# Whatever this doesn't match separates entries: white space, commas, semicolons and quotes.
+# Whatever this pattern doesn't match separates entries: white space, commas, semicolons and quotes.
 _TOKEN = re.compile(
     rf"""
       \#.*                                          # a comment
@@ -42,7 +42,7 @@ _TOKEN = re.compile(
 _LOCAL = re.compile(r"local(?::(.*))?", re.IGNORECASE)
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<ipv6>[^\]]*:[^\]]*)\]|(?P<host>[^:]*))(?::(?P<port>[^:]*))?")
 _HOST_NAME = re.compile(r"(?:\w[\w-]{0,62}\.)*\w[\w-]{0,62}\.?", re.ASCII)
-_RANGE_GROUP = re.compile(r"\[([^\[\]:]*)\]")  # With a colon it is an IPv6 address.
+_RANGE_GROUP = re.compile(r"\[([^\[\]:]*)\]")  # Brackets that hold a colon are an IPv6 address.
 _RANGE_PART = re.compile(r"\s*([0-9]{1,18})\s*(?:-\s*([0-9]{1,18})\s*)?")
 _USER = re.compile(r"\w[\w.@+\\-]*", re.ASCII)
 _LOGIN_FORMS = "host, user@host, user@host:2222, box[1-4], or @PATH of a file of those"
@@ -60,7 +60,7 @@ class Address(NamedTuple):
 
 
 class Login(NamedTuple):
-    """A host for ssh. What is empty or 0 is left to ssh's own config."""
+    """A host for ssh. An empty user or a port of 0 is left to ssh's own config."""
 
     user: str
     host: str
@@ -72,7 +72,7 @@ class Login(NamedTuple):
 
 
 class Local(NamedTuple):
-    """A node on this machine, with this many workers if the user said."""
+    """A node on this machine. `workers` is None unless the user gave a number."""
 
     workers: int | None
 
@@ -84,9 +84,9 @@ class WorkerList:
     addresses: tuple[Address, ...]
     local: Local | None
     folders: tuple[Path, ...]
-    # No node at all: the trainer loads in its own process.
+    # With `inline` there is no node, and the trainer loads in its own process.
     inline: bool = False
-    # Names whose every address is a node, with the port that those listen on.
+    # Every address of each of these names is a node, which listens on the port given with the name.
     dns_names: tuple[Address, ...] = ()
 
     @property
@@ -94,7 +94,7 @@ class WorkerList:
         return bool(self.folders or self.dns_names)
 
     def entries(self) -> list[str]:
-        """As `workers` takes them, from any working folder."""
+        """Returns the list in the form that `workers` takes, with absolute paths."""
         if self.inline:
             return [INLINE]
         local = (
@@ -106,7 +106,7 @@ class WorkerList:
 
 
 def parse_workers(spec: str | Iterable[str | tuple[str, int]] | None) -> WorkerList | None:
-    """Read `workers`, or $RPCLOADER_WORKERS if that is None. None if neither names anything."""
+    """Parses `workers`, or else $RPCLOADER_WORKERS. Returns None if neither is given."""
     source = "workers"
     if spec is None:
         source, spec = f"${WORKERS_VARIABLE}", os.environ.get(WORKERS_VARIABLE)
@@ -125,7 +125,7 @@ def parse_workers(spec: str | Iterable[str | tuple[str, int]] | None) -> WorkerL
 
 
 def parse_logins(spec: str | Iterable[str]) -> tuple[Login, ...]:
-    """Read a list of ssh hosts, which is written as `workers` is."""
+    """Parses a list of ssh hosts, which is written as `workers` is."""
     collector = _LoginCollector()
     with _errors_prefixed("the ssh hosts"):
         for item in [spec] if isinstance(spec, str) or not isinstance(spec, Iterable) else spec:
@@ -138,7 +138,7 @@ def parse_logins(spec: str | Iterable[str]) -> tuple[Login, ...]:
 
 
 def parse_address(text: str) -> Address:
-    """Read one node's address: `host`, `host:port`, `tcp://host:port` or `[::1]:port`."""
+    """Parses one node's address: `host`, `host:port`, `tcp://host:port` or `[::1]:port`."""
     entry = _without_invisibles(text).strip()
     with _errors_prefixed(f"bad address {_shown(entry)}"):
         if _LOCAL.fullmatch(entry) or entry.startswith("@") or _RANGE_GROUP.search(entry):
@@ -147,7 +147,7 @@ def parse_address(text: str) -> Address:
 
 
 def read_host_file(path: str | os.PathLike[str]) -> WorkerList:
-    """Read a file of entries. A relative @PATH in it starts from the file's own folder."""
+    """Reads a file of entries. A relative @PATH in it starts from the file's own folder."""
     absolute = Path(path).absolute()
     collector = _Collector()
     collector.add_file(absolute)
@@ -155,7 +155,7 @@ def read_host_file(path: str | os.PathLike[str]) -> WorkerList:
 
 
 def checked_address(host: str, port: int) -> Address:
-    """An address in its one spelling, so that equal addresses compare equal."""
+    """Checks an address and normalises its spelling, so that equal addresses compare equal."""
     if not 1 <= port <= 65535:
         raise ValueError(f"the port must be from 1 to 65535, not {port}")
     if ":" in host:
@@ -207,7 +207,7 @@ class _Collector:
 
     def add_item(self, item: object) -> None:
         if isinstance(item, str):
-            if item.startswith("@") and "," not in item:  # One path, spaces and all.
+            if item.startswith("@") and "," not in item:  # The whole item is one path.
                 self._add_entry(item.strip(), Path())
             else:
                 self.add_text(item)
@@ -259,7 +259,7 @@ class _Collector:
         elif entry.lower() == INLINE:
             self._inline = True
         elif entry.lower().startswith(_DNS):
-            # gRPC writes three slashes.
+            # gRPC's users write three slashes after "dns:", so we accept those too.
             self._dns_names[_split_address(entry[len(_DNS) :].strip("/"))] = None
         else:
             for expanded in _expand_ranges(entry):
@@ -298,7 +298,7 @@ class _LoginCollector(_Collector):
 
     def __init__(self) -> None:
         super().__init__()
-        # By their spelling in lower case.
+        # The keys are the logins' spellings in lower case.
         self.logins: dict[str, Login] = {}
 
     def _add_folder(self, path: Path) -> None:
@@ -329,10 +329,10 @@ class _LoginCollector(_Collector):
 
 
 def _whole_path(text: str, relative_to: Path) -> str:
-    """The @PATH at the start of `text`, which may hold spaces.
+    """Returns the @PATH at the start of `text`. The path may hold spaces.
 
-    Later words are part of it if it exists with them, and up to the last with a slash, which no
-    host name has.
+    A later word belongs to the path if a file exists under the longer name. So does every word up
+    to the last one with a slash, since no host name has a slash.
     """
     line = re.split(r"[,\r\n]|\s+[#@]|\s+\w+://", text)[0]
     ends = [word.end() for word in re.finditer(r"\S+", line)]
@@ -363,7 +363,7 @@ def _split_address(entry: str) -> Address:
 
 
 def _expand_ranges(entry: str) -> Iterator[str]:
-    """SLURM's notation: `r[1-2]n[08-10,12]` is r1n08, r1n09, r1n10, r1n12, r2n08 and so on."""
+    """Expands SLURM's notation, in which `r[1-2]n[08-09]` is r1n08, r1n09, r2n08 and r2n09."""
     pieces = _RANGE_GROUP.split(entry)
     literals = pieces[::2]
     groups = [[_parse_range(part) for part in group.split(",")] for group in pieces[1::2]]
@@ -378,7 +378,7 @@ def _expand_ranges(entry: str) -> Iterator[str]:
 
 
 def _parse_range(part: str) -> tuple[range, int]:
-    """The numbers of `08-10` or `12`, and the width that they are padded to."""
+    """Returns the numbers of `08-10` or `12`, and the width that they are padded to."""
     bounds = _RANGE_PART.fullmatch(part)
     if bounds is None:
         raise ValueError("brackets hold numbers and ranges, as in node[01-04,07]")
@@ -420,7 +420,7 @@ def _decode(content: bytes) -> str:
 
 
 def _without_invisibles(text: str) -> str:
-    """Drop byte-order marks, zero-width spaces and the like, which come along with pasted text."""
+    """Drops byte-order marks, zero-width spaces and the like, which come with pasted text."""
     if text.isascii():
         return text
     return "".join(character for character in text if unicodedata.category(character) != "Cf")

@@ -20,18 +20,18 @@ def split(views: Iterable[memoryview]) -> Iterator[bytes]:
 
 
 class ChunkStream:
-    """Bulk bytes over the control connection, in chunks that the receiver acknowledges.
+    """Sends and receives bulk bytes over the control connection, in acknowledged chunks.
 
-    Both directions. The receiver must `expect` bytes before their chunks arrive.
+    The receiver must call `expect` for bytes before their chunks arrive.
     """
 
     def __init__(self, send: Callable[[Message], None]) -> None:
         self._send = send
         self._credit = WINDOW_CHUNKS
         self._outgoing: deque[Iterator[bytes]] = deque()
-        # A piece that has been read, and did not fit into the last chunk.
+        # This piece has been taken from `_outgoing`, and did not fit into the last chunk.
         self._left_over = b""
-        # Room still to fill, each stretch followed by what to call once it is full.
+        # The buffers that are still to be filled. Each transfer's are followed by its callback.
         self._incoming: deque[memoryview | Callable[[], None]] = deque()
 
     def write(self, pieces: Iterator[bytes]) -> None:
@@ -56,7 +56,7 @@ class ChunkStream:
             self._send(Chunk(data))
 
     def _next_chunk(self) -> bytes:
-        """Small pieces share a chunk, or a far link would carry only a few each round trip."""
+        """Joins small pieces, since a far link carries only a few chunks in each round trip."""
         pieces, size = [self._left_over], len(self._left_over)
         self._left_over = b""
         while self._outgoing and size < CHUNK_BYTES:

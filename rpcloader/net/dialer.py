@@ -32,9 +32,9 @@ _ANSWER_WAIT_S = 5.0
 _DATA_PORT_WAIT_S = 2.0
 _SLICE_S = 0.05
 _ZMTP_SIGNATURE_BYTES = 10
-# A node that dies during one handshake looks like a wrong key. It can't do so three times.
+# A node that dies during a handshake looks like one with another key, so we try this many times.
 _HANDSHAKES = 3
-# libzmq counts milliseconds in an int.
+# libzmq keeps this timeout in a C int.
 _MAX_HEARTBEAT_TIMEOUT_MS = (1 << 31) - 1
 
 
@@ -50,12 +50,12 @@ class Connection:
 
     welcome: Welcome
     control: sockets.Socket
-    # Reports when `control` closes.
+    # The monitor reports when `control` closes.
     monitor: sockets.Socket
     data: socket.socket | None = None
-    # What encrypts `data`. Empty: nothing does.
+    # The keys that encrypt `data`. They are empty if it is not encrypted.
     data_keys: bytes = b""
-    # Why there is no data connection, if the user is to be warned of that.
+    # Why there is no data connection. It is set only if the user should be warned.
     data_problem: str = ""
 
     def close(self, linger_ms: int = 0) -> None:
@@ -67,10 +67,10 @@ class Connection:
 
 
 class Dialer:
-    """Turns an address into a Connection, or into the reason why there is none.
+    """Turns an address into a Connection, or raises the reason why there is none.
 
-    Blocks. Setting `stop` makes it give up within a moment. `own_node` gives the address of the
-    node that the pool has started on this machine, if there is one.
+    Dialling blocks, and gives up within a moment once `stop` is set. `own_node` returns the address
+    of the node that the pool has started on this machine, if there is one.
     """
 
     def __init__(
@@ -93,7 +93,7 @@ class Dialer:
         """Raises Unreachable, AuthenticationError or VersionMismatchError."""
         encrypt = self._options.encrypt
         if encrypt is None:
-            # Any other loopback address may be the near end of a tunnel.
+            # Only our own node is surely local. Another loopback address may be a tunnel.
             encrypt = address != self._own_node()
         hello = Hello(
             PROTOCOL_VERSION,
@@ -128,7 +128,7 @@ class Dialer:
         )
 
     def _wait(self, is_ready: Callable[[int], object], limit_s: float) -> bool:
-        """Counts slices, not the clock, so that time spent suspended doesn't count."""
+        """Waits in counted slices, so that time spent suspended is not held against a node."""
         for _ in range(int(limit_s / _SLICE_S)):
             if self._stop.is_set():
                 raise Unreachable("answer", "the pool was closed")
@@ -162,7 +162,7 @@ class Dialer:
         return bytes(received)
 
     def _find_launcher(self, address: Address) -> Address:
-        """The first of the host's IP addresses at which something speaks ZMTP."""
+        """Returns the first of the host's IP addresses at which something speaks ZeroMQ's ZMTP."""
         try:
             found: list[Any] = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)
         except (OSError, UnicodeError) as error:
@@ -170,7 +170,7 @@ class Dialer:
                 "lookup", f"the name {address.host!r} is unknown here ({error}); check its spelling"
             ) from error
         problems = []
-        # IPv4 first, which is what a launcher listens on unless told otherwise.
+        # IPv4 addresses go first, since a launcher listens on those unless told otherwise.
         for _, ip in sorted({(entry[0] != socket.AF_INET, entry[4][0]) for entry in found}):
             try:
                 self._expect_zmtp(Address(ip, address.port))
@@ -208,7 +208,7 @@ class Dialer:
     def _greet(
         self, target: Address, hello: Hello, undo: ExitStack
     ) -> tuple[sockets.Socket, sockets.Socket, bytes] | None:
-        """None if the node broke off the key exchange."""
+        """Returns the socket, its monitor and the reply, or None if the key exchange broke off."""
         dealer = self._dealer(target)
         undo.callback(dealer.close)
         monitor = dealer.get_monitor_socket(
@@ -236,12 +236,12 @@ class Dialer:
         dealer.curve_publickey = self._key.trainer_public
         dealer.curve_secretkey = self._key.trainer_secret
         dealer.ipv6 = ":" in target.host
-        # A new connection is a new session, which must start with a greeting.
+        # libzmq must not reconnect, since a new connection is a new session and needs a greeting.
         dealer.reconnect_ivl = -1
         timeout_s = self._options.node_timeout
         interval_s = min(1.0, timeout_s / 8)
         dealer.heartbeat_ivl = int(interval_s * 1000)
-        # No heartbeat_ttl: libzmq's overflows above 65 s. The node times our silence by itself.
+        # We set no heartbeat_ttl, which overflows above 65 s. The node times our silence itself.
         wait_ms = (timeout_s - interval_s) * 1000
         dealer.heartbeat_timeout = int(wait_ms) if wait_ms <= _MAX_HEARTBEAT_TIMEOUT_MS else 0
         return dealer
@@ -251,7 +251,7 @@ class Dialer:
     ) -> None:
         welcome = connection.welcome
         if encrypt and len(welcome.data_keys) != 2 * KEY_BYTES:
-            return  # Never in the clear, whatever the node offers.
+            return  # The node sent no keys, and tensor bytes must not go in the clear.
         data = undo.enter_context(_tcp_socket(target))
         try:
             self._connect(data, Address(target.host, welcome.data_port), _DATA_PORT_WAIT_S)
@@ -260,7 +260,7 @@ class Dialer:
                 raise ConnectionError(errno.EPROTO, "something else answered")
         except OSError as error:
             problem = f"data port {welcome.data_port}: {error.strerror}"
-            if self._options.encrypt:  # An explicit True accepts a single port.
+            if self._options.encrypt:  # With encrypt=True, a single port needs no warning.
                 logger.info("using only the control port of %s; %s", target, problem)
             else:
                 connection.data_problem = problem

@@ -23,7 +23,8 @@ from rpcloader.net.addresses import Address, checked_address, read_host_file
 logger = logging.getLogger(__name__)
 
 REFRESH_INTERVAL_S = 10.0
-# Clocks differ and NFS caches attributes. Taking a dead node for live costs a failed connection.
+# This is long because clocks differ and NFS caches attributes. Taking a dead node for a live one
+# costs only a failed connection.
 STALE_AFTER_S = 600.0
 _WITHDRAW_WAIT_S = 5.0
 
@@ -40,7 +41,7 @@ class Announcement:
     """A launcher's entry in `folder`, from now until `withdraw()`."""
 
     def __init__(self, folder: Path, address: Address, by_own_clock: bool = False) -> None:
-        """`by_own_clock`: readers share this machine's time, whatever the file server's is."""
+        """With `by_own_clock`, the entry gets this machine's time and not the file server's."""
         try:
             host, port = checked_address(*address)
         except ValueError as error:
@@ -53,7 +54,7 @@ class Announcement:
         self._publish()
 
     def refresh(self) -> None:
-        """Show that the launcher lives. A failure is logged: it must not stop a serving node."""
+        """Shows that the launcher is alive. A failure is only logged, as the node must serve on."""
         if self._withdrawn:
             return
         try:
@@ -71,7 +72,7 @@ class Announcement:
             self._failing = False
 
     def withdraw(self) -> None:
-        """Remove the entry. If that fails it is logged, and the entry goes stale by itself."""
+        """Removes the entry. A failure is only logged, and the entry then goes stale by itself."""
         if self._withdrawn:
             return
         self._withdrawn = True
@@ -81,10 +82,10 @@ class Announcement:
             logger.warning("can't withdraw the announcement %s: %s", self._path, error)
 
     def sweep(self) -> None:
-        """Remove the stale entries that killed launchers have left.
+        """Removes the stale entries that killed launchers have left.
 
-        Their age is measured against our own entry, so by the file server's clock. If a launcher
-        was only suspended, its next refresh puts its entry back.
+        Their age is measured against our own entry, and so by the file server's clock. If a
+        launcher was only suspended, its next refresh puts its entry back.
         """
         try:
             oldest_live_mtime = self._path.stat().st_mtime - STALE_AFTER_S
@@ -103,7 +104,7 @@ class Announcement:
 
 
 class Announcer:
-    """Tends an announcement on a thread of its own, because a network file system can block."""
+    """Refreshes an announcement on a thread of its own, since a network file system can block."""
 
     def __init__(self, announcement: Announcement) -> None:
         self._announcement = announcement
@@ -128,7 +129,7 @@ class Announcer:
 
 
 def read_announced(path: Path) -> list[Address]:
-    """The live nodes in the folder `path`, sorted, or those in it if it is a host file.
+    """Returns the live nodes in the folder `path`, sorted, or the nodes in a host file there.
 
     Raises ValueError for a bad host file, or a folder that exists but can't be read.
     """
@@ -149,7 +150,7 @@ def read_announced(path: Path) -> list[Address]:
 
 
 def look_up(name: Address) -> list[Address]:
-    """The nodes that a DNS name stands for now, sorted. Raises ValueError if no server answers."""
+    """Returns the addresses of a DNS name, sorted. Raises ValueError if no server answers."""
     try:
         found = socket.getaddrinfo(*name, type=socket.SOCK_STREAM)
     except socket.gaierror as error:
@@ -163,14 +164,14 @@ def look_up(name: Address) -> list[Address]:
 
 
 def _read_entry(entry: os.DirEntry[str]) -> _Entry | None:
-    """None for anything that a launcher did not make."""
+    """Returns None for any file that a launcher did not make."""
     name = _ENTRY_NAME.fullmatch(entry.name)
     if name is None:
         return None
     try:
         status = entry.stat(follow_symlinks=False)
     except OSError as error:
-        if error.errno in _GONE:  # Withdrawn since the listing.
+        if error.errno in _GONE:  # The entry was withdrawn after the listing.
             return None
         raise
     if not stat.S_ISREG(status.st_mode) or status.st_size:
@@ -185,7 +186,7 @@ def _read_entry(entry: os.DirEntry[str]) -> _Entry | None:
 def _remove_stale(path: str) -> None:
     try:
         os.unlink(path)
-    except OSError as error:  # It is another user's, or another launcher came first.
+    except OSError as error:  # The entry is another user's, or another launcher has removed it.
         logger.debug("can't remove the stale entry %r: %s", path, error)
 
 

@@ -18,11 +18,11 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDFExpand
 
 KEY_BYTES = 32
 TAG_BYTES = 16
-# Part of the wire protocol. Each record costs a new key and a wait for the GIL, so it is large. A
-# receiver holds whole records outside its memory budget, so it is no larger.
+# This size is part of the wire protocol. Smaller records would be slower, as each costs a new key
+# and a wait for the GIL. Larger ones would take more memory outside the receiver's budget.
 RECORD_BYTES = 8 << 20
 _NONCE_BYTES = 12
-# Small enough to stay in the processor's cache until it has been sent.
+# An encrypted piece of this size stays in the processor's cache until it has been sent.
 _SEND_PIECE_BYTES = 1 << 20
 
 
@@ -34,7 +34,7 @@ class AlteredRecord(ConnectionError):
 def ciphers(
     keys: bytes, end: Literal["node", "trainer"]
 ) -> tuple["Encryptor | None", "Decryptor | None"]:
-    """For one end of a connection, from `Welcome.data_keys`. Without keys there are none."""
+    """Returns one end's ciphers for `Welcome.data_keys`, or two Nones if there are no keys."""
     if not keys:
         return None, None
     to_trainer, to_node = keys[:KEY_BYTES], keys[KEY_BYTES:]
@@ -48,7 +48,7 @@ class _Direction:
         self._key, self._record_numbers = key, itertools.count()
 
     def _next_cipher(self) -> Cipher[modes.GCM]:
-        """A key for each record, since a long run sends more than one GCM key should protect."""
+        """Derives a key for each record, as a long run sends more than one GCM key may protect."""
         nonce = next(self._record_numbers).to_bytes(_NONCE_BYTES, "big")
         key = HKDFExpand(SHA256(), KEY_BYTES, nonce).derive(self._key)
         return Cipher(algorithms.AES256(key), modes.GCM(nonce))
@@ -87,9 +87,9 @@ class Decryptor(_Direction):
         self._received = record_room()
 
     def decrypt(self, views: Iterable[memoryview]) -> Iterator[memoryview]:
-        """Yields room for each record, which the caller fills from the wire before going on.
+        """Yields a buffer for each record, which the caller fills from the wire before going on.
 
-        `views` can be trusted only once this has ended without raising AlteredRecord.
+        `views` can be trusted only once the generator has ended without raising AlteredRecord.
         """
         for record in records_of(views):
             sealed = self._received[: wire_size(record)]
@@ -120,7 +120,7 @@ class Decryptor(_Direction):
 
 
 def records_of(views: Iterable[memoryview]) -> Iterator[list[memoryview]]:
-    """For each record of a transfer, its part of `views`."""
+    """Yields, for each record of a transfer, the parts of `views` that it covers."""
     return _regrouped(views, RECORD_BYTES)
 
 
@@ -129,12 +129,12 @@ def wire_size(record: list[memoryview]) -> int:
 
 
 def record_room() -> memoryview:
-    """Room for any record as it comes over the wire."""
+    """Returns a buffer that can hold any record as it comes over the wire."""
     return _room(RECORD_BYTES + TAG_BYTES)
 
 
 def _room(size: int) -> memoryview:
-    """Unlike a bytearray, a mapping takes memory only as far as it has been written to."""
+    """Returns a mapping, which unlike a bytearray takes memory only where it is written to."""
     return memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
 
 
@@ -144,7 +144,7 @@ def _scatter(source: memoryview, views: list[memoryview]) -> None:
 
 
 def _regrouped(views: Iterable[memoryview], size: int) -> Iterator[list[memoryview]]:
-    """The same bytes in groups of `size`, but for the last. No group or view is empty."""
+    """Yields the bytes in groups of `size`, the last perhaps shorter. No group or view is empty."""
     group: list[memoryview] = []
     room = size
     for view in views:

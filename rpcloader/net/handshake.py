@@ -23,7 +23,7 @@ class Hello(Versions):
     role: Literal["trainer", "observer"]
     name: str = ""
     max_message_bytes: int = 0
-    # The node drops a peer that is silent for this long. 0: never.
+    # The node drops a peer that is silent for this long. With 0 it never does.
     timeout_s: float = 0.0
     # Whether the data connection is to be encrypted.
     encrypt: bool = False
@@ -39,7 +39,7 @@ class Welcome(Versions):
     max_message_bytes: int
     trainer_token: bytes = b""
     node_token: bytes = b""
-    # Fresh keys for the data connection, one for each direction. Empty: it is not encrypted.
+    # Fresh keys for the data connection, one for each direction, or none if it is not encrypted.
     data_keys: bytes = b""
 
 

@@ -1,6 +1,6 @@
 """The key file: the one secret that a trainer and its nodes share.
 
-It holds two CURVE pairs, one for each role. All of it is secret, the public halves too.
+It holds two CURVE key pairs, one for each role. Even their public halves must be kept secret.
 """
 
 import errno
@@ -37,7 +37,7 @@ _USE_ANOTHER_PATH = f"set ${KEY_FILE_VARIABLE} to another path"
 
 @dataclass(frozen=True)
 class Key:
-    """Both CURVE pairs, in Z85, and the file that they came from."""
+    """Both CURVE key pairs, in Z85, and the file that they came from."""
 
     path: Path
     node_public: bytes = field(repr=False)
@@ -47,26 +47,26 @@ class Key:
 
     @property
     def fingerprint(self) -> str:
-        """A hash that is safe to show, for telling whether two machines hold the same key."""
+        """A hash that is safe to show, and tells whether two machines hold the same key."""
         hashed = b"rpcloader fingerprint" + self.node_public + self.trainer_public
         return hashlib.sha256(hashed).hexdigest()[:12]
 
 
 def key_path(explicit: str | os.PathLike[str] | None = None) -> Path:
-    """`explicit`, else $RPCLOADER_KEY_FILE, else rpcloader/key in the user's config folder."""
+    """Returns `explicit`, else $RPCLOADER_KEY_FILE, else rpcloader/key in the config folder."""
     chosen = explicit or os.environ.get(KEY_FILE_VARIABLE) or _config_folder() / "rpcloader/key"
     return Path(os.path.expanduser(chosen)).absolute()
 
 
 def load_key(explicit: str | os.PathLike[str] | None = None, *, create: bool = True) -> Key:
-    """Read the key, making it on first use. Processes that race to make it all get the same."""
+    """Reads the key, and makes it on first use. Processes that race to make it get the same key."""
     path = key_path(explicit)
     key = _read(path)
     if key is None and create:
         fresh = _generate(path)
         with _drafted(fresh) as (draft, target):
             _publish_unless_present(draft, target)
-        # Only the file tells who won: over NFS, a link() that worked may report EEXIST.
+        # We read the file to learn who won, as over NFS a link() that worked may report EEXIST.
         key = _read(path)
         if key == fresh:
             logger.info("made a new key at %s (fingerprint %s)", path, fresh.fingerprint)
@@ -79,7 +79,7 @@ def load_key(explicit: str | os.PathLike[str] | None = None, *, create: bool = T
 
 
 def replace_key(explicit: str | os.PathLike[str] | None = None) -> Key:
-    """Swap in a new key atomically. A file that `load_key` would refuse is left as it is."""
+    """Swaps in a new key atomically. A file that `load_key` would refuse is left as it is."""
     path = key_path(explicit)
     exists = _read(path) is not None
     fresh = _generate(path)
@@ -114,7 +114,7 @@ def _chmod(path: Path) -> str:
 
 
 def _format(key: Key) -> str:
-    # Hex, because Z85's $, # and & don't survive a shell or a YAML file.
+    # The file uses hex, because Z85's $, # and & don't survive a shell or a YAML file.
     halves = (key.node_public, key.node_secret, key.trainer_public, key.trainer_secret)
     lines = [
         "# Secret: whoever has this file can run code on your nodes and trainers.",
@@ -126,7 +126,7 @@ def _format(key: Key) -> str:
 
 
 def _parse(path: Path, content: bytes) -> Key:
-    # No message may quote the content.
+    # The content is secret, so no error message may quote it.
     encoding = "utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
     lines = content.decode(encoding, errors="replace").splitlines()
     words = [word for line in lines for word in line.partition("#")[0].split()]
@@ -161,7 +161,7 @@ def _damaged(path: Path, cause: str) -> AuthenticationError:
 
 
 def _read(path: Path) -> Key | None:
-    """The key at `path`, or None if nothing is there."""
+    """Returns the key at `path`, or None if there is no file."""
     try:
         status = _stat_once_filled(path)
         if not stat.S_ISREG(status.st_mode):
@@ -189,7 +189,7 @@ def _read(path: Path) -> Key | None:
 
 
 def _stat_once_filled(path: Path) -> os.stat_result:
-    """An empty file may be the claim of a process that is about to put its key there."""
+    """Waits a while if the file is empty, as another process may be about to put its key there."""
     deadline = time.monotonic() + _CLAIM_WAIT_S
     while True:
         status = path.stat()
@@ -200,8 +200,9 @@ def _stat_once_filled(path: Path) -> os.stat_result:
 
 @contextmanager
 def _drafted(key: Key) -> Iterator[tuple[Path, Path]]:
-    """Write `key` to a private file beside its target, and yield both paths."""
-    target = Path(os.path.realpath(key.path))  # A symbolic link to a shared key stays one.
+    """Writes `key` to a private file beside its target, and yields both paths."""
+    # We write to where a symbolic link leads, so that a link to a shared key stays a link.
+    target = Path(os.path.realpath(key.path))
     try:
         target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         descriptor, name = tempfile.mkstemp(prefix=f".{target.name}.", dir=target.parent)
@@ -227,7 +228,7 @@ def _publish_unless_present(draft: Path, target: Path) -> None:
         except OSError as error:
             if error.errno not in _NO_HARD_LINKS:
                 raise
-            # Claim the name with an empty file, which readers wait on, then fill it at once.
+            # Without hard links, we claim the name with an empty file, on which readers wait.
             target.touch(mode=0o600, exist_ok=False)
             os.replace(draft, target)
     except FileExistsError:

@@ -10,13 +10,14 @@ from typing import Annotated, Literal
 import msgspec
 
 MAX_FRAME_BYTES = 64 << 20
-# libzmq applies a socket's limit to peers that have yet to prove the key too, so a node's is small.
+# libzmq accepts frames of this size even from peers that have yet to prove the key, so a node's
+# limit is small.
 MAX_NODE_FRAME_BYTES = 1 << 20
 # A result or request up to this size travels inside its control message.
 INLINE_BYTES = 64 << 10
 
 Size = Annotated[int, msgspec.Meta(ge=0)]
-# What decoding a frame can raise. Text fields can hold bad UTF-8, and JSON can nest without end.
+# Decoding a frame can raise these. Text fields can hold bad UTF-8, and JSON can nest without end.
 MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
@@ -44,7 +45,7 @@ class Part(Record):
 
     size: Size
     palette: tuple[Size, ...] | None = None
-    # A NumPy array's bytes, which must never land in pinned memory.
+    # Whether these are a NumPy array's bytes, which must never land in pinned memory.
     is_array: bool = False
 
 
@@ -61,9 +62,9 @@ class Failure(Record, tag=True):
     traceback: str
     pickled: bytes
     missing_module: str = ""
-    # Such errors come and go with the storage, so they get a second try.
+    # An OSError may be a passing fault of the storage, so the request gets a second try.
     is_os_error: bool = False
-    # The index of the sample that raised it, as text, if one did.
+    # The index of the sample that raised the error, as text, if a sample did.
     index: str = ""
 
 
@@ -71,7 +72,7 @@ Stage = Literal["reading", "transform", "collating", "coding", "transfer", "othe
 
 
 class PartCost(Record):
-    """The time in one part of a pipeline, without that of the parts inside it."""
+    """The time spent in one part of a pipeline, not counting the parts that it calls."""
 
     stage: Stage
     name: str
@@ -80,11 +81,11 @@ class PartCost(Record):
     waiting_s: float = 0.0
 
 
-Cost = PartCost  # Pickled profiles name it so.
+Cost = PartCost  # Profiles that users have pickled refer to the class by this name.
 
 
 class Span(Record):
-    """One call of such a part."""
+    """One call of a part of a pipeline."""
 
     stage: Stage
     name: str
@@ -109,21 +110,21 @@ class Timing(Record):
     fetch_s: float = 0.0
     collate_s: float = 0.0
     pack_s: float = 0.0
-    # The part of the above spent neither on a CPU nor waiting for one.
+    # How much of those three times was spent neither on a CPU nor waiting for one.
     blocked_s: float = 0.0
-    # For a Call: the function alone, without unpickling its arguments and pickling its result.
+    # For a Call, the time in the function, without unpickling its arguments or pickling its result.
     call_s: float = 0.0
-    # Other trainers' time on the node's workers while this one waited, since its last result.
+    # How long other trainers held the node's workers while this one waited, since its last result.
     rivals_s: float = 0.0
     # Calls of `cached` functions that the node's cache answered, and those that it could not.
     cache_hits: Size = 0
     cache_misses: Size = 0
-    # What that cache held afterwards, if it was asked at all.
+    # The bytes that the node's cache held afterwards, if the attempt used the cache at all.
     cache_bytes: Size = 0
     trace: Trace | None = None
 
     def add_work(self, helper: "Timing") -> None:
-        """Counts in what another worker did towards the same batch."""
+        """Adds the work that another worker did towards the same batch."""
         self.fetch_s += helper.total_s
         self.blocked_s += helper.blocked_s
         self.cache_hits += helper.cache_hits
@@ -140,7 +141,7 @@ class StreamReport(Record):
     digest: int = 0
     ended: bool = False
     diverged: bool = False
-    # The text of an exception that made it diverge, which may be this node's fault.
+    # The text of an exception that made the stream diverge, which may be this node's fault.
     raised: str = ""
     state: bytes | None = None
     persistent_at_start: bytes | None = None
@@ -152,11 +153,11 @@ class StreamReport(Record):
 class GeneratorState(Record):
     """A random generator, as torch's worker 0 would have it before its first batch."""
 
-    # Stands for the place where it was found, which is the same in every worker.
+    # The name stands for the place where the generator was found, which is alike in every worker.
     name: str
     digest: int
-    # What gave it that state: the dataset as it came, a later change to a RemoteDataset, or
-    # `worker_init_fn`.
+    # What gave the generator its state: the dataset as it came, a later change to a RemoteDataset,
+    # or `worker_init_fn`.
     origin: Literal["dataset", "change", "worker_init_fn"]
 
 
@@ -168,20 +169,21 @@ class Description(Record):
     has_getitems: bool = False
     type_name: str = ""
     libraries: dict[str, str] = {}
-    # Of each list that a constructor left in it: a hash of its items in any order, and in theirs.
+    # Two hashes for each list that a constructor left in the dataset. The first ignores the order
+    # of the items, and the second depends on it.
     orders: dict[str, tuple[int, int]] = {}
-    # The names of the threads that building it left running. Its workers don't have them.
+    # The names of the threads that the build left running. Forked workers don't have these threads.
     threads: tuple[str, ...] = ()
-    # Its last step was an assignment that ran none of the dataset's code.
+    # Whether the last build step was an assignment that ran none of the dataset's code.
     assigned_plainly: bool = False
-    # Whether its samples are loaded one by one, and whether several workers may share a batch.
+    # Whether samples are loaded one by one, and whether several workers may share a batch.
     loads_singly: bool = False
     divides_batches: bool = False
-    # If its last step was a constructor: a pickle of the global generators' states that it changed.
+    # If the last step was a constructor, a pickle of the states of the global generators it used.
     states_after_constructor: bytes = b""
     # Whether any constructor drew other numbers than it would have from generators seeded with 0.
     follows_trainers_seed: bool = False
-    # For a loader of a map-style dataset. None if only `worker_init_fn` can tell their states.
+    # The generators of a map-style dataset's loader, or None if `worker_init_fn` must run first.
     generators: list[GeneratorState] | None = None
 
 
@@ -197,13 +199,14 @@ class SampleField(Record):
     """One value in a probed sample."""
 
     path: str
-    # The value in short, for messages. In full if it is a file's path.
+    # The value as messages show it. It is shortened, unless it is a file's path.
     shown: str
-    # Digests: of what must be exactly equal on all machines (labels, text, shapes), and of all.
+    # `label` is a digest of what must be exactly equal on all machines, such as labels, text and
+    # shapes. `contents` is a digest of the whole value.
     label: int
     contents: int
     is_file_path: bool = False
-    # Of the numbers that another machine may round otherwise.
+    # Some of the numbers that another machine may round differently.
     excerpt: Excerpt | None = None
 
 
@@ -211,12 +214,12 @@ class Fingerprint(Record):
     """A few samples of a dataset, in a form that can be compared with another process's."""
 
     length: int | None
-    # By the text of their index. For a sample that raised, the text of its exception.
+    # The keys are the indices, as text. A sample that raised has the text of its exception.
     samples: dict[str, list[SampleField] | str]
-    # What a `collate_fn` of the user's made of each.
+    # What the user's own `collate_fn`, if there is one, made of each sample.
     collated: dict[str, list[SampleField] | str] = {}
-    # If the probe asks for an explanation: a digest of each file, or None for one that is missing,
-    # and the version of each package.
+    # These are filled in only if the probe asks for an explanation. Each file has a digest, or None
+    # if it is missing, and each package has its version.
     files: dict[str, int | None] = {}
     packages: dict[str, str] = {}
 
@@ -257,7 +260,7 @@ class Compress(Message):
 
 
 class Put(Message):
-    """Announces an upload, which one later Open or Task names."""
+    """Announces an upload, which one later OpenReplica, AddSteps or SubmitAttempt names."""
 
     upload: int
     head_size: Size
@@ -265,26 +268,30 @@ class Put(Message):
 
 
 class OpenReplica(Message):
-    """Makes a replica: forks the template of `parent` (0: the fork server), applies `steps`."""
+    """Makes a replica by forking the template of `parent` and applying `steps`.
+
+    If `parent` is 0, the fork server is forked.
+    """
 
     replica: int
     parent: int
     steps: list[InlinePayload | int]
     # The most workers to use. 0 leaves it to the node.
     max_workers: Size
-    # Start all workers now, as a loader's, and not one by one on demand.
+    # Whether to start all workers at once, as for a loader, and not one by one on demand.
     eager: bool
-    # No template: every worker applies the steps itself.
+    # Whether the replica has no template, so that every worker applies the steps itself.
     isolated: bool
-    # Seeds its workers until a request gives them other seeds.
+    # This seeds the replica's workers until a request gives them other seeds.
     seed: int
-    # More steps follow, in an AddSteps for each NeedSteps.
+    # Whether more steps follow. The trainer answers each NeedSteps with an AddSteps.
     has_more: bool = False
-    # Equal for the ranks of one job that build the same. A node may then fork one's template for
-    # another, and apply `rank_step` in place of all steps. Empty: it is not shared.
+    # The ranks of one job have equal keys if they build the same dataset. A node may then fork one
+    # rank's template for another, and apply `rank_step` in place of all steps. With an empty key,
+    # the build is not shared.
     build_key: str = ""
     rank_step: InlinePayload | None = None
-    # The trainer's loggers that have a level, if it wants what the user's code prints and logs.
+    # The levels of the trainer's loggers, or None if the trainer wants no prints and logs sent.
     log_levels: dict[str, int] | None = None
 
 
@@ -299,11 +306,11 @@ class CloseReplica(Message):
 
 
 class SubmitAttempt(Message):
-    """Gets exactly one of Ready, Crashed and Returned, even if it is released first."""
+    """The node answers with exactly one of Ready, Crashed and Returned, even after a Release."""
 
     attempt: int
     replica: int
-    # Attempts with the same number run in order, in a process of their own. 0: any worker.
+    # Attempts with the same number run in order, in a process of their own. 0 means any worker.
     dedicated_worker: int
     request: InlinePayload | int
     may_inline: bool
@@ -333,14 +340,14 @@ class CloseDedicatedWorker(Message):
 
 
 class RenewWorkers(Message):
-    """Replaces the replica's shared workers that have done any work. Gets one WorkersEnded."""
+    """Replaces the replica's shared workers that have done any work. The answer is WorkersEnded."""
 
     replica: int
     number: int
 
 
 class AskStack(Message):
-    """Asks where the replica's process that has been busy longest is. Gets one Stack."""
+    """Asks for the stack of the replica's process that has been busy longest. Stack answers it."""
 
     replica: int
 
@@ -350,7 +357,7 @@ class AskStatus(Message):
 
 
 class Echo(Message):
-    """Asks for `size` bytes by the route that tensors take, to measure it or to keep it open."""
+    """Asks for `size` bytes over the route that tensors take, to measure it or to keep it open."""
 
     size: Size
 
@@ -374,7 +381,7 @@ class Resized(Message):
 class WorkersEnded(Message):
     """The workers that were renewed or closed so far hold no file or lock any more."""
 
-    # That of the RenewWorkers.
+    # The number of the RenewWorkers that this answers.
     number: int
 
 
@@ -392,7 +399,7 @@ class OpenFailed(Message):
 class ReplicaLost(Message):
     replica: int
     reason: str
-    # It never got as far as running an attempt.
+    # Whether the replica was lost before it could run any attempt.
     while_building: bool
 
 
@@ -441,7 +448,7 @@ class Logged(Message):
     filename: str
     line: int
     function: str
-    # The attributes that `extra=` gave it.
+    # The attributes that `extra=` gave the record.
     extra: dict[str, str | bool | int | float | None] = {}
     # For a record of loguru's: the name of its level.
     loguru_level: str = ""
@@ -462,7 +469,7 @@ Output = Printed | Logged | Dropped
 
 class Stack(Message):
     replica: int
-    # Which process it is, and its stack as faulthandler writes it. Empty if it gave none.
+    # A description of the process, and its stack from faulthandler, which is empty if none came.
     process: str
     dump: str
 
@@ -479,7 +486,7 @@ class TrainerStatus(Record):
 
 
 class CacheStatus(Record):
-    """Of the results that `cached` functions have left on a node."""
+    """The counters and the size of a node's cache."""
 
     hits: int = 0
     misses: int = 0
@@ -563,7 +570,7 @@ _to_trainer = msgspec.msgpack.Decoder(list[ToTrainer])
 def encode_frames(
     messages: Sequence[Message], limit_bytes: int = MAX_FRAME_BYTES // 16
 ) -> list[bytes]:
-    """As few frames as stay within `limit_bytes`."""
+    """Encodes the messages in frames that each stay within `limit_bytes`, if their messages do."""
     frame = _encode(messages)
     if len(frame) <= limit_bytes or len(messages) == 1:
         return [frame]

@@ -13,7 +13,7 @@ from typing import Any, Literal
 from rpcloader.net.addresses import WorkerList
 
 CompressOption = Literal["auto"] | bool
-# Each a variable's name and value, or a name or pattern and None for the trainer's own values.
+# Each pair is a variable's name and value, or a name or pattern and None for the trainer's values.
 Env = tuple[tuple[str, str | None], ...]
 DEFAULT_CONNECT_TIMEOUT_S = 60.0
 _CONNECT_TIMEOUT_VARIABLE = "RPCLOADER_CONNECT_TIMEOUT"
@@ -44,7 +44,7 @@ class PoolOptions:
     """WorkerPool's options. It is hashable, so that equal pools can be shared."""
 
     key_file: Path
-    # None: encrypts, except to a node that the pool itself has started on this machine.
+    # None encrypts, except to a node that the pool itself has started on this machine.
     encrypt: bool | None = None
     compress: CompressOption = "auto"
     min_nodes: int = 1
@@ -58,9 +58,10 @@ class PoolOptions:
     setup: Callable[[], object] | None = None
     verify: bool = True
     forward_output: bool = True
-    # Globals, with a dot, and environment variables or patterns, that keep each node's own value.
+    # The globals (names with a dot) and environment variables that keep each node's own value.
     per_node: tuple[str, ...] = ()
-    # The variables whose values `env` gave before the pool was pickled, and that must be set here.
+    # The variables whose values were left out when the pool was pickled. This process must set
+    # them.
     required_env: tuple[str, ...] = ()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -104,12 +105,15 @@ class PoolOptions:
 
 
 def is_for_a_child_process() -> bool:
-    """Whether multiprocessing is pickling a new process's arguments, which it never stores."""
+    """Returns whether multiprocessing is pickling a child's arguments, which it never stores."""
     return context.get_spawning_popen() is not None
 
 
 def without_env_values(options: PoolOptions) -> tuple[PoolOptions, str | None]:
-    """Also returns a token, by which this process and its forks find the values again."""
+    """Returns the options for a pickle, without the values in `env`, which may be secrets.
+
+    Also returns a token by which this process and its forks can find those values again.
+    """
     given = tuple(name for name, value in options.env if value is not None)
     if not given or is_for_a_child_process():
         return options, None

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 else:
     Socket, Context = zmq.Socket, zmq.Context
 
-# Plain ints: arithmetic on pyzmq's enums costs microseconds on the hot path.
+# These are plain ints, since arithmetic on pyzmq's enums costs microseconds on the hot path.
 _POLLIN = int(zmq.POLLIN)
 NOBLOCK = int(zmq.NOBLOCK)
 _MAX_ZMQ_SOCKETS = 1 << 15
@@ -29,7 +29,8 @@ def control_socket(context: Context, kind: int, max_frame_bytes: int) -> Socket:
     control = context.socket(kind)
     control.linger = 0
     control.maxmsgsize = max_frame_bytes
-    # With heartbeats on, a full receive queue aborts libzmq 4.3.5. Credits bound memory instead.
+    # The queues have no limit, since with heartbeats on a full receive queue aborts libzmq 4.3.5.
+    # Our own flow control bounds their memory.
     control.rcvhwm = 0
     control.sndhwm = 0
     control.tcp_keepalive = 1
@@ -38,7 +39,10 @@ def control_socket(context: Context, kind: int, max_frame_bytes: int) -> Socket:
 
 
 def has_input(source: Socket) -> bool:
-    """ZeroMQ's descriptor is edge-triggered: ask this when it fires, and after every send."""
+    """Returns whether a message is waiting.
+
+    ZeroMQ's descriptor is edge-triggered, so call this when it fires and after every send.
+    """
     events = source.get(zmq.EVENTS)
     return isinstance(events, int) and bool(events & _POLLIN)
 

@@ -54,13 +54,14 @@ def _seconds(text: str) -> float:
 
 
 def _folder(text: str) -> Path:
-    if not text:  # An unset shell variable, most likely.
+    if not text:  # The likely cause is a shell variable that is not set.
         raise argparse.ArgumentTypeError("the folder's name is empty")
     return Path(os.path.expanduser(text))
 
 
 def _announce_folder(text: str) -> Path:
-    if text.startswith("@"):  # The trainer would wait on one folder, with the node in another.
+    # With an @ here, the node and the trainer would use different folders.
+    if text.startswith("@"):
         raise argparse.ArgumentTypeError(
             f"the @ belongs only in the trainer's workers; give {text[1:]!r} here"
         )
@@ -88,7 +89,7 @@ def _interface(text: str) -> str:
 
 
 class _RaisingParser(argparse.ArgumentParser):
-    """For flags that this process only passes on."""
+    """Checks flags that are meant for a launcher, and raises ValueError in place of exiting."""
 
     def error(self, message: str) -> NoReturn:
         raise ValueError(f"bad launcher flags: {message}")
@@ -98,7 +99,7 @@ class _RaisingParser(argparse.ArgumentParser):
 
 
 def check_flags_for_pool(flags: Sequence[str]) -> None:
-    """Raises ValueError now, rather than have each job fail after its time in the queue."""
+    """Raises ValueError for bad flags now, so that no job fails on them after its long wait."""
     if parse_arguments(list(flags), _RaisingParser).key_file:
         raise ValueError("leave --key-file out of the launcher flags: they get the pool's own key")
 
@@ -194,7 +195,7 @@ def parse_arguments(
         default="INFO",
         help="for logs on stderr (default: %(default)s)",
     )
-    # For a trainer that starts its own local node.
+    # These two flags are for a process that starts its own launcher.
     add("--owner", type=int, help=argparse.SUPPRESS)
     add("--ready-fd", type=int, help=argparse.SUPPRESS)
     arguments = parser.parse_args(argv)

@@ -1,4 +1,4 @@
-"""What any process of ours needs from the operating system: an event loop, and its limits.
+"""What our processes need from the operating system, such as an event loop, forks and limits.
 
 Nothing here imports torch or knows about rpcloader's messages.
 """

@@ -46,7 +46,7 @@ class EventLoop:
     def watch(
         self, source: HasFileno | int, read: Callback | None, write: Callback | None = None
     ) -> None:
-        """Replaces the callbacks of `source`. With neither, forgets it: do so before closing it."""
+        """Replaces the callbacks of `source`. Pass None for both before closing `source`."""
         fd = source if isinstance(source, int) else source.fileno()
         events = (selectors.EVENT_READ if read else 0) | (selectors.EVENT_WRITE if write else 0)
         watch = self._watches.get(fd)

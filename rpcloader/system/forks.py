@@ -1,4 +1,4 @@
-"""Runs a function in a fork of this process, so that nothing it does lasts."""
+"""Runs a function in a fork of this process, so that its effects don't reach this process."""
 
 import _thread
 import contextlib
@@ -21,13 +21,17 @@ _prctl = ctypes.CDLL(None).prctl
 
 
 class ForkedCall:
-    """Starts at once. It is silent, stops at no breakpoint, and dies with its parent."""
+    """A call that starts at once in a new fork.
+
+    The fork prints nothing, stops at no breakpoint, and dies with its parent.
+    """
 
     def __init__(self, make: Callable[[], bytes]) -> None:
         self._pipe, write_end = os.pipe()
         try:
             with warnings.catch_warnings():
-                # torch's own workers are forked from a trainer with threads too.
+                # Python warns of forking a process with threads, but torch's own loader does that
+                # too.
                 warnings.simplefilter("ignore", DeprecationWarning)
                 pid = os.fork()
             if pid == 0:
@@ -43,7 +47,7 @@ class ForkedCall:
             raise
         finally:
             os.close(write_end)
-        # An interrupt may keep its maker from ever calling close().
+        # Ctrl-C may keep the caller from ever reaching close(), so a finalizer ends the fork too.
         self._end = weakref.finalize(self, _end, os.getpid(), pid, self._pipe)
         self._end.atexit = False
 
@@ -54,11 +58,12 @@ class ForkedCall:
             return bool(selector.select(timeout_s))
 
     def result(self, timeout_s: float = math.inf) -> bytes | None:
-        """What the function returned, or None if it raised or died. Raises TimeoutError."""
+        """Returns the function's result, or None if it raised or died. Raises TimeoutError."""
         received, ends = bytearray(), time.monotonic() + timeout_s
         with contextlib.closing(self), selectors.PollSelector() as selector:
             selector.register(self._pipe, selectors.EVENT_READ)
-            # By its length, since a process that it has started may keep the pipe open.
+            # We read up to the announced length and not to the pipe's end, since a process that the
+            # function has started may keep the pipe open.
             while len(received) < _LENGTH_BYTES + int.from_bytes(
                 received[:_LENGTH_BYTES], "little"
             ):
@@ -70,7 +75,7 @@ class ForkedCall:
         return bytes(received[_LENGTH_BYTES:])
 
     def close(self) -> None:
-        """Ends it, and whatever it has started."""
+        """Ends the fork, and any process that the fork has started."""
         self._end()
 
 
@@ -78,12 +83,13 @@ def _end(parent: int, pid: int, pipe: int) -> None:
     if os.getpid() != parent:
         return
     os.close(pipe)
-    # It may not lead its group yet, or may have been reaped already.
+    # The fork may not lead its process group yet, or may have been reaped already.
     for end in (os.killpg, os.kill):
         with contextlib.suppress(ProcessLookupError):
             end(pid, signal.SIGKILL)
-    # A large process is slow to exit, and one that is stuck in a mount may never do so. The
-    # collector may call this while a lock of `threading` is held, so we avoid that module.
+    # Another thread waits for the exit, which is slow for a large process and may never come for
+    # one that is stuck in a mount. The garbage collector may call this function while a lock of
+    # `threading` is held, so we avoid that module.
     _thread.start_new_thread(_reap, (pid,))
 
 
@@ -94,7 +100,8 @@ def _reap(pid: int) -> None:
 
 def _isolate(but: int) -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    os.setpgid(0, 0)  # The program's handlers must not run here too, on Ctrl-C or at a time limit.
+    # In a group of its own, the fork gets no Ctrl-C or scheduler's signal meant for the program.
+    os.setpgid(0, 0)
     signal.set_wakeup_fd(-1)
     for number in signal.valid_signals():
         if callable(signal.getsignal(number)):
@@ -107,10 +114,10 @@ def _isolate(but: int) -> None:
     sys.stdin = sys.stdout = sys.stderr = nowhere = open(os.devnull, "r+")  # noqa: SIM115
     if debugger := sys.modules.get("pdb"):
         vars(debugger)["set_trace"] = sys.breakpointhook
-    # Whoever waits for one of the parent's pipes to close must not wait for this process, as
-    # subprocess.Popen would. Nor may this one speak on the parent's connections.
+    # The fork gives up the parent's pipes and sockets. Otherwise subprocess.Popen, which waits for
+    # a pipe to close, would wait for the fork, and the fork could write to the parent's peers.
     for descriptor in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(FileNotFoundError):  # The listing's own descriptor.
+        with contextlib.suppress(FileNotFoundError):  # This was the listing's own descriptor.
             is_channel = os.readlink(f"/proc/self/fd/{descriptor}").startswith(("pipe:", "socket:"))
             if descriptor <= 2 or (is_channel and descriptor != but):
                 os.dup2(nowhere.fileno(), descriptor)

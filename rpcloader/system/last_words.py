@@ -21,7 +21,7 @@ _open: "weakref.WeakSet[LastWords]" = weakref.WeakSet()
 
 
 class LastWords:
-    """Holds the text, until `withdraw`. In a fork of this process it does nothing."""
+    """Holds the text until `withdraw` is called. In a fork of this process it does nothing."""
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115

@@ -16,20 +16,20 @@ _READY_LINE = re.compile(r"rpcloader listening on (\S+):([0-9]+) \(data port ([0
 
 
 class Listening(NamedTuple):
-    # Empty if the launcher listens on all of the machine's addresses.
+    # The host is empty if the launcher listens on all of the machine's addresses.
     host: str
     port: int
     data_port: int
 
 
 def python_path() -> str:
-    """A PYTHONPATH that finds whatever this process finds, rpcloader included."""
+    """Returns a PYTHONPATH that finds whatever this process finds, rpcloader included."""
     paths = [*(os.path.abspath(path) for path in sys.path), str(PACKAGE.parent)]
     return os.pathsep.join(dict.fromkeys(paths))
 
 
 def python_environment() -> dict[str, str]:
-    """The environment for a Python that finds this one's modules, outside `rpcloader run`."""
+    """Returns the environment for a Python that has our modules, but is outside `rpcloader run`."""
     dropped = ("RPCLOADER_RUN", "RPCLOADER_RUN_OUTERMOST")
     kept = {name: value for name, value in os.environ.items() if name not in dropped}
     return kept | {"PYTHONPATH": python_path()}

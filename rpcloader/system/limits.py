@@ -17,11 +17,11 @@ def _words(path: Path) -> list[str]:
     try:
         return path.read_text().split()
     except OSError:
-        return []  # No such controller here, so no limit.
+        return []  # The system lacks this controller, so it sets no limit.
 
 
 def _cgroup_folders(controller: str, root: Path, membership: Path) -> Iterator[Path]:
-    """This process's cgroup and its ancestors, whose limits apply too, in either version."""
+    """Yields the folders of this process's cgroup and of its ancestors, under cgroup v1 or v2."""
     for entry in _words(membership):
         controllers, _, path = entry.partition(":")[2].partition(":")
         if controllers == "" or controller in controllers.split(","):
@@ -46,19 +46,19 @@ def _physical_memory() -> int:
 
 
 def count_in(variable: str) -> int:
-    """The whole number in that environment variable, or 0 if it holds none."""
+    """Returns the whole number in an environment variable, or 0 if the variable holds none."""
     text = os.environ.get(variable, "")
     return int(text) if text.isdecimal() else 0
 
 
 def _slurm_memory() -> int:
-    """What this SLURM job was given on this node. 0 outside a job, or if it has all of it."""
+    """Returns the SLURM job's memory on this node, or 0 if there is no job or it has all memory."""
     per_cpu = count_in("SLURM_MEM_PER_CPU") * count_in("SLURM_CPUS_ON_NODE")
     return (count_in("SLURM_MEM_PER_NODE") or per_cpu) << 20
 
 
 def _memory_limits(root: Path, membership: Path) -> Iterator[tuple[int, Path | None]]:
-    """Each that is below the machine's own, with the cgroup that counts its use, if one does."""
+    """Yields each limit below the machine's memory, with the cgroup that counts its use, if any."""
     job_cgroup = None
     for folder in _cgroup_folders("memory", root, membership):
         limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
@@ -86,7 +86,7 @@ def memory_limit(root: Path = _CGROUP_ROOT, membership: Path = _OWN_CGROUPS) -> 
 
 
 def memory_used() -> int:
-    """What counts against `memory_limit()`, or 0 where the system doesn't say."""
+    """Returns the bytes that count against `memory_limit()`, or 0 if the system doesn't say."""
     limit, folder = _memory_cgroup(_CGROUP_ROOT, _OWN_CGROUPS)
     if limit < _physical_memory():
         return _memory_used_in(folder) if folder else 0
@@ -95,7 +95,7 @@ def memory_used() -> int:
 
 
 def memory_free(root: Path = _CGROUP_ROOT, membership: Path = _OWN_CGROUPS) -> int:
-    """What could still be allocated, counting the files that the kernel would drop to make room."""
+    """Returns how many bytes could still be allocated, if the kernel dropped its cached files."""
     available_kib = _figure(_words(_MEMORY_INFO), "MemAvailable:")
     free = _physical_memory() if available_kib is None else 1024 * available_kib
     for limit, folder in _memory_limits(root, membership):
@@ -116,7 +116,7 @@ def _figure(words: list[str], name: str) -> int | None:
 
 
 def allow_many_descriptors() -> None:
-    """The usual soft limit of 1,024 runs out at about a hundred nodes or workers."""
+    """Raises the soft limit on open files. The usual 1,024 lasts for about a hundred workers."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 10240 if hard == resource.RLIM_INFINITY else min(hard, _WANTED_DESCRIPTORS)
     if soft != resource.RLIM_INFINITY and soft < wanted:

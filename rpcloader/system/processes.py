@@ -9,7 +9,10 @@ _NOT_FILES = ("/proc/", "/memfd:", "/dev/null")
 
 
 def start_of(pid: int) -> str:
-    """Empty for one that has ended. A reused id has another start."""
+    """Returns when the process started, which tells it from a later one with the same id.
+
+    The result is empty if the process has ended.
+    """
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except (FileNotFoundError, ProcessLookupError):
@@ -18,25 +21,25 @@ def start_of(pid: int) -> str:
 
 
 def is_present(pid: int) -> bool:
-    """True until the process has exited and its parent has reaped it."""
+    """Returns True until the process has exited and its parent has reaped it."""
     return os.path.exists(f"/proc/{pid}")
 
 
 def open_files(pid: int) -> set[str] | None:
-    """The paths of those that others could open too. None if the process can't be looked into."""
+    """Returns the process's open files that others could open too, or None if /proc won't say."""
     folder, paths = f"/proc/{pid}/fd", set()
     try:
         descriptors = os.listdir(folder)
     except OSError:
         return None
     for descriptor in descriptors:
-        with contextlib.suppress(OSError):  # It has been closed since.
+        with contextlib.suppress(OSError):  # The descriptor was closed after the listing.
             paths.add(os.readlink(f"{folder}/{descriptor}"))
     return {path for path in paths if path[0] == "/" and not path.startswith(_NOT_FILES)}
 
 
 def is_first_rank() -> bool:
-    """By the process group if there is one, or else by what torchrun or srun has said."""
+    """Asks the process group if there is one, and otherwise torchrun's or srun's variables."""
     dist = sys.modules.get("torch.distributed")
     if dist and dist.is_available() and dist.is_initialized():
         return bool(dist.get_rank() == 0)

@@ -10,7 +10,7 @@ _TAIL_BYTES = 8192
 
 
 def plain(value: object) -> str:
-    """With escapes for whatever could move the cursor, change colours or reorder the line."""
+    """Returns `value` as text, escaping whatever could move the cursor, or colour or reorder it."""
     text = str(value)
     if text.isprintable():
         return text
@@ -18,7 +18,7 @@ def plain(value: object) -> str:
 
 
 def first_few(names: Sequence[str], most: int) -> str:
-    """As in "a, b and 7 more"."""
+    """Lists at most `most` names, as in "a, b and 7 more"."""
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
 
@@ -41,7 +41,7 @@ def quoted_end(text: str) -> str:
 
 
 def split_words(given: str | Iterable[str], what: str, example: str) -> tuple[str, ...]:
-    """Text is split as a shell would split it, but nothing in it is expanded or run."""
+    """Splits text as a shell would, but expands and runs nothing in it."""
     try:
         words = tuple(shlex.split(given) if isinstance(given, str) else given)
     except ValueError as error:

@@ -19,13 +19,13 @@ from rpcloader.node.supervisor.children import fork_server_environment
 
 FOLDER = Path(__file__).parent
 ALL_FRESH = os.environ.get("TEST_FRESH_PROCESSES") == "1"
-_ENVIRONMENT = fork_server_environment()  # Now, before a test has changed it.
+_ENVIRONMENT = fork_server_environment()  # It is read now, before a test can change it.
 _PR_SET_CHILD_SUBREAPER = 36
 
 
 @functools.cache
 def _server():
-    """Its socket's path, and the process."""
+    """Starts the server, and returns its socket's path and its process."""
     folder = tempfile.TemporaryDirectory(prefix="rpcloader-preloaded-")
     atexit.register(folder.cleanup)
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:

@@ -1,6 +1,6 @@
-"""Gives a waiting process what a new one would have been started with.
+"""Gives a waiting process the arguments, streams and environment that a new one would get.
 
-`python handover.py SOCKET ARGUMENT...` gives server.py there its own streams and environment.
+`python handover.py SOCKET ARGUMENT...` passes its own to the server.py that listens on SOCKET.
 """
 
 import fcntl
@@ -18,7 +18,7 @@ def send(channel, arguments, environment, descriptors):
 
 
 def take_over(channel):
-    """Returns the arguments. Ends this process if the other has gone without sending any."""
+    """Applies what `send` has sent, and returns the arguments. Exits if the sender has gone."""
     with channel:
         message, received, _, _ = socket.recv_fds(channel, _MAX_BYTES, _MAX_DESCRIPTORS)
     if not message:
@@ -27,7 +27,8 @@ def take_over(channel):
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
-    # Out of the way first, as one may have arrived under the number that another must get.
+    # The descriptors are moved out of the way first, as one may have the number that another must
+    # get.
     moved = [fcntl.fcntl(descriptor, fcntl.F_DUPFD, max(numbers) + 1) for descriptor in received]
     for descriptor in received:
         os.close(descriptor)

@@ -19,7 +19,7 @@ import handover
 
 from rpcloader.node.shared import posix
 
-# Not the rest of rpcloader, which notes the environment as it is imported.
+# The rest of rpcloader is not preloaded, since it notes the environment as it is imported.
 MODULES = ["torch", "numpy.random", "cloudpickle", "msgspec", "zmq", "hypothesis", "pytest"]
 
 
@@ -27,7 +27,7 @@ def fork_for_requests(listener):
     """Returns the connection, in each new process. Ends when stdin closes."""
     while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
         connection, _ = listener.accept()
-        # Twice, so that the new process is an orphan, which the runner adopts.
+        # We fork twice, so that the new process is an orphan, which the test runner adopts.
         if between := os.fork():
             connection.close()
             os.waitpid(between, 0)
@@ -42,7 +42,7 @@ def fork_for_requests(listener):
 
 
 def run_script(*arguments):
-    """Not with runpy, which takes __main__ away again before the script's exit handlers run."""
+    """Runs a script. runpy would take __main__ away again before the script's exit handlers run."""
     path = Path(arguments[0]).absolute()
     sys.argv, sys.path[0] = list(arguments), str(path.parent)
     warnings.simplefilter("error", ResourceWarning)
@@ -56,7 +56,7 @@ def run_launcher(*command):
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     if pid := os.fork():
         ours.set_inheritable(True)
-        waiting = {"WAITING_FORK_SERVER": f"{pid} {ours.fileno()}"}  # For sitecustomize.py.
+        waiting = {"WAITING_FORK_SERVER": f"{pid} {ours.fileno()}"}  # sitecustomize.py reads this.
         os.execvpe(command[0], command, os.environ | waiting)
     ours.close()
     signal.pthread_sigmask(signal.SIG_BLOCK, posix.JOB_SIGNALS)
@@ -74,7 +74,7 @@ if __name__ == "__main__":
     gc.enable()
     posix.collapse_into_huge_pages()
     kind, *words = handover.take_over(fork_for_requests(socket.socket(fileno=int(sys.argv[1]))))
-    # Or they would draw alike in every process. Python does this for its own generator.
+    # Without new seeds, every fork would draw alike. Python reseeds its own generator at a fork.
     torch.default_generator.seed()
     numpy_random.seed()
     {"script": run_script, "launcher": run_launcher}[kind](*words)

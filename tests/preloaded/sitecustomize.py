@@ -14,7 +14,7 @@ if waiting := os.environ.pop("WAITING_FORK_SERVER", None):
     spawn = os.posix_spawn
 
     def wake_fork_server(_, command, environment, **__):
-        """The one that server.py has left us. If it dies, the next is started as usual."""
+        """Wakes the fork server that server.py has left waiting. Any later one starts as usual."""
         os.posix_spawn = spawn
         pid, descriptor = map(int, waiting.split())
         resource.prlimit(pid, resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE))
@@ -24,9 +24,10 @@ if waiting := os.environ.pop("WAITING_FORK_SERVER", None):
 
     os.posix_spawn = wake_fork_server
 
-# What the test modules import, which each build would else import again.
+# The fork server imports what the test modules do, so that each build need not do it again.
 if "rpcloader.node.child" in sys.orig_argv:
-    gc.disable()  # As the fork server does for its own imports. It turns it on again.
+    # The fork server does this for its own imports too, and turns the collector on again.
+    gc.disable()
     import hypothesis.strategies  # noqa: F401
     import psutil  # noqa: F401
     import pytest  # noqa: F401
@@ -34,7 +35,7 @@ if "rpcloader.node.child" in sys.orig_argv:
 
     from rpcloader import RemoteDataLoader, RemoteModule, install  # noqa: F401
 
-    # What torch imports for its first unpickled tensor, which differs between versions.
+    # This imports what torch needs to unpickle a tensor, which differs between its versions.
     pickle.loads(pickle.dumps(torch.empty(0)))
 
     for name in os.environ.get("ALSO_PRELOAD", "").split():

@@ -7,7 +7,8 @@ from rpcloader.node.shared.posix import die_with_lifeline
 
 if __name__ == "__main__":
     channel_fd, lifeline_fd, *cache_fds = map(int, sys.argv[1:])
-    # Before importing torch, which takes seconds that the supervisor may not live through.
+    # This comes before importing torch, since the supervisor may die in the seconds that that
+    # takes.
     die_with_lifeline(lifeline_fd)
 
     gc.disable()  # Imports make many objects and little garbage.

@@ -49,9 +49,10 @@ class _Forked(BaseException):
 
 
 class CommandLoop:
-    """Obeys the supervisor's commands in order. A forked child goes on with a copy of it.
+    """Obeys the supervisor's commands in order. A forked child goes on with a copy of the loop.
 
-    After a build step has failed it applies no more, and reports that failure for every request.
+    Once a build step has failed, the loop applies no more, and answers each request with the
+    failure.
     """
 
     def __init__(self) -> None:
@@ -71,7 +72,8 @@ class CommandLoop:
         posix.die_with_lifeline(lifeline_fd)
         posix.survive_job_signals()
         self._pid, self._lifeline = os.getpid(), lifeline_fd
-        # Any of the user's threads may warn. Each fork makes a new lock, as the old may be held.
+        # The lock is needed because any of the user's threads may warn. Each fork makes a new one,
+        # as another thread may have held the old one at the fork.
         self._reporting = threading.RLock()
         self._channel = Channel(socket.socket(fileno=channel_fd), commands.COMMANDS)
         self._report(commands.Started(self._pid))
@@ -164,7 +166,7 @@ class CommandLoop:
         return partial(self._unpack_stored, payload, self._channel.take_descriptor())
 
     def _unpack_stored(self, stored: UploadedPayload, fd: int) -> Any:
-        """Copies the upload out, because the supervisor reuses its file."""
+        """Unpacks a copy of an upload, because the supervisor reuses the upload's file."""
         try:
             head = bytearray(stored.head_size)
             buffers = [self._allocate(size) for size in stored.sizes]
@@ -176,11 +178,13 @@ class CommandLoop:
     def _fork(self, child: int, session: int) -> None:
         descriptors = self._channel.take_descriptor(), self._channel.take_descriptor()
         self._signals = self._signals or posix.SignalPipe()
-        gc.freeze()  # A collection writes to every object, which would copy each page in a child.
+        # A garbage collection writes to every object, which would make a child copy each page.
+        gc.freeze()
         signal.pthread_sigmask(signal.SIG_BLOCK, posix.JOB_SIGNALS)
         try:
             with warnings.catch_warnings():
-                # Idle library threads are common. torch's own workers fork past them as well.
+                # Python warns of forking a process with threads. But libraries often leave idle
+                # threads, and torch's own loader forks regardless.
                 warnings.simplefilter("ignore", DeprecationWarning)
                 pid = os.fork()
         except OSError as error:
@@ -220,7 +224,8 @@ class CommandLoop:
         line: object = None,
     ) -> None:
         text = sendable_text(message, _MAX_WARNING_CHARACTERS)
-        if os.getpid() != self._pid:  # In a process of the user's, which has no channel.
+        # The user's code has forked this process, so it has no channel.
+        if os.getpid() != self._pid:
             sys.stderr.write(warnings.formatwarning(message, category, filename, lineno))
         elif (text, category) not in self._warned and len(self._warned) < _MAX_DISTINCT_WARNINGS:
             self._warned.add((text, category))
@@ -237,9 +242,9 @@ def _module_at(filename: str) -> str | None:
 
 def main(channel_fd: int, lifeline_fd: int) -> NoReturn:
     torch.set_num_threads(1)
-    # Python hides these by default. Whether they are shown is for the trainer's filters to say.
+    # Python hides these warnings by default. We send them, and the trainer's filters decide.
     warnings.simplefilter("default", DeprecationWarning)
-    # Processes that user code starts, a multiprocessing.Pool's say, must be able to be stopped.
+    # SIGTERM must still end the processes that the user's code forks, as in a multiprocessing.Pool.
     os.register_at_fork(after_in_child=posix.obey_termination)
     if os.environ.get("PYTHONBREAKPOINT") is None:
         sys.breakpointhook = refuse_breakpoint

@@ -1,4 +1,4 @@
-"""The dataset on a node, in a process that has to be made like the trainer first."""
+"""Holds the dataset on a node, in a process that is first given the trainer's settings."""
 
 import bdb
 import functools
@@ -38,9 +38,9 @@ class NodeHost(BuildingHost):
         environment.enter(step)
 
     def set_up(self, setup: steps.Setup) -> None:
-        if setup.digest not in self._setups_run:  # Each handle in a wrapper brings its own.
+        if setup.digest not in self._setups_run:  # Each handle in a wrapper repeats the step.
             self._setups_run.add(setup.digest)
-            with library_state.suspended():  # It may register what the trainer has too.
+            with library_state.suspended():  # `setup` may register what the trainer has registered.
                 setup.fn()
 
     def user_modules(self) -> list[ModuleType]:
@@ -48,7 +48,7 @@ class NodeHost(BuildingHost):
 
     @functools.cached_property
     def known_to_collate(self) -> dict[int, object]:
-        """By their ids, the objects that `collate_fn` can reach, such as a mark for bad samples."""
+        """The objects that `collate_fn` can reach, such as a marker for bad samples, by id."""
         assert self.loader
         roots = [self.loader.collate_fn, *(vars(module) for module in self.user_modules())]
         found = walk(roots, "", _parts_of, _MAX_KNOWN_DEPTH, _MAX_KNOWN_PARTS)
@@ -68,7 +68,8 @@ class NodeHost(BuildingHost):
         description = super().describe()
         description.threads = tuple(sorted(self._threads))
         if description.divides_batches and self.loader and self.loader.worker_init_fn is None:
-            _ = self.known_to_collate  # Once for all workers, which are forked anew in each epoch.
+            # Computing it in the template spares each epoch's new workers from doing so.
+            _ = self.known_to_collate
         return description
 
 
@@ -82,8 +83,8 @@ def refuse_breakpoint(*_: object, **__: object) -> NoReturn:
 
 
 def capture_failure(error: Exception) -> Failure:
-    """For the trainer, with a note if running on a node is the likely cause."""
-    if isinstance(error, bdb.BdbQuit):  # From pdb.set_trace(), which finds no input.
+    """Packs an exception for the trainer, with a note if running on a node is its likely cause."""
+    if isinstance(error, bdb.BdbQuit):  # pdb.set_trace() raises this when it finds no input.
         error = RpcLoaderError(_NO_DEBUGGER).with_traceback(error.__traceback__)
     if note := importer.explain_missing_file(error):
         exceptions.add_note(error, note)

@@ -28,9 +28,9 @@ _with_exception = logging.Formatter().format
 
 
 class OutputForwarder:
-    """Stands in for `sys.stdout`, `sys.stderr` and the handlers of logs that write to them.
+    """Stands in for `sys.stdout`, `sys.stderr` and the log handlers that write to them.
 
-    Until `start` is called, and in any process that the user's code forks, all is written as usual.
+    Before `start` is called, and in a process that the user's code forks, output is left as it is.
     """
 
     def __init__(self, send: Callable[[Output], None]) -> None:
@@ -71,7 +71,7 @@ class OutputForwarder:
             self._is_quiet = False
 
     def flush(self) -> None:
-        """These processes end by SIGKILL, which would lose a line that has no end yet."""
+        """Sends any unfinished line, which would be lost when SIGKILL ends this process."""
         for stream in self._streams:
             stream.finish()
         if self._limit.dropped:
@@ -96,7 +96,7 @@ class OutputForwarder:
 
     def _log(self, logger: logging.Logger, record: logging.LogRecord) -> None:
         if not self.is_on or record.levelno < self._trainers_level(logger.name):
-            _call_handlers(logger, record)  # The trainer won't show it, so the node may.
+            _call_handlers(logger, record)  # The trainer won't show this record, so the node may.
             return
         if not self._is_quiet and self._limit.admits(time.monotonic()):
             text = sendable_text(_text_of(record), _MAX_RECORD_CHARACTERS)
@@ -104,7 +104,8 @@ class OutputForwarder:
             where = sendable_text(record.pathname), sendable_number(record.lineno)
             level = sendable_number(record.levelno)
             self._send(Logged(name, level, text, *where, function, _extra_of(record)))
-        # The trainer shows the record. Handlers here still get it, but can't print it again.
+        # The trainer shows the record. This process's handlers still get it, but what they print is
+        # dropped, so that it doesn't appear twice.
         with self._muted():
             _call_handlers(logger, record)
 
@@ -185,7 +186,7 @@ def _text_of(record: logging.LogRecord) -> str:
 
 
 def sendable_number(value: Any) -> int:
-    """Python lets a warning or a log record have anything at all as its line or its level."""
+    """Makes a line number or a level fit a message. Python lets either be any object at all."""
     try:
         return min(max(int(value), 0), _MAX_C_INT)
     except (TypeError, ValueError, OverflowError):
@@ -199,7 +200,7 @@ def sendable_text(value: object, limit: int = _MAX_LINE_CHARACTERS) -> str:
 
 
 def _extra_of(record: logging.LogRecord) -> dict[str, Any]:
-    """The attributes from `extra=`, which the trainer's format may name, as numbers or text."""
+    """Returns the attributes from `extra=` as numbers or text, for the trainer's log format."""
     return _sendable_fields(p for p in vars(record).items() if p[0] not in _USUAL_ATTRIBUTES)
 
 

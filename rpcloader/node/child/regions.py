@@ -30,7 +30,8 @@ class WritableRegion:
         self.size = 0
         self.used = 0
         self._memory: mmap.mmap | None = None
-        # For each array that take() handed out: a weak reference, its address, size and offset.
+        # Each array that take() has handed out has a weak reference, an address, a size and an
+        # offset.
         self._taken: list[tuple[weakref.ref[Bytes], int, int, int]] = []
 
     def reset(self) -> None:
@@ -59,7 +60,7 @@ class WritableRegion:
         return taken
 
     def offset_of(self, data: Bytes) -> int | None:
-        """Where `data` lies in this region, if it does."""
+        """Returns the offset of `data` in this region, or None if it lies elsewhere."""
         if self._taken:
             address = _address(data)
             for alive, start, size, offset in self._taken:
@@ -107,8 +108,8 @@ class WorkerRegions:
         region = self.current
         if region is None or not region.still_in_use():
             return region
-        # The user's code holds on to a collated tensor, to mix it into the next batch, say. That
-        # memory is now theirs: they may write to it, and we must not.
+        # The user's code has kept a collated tensor, perhaps to mix it into the next batch. It may
+        # write to that memory and we must not, so the result goes in a copy of the region.
         self._user_keeps_batches = True
         self.current = None
         copy = self.ensure()

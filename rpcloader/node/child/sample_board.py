@@ -1,10 +1,11 @@
-"""Lets several workers load the samples of one batch, which one of them, its owner, collates.
+"""Lets several workers load the samples of one batch. One of them, the owner, collates it.
 
-They share an anonymous file. Its offset, which the kernel moves atomically, counts the samples that
-have been claimed. Each sample has a sparse stretch of the file, whose first byte is written last.
+The workers share an anonymous file. Its offset, which the kernel moves atomically, counts the
+samples that have been claimed. Each sample has its own stretch of the sparse file, whose first byte
+says whether the sample is there, and is written last.
 
-The owner depends on no helper. Whatever one has not delivered in good time, because it died, hung,
-raised or could not pickle it, the owner loads itself. So errors come as they would from one worker.
+The owner depends on no helper. If a helper dies, hangs, raises or can't pickle a sample, the owner
+loads that sample itself. So errors are raised just as they would be by one worker.
 """
 
 import os
@@ -23,14 +24,14 @@ _MAX_SAMPLE_BYTES = 1 << 30
 _PENDING, _DELIVERED, _DECLINED = b"\0", b"\1", b"\2"
 _SIZE_BYTES = 8
 _POLL_S = 0.001
-# How long the owner waits for a claimed sample: at least this, and a few times its own slowest.
+# The owner waits for a helper's sample at least this long, and a few times its own slowest sample.
 _MIN_PATIENCE_S = 0.1
 _PATIENCE_SAMPLES = 3
 _MISSING = object()
 
 
 class SampleBoard:
-    """One worker's hold on the file. It takes ownership of `fd`."""
+    """One worker's access to the shared file. It takes ownership of `fd`."""
 
     def __init__(self, fd: int) -> None:
         self._fd = fd
@@ -40,13 +41,14 @@ class SampleBoard:
         self._slowest_s = 0.0
 
     def gather(self, count: int, load: Callable[[int], Any]) -> list[Any]:
-        """The owner's part. The first sample is always its own."""
+        """Returns all samples, as the owner. The owner always loads the first one itself."""
         samples, number = [_MISSING] * count, 0
         while number < count:
             try:
                 samples[number] = self._timed(load, number)
             except Exception:
-                # A helper's earlier sample may fail too, and that error comes first.
+                # An earlier sample that a helper claimed may fail too, and its error must come
+                # first.
                 for earlier in range(number):
                     if samples[earlier] is _MISSING:
                         self._collect(earlier, load)
@@ -55,7 +57,7 @@ class SampleBoard:
         return [self._collect(n, load) if s is _MISSING else s for n, s in enumerate(samples)]
 
     def help(self, count: int, load: Callable[[int], Any], known_ids: Container[int]) -> None:
-        """A helper's part. It ends at the first sample that it can't deliver."""
+        """Loads samples as a helper, until none is left or one can't be delivered."""
         while (number := self._claim()) < count:
             state = _DECLINED
             try:
@@ -104,5 +106,6 @@ class SampleBoard:
         read_at(self._fd, offset + size, [bytes_of(buffer).data for buffer in buffers])
         try:
             return unpack_result(head, buffers)
-        except Exception:  # Nothing requires a sample to survive pickling, so it is loaded again.
+        # torch doesn't require that a sample can be unpickled, so the owner loads it again.
+        except Exception:
             return _MISSING

@@ -33,7 +33,7 @@ from rpcloader.torch_compat.seeding import derive_seed, seed_all
 from rpcloader.usercode.loading.responder import Responder, load_in_turn
 
 _SCHEDULER_STATISTICS = "/proc/self/schedstat"
-# Below this, asking the kernel why a request took so long would cost a noticeable share of it.
+# For a quicker request, reading the kernel's statistics would add noticeably to its time.
 _WORTH_EXPLAINING_S = 0.002
 
 
@@ -78,7 +78,7 @@ class Worker:
     def run(
         self, run: RunAttempt, unpack: Callable[[], Any], board: SampleBoard | None
     ) -> tuple[Done, list[int]]:
-        """The report, and the descriptors that go with it."""
+        """Runs one attempt. Returns the report, and the descriptors that go with it."""
         self.regions.begin(run.region)
         self._clock.start()
         started = time.perf_counter()

@@ -23,7 +23,8 @@ from rpcloader.net.messages import (
     Warned,
 )
 
-# Makes a process write its Python stack. Unhandled it does nothing, and no terminal sends it here.
+# This signal makes a process write its Python stack. It is harmless to a process that has no
+# handler yet, and no terminal sends it to ours, which have process groups of their own.
 STACK_SIGNAL = signal.SIGWINCH
 _LENGTH_BYTES = 4
 _READ_BYTES = 96 << 10
@@ -31,7 +32,7 @@ _FD_SPACE = socket.CMSG_SPACE(16 * array.array("i").itemsize)
 
 
 class UploadedPayload(Record, tag=True):
-    """An upload. It comes with a descriptor of a file that holds the head, then the buffers."""
+    """An upload. It comes with the descriptor of a file of the head and then the buffers."""
 
     head_size: int
     sizes: list[int]
@@ -41,15 +42,15 @@ class UploadedPayload(Record, tag=True):
 
 
 class Fork(Message):
-    """Comes with the child's channel and lifeline."""
+    """Has the process fork. It comes with the descriptors of the child's channel and lifeline."""
 
     child: int
-    # The number of the trainer's session that it works for.
+    # The number of the trainer's session that the child works for.
     session: int
 
 
 class Attach(Message):
-    """Says what the process's trainer wants of it. Comes with the file for its stack."""
+    """Gives a process its trainer's settings. It comes with the file to write its stack to."""
 
     log_levels: dict[str, int] | None
     # Whether other ranks would use this build, unless it reads the rank.
@@ -61,7 +62,7 @@ class ApplyStep(Message):
 
 
 class Describe(Message):
-    """Asks a template how its steps went, and after the last of them what it has made."""
+    """Asks a template whether its steps worked and, after the last one, to describe its dataset."""
 
     is_complete: bool
 
@@ -72,7 +73,7 @@ class BecomeWorker(Message):
     worker: int | None
     workers: int
     max_message_bytes: int
-    # The replica's seed, and how many workers it has started before. Together, this one's seed.
+    # The worker's seed is derived from the replica's seed and its count of earlier workers.
     seed: tuple[int, int]
 
 
@@ -81,9 +82,9 @@ class RunAttempt(Message):
     request: InlinePayload | UploadedPayload
     may_inline: bool
     compress: bool
-    # A region of this worker that is free again, or 0.
+    # The number of one of this worker's regions that is free again, or 0.
     region: int
-    # The batch may be divided, and this comes with its SampleBoard. A helper only loads samples.
+    # A divided batch comes with the descriptor of its SampleBoard. A helper only loads samples.
     is_divided: bool = False
     helps: bool = False
 
@@ -125,7 +126,7 @@ class Done(Message):
     ready: Ready
     # How many samples this worker loaded itself.
     loaded: int = 0
-    # Where a held result lies. A region that is new comes with its descriptor.
+    # These say where a held result lies. A new region comes with its descriptor.
     region: int = 0
     region_is_new: bool = False
     region_bytes: int = 0
@@ -186,9 +187,10 @@ class Channel(Generic[Incoming]):
                 self._unsent.popleft()
 
     def receive(self) -> list[Incoming]:
-        """The messages that one read completes. Raises EOFError once the peer is gone.
+        """Reads once, and returns the messages that are now complete.
 
-        Raises ProtocolError for a malformed message, after which the channel is of no more use.
+        Raises EOFError once the peer is gone. Raises ProtocolError for a malformed message, after
+        which the channel can't be used.
         """
         try:
             data, ancillary, _, _ = self.socket.recvmsg(_READ_BYTES, _FD_SPACE)
@@ -216,7 +218,7 @@ class Channel(Generic[Incoming]):
 
     @property
     def has_descriptor(self) -> bool:
-        """The kernel drops a passed descriptor if the receiver has too many open."""
+        """Whether a descriptor has arrived. The kernel drops one if we have too many open."""
         return bool(self._descriptors)
 
     def take_descriptor(self) -> int:

@@ -30,7 +30,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def anonymous_file(name: bytes = b"rpcloader") -> int:
-    """Memory that can be passed as a descriptor. It avoids /dev/shm, as containers' is tiny."""
+    """Returns a new file in memory. It is not in /dev/shm, which is tiny in containers."""
     # We call libc, because conda's Pythons are built without os.memfd_create.
     if memfd_create := getattr(_libc, "memfd_create", None):
         descriptor: int = memfd_create(name, _MFD_CLOEXEC)
@@ -47,7 +47,7 @@ def max_file_bytes() -> int:
 
 
 def resize_anonymous_file(fd: int, size: int) -> None:
-    """Memory that is passed as a file falls under the limit on the size of files."""
+    """Resizes the file, with a clear error if `ulimit -f` forbids it, as it can for memory too."""
     try:
         os.ftruncate(fd, size)
     except OSError as error:
@@ -61,23 +61,24 @@ def resize_anonymous_file(fd: int, size: int) -> None:
 
 
 def punch_hole(fd: int, offset: int, size: int) -> None:
-    """Gives back the memory of that part of a file, which then reads as zeros. Linux only."""
+    """Frees the memory of a part of a file, which then reads as zeros. Only Linux can do this."""
     mode = _FALLOC_FL_PUNCH_HOLE | _FALLOC_FL_KEEP_SIZE
     if _libc.fallocate(fd, mode, ctypes.c_int64(offset), ctypes.c_int64(size)):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 def is_readable(fd: int) -> bool:
-    """Whether the descriptor has data or has been closed at the other end."""
+    """Returns whether the descriptor has data, or has been closed at the other end."""
     poller = select.poll()
     poller.register(fd, select.POLLIN)
     return bool(poller.poll(0))
 
 
 def collapse_into_huge_pages() -> None:
-    """Halves what each fork of this process costs, which is mostly the copying of page tables.
+    """Moves this process's memory into huge pages, which halves the cost of forking it.
 
-    The kernel may decline. Linux before 6.1 always does, and so does one with no huge page free.
+    A fork mostly copies page tables. The kernel may decline, as Linux before 6.1 always does, and
+    as any does that has no huge page free.
     """
     if sys.platform != "linux":
         return
@@ -89,7 +90,7 @@ def collapse_into_huge_pages() -> None:
 
 
 def unshare_read_offsets() -> None:
-    """Reopens a forked child's files. Workers that share an offset read one another's samples."""
+    """Reopens a forked child's files, as workers that shared an offset would read wrong samples."""
     for descriptor in map(int, os.listdir(_DESCRIPTORS) if os.path.isdir(_DESCRIPTORS) else ()):
         path = f"{_DESCRIPTORS}/{descriptor}"
         if not os.path.lexists(path) or not stat.S_ISREG(os.fstat(descriptor).st_mode):
@@ -114,10 +115,10 @@ def unshare_read_offsets() -> None:
 
 
 def thread_names() -> dict[str, str]:
-    """This process's threads by their id, those that native code has started too."""
+    """Returns the names of this process's threads by their ids, native threads included."""
     names = {}
     for thread in os.listdir(_THREADS) if os.path.isdir(_THREADS) else ():
-        with contextlib.suppress(OSError):  # It has ended since the listing.
+        with contextlib.suppress(OSError):  # The thread has ended since the listing.
             names[thread] = Path(_THREADS, thread, "comm").read_text(errors="replace").strip()
     return names
 
@@ -129,7 +130,7 @@ def adopt_orphans() -> None:
 
 
 def reap() -> Iterator[tuple[int, int]]:
-    """The pid and exit code (minus the signal) of each child that has ended."""
+    """Yields the pid and exit code of each child that has ended. A signal gives a negative code."""
     while True:
         try:
             ended, status = os.waitpid(-1, os.WNOHANG)
@@ -151,10 +152,10 @@ def describe_exit(code: int | None) -> str:
 
 
 def die_with_lifeline(read_end: int) -> None:
-    """Ends this process and all that it starts when the pipe's write end closes.
+    """Arranges for this process and all that it starts to end when the pipe's write end closes.
 
-    On Linux the kernel sends the signal, so this works while user code holds the GIL, and after
-    the supervisor has been killed.
+    On Linux the kernel sends the signal, so this works even while the user's code holds the GIL,
+    and after the supervisor has been killed.
     """
     os.setpgid(0, 0)
     if sys.platform == "linux":
@@ -173,7 +174,7 @@ def _watch_lifeline(read_end: int) -> None:
 
 
 def do_nothing(*_: object) -> None:
-    """A signal handler. Unlike SIG_IGN, it isn't inherited by programs that user code runs."""
+    """Ignores a signal. Unlike SIG_IGN, it isn't inherited by programs that we start."""
 
 
 def survive_job_signals() -> None:

@@ -5,7 +5,7 @@ trainer's deployments, which is first building and then ready. A NodeAttempt wai
 worker, and then holds its result in a SharedRegion until the trainer releases it. `scheduling`
 decides what runs when.
 
-Whatever can block has a thread that touches no session: the CacheKeeper's evicting, each answer of
-the MetricsPort, and the launcher's Announcement. The supervisor imports no torch and runs no user
-code, so it starts at once and always answers.
+Work that can block runs on other threads, which touch no session: evicting from the cache,
+answering a request for metrics, and announcing the node. The supervisor imports no torch and runs
+no user code, so it starts at once and always answers.
 """

@@ -19,7 +19,7 @@ _BUSY_INTERVAL_S, _IDLE_INTERVAL_S = 0.1, 2.0
 _DISK_INTERVAL_S = 1.0
 # An unfinished file that is older than this has lost its writer.
 _ABANDONED_AFTER_S = 600.0
-# One round frees at least this share of a store, as it has to go through all of the entries.
+# A sweep has to visit every entry, so it frees at least one part in this many of the store.
 _LEAST_SHARE_FREED = 8
 
 # Each connected trainer's session, and the time at which it began.
@@ -36,8 +36,8 @@ class MemoryKeeper:
     def __init__(self, store: MemoryStore, max_bytes: int, limit_bytes: int) -> None:
         self._store, self._max_bytes, self._reserve_bytes = store, max_bytes, limit_bytes // 4
         self._refused_bytes = 0
-        # After a sweep that left no idle entry: the sessions that have run since. Another sweep can
-        # free nothing until one of them has ended.
+        # Once a sweep has left no idle entry, these are the sessions that have run since. Another
+        # sweep can free nothing until one of them has ended.
         self._swept_for: frozenset[int] | None = None
         self._has_told = False
 
@@ -77,7 +77,7 @@ class MemoryKeeper:
 
 
 class DiskKeeper:
-    """Counts what is on the disk. When that is full, removes what no running session has used."""
+    """Counts the bytes on disk. When the disk is full, removes what no running session has used."""
 
     def __init__(self, store: DiskStore, counters: MemoryStore) -> None:
         self._store, self._counters = store, counters
@@ -181,7 +181,7 @@ class CacheKeeper:
             while not self._stopped.is_set():
                 try:
                     tend()
-                except OSError as error:  # A lack of descriptors, say, which may well pass.
+                except OSError as error:  # The cause may pass, as a lack of descriptors does.
                     if error.errno != last_problem:
                         logger.warning("can't tidy the cache's %s: %s", what, error)
                     last_problem = error.errno
@@ -190,6 +190,6 @@ class CacheKeeper:
         threading.Thread(target=keep, name="rpcloader-cache", daemon=True).start()
 
     def stop(self) -> None:
-        """Has the threads end after their present round. It doesn't wait, as a disk may hang."""
+        """Tells the threads to end after this round. It doesn't wait, as a disk may hang."""
         self._stopped.set()
         self._changed.set()

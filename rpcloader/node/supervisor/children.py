@@ -18,25 +18,25 @@ from rpcloader.system.event_loop import EventLoop, Timer
 
 logger = logging.getLogger(__name__)
 
-# A process's channel closes a moment before its parent can say how it ended.
+# A process's channel closes a moment before its parent can report how the process ended.
 _EXIT_STATUS_WAIT_S = 0.5
 _FORK_SERVER_RETRY_S = 1.0
 _STACK_WAIT_S = 0.3
 _MAX_STACK_BYTES = 64 << 10
-# Far above any real count or time, and low enough that sums of them still fit into a message.
+# This is far above any real count or time, yet sums of such figures still fit into a message.
 _MAX_FIGURE = 1 << 40
 _PROCESS_ENVIRONMENT = {
     "PYTHONHASHSEED": "0",
     "OMP_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
-    # With this, asking whether there is a GPU doesn't set up CUDA, which a fork could not use.
+    # With this variable, asking for a GPU doesn't set up CUDA, which a fork could not use.
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
     # A launcher may be started under `rpcloader run`, but loaders inside its datasets are local.
     "RPCLOADER_RUN": "",
 }
-# glibc would give a batch's samples back to the system and fault them in again for the next batch.
-# glibc reaches these thresholds by itself, but only once it has freed a block of 32 MB.
+# By default, glibc would give a batch's memory back to the system and fault it in again for the
+# next batch. It raises these thresholds by itself, but only once it has freed a block of 32 MB.
 _MALLOC_DEFAULTS = {
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
@@ -72,13 +72,13 @@ class ChildProcess:
         self._closing = ExitStack()
 
     def connect(self, start: Callable[[tuple[int, int]], None]) -> None:
-        """`start` makes the process, given its ends of the channel and the lifeline."""
+        """Makes the channel and the lifeline, and calls `start` with the new process's ends."""
         try:
             ours, theirs = socket.socketpair()
             self._channel = self._closing.enter_context(closing(Channel(ours, commands.REPORTS)))
             with theirs:
-                # Closing the write end kills the process. We keep the read end too, so that this
-                # still ends whatever a crashed process has left running.
+                # Closing the write end kills the process's group. We keep the read end open too, so
+                # that this still ends whatever a crashed process has left running.
                 read_end, write_end = os.pipe()
                 self._closing.callback(os.close, read_end)
                 self._closing.callback(os.close, write_end)
@@ -112,7 +112,7 @@ class ChildProcess:
         return self._channel.take_descriptor()
 
     def send(self, command: Message, descriptors: Sequence[int] = ()) -> None:
-        """The process gets copies of `descriptors`."""
+        """Sends one command, with copies of `descriptors`. The caller keeps the originals."""
         try:
             copies = _duplicates(descriptors) if descriptors else []
         except OSError as error:
@@ -121,7 +121,7 @@ class ChildProcess:
             self.send_all([command], copies)
 
     def send_all(self, commands: Sequence[Message], descriptors: Sequence[int] = ()) -> None:
-        """Takes ownership of `descriptors`."""
+        """Sends several commands, and takes ownership of `descriptors`."""
         if self._channel and self.alive and self._exit_timer is None:
             self._channel.queue(commands, descriptors)
             self._write()
@@ -180,7 +180,9 @@ class ChildProcess:
 
     def ended(self, code: int | None) -> None:
         while self._exit_timer is None and self._read():
-            pass  # Its last report may be a finished attempt, which must not be blamed.
+            # The process's last report may be a finished attempt, which must not be blamed for the
+            # exit.
+            pass
         if self.alive:
             self.kill()
             self._on_exit(code)
@@ -309,7 +311,7 @@ class ChildProcesses:
 
 
 class StackFile:
-    """The file to which all of one trainer's processes write theirs. It is made on first use."""
+    """The file to which one trainer's processes write their stacks. It is made when needed."""
 
     def __init__(self, event_loop: EventLoop) -> None:
         self._event_loop = event_loop
@@ -322,7 +324,10 @@ class StackFile:
         return self._fd
 
     def ask(self, pid: int | None, answer: Callable[[str], None]) -> None:
-        """The answer is empty if the process gives none, as in a call that no signal interrupts."""
+        """Asks a process for its Python stack, and passes that to `answer` a moment later.
+
+        The text is empty if the process wrote none, as in a call that no signal interrupts.
+        """
         if pid is None or self._fd is None:
             answer("")
             return

@@ -43,10 +43,10 @@ def _borrowed(descriptor: int) -> Iterator[socket.socket]:
 
 
 def silent_for_s(descriptor: int) -> float:
-    """How long nothing has arrived, not even a heartbeat, which libzmq never shows us.
+    """Returns how long a connection has been silent, by the kernel, as libzmq hides heartbeats.
 
-    libzmq's timer for a peer's heartbeats is not enough: only a heartbeat starts that timer, and
-    any other message cancels it.
+    libzmq's own timer for a peer's heartbeats is not enough. Only a heartbeat starts that timer,
+    and any other message cancels it.
     """
     if sys.platform != "linux":
         return 0.0
@@ -72,10 +72,12 @@ class ControlPort:
         self._on_frame, self._on_disconnect = on_frame, on_disconnect
         self._trainer_key: bytes = z85.decode(key.trainer_public)
         self._port = listener.getsockname()[1]
-        # The descriptors of connections that have yet to send a frame, with their times, in order.
+        # When each connection that has yet to send a frame was accepted, by descriptor, oldest
+        # first.
         self._unauthenticated: dict[int, float] = {}
         self._context = sockets.new_context()
-        # The handler is bound first. Without one, CURVE admits anyone with the node's public key.
+        # The handler that checks keys is bound first. Without one, CURVE would admit anyone who has
+        # the node's public key.
         self._zap = self._context.socket(zmq.REP)
         self._zap.linger = 0
         self._zap.bind(_ZAP_ENDPOINT)
@@ -135,7 +137,7 @@ class ControlPort:
                 self._hang_up(descriptor)
 
     def _hang_up(self, descriptor: int) -> None:
-        """libzmq has no call to drop a connection, but it closes one that we have shut down."""
+        """Shuts the TCP socket down, which makes libzmq close it. libzmq has no call for that."""
         del self._unauthenticated[descriptor]
         # The connection may have just closed, and another file may have its descriptor by now.
         with contextlib.suppress(OSError), _borrowed(descriptor) as connection:
@@ -143,7 +145,7 @@ class ControlPort:
                 connection.shutdown(socket.SHUT_RDWR)
 
     def authenticate_sender(self) -> int:
-        """Exempts the connection of the frame that is being handled from the limits above.
+        """Stops counting the current frame's connection as unauthenticated, so that it stays open.
 
         Returns the descriptor of the connection's TCP socket, which libzmq owns.
         """
@@ -163,12 +165,12 @@ class ControlPort:
                 return
             self._sender, frame = router.recv(copy=False), router.recv()
             while router.get(zmq.RCVMORE):
-                frame = b""  # We send no multipart message, so have this one count as malformed.
+                frame = b""  # No trainer sends more parts, so we treat this frame as malformed.
                 router.recv()
             self._on_frame(self._sender.bytes, frame)
 
     def send(self, peer: bytes, frame: bytes) -> bool:
-        """False if the peer is no longer connected."""
+        """Sends one frame. Returns False if the peer is no longer connected."""
         try:
             self._router.send(peer, _SEND_MORE)
         except zmq.ZMQError as error:

@@ -19,7 +19,7 @@ from rpcloader.system.event_loop import EventLoop, Timer
 logger = logging.getLogger(__name__)
 
 _TOKEN_WAIT_S = 5.0
-# Bytes moved for one trainer before the others get a turn.
+# This many bytes are sent to one trainer before the others get a turn.
 _TURN_BYTES = 8 << 20
 
 
@@ -83,9 +83,8 @@ class _FileSpan(NamedTuple):
 class DataConnection:
     """The node's end of one trainer's data connection.
 
-    Never blocks. Transfers go in the order in which they were asked for, with no framing.
-
-    With `keys` they are encrypted, a piece at a time as the socket takes them.
+    It never blocks. Transfers go in the order in which they were asked for, with no framing. If
+    there are `keys`, transfers are encrypted a piece at a time, as the socket takes them.
     """
 
     def __init__(
@@ -101,10 +100,10 @@ class DataConnection:
         # Each transfer's pieces, and what is left of the piece that is being sent.
         self._outgoing: deque[Iterator[memoryview | _FileSpan]] = deque()
         self._unsent: memoryview | _FileSpan | None = None
-        # Each transfer's room and what to call once it is full, and the room that is being filled.
+        # Each transfer's buffers and its callback, and what is left of the buffer being filled.
         self._incoming: deque[tuple[Iterator[memoryview], Callable[[], None]]] = deque()
         self._unfilled: memoryview | None = None
-        # Set while bytes wait whose announcement is still on its way over the control connection.
+        # Whether bytes have arrived whose announcement is still on the control connection.
         self._early = False
         self._open = True
         tune_data_connection(connection)
@@ -112,9 +111,9 @@ class DataConnection:
         self._watch()
 
     def send(self, fd: int | None, spans: list[ByteRange]) -> None:
-        """`fd` must stay open and unchanged until the trainer says that it has the bytes.
+        """Sends those ranges of the file `fd`, or as many zeros if `fd` is None.
 
-        Without one, it sends that many zeros.
+        The file must stay open and unchanged until the trainer says that it has the bytes.
         """
         spans = [(offset, size) for offset, size in spans if size]
         if not spans:
@@ -155,7 +154,7 @@ class DataConnection:
                 else:
                     self._outgoing.popleft()
         except BlockingIOError:
-            pass  # It goes on when the socket has room.
+            pass  # The event loop calls this again when the socket has room.
         except OSError:
             self._on_lost()
             return
@@ -197,7 +196,7 @@ class DataConnection:
                 self._on_lost()
 
     def _find_room(self) -> None:
-        """Asking a transfer for more room is what decrypts and checks the record before it."""
+        """Moves on to the next buffer to fill, which decrypts and checks the record before it."""
         while self._incoming and not self._unfilled:
             self._unfilled = next(self._incoming[0][0], None)
             if self._unfilled is None:
@@ -213,7 +212,7 @@ class DataConnection:
 
 
 def _views(fd: int | None, spans: list[ByteRange]) -> Iterator[memoryview]:
-    """The file is mapped only when its turn comes, and until the last view is gone."""
+    """Yields the ranges' memory. The file is mapped from the first view until the last is gone."""
     end = max(offset + size for offset, size in spans)
     memory = memoryview(bytes(end) if fd is None else mmap.mmap(fd, end, prot=mmap.PROT_READ))
     for offset, size in spans:

@@ -2,12 +2,12 @@
 
 import resource
 
-# The supervisor's own sockets, pipes and files.
+# This many are set aside for the supervisor's own sockets, pipes and files.
 _OWN = 20
 # A process takes three descriptors, and the rest are for its regions of shared memory.
 _PER_PROCESS = 6
 _MAX_UNAUTHENTICATED = 128
-# The fork server, the templates of a handle and a loader, and two probing workers.
+# These are the fork server, the templates of a handle and a loader, and two probing workers.
 _PROCESSES_BESIDE_WORKERS = 5
 
 
@@ -17,7 +17,7 @@ def _limit() -> int:
 
 
 def max_unauthenticated() -> int:
-    """For each of the two ports, the most connections that have yet to prove the key."""
+    """Returns how many connections that have yet to prove the key each of the two ports keeps."""
     return max(4, min(_MAX_UNAUTHENTICATED, _limit() // 16))
 
 

@@ -47,7 +47,7 @@ class NodeOptions:
     max_buffer_bytes: int
     max_message_bytes: int
     idle_exit_s: float | None = None
-    # The trainer that started this node as its local one.
+    # The process that started this launcher for its own use. The launcher ends with it.
     owner_pid: int | None = None
     # Whether the node may run more than `workers` workers while they mostly wait for storage.
     adapts: bool = False
@@ -66,7 +66,7 @@ class Supervisor:
         self, options: NodeOptions, key: Key, control: socket.socket, data: socket.socket
     ) -> None:
         self.event_loop = EventLoop()
-        # Called when the node stops taking work, and with each fresh status.
+        # These are called when the node stops taking work, and with each fresh status.
         self.on_drain: Callable[[], None] = posix.do_nothing
         self.on_status: Callable[[messages.Status], None] | None = None
         self._options = options
@@ -88,7 +88,7 @@ class Supervisor:
         children = ChildProcesses(self.event_loop, self._on_fault, self._cache.descriptors)
         self._node = Resources(self.event_loop, children, fair_share, adapts=options.adapts)
         if under_nohup:
-            # SIGHUP is ignored only from now on, or the fork server would inherit that setting.
+            # We ignore SIGHUP only now, so that the fork server doesn't inherit that setting.
             signal.signal(signal.SIGHUP, signal.SIG_IGN)
         self._data_port = DataPort(self.event_loop, data, self._admit_data)
         self._control_port = ControlPort(
@@ -113,7 +113,7 @@ class Supervisor:
         self._node.spare_regions.trim(fair_share.budget_bytes - fair_share.held_bytes, now)
         self._flush_sessions()
         if supplied_s:
-            # Let results gather, rather than wake for each one and send it on alone.
+            # The workers have work queued, so we let results gather and send them on together.
             time.sleep(min(_MAX_COALESCE_S, supplied_s * 0.75))
         if self._control_port.has_input():
             self._control_port.read()
@@ -232,7 +232,7 @@ class Supervisor:
             session.tidy(now)
             if session.is_trainer:
                 self._last_trainer_at = now
-            # A silent session ends a tick early, so that its workers are free by its timeout.
+            # A silent session ends a tick early, so that its workers are free when its time is up.
             limit_s = max(session.timeout_s - _TICK_S, session.timeout_s / 2)
             if limit_s and silent_for_s(self._descriptors[session]) > limit_s:
                 self._end(session, "it stopped sending heartbeats")

@@ -24,7 +24,7 @@ _CLIENT_TIMEOUT_S = 10.0
 
 
 def _families(status: Status) -> Iterator[Metric]:
-    """No trainer's name: anyone who can reach the port may read these."""
+    """Yields the metrics. They name no trainer, since anyone who reaches the port can read them."""
     versions = {"version": __version__, "python": PYTHON_VERSION, **status.libraries}
     yield InfoMetricFamily("rpcloader", "Versions on this node.", versions)
     for name, meaning, count in (
@@ -83,7 +83,7 @@ class MetricsPort(Collector):
         with self._clients_lock:
             self._clients.append(client)
             if len(self._clients) > MAX_CLIENTS:
-                with suppress(OSError):  # It has hung up already.
+                with suppress(OSError):  # That client has hung up already.
                     self._clients.pop(0).shutdown(socket.SHUT_RDWR)
         try:
             threading.Thread(

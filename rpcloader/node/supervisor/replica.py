@@ -37,7 +37,7 @@ from rpcloader.system.processes import is_present, open_files
 
 logger = logging.getLogger(__name__)
 
-# A SampleBoard's offset is the count of its claimed samples.
+# A SampleBoard's offset counts its claimed samples, so moving it here stops the helpers.
 _ALL_CLAIMED = 1 << 40
 # A process that is stuck in the kernel, on a mount that hangs, may never exit.
 _EXIT_WAIT_S = 0.5
@@ -49,7 +49,7 @@ _NEVER_STARTED = "a failure to fork (a limit on memory, processes or open files?
 
 @dataclass
 class Counters:
-    """Totals since the launcher started, and enough of their past to give recent rates."""
+    """Totals since the launcher started, with enough of their history to give recent rates."""
 
     batches: int = 0
     samples: int = 0
@@ -64,7 +64,7 @@ class Counters:
             self._history.popleft()
 
     def rates(self, now: float) -> tuple[float, float]:
-        """Samples and bytes per second, lately."""
+        """Returns the samples and the bytes a second over the last few seconds."""
         then, samples, sent_bytes = self._history[0]
         elapsed_s = max(now - then, 1e-3)
         return (self.samples - samples) / elapsed_s, (self.sent_bytes - sent_bytes) / elapsed_s
@@ -130,15 +130,15 @@ class Client(Protocol):
 @dataclass
 class _WorkerProcess:
     process: ChildProcess
-    # A spare region that it may fill with the running attempt's result.
+    # A spare region that the worker may fill with the running attempt's result.
     lent_region: SharedRegion | None = None
 
 
 class NodeReplica:
-    """Builds the template, and carries out what its WorkerGroup decides.
+    """Builds a replica's template, and carries out what its WorkerGroup decides.
 
-    It is `ready` once the template has applied all steps. If the template fails or dies, the client
-    is told that the replica is lost, and closes it.
+    The replica is `ready` once the template has applied all steps. If the template fails or dies,
+    the client is told that the replica is lost, and closes it.
     """
 
     def __init__(
@@ -169,7 +169,10 @@ class NodeReplica:
         return self.template.built_at is not None
 
     def busiest_process(self) -> tuple[str, int | None]:
-        """The name and pid of its template while that builds, then of the longest at a request."""
+        """Describes the process that has been busy longest, and returns its pid too.
+
+        That is the template while it builds, and afterwards the worker with the oldest request.
+        """
         if not self.ready:
             process = self.template.process
             return "the process that builds the dataset", process.pid if process else None
@@ -180,7 +183,7 @@ class NodeReplica:
         busy_s, pid = time.monotonic() - started[worker], self._workers[worker].process.pid
         return f"worker {pid}, {busy_s:.0f} s into its request", pid
 
-    # For the template
+    # Calls from the template
 
     def fork(
         self,
@@ -188,7 +191,7 @@ class NodeReplica:
         on_report: Callable[[commands.Report], None],
         on_exit: Callable[[int | None], None],
     ) -> ChildProcess:
-        """A process that is new to this replica, and so is told of its trainer."""
+        """Forks a process from outside this replica, and gives it this trainer's settings."""
         request = self._request
         process = self._node.children.fork(parent, self._client.number, on_report, on_exit)
         try:
@@ -275,7 +278,7 @@ class NodeReplica:
             self._act()
 
     def resize(self, workers: int) -> None:
-        """Unless its trainer has asked for a number."""
+        """Changes the number of workers, unless the trainer has asked for a certain number."""
         if not self._request.max_workers:
             self._group.resize(workers, time.monotonic())
             self._act()
@@ -314,7 +317,8 @@ class NodeReplica:
         region, child.lent_region = child.lent_region, None
         if done.region_is_new:
             if region:
-                os.close(region.fd)  # The user's code kept it, and the worker has let go of it.
+                # The user's code kept this region, so the worker has made a new one.
+                os.close(region.fd)
             descriptor = child.process.take_descriptor()
             region = SharedRegion(child.process, done.region, descriptor)
         if region:
@@ -329,7 +333,7 @@ class NodeReplica:
         self._act()
 
     def _account(self, attempt: NodeAttempt, done: commands.Done) -> None:
-        """A helper may report after the batch has left, so its work counts for the next to go."""
+        """Counts a worker's time. A helper may report late, so its time joins the next batch."""
         timing, queue = done.ready.timing, self.queue
         self._node.counters.busy_s += timing.total_s
         if attempt.helps:
@@ -355,14 +359,14 @@ class NodeReplica:
         self._retire(worker, reason, suspect=not could_not_fork)
         if not could_not_fork:
             return
-        # Rather than try for ever, make do with fewer.
+        # The replica makes do with one worker fewer, rather than try to fork for ever.
         if self.queue.workers > 1:
             self.queue.workers -= 1
             self._client.send(messages.Resized(self.number, self.queue.workers))
         else:
             self._client.lost(self, messages.ReplicaLost(self.number, reason, True))
 
-    # Its actions
+    # The WorkerGroup's actions
 
     def _act(self) -> None:
         actions = self._group.actions
@@ -401,7 +405,7 @@ class NodeReplica:
         child.process.send(run, files)
 
     def _board_of(self, attempt: NodeAttempt) -> int | None:
-        """Without one, the batch's own worker loads all of it."""
+        """Returns a divided batch's SampleBoard, or None if its owner must load it all alone."""
         if attempt.helps is None:
             try:
                 self._boards[attempt] = anonymous_file()
@@ -439,7 +443,7 @@ class NodeReplica:
 
 
 def _may_hold_files(pid: int) -> bool:
-    """Files that the launcher itself has open, such as its log, don't count."""
+    """Returns whether the process may have a file open, other than the launcher's own files."""
     files = open_files(pid)
     return files is None or bool(files and files - (open_files(os.getpid()) or set()))
 

@@ -16,7 +16,7 @@ ByteRange = tuple[int, int]
 
 @dataclass(eq=False)
 class SharedRegion:
-    """A worker's memfd. It is lent to that worker, holds a result, or is spare."""
+    """A worker's anonymous file, which is lent to that worker, holds a result, or is spare."""
 
     owner: ChildProcess
     number: int
@@ -24,7 +24,7 @@ class SharedRegion:
     size: int = 0
 
     def close(self) -> None:
-        """Doesn't truncate the file, because the kernel may still be sending from its pages."""
+        """Closes the file without truncating it, as the kernel may still be sending its pages."""
         os.close(self.fd)
         if self.owner.alive:
             self.owner.send(commands.DropRegion(self.number))
@@ -71,7 +71,7 @@ class SpareRegions:
 
 
 class UploadFile:
-    """A memfd that an upload is received into, and that a child process then reads."""
+    """An anonymous file that an upload is received into, and that a child process then reads."""
 
     def __init__(self, size: int) -> None:
         self.size = max(1, size)

@@ -31,7 +31,7 @@ class Owner(Protocol):
     ) -> ChildProcess: ...
 
     def siblings(self) -> Iterable["Template"]:
-        """The templates of all replicas on the node."""
+        """Returns the templates of all replicas on the node."""
 
     def tell_trainer(self, message: Message) -> None: ...
 
@@ -45,18 +45,20 @@ class Owner(Protocol):
 
 
 class Template:
-    """The building of one replica's template process.
+    """Builds one replica's template process.
 
-    Tells its owner once that it is built, or that it has failed or exited.
+    It tells its owner once that the process is built, or that the build has failed or exited.
 
-    An isolated replica's has no process. It only keeps the steps, which each worker applies.
+    An isolated replica has no template process. Its Template only keeps the steps, which each
+    worker then applies.
     """
 
     def __init__(
         self, owner: Owner, request: messages.OpenReplica, steps: list[StepPayload]
     ) -> None:
         self.process: ChildProcess | None = None
-        # When the build ended that it holds.
+        # When the dataset was built. For a fork of another rank's template, that rank's time
+        # counts.
         self.built_at: float | None = None
         # Whether the trainer has been asked for more steps, and has yet to send them.
         self.needs_steps = False
@@ -68,7 +70,7 @@ class Template:
         self._waiters: list[Template] = []
 
     def build(self, parent: "Template | None") -> None:
-        """`parent` holds an earlier version of the dataset, which the steps change."""
+        """Starts the build. `parent` holds an earlier version of the dataset, if there is one."""
         self._parent, self._has_read_rank = parent, bool(parent and parent._has_read_rank)
         self._start()
 
@@ -110,7 +112,7 @@ class Template:
         self._await_uploads()
 
     def _source(self) -> "Template | None":
-        """One that holds the same build, or else one that is making it."""
+        """Returns a template that holds the same build, or else one that is making it."""
         key, now = self._request.build_key, time.monotonic()
         if not key or self._request.rank_step is None:
             return None
@@ -148,7 +150,9 @@ class Template:
     def _reported(self, report: commands.Report) -> None:
         if isinstance(report, commands.ReadRank):
             self._has_read_rank = True
-            self._release_waiters()  # At once, as this build may be waiting for another rank's.
+            # The waiting ranks must start their own builds now, as this build may be waiting for
+            # them.
+            self._release_waiters()
         elif isinstance(report, commands.StepsApplied):
             self._drop_steps()
             if report.failure:
@@ -175,7 +179,7 @@ class Template:
 
 
 def for_child(payload: StepPayload) -> tuple[InlinePayload | commands.UploadedPayload, list[int]]:
-    """What to put in a command, and the descriptors that go with it."""
+    """Returns what stands for `payload` in a command, and the descriptors that go with it."""
     if isinstance(payload, Upload):
         return payload.stored, [payload.file.fd]
     return payload, []

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
-# Takes a size in bytes and returns a flat uint8 tensor on a storage of its own.
+# An allocator takes a size in bytes, and returns a flat uint8 tensor on a storage of its own.
 Allocator = Callable[[int], torch.Tensor]
 
 _SMALLEST_RECYCLED_BYTES = 256 << 10
@@ -19,7 +19,10 @@ _MAX_SPARE_BLOCKS = 8
 
 
 class _Exposed:
-    """Shows memory to NumPy. Unlike Tensor.numpy(), it takes any dtype and alters no storage."""
+    """Shows a tensor's memory to NumPy. Unlike Tensor.numpy(), it works for any dtype.
+
+    It also leaves the storage resizable, which Tensor.numpy() does not.
+    """
 
     def __init__(self, tensor: torch.Tensor, size: int) -> None:
         self._owner = tensor
@@ -32,7 +35,7 @@ class _Exposed:
 
 
 def bytes_of(tensor: torch.Tensor, size: int | None = None) -> Bytes:
-    """The memory of a dense CPU tensor, uncopied."""
+    """Returns the memory of a dense CPU tensor as bytes, without copying it."""
     size = tensor.nbytes if size is None else size
     return np.asarray(_Exposed(tensor, size)) if size else np.empty(0, np.uint8)
 
@@ -46,7 +49,7 @@ class Recycler:
 
     def __init__(self, spare_limit_bytes: int) -> None:
         self.spare_limit_bytes = spare_limit_bytes
-        # Filled from finalizers, on any thread, so it is only used through atomic operations.
+        # Finalizers add to this on any thread, so only atomic operations may be used on it.
         self._spare: deque[mmap.mmap] = deque(maxlen=_MAX_SPARE_BLOCKS)
 
     def __call__(self, size: int) -> torch.Tensor:
@@ -64,7 +67,7 @@ class Recycler:
                 try:
                     self._spare.remove(block)
                 except ValueError:
-                    continue  # Pushed out by a newer block in the meantime.
+                    continue  # A newer block has pushed this one out in the meantime.
                 return block
         return None
 
@@ -82,7 +85,7 @@ class Recycler:
 
 
 def _new_block(size: int) -> mmap.mmap:
-    # Private, so that a forked child's copy of a batch is not overwritten when we reuse the block.
+    # The mapping is private, so that reusing it doesn't overwrite a forked child's copy of a batch.
     block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     if _HUGE_PAGES:
         block.madvise(mmap.MADV_HUGEPAGE)

@@ -17,7 +17,7 @@ from rpcloader.payload.buffers.tensors import (
     rebuild_strided,
 )
 
-# No pickle starts with this.
+# No pickle starts with this byte.
 PREFIX = b"F"
 _CONTAINERS = (list, tuple, dict)
 _MAX_TENSORS = 1000
@@ -39,7 +39,7 @@ def pack(batch: Any) -> tuple[bytes, list[Buffer]] | None:
         shape = tuple(tensor.shape)
         layouts.append((DTYPE_NAMES[tensor.dtype], shape, tensor.stride()))
         buffers.append(dense_buffer(tensor, shape))
-    # Pickle keeps a tensor that appears twice one object, and takes keys of any type.
+    # Only pickle can keep a tensor that appears twice as one object, or take keys of other types.
     if len(set(map(id, tensors))) < len(buffers) or (keys and not all(map(_is_name, keys))):
         return None
     return PREFIX + _encode((_CONTAINERS.index(kind), keys, layouts)), buffers

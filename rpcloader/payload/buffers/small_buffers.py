@@ -14,7 +14,7 @@ import torch
 from rpcloader.payload.buffers.allocators import bytes_of
 from rpcloader.payload.buffers.tensors import Buffer, Storage
 
-# No pickle starts with this.
+# No pickle starts with this byte.
 PREFIX = b"J"
 _MAX_SMALL_BYTES = 16 << 10
 # A few small buffers are left alone, so that they can still be received into pinned memory.

@@ -17,13 +17,13 @@ Storage = torch.Tensor | bytearray
 
 class Buffer(NamedTuple):
     data: Bytes
-    # For floating-point data, which may be palette coded: its item size and shape in memory order.
+    # The item size, and the shape in memory order, of floating-point data, for palette coding.
     float_size: int = 0
     shape: tuple[int, ...] = ()
     is_array: bool = False
 
 
-# Sets a buffer aside, and returns the object that stands for it in the pickle.
+# Such a function sets a buffer aside, and returns the object that stands for it in the pickle.
 SetAside = Callable[[Buffer], object]
 
 DTYPE_NAMES = {
@@ -37,7 +37,7 @@ _COLUMN_COMPRESSED = (torch.sparse_csc, torch.sparse_bsc)
 
 
 def is_ordinary(tensor: Any) -> bool:
-    """A strided CPU tensor that is nothing more than its values."""
+    """Returns whether this is a plain, strided CPU tensor that needs no gradient."""
     return (
         type(tensor) is torch.Tensor
         and tensor.layout is torch.strided
@@ -47,7 +47,10 @@ def is_ordinary(tensor: Any) -> bool:
 
 
 def reduce_tensor(tensor: torch.Tensor, set_aside: SetAside, compact: bool) -> Reduction | None:
-    """None leaves the tensor to torch's own pickling, which sends its parts back through here."""
+    """Returns the tensor's reduction for pickle, or None to leave it to torch's own pickling.
+
+    torch then pickles the tensor's parts, each of which comes back through this function.
+    """
     kind = type(tensor)
     if kind is not torch.Tensor:
         if not _is_plain_subclass(kind):
@@ -89,7 +92,7 @@ def _set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
     vars(tensor).update(attributes)
 
 
-# The tail of a reduction that restores attributes; Tensor.__setstate__ means something else.
+# These items end a reduction that restores attributes. Tensor.__setstate__ can't do that job.
 _SET = (None, None, _set_attributes)
 
 
@@ -154,7 +157,7 @@ def _rebuild_subclass(
 
 
 def strided_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """The plain tensors that hold its values. A quantized one has none."""
+    """Returns the plain tensors that hold a tensor's values. A quantized tensor has none."""
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         wrapped = (value for value in vars(tensor).values() if isinstance(value, torch.Tensor))
         return [part for inner in wrapped for part in strided_parts(inner)]
@@ -187,7 +190,7 @@ def _rebuild_sparse(
     needs_grad: bool,
 ) -> torch.Tensor:
     options: dict[str, Any] = {"requires_grad": needs_grad, "device": "cpu"}
-    # torch's own check would also refuse indices that are unsorted, with which it works well.
+    # We check the indices ourselves, as torch's check also refuses unsorted ones, which work well.
     options["check_invariants"] = False
     if layout == "sparse_coo":
         for indices, size in zip(parts[0], shape, strict=False):
@@ -203,7 +206,7 @@ def _rebuild_sparse(
 
 
 def _check_indices(indices: torch.Tensor, size: int) -> None:
-    """They may have crossed the network in the clear, and bad ones would corrupt memory."""
+    """Refuses indices that would corrupt memory. They may have crossed the network unencrypted."""
     if indices.numel() and not (indices.min() >= 0 and indices.max() < size):
         raise RuntimeError(f"a sparse tensor has an index outside its size of {size}")
 

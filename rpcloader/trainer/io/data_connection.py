@@ -29,7 +29,7 @@ _MAX_STALL_S = (1 << 31) - 1
 
 
 def sizes_of(held: HeldResult, is_pinned: bool) -> tuple[int, int]:
-    """The bytes of a held result once decoded, and those that it takes here besides."""
+    """Returns a held result's size once decoded, and the extra memory that receiving it takes."""
     decoded, extra = held.head_size, 0
     if held.head is not None and len(held.head) != held.head_size:
         raise ProtocolError("a result's head is not of the size announced")
@@ -63,7 +63,7 @@ class Download:
         self.received = received
         self.head_room: list[memoryview] = []
         self.tensor_room: list[memoryview] = []
-        # When the data connection was free for it and when it had passed, by `time.perf_counter`.
+        # When the transfer could start and when it had ended, by `time.perf_counter`.
         self.started_at = self.ended_at = 0.0
         self.cpu_s = 0.0
         self._coded: list[tuple[palette.Layout, Bytes, Bytes]] = []
@@ -75,8 +75,8 @@ class Download:
         received.wire_bytes = received.decoded_bytes = held.head_size
         for part in held.parts:
             size = palette.decoded_size(part.palette) if part.palette else part.size
-            # torch wouldn't know a copy from a slice of an array as one from its pinned block, and
-            # would reuse the block too early.
+            # Arrays never get pinned memory. torch could not tell that a copy from a slice of an
+            # array reads one of its pinned blocks, and would reuse the block too early.
             buffer: torch.Tensor = (for_arrays if part.is_array else for_tensors)(size)
             room = bytes_of(buffer)
             if part.palette:
@@ -112,7 +112,8 @@ class Pump:
         try:
             while transfer := self._transfers.get():
                 transfer()
-                del transfer  # It refers to a batch, which is the user's to free.
+                # The transfer refers to a batch, which must be freed when the user drops it.
+                del transfer
         except Exception as error:
             self._on_error(error)
 
@@ -138,7 +139,8 @@ class Transfers:
         self._decrypting = Pump("rpcloader-decrypt", on_error)
         self._outbound = Pump("rpcloader-send", on_error)
         self._free_at = 0.0
-        # One record is received while another is decrypted. None: the connection is closing.
+        # With two buffers, one record is received while another is decrypted. A None in this queue
+        # means that the connection is closing.
         self._free_rooms: queue.SimpleQueue[memoryview | None] = queue.SimpleQueue()
         for _ in range(2 if self._decryptor else 0):
             self._free_rooms.put(record_room())
@@ -161,7 +163,8 @@ class Transfers:
         def complete(started_at: float) -> None:
             download.cpu_s += self._decrypting_s
             self._decrypting_s = 0.0
-            # It may have been received while the one before was decrypted. That time counts once.
+            # This download may have overlapped with the last one's decryption. That time counts
+            # once.
             download.started_at = max(started_at, self._free_at)
             download.ended_at = self._free_at = time.perf_counter()
             download.decode()
@@ -176,7 +179,7 @@ class Transfers:
         self._outbound.put(lambda: self._send(views))
 
     def _receive(self, views: list[memoryview]) -> None:
-        """`views` can be trusted only by what is then passed to `_after_receiving`."""
+        """Receives into `views`. Only a function given to `_after_receiving` may read them."""
         if not self._decryptor:
             self._fill(views)
             return
@@ -212,9 +215,10 @@ class Transfers:
             _move(views, self._data.sendmsg)
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):  # It is down already.
+        with contextlib.suppress(OSError):  # The connection is down already.
             self._data.shutdown(socket.SHUT_RDWR)
-        self._free_rooms.put(None)  # After an altered record, no room ever comes free.
+        # This wakes the receiving thread, as after an altered record no buffer ever comes free.
+        self._free_rooms.put(None)
         self._inbound.close()
         self._decrypting.close()
         self._outbound.close()

@@ -44,13 +44,14 @@ class LazyDeployment:
     isolated: bool
     length: int | None
     opened: CloseGroup
-    # Kept until this one is connected, so that an implied pool's local node stays up in between.
+    # The last version's deployment. It is kept until this version is connected, so that an implied
+    # pool's local node stays up in between.
     predecessor: Deployment | None = None
     imports: Imports | None = None
-    # Whether a RemoteDataset in it has a constructor whose draws follow the trainer's seed.
+    # Whether the dataset holds a RemoteDataset whose constructor's draws follow the trainer's seed.
     follows_trainers_seed: bool = False
     findings: VersionFindings = field(default_factory=VersionFindings)
-    # For a stream: the trainer's versions of the packages that its pickle names.
+    # For an iterable dataset, the trainer's versions of the packages that the pickle names.
     packages: dict[str, str] = field(default_factory=dict)
     deployment: Deployment | None = field(default=None, init=False)
 
@@ -72,7 +73,7 @@ class LazyDeployment:
     def deploy(
         self, probe: requests.Probe | None = None, seeding: Seeding | None = None
     ) -> Deployment:
-        """An epoch over a map-style dataset gives both arguments."""
+        """Sends this version to the nodes if need be. A map-style epoch gives both arguments."""
         if self.deployment is None or not self.deployment.usable:
             if not (probe and probe.keys and self.pool.connections.options.verify):
                 probe = None
@@ -111,9 +112,9 @@ class LazyDeployment:
 
 
 class EpochVersion:
-    """The version that one epoch loads from. Calling it settles which that is.
+    """The version that one epoch loads from. The first call fixes which version that is.
 
-    A sampler may change the dataset as it starts, so the dataset may have to be looked at again.
+    A sampler may change the dataset as it starts, so the call may check the dataset again.
     """
 
     def __init__(
@@ -129,7 +130,7 @@ class EpochVersion:
 
 
 def _generators_in(dataset: object, collate_fn: object) -> set[int]:
-    """The digests of the states of those that would be sent to the nodes, and of some more."""
+    """Returns a digest of the state of each random generator that might be sent to the nodes."""
     if isinstance(dataset, IterableDataset):
         return set()
     modules = [sys.modules[name] for name in user_modules.loaded_modules()]
@@ -139,7 +140,7 @@ def _generators_in(dataset: object, collate_fn: object) -> set[int]:
 
 
 def _versions_of_packages_in(packed: building.PackedObject) -> dict[str, str]:
-    """Another torch or NumPy is common on a CPU node, and gets only a warning."""
+    """Leaves out torch and NumPy, which often differ on a CPU node and get only a warning."""
     named = {name.partition(".")[0] for name in building.modules_named_in(packed)}
     return {name: version for name, version in installed_packages().items() if name in named}
 
@@ -190,10 +191,11 @@ class DatasetVersions:
             return last
         history = last.history if last and last.pool is pool else DatasetHistory()
         if backends and backends[0].pool is pool:
-            backends[0].deployment()  # After a fork or unpickling, it has yet to be built here.
+            # A handle that was forked or unpickled builds its dataset here.
+            backends[0].deployment()
             history = backends[0].history
         self._workers, options = workers, pool.connections.options
-        if isolated:  # It has no template to fork.
+        if isolated:  # An isolated deployment has no template to fork.
             build_steps, imports = building.extend(BuildSteps(), packed, options), None
         else:
             earlier = last if last and last.pool is pool else None
@@ -218,7 +220,8 @@ class DatasetVersions:
             or options.setup
             or (pool.connections.workers and pool.connections.workers.inline)
         ):
-            # The trainer lacks the dataset, or what `setup` does, or makes the batches itself.
+            # The trainer can't check the nodes. It lacks the dataset or the effects of `setup`, or
+            # it makes the batches itself.
             self._version.findings.trainer_can_load = False
         if isinstance(serve.dataset, IterableDataset):
             self._version.packages = _versions_of_packages_in(packed)
@@ -246,7 +249,7 @@ class DatasetVersions:
 def _steps_for(
     packed: building.PackedObject, last: LazyDeployment | None, pool: WorkerPool
 ) -> tuple[BuildSteps, Imports | None]:
-    """`last` is the version before, if its imports could serve this one too."""
+    """Returns a new version's steps. They start from the imports of `last` if those still hold."""
     options = pool.connections.options
     has_failed = last and last.deployment and last.deployment.has_failed
     imports = last.imports if last and not has_failed and not packed.handles else None

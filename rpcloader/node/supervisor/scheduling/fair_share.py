@@ -1,12 +1,14 @@
-"""Decides which waiting attempt runs next on a node. No sockets, processes or clocks.
+"""Decides which waiting attempt runs next on a node. It uses no sockets, processes or clocks.
 
-CPU: at most `slots` attempts run at once. A free slot goes to the trainer, then to the replica,
-that runs fewest and has had least time lately. A replica that has been shut out for a while gets
-one attempt in over the limit, so that another replica's stuck code can't stop it.
+CPU: at most `slots` attempts run at once. A free slot goes to the trainer that runs the fewest
+attempts and has had the least time lately, and among that trainer's replicas by the same rule. A
+replica that has been shut out for a while may start one attempt over the limit, so that another
+replica's stuck code can't stop it.
 
-Memory: an attempt reserves the size of its replica's recent results until the trainer releases the
-real one. A replica may hold no more than what remains free, so one that isn't being read leaves
-room for the rest. An urgent attempt ignores the budget, since its trainer can't go on without it.
+Memory: an attempt reserves the size of its replica's recent results, and then holds its real result
+until the trainer releases that. A replica may hold no more than what remains free, so one that
+isn't being read leaves room for the rest. An urgent attempt ignores the budget, since its trainer
+can't go on without it.
 """
 
 from collections import OrderedDict
@@ -23,7 +25,7 @@ class Usage:
     """How much of the node a trainer or a replica has now, and has had lately."""
 
     running: int = 0
-    # For a trainer: the time that others held slots while it waited for one, since last taken.
+    # How long other trainers held slots while this trainer waited, since `take_rivals_s`.
     rivals_s: float = 0.0
     _used_s: float = 0.0
     _used_at: float = 0.0
@@ -46,13 +48,13 @@ class ReplicaQueue:
     trainer: Usage
     workers: int
     usage: Usage = field(default_factory=Usage)
-    # Waiting for any of the replica's shared workers, and for a slot for their dedicated one.
+    # `shared` attempts wait for any shared worker. `dedicated` ones have a worker, and need a slot.
     shared: "OrderedDict[Reservation, None]" = field(default_factory=OrderedDict)
     dedicated: "OrderedDict[Reservation, None]" = field(default_factory=OrderedDict)
     busy_workers: int = 0
     held_bytes: int = 0
     result_bytes: int | None = None
-    # Since when it has had attempts waiting, and since when none has started or finished.
+    # Since when the queue has had attempts waiting, and since when none has started or finished.
     queued_since: float = 0.0
     waiting_since: float = 0.0
 
@@ -124,19 +126,23 @@ class FairShare:
         self._hold(reservation, _expected_bytes(reservation))
 
     def next_in_sole_queue(self) -> Reservation | None:
-        """One that may be pipelined: it needs no memory, and no other replica is waiting."""
+        """Returns an attempt to pipeline, if it needs no memory and no other replica waits."""
         if len(self._waiting) != 1:
             return None
         (queue,) = self._waiting
         return next(iter(queue.shared), None) if queue.result_bytes == 0 else None
 
     def has_slot_for_helper(self, queue: ReplicaQueue, before_own: bool) -> bool:
-        """A helper never goes before another replica's attempts, and only if asked its own's."""
+        """Returns whether a helper may start now.
+
+        A helper never goes before another replica's waiting attempts. It goes before those of its
+        own replica only with `before_own`.
+        """
         is_next = not self._waiting or (before_own and list(self._waiting) == [queue])
         return is_next and self.running < self.slots and queue.busy_workers < queue.workers
 
     def finish(self, reservation: Reservation, result_bytes: int | None, now: float) -> None:
-        """Frees the slot. The memory stays held until `release`. None: there was no result."""
+        """Frees the slot, and holds `result_bytes` until `release`. None means no result."""
         assert reservation.started_at is not None
         queue = reservation.queue
         self._count(reservation, -1)
@@ -154,17 +160,17 @@ class FairShare:
         self._hold(reservation, 0)
 
     def next_deadline(self, now: float) -> float | None:
-        """When a replica will next have been shut out for too long."""
+        """Returns the next time at which a replica will have been shut out for too long."""
         deadlines = (
             queue.waiting_since + SHUT_OUT_S for queue in self._waiting if not queue.usage.running
         )
         return min((deadline for deadline in deadlines if deadline > now), default=None)
 
     def _kept_waiting_by(self, trainer: Usage) -> dict[Usage, float]:
-        """The other trainers whose work waits for nothing but a slot, and since when."""
+        """Returns the other trainers whose work waits for nothing but a slot, and since when."""
         return {
             queue.trainer: queue.queued_since
-            for queue in reversed(self._waiting)  # So that a trainer's oldest queue counts.
+            for queue in reversed(self._waiting)  # A trainer's oldest queue comes last, and wins.
             if queue.trainer is not trainer
             and any(self._has_room(next(iter(q))) for q in (queue.shared, queue.dedicated) if q)
         }

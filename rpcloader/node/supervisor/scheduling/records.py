@@ -15,14 +15,15 @@ class NodeAttempt(Reservation):
     message: SubmitAttempt
     request: InlinePayload | Upload
     worker: "WorkerState | None" = None
-    # It was cancelled while running. If it hasn't ended by this time, its worker is replaced.
+    # This is set if the attempt was cancelled while running. If the attempt has not ended by then,
+    # its worker is replaced.
     stuck_at: float | None = None
-    # A worker will still run an attempt that was taken back from its pipeline. This copy keeps
-    # that place, and nobody is told how it ends.
+    # A worker will still run an attempt that was taken back from its pipeline. A placeholder is a
+    # copy that keeps the attempt's place there. The trainer is not told how a placeholder ends.
     is_placeholder: bool = False
-    # Whether other workers may load some of its samples.
+    # Whether other workers may load some of the batch's samples.
     is_divided: bool = False
-    # Such a worker's part is a copy of the attempt, of which nobody is told either.
+    # Each helper runs a copy of the attempt, which names the original here and is never reported.
     helps: "NodeAttempt | None" = None
 
     @property
@@ -42,14 +43,15 @@ class NodeAttempt(Reservation):
 class WorkerState:
     """The supervisor's record of one worker process."""
 
-    # Its place among the replica's shared workers, or None if it is a dedicated one.
+    # The worker's place among the replica's shared workers, or None if it is a dedicated one.
     index: int | None
     running: NodeAttempt | None = None
-    # Until its first attempt, its process has run none of the user's code since the fork.
+    # Whether the worker has started an attempt, and so may have run the user's code since its fork.
     is_used: bool = False
     # A dedicated worker's attempts, which wait here for their turn.
     backlog: deque[NodeAttempt] = field(default_factory=deque)
     # A shared worker's next attempts, which its process has been sent already.
     pipeline: deque[NodeAttempt] = field(default_factory=deque)
-    # Why a dedicated worker's process is gone. Its state went with it, so it is never replaced.
+    # Why a dedicated worker's process is gone. Such a worker is never replaced, as its state is
+    # lost.
     death: str = ""

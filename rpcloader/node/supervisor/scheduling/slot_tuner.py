@@ -1,8 +1,8 @@
-"""Finds how many workers a node should run while they mostly wait. Figures and the time in.
+"""Finds how many workers a node should run while they mostly wait for storage.
 
-It changes the number on trial, and keeps a change only if the rate shows it to be right. The rate
-is the slots over a sample's time in a worker. Unlike a count of finished batches, that is exact
-after one round of batches, however long these take.
+The tuner changes the number on trial, and keeps a change only if the rate shows it to be right. The
+rate is the number of slots divided by a sample's time in a worker. Unlike a count of finished
+batches, that is exact after one round of batches, however long they take.
 """
 
 from dataclasses import dataclass
@@ -14,14 +14,15 @@ from rpcloader.system.rate_limit import doubled_pause
 MAX_WORKERS_PER_CPU = 32
 _MIN_WINDOW_S = 1.0
 _MAX_GROWTH = 4
-# The shares of their time that workers wait for, above which it grows and below which it shrinks.
+# If workers wait for more than the first share of their time, the tuner tries more of them. If they
+# wait for less than the second, it tries fewer.
 _MOSTLY_WAITING, _HARDLY_WAITING = 0.5, 0.25
 _MIN_GAIN = 1.15
 _MAX_LOSS = 0.9
 # If the rate falls this far, the storage may have become the limit.
 _RATE_HAS_FALLEN = 0.7
 _FIRST_PAUSE_S, _MAX_PAUSE_S = 15.0, 300.0
-# Shares of the memory limit.
+# Workers are added up to the first share of the memory limit, and removed above the second.
 _MAY_GROW_TO, _MUST_SHRINK_AT = 0.8, 0.9
 _MIN_WORKER_BYTES = 32 << 20
 
@@ -43,7 +44,7 @@ class _SlotTrial(NamedTuple):
 class _SlotWindow:
     started_at: float
     attempts: int = 0
-    # Those that ended with others waiting for a slot.
+    # How many of the attempts ended while others were waiting for a slot.
     crowded: int = 0
     samples: int = 0
     work_s: float = 0.0
@@ -69,7 +70,7 @@ class SlotTuner:
         self._paused_until, self._pause_s = 0.0, _FIRST_PAUSE_S
 
     def note(self, started_at: float, timing: Timing, is_crowded: bool) -> None:
-        """An attempt has finished."""
+        """Records an attempt that has finished."""
         window = self._window
         if started_at >= self._changed_at and timing.samples:
             window.attempts += 1
@@ -119,7 +120,7 @@ class SlotTuner:
         return max(self._cpus, self.slots * 2 // 3)
 
     def _more(self, waiting: float, memory: Memory) -> int:
-        """As many as would fill the CPUs, as far as memory allows."""
+        """Returns how many workers would keep the CPUs busy, as far as memory allows."""
         room_bytes = _MAY_GROW_TO * memory.limit_bytes - memory.used_bytes
         wanted = min(
             self._most,

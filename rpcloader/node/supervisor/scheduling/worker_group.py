@@ -1,15 +1,15 @@
-"""Decides which of a replica's workers runs which attempt. Events and the time in, actions out.
+"""Decides which of a replica's workers runs which attempt. It turns events into actions.
 
-An attempt waits (for its upload, for its turn on a dedicated worker, then in the node's FairShare
-for a slot), runs, and ends. Its trainer hears of the end exactly once: as a result, or through an
-Abandon.
+An attempt may wait for its upload, then for its turn on a dedicated worker, and then in the node's
+FairShare for a slot. Then it runs, and ends. Its trainer hears of the end exactly once: as a
+result, or through an Abandon.
 
-Attempts that take under a millisecond cost less than waking two processes for each. They are
-pipelined: sent to a worker while it is still running an earlier one.
+An attempt that takes under a millisecond costs less than waking two processes for it. Such attempts
+are pipelined: they are sent to a worker while it is still running an earlier one.
 
 A batch whose samples have seeds of their own is divided: workers that have nothing else to do help
 to load it. For the first round after a pause, as at an epoch's start, helping goes before starting
-later batches, so that the first batch comes after a worker's share of its time.
+later batches, so that all workers share the wait for the first batch.
 """
 
 import math
@@ -53,7 +53,7 @@ class Pipeline(NamedTuple):
 
 
 class Abandon(NamedTuple):
-    """The attempt has ended without a result, which its trainer is to be told."""
+    """The attempt has ended without a result, and `reply` must be sent to its trainer."""
 
     attempt: NodeAttempt
     reply: Crashed | Returned
@@ -70,7 +70,7 @@ WorkerAction = StartWorker | StopWorker | Start | Pipeline | Abandon | EndDivisi
 
 @dataclass
 class _Division:
-    """A running attempt's helpers. It takes no more once one has found nothing left to do."""
+    """A running attempt's helpers. No more are added once one has found nothing left to do."""
 
     goes_first: bool
     wanted: float
@@ -82,36 +82,36 @@ class WorkerGroup:
 
     def __init__(self, fair_share: FairShare, queue: ReplicaQueue, may_pipeline: bool) -> None:
         self.actions: deque[WorkerAction] = deque()
-        # When check_time() wants to be called.
+        # When the owner should next call check_time().
         self.deadline: float | None = None
         self._fair_share, self._queue, self._may_pipeline = fair_share, queue, may_pipeline
         self._shared: dict[int, WorkerState] = {}
         self._idle: list[WorkerState] = []
-        # By the trainer's number for them.
+        # The keys are the numbers that the trainer gave its dedicated workers.
         self._dedicated: dict[int, WorkerState] = {}
         self._unfinished: dict[NodeAttempt, None] = {}
         self._usual_attempt_s = _QUICK_ATTEMPT_S
-        # Set by the replica, once its template has said so.
+        # The replica sets this once its template has reported that batches can be divided.
         self.may_divide = False
         self._divisions: dict[NodeAttempt, _Division] = {}
         self._first_round_left = 0
-        # Of the latest batch.
+        # The time that a sample took in the latest batch, and that batch's size.
         self._sample_s = self._batch_samples = math.inf
 
     # Events from the trainer
 
     def start_all_workers(self) -> None:
-        """Those that are not running yet."""
+        """Starts the shared workers that are not running yet."""
         missing = self._queue.workers - len(self._shared)
         self._idle[:0] = [self._add_shared() for _ in range(missing)][::-1]
 
     def retire_used_workers(self, now: float) -> None:
-        """Torch ends its workers with the epoch, and programs rely on that."""
+        """Ends the workers that an epoch has used. torch does so too, and programs rely on it."""
         for worker in [worker for worker in self._shared.values() if worker.is_used]:
             self.retire(worker, "the end of its epoch", False, now)
 
     def accept(self, attempt: NodeAttempt, now: float) -> None:
-        """If its request is still being uploaded, call `enqueue` once that has arrived."""
+        """Takes a new attempt. If its request is still being uploaded, call `enqueue` later."""
         self._unfinished[attempt] = None
         if not self._queue.busy_workers and not self._queue.shared:
             self._first_round_left = self._queue.workers
@@ -126,7 +126,7 @@ class WorkerGroup:
         self.enqueue(attempt, now)
 
     def enqueue(self, attempt: NodeAttempt, now: float) -> None:
-        """Has it wait for a slot, unless it still waits for something else."""
+        """Queues the attempt for a slot, unless it still waits for its upload or for its worker."""
         if attempt in self._unfinished and attempt.has_arrived and attempt.started_at is None:
             worker = attempt.worker
             if worker is None or (worker.running is None and worker.backlog[0] is attempt):
@@ -164,7 +164,7 @@ class WorkerGroup:
     # Events from the node
 
     def start(self, attempt: NodeAttempt) -> None:
-        """FairShare has given it a slot."""
+        """Starts an attempt to which FairShare has given a slot."""
         if attempt.worker:
             attempt.worker.backlog.popleft()
         else:
@@ -175,18 +175,18 @@ class WorkerGroup:
             self._divide(attempt)
 
     def resize(self, workers: int, now: float) -> None:
-        """Workers beyond that number end once they are idle."""
+        """Sets the number of shared workers. Any beyond that number end once they are idle."""
         self._queue.workers = workers
         for worker in list(self._idle):
             self._retire_if_surplus(worker, now)
 
     def note_samples(self, batch_samples: int, loaded: int, loading_s: float) -> None:
-        """Of a finished batch: its size, and how many its own worker loaded in what time."""
+        """Records a finished batch's size, and how many samples its owner loaded in what time."""
         if loaded:
             self._batch_samples, self._sample_s = batch_samples, loading_s / loaded
 
     def finished(self, worker: WorkerState, took_s: float, held_bytes: int, now: float) -> None:
-        """The caller passes the result on, unless the attempt was cancelled."""
+        """Ends the worker's attempt. The caller sends the result, unless it was cancelled."""
         attempt, worker.running = worker.running, None
         assert attempt
         if attempt.helps is None:
@@ -211,7 +211,7 @@ class WorkerGroup:
             self._find_helpers(now)
 
     def retire(self, worker: WorkerState, reason: str, suspect: bool, now: float) -> None:
-        """Its process has died, or must. `suspect`: the running attempt may be the cause."""
+        """Removes a worker that has died or must end. `suspect` blames its running attempt."""
         self.actions.append(StopWorker(worker, reason, worker.running is not None))
         attempt, worker.running = worker.running, None
         if attempt:
@@ -227,7 +227,7 @@ class WorkerGroup:
     # Decisions
 
     def fill_pipelines(self, now: float) -> float:
-        """Returns for how long every running worker now has work."""
+        """Pipelines waiting attempts, and returns for how long every busy worker has work."""
         if not self._may_pipeline or self._usual_attempt_s >= _QUICK_ATTEMPT_S or self._divisions:
             return 0.0
         busy = [worker for worker in self._shared.values() if worker.running]
@@ -281,7 +281,7 @@ class WorkerGroup:
             self._find_helpers(attempt.started_at)
 
     def _find_helpers(self, now: float) -> None:
-        """For the oldest attempts first."""
+        """Starts helpers for the divided attempts, beginning with the oldest attempt."""
         fair_share = self._fair_share
         for attempt, division in self._divisions.items():
             while (
@@ -305,7 +305,7 @@ class WorkerGroup:
             self.actions.append(EndDivision(attempt))
             for helper in division.helpers:
                 if helper in self._unfinished:
-                    self.cancel(helper, now)  # So that one which is stuck gets replaced.
+                    self.cancel(helper, now)  # Cancelling gets a stuck helper replaced.
 
     def _retire_if_surplus(self, worker: WorkerState, now: float) -> None:
         if worker.index is not None and worker.index >= self._queue.workers:
