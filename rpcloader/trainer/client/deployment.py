@@ -105,7 +105,7 @@ class Deployment:
         self._io_loop.close_dedicated(worker)
 
     def next_step(
-        self, failures: Failures, trying: Mapping[str, float] | None = None, is_due: bool = True
+        self, failures: Failures, trying: Mapping[str, float] | None = None
     ) -> tuple[Failures, blame.NextStep]:
         """Decides what follows the failures of work on dedicated workers, as the nodes stand now.
 
@@ -120,7 +120,7 @@ class Deployment:
             bool(self.spec.replica_set.missing),
             trying or {},
         )
-        return blame.next_step(failures, nodes, time.monotonic(), is_due)
+        return blame.next_step(failures, nodes, time.monotonic())
 
     def blame_node(self, node: str, evidence: Evidence) -> None:
         self._io_loop.blame_node(self.spec, node, evidence)

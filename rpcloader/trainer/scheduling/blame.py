@@ -87,7 +87,7 @@ def next_step(
     may_start_over = bool(free) and nodes_are_suspect and not failures.is_last_round
     if may_start_over and _may_be_a_coincidence(failed, nodes):
         return next_step(Failures(is_last_round=True), nodes, now, is_due)
-    if deserves_another_try([each.outcome for each in failed]):
+    if _deserves_another_try([each.outcome for each in failed]):
         return failures, TryOn(free) if free else WaitUntil(math.inf)
     expects_a_node = nodes.is_any_arriving or (nodes.is_any_missing and nodes_are_suspect)
     if expects_a_node and now < failed[0].ended_at + PATIENCE_S:
@@ -95,7 +95,7 @@ def next_step(
     if may_start_over and (nodes.trying or _had_time_to_recover(failed, now)):
         return next_step(Failures(is_last_round=True), nodes, now, is_due)
     on_healthy_nodes = [each for each in failed if each.node not in nodes.unwell]
-    return failures, Raise(most_telling([each.outcome for each in on_healthy_nodes or failed]))
+    return failures, Raise(_most_telling([each.outcome for each in on_healthy_nodes or failed]))
 
 
 def _ask_other_nodes(
@@ -153,7 +153,7 @@ def _had_time_to_recover(failed: Sequence[FailedAttempt], now: float) -> bool:
     return any(start - each.ended_at >= FIRST_PAUSE_S for each, start in pairs)
 
 
-def deserves_another_try(outcomes: Sequence[ReceivedResult | Loss]) -> bool:
+def _deserves_another_try(outcomes: Sequence[ReceivedResult | Loss]) -> bool:
     """Whether chance could explain these failures, so that the same node should try again."""
     if all(isinstance(outcome, Loss) for outcome in outcomes):
         return len(outcomes) < MAX_CRASHES
@@ -165,7 +165,7 @@ def is_os_error(outcome: ReceivedResult | Loss) -> bool:
     return bool(failure and failure.is_os_error)
 
 
-def most_telling(outcomes: Sequence[ReceivedResult | Loss]) -> ReceivedResult | Loss:
+def _most_telling(outcomes: Sequence[ReceivedResult | Loss]) -> ReceivedResult | Loss:
     """Picks the failure to show: a bug in the user's code before one node's broken mount."""
     raised = [outcome for outcome in outcomes if isinstance(outcome, ReceivedResult)]
     if raised:
