@@ -31,6 +31,7 @@ _HOMES = {
     "payload.buffers.tensors": "Buffer rebuild_strided _rebuild_array _rebuild_sparse "
     "_rebuild_subclass _set_attributes",
     "payload.comparison.outline": "Outline",
+    "payload.long_lists": "_unpack",
     "payload.mapped_files": "_map_file _view_of",
     "payload.pickling": "_class_for _code_from _restore_payload class_by_value",
     "payload.reducers": "_cached _ended_thread _raw_value _register_all _singledispatch "

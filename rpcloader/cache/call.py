@@ -77,7 +77,7 @@ class _Function:
             found.say(os.environ.get("RANK"), os.environ.get("WORLD_SIZE"))
         return found
 
-    def digest_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Digest:
+    def digest_of_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Digest:
         """The half of the key that stands for the arguments."""
         found, names = Digest(self.ignore), self._parameters
         for place, value in (*enumerate(args), *kwargs.items()):
@@ -105,7 +105,7 @@ class _Function:
         name, what = error.args
         self.warn(
             f"`{name}` is {what}. If that has no bearing on the result, pass ignore=[{name!r}]. "
-            "Otherwise cache a function that takes only plain data, such as a path"
+            "Otherwise cache a function that takes only simple values, such as a path"
         )
 
 
@@ -167,7 +167,7 @@ class _CachedCall:
     def __init__(self, function: _Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._function, self._args, self._kwargs = function, args, kwargs
         self._began_ns = time.time_ns()
-        self.code, self.arguments = function.digest(), function.digest_of(args, kwargs)
+        self.code, self.arguments = function.digest(), function.digest_of_arguments(args, kwargs)
         self.named = self.code.files | self.arguments.files
         self.key = hashlib.blake2s(entry.FORMAT + self.code.digest + self.arguments.digest).digest()
 
@@ -216,7 +216,10 @@ class _CachedCall:
     def _has_changed_its_key(self) -> bool:
         function = self._function
         try:
-            if function.digest_of(self._args, self._kwargs).digest != self.arguments.digest:
+            if (
+                function.digest_of_arguments(self._args, self._kwargs).digest
+                != self.arguments.digest
+            ):
                 if files.are_unchanged(self.arguments.files):
                     function.warn("it changes its arguments. Have it change a copy")
                 return True
@@ -232,7 +235,7 @@ class _CachedCall:
         except Exception as error:
             raise self._function.refusal(
                 f"its result can't be pickled ({error})",
-                "so can't be kept. Return arrays, tensors, images or plain data",
+                "so can't be kept. Return arrays, tensors, images or built-in values",
             ) from error
 
     def _refuse_if_it_differs(self, first: object) -> None:

@@ -1,15 +1,18 @@
 """Carries an exception from a node to the trainer, with its type and its traceback."""
 
+import linecache
 import os
+import re
 import traceback
 from collections.abc import Callable
+from types import TracebackType
 from typing import Any
 
 from rpcloader.errors import RpcLoaderError, worded
 from rpcloader.introspection.object_graph import find_unpicklable
 from rpcloader.net.messages import Failure, InlinePayload
 from rpcloader.payload.pickling import pack_result, unpack_result
-from rpcloader.payload.tracebacks import from_users_code, with_sources
+from rpcloader.system.text import plain
 
 FILES_ARE_NOT_SENT = (
     "Data files are not sent to the nodes: put them at the same path on each, or copy them there "
@@ -17,6 +20,11 @@ FILES_ARE_NOT_SENT = (
 )
 _MAX_TEXT_CHARACTERS = 32_000
 _MAX_PICKLED_BYTES = 1 << 20
+_FRAME_WITHOUT_SOURCE = re.compile(
+    r'^([ |]*)File "(.*)", line (\d+), in .*\n(?!\1  )', re.MULTILINE
+)
+_DUMPED_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+_OUR_FILES = re.compile(r"/rpcloader/(node|usercode|payload)/|^<frozen runpy>|/runpy\.py$")
 
 
 class RemoteTraceback(Exception):
@@ -71,7 +79,7 @@ def capture(error: BaseException) -> Failure:
     if trip is None or type(trip[1]) is not type(error) or _summary(trip[1]) != summary:
         trip = _round_trip(_WithoutInit(error))
     missing = error.name if isinstance(error, ModuleNotFoundError) else None
-    lines = traceback.format_exception(type(error), error, from_users_code(error.__traceback__))
+    lines = traceback.format_exception(type(error), error, _from_users_code(error.__traceback__))
     return Failure(
         summary=_clip(summary),
         traceback=_clip("".join(lines)),
@@ -107,7 +115,7 @@ def restore(failure: Failure, node: str, executable: str, doing: str) -> BaseExc
     missing = error.filename if isinstance(error, FileNotFoundError) else None
     if isinstance(missing, str | bytes | os.PathLike) and os.path.exists(missing):
         add_note(error, f"The trainer has that file. {FILES_ARE_NOT_SENT}")
-    error.__cause__ = RemoteTraceback(f"on {node}, {doing}:\n{with_sources(failure.traceback)}")
+    error.__cause__ = RemoteTraceback(f"on {node}, {doing}:\n{_with_sources(failure.traceback)}")
     return error
 
 
@@ -122,3 +130,32 @@ def with_origin(error: BaseException, where: str, doing: str) -> BaseException:
 def blame_result(error: Exception, result: object, pack: Callable[[Any], object]) -> None:
     unpicklable = find_unpicklable(result, "result", pack)
     add_note(error, f"{unpicklable} can't be pickled to go to the trainer.")
+
+
+def _from_users_code(frames: TracebackType | None) -> TracebackType | None:
+    """Without our own frames that lead to the user's. An error of ours keeps them all."""
+    entry = frames
+    while entry and _OUR_FILES.search(entry.tb_frame.f_code.co_filename):
+        entry = entry.tb_next
+    return entry or frames
+
+
+def _with_sources(text: str) -> str:
+    """Adds the lines of a script or a notebook, whose files a node need not have."""
+
+    def add_source(frame: re.Match[str]) -> str:
+        source = linecache.getline(frame[2], int(frame[3])).strip()
+        return f"{frame[0]}{frame[1]}  {source}\n" if source else frame[0]
+
+    return _FRAME_WITHOUT_SOURCE.sub(add_source, text)
+
+
+def readable_stack(dump: str) -> str:
+    """faulthandler's dump as Python prints a traceback, from where the user's code begins."""
+    frames = _DUMPED_FRAME.findall(dump)[::-1]
+    users = [frame for frame in frames if not _OUR_FILES.search(frame[0])]
+    lines = (
+        f'  File "{plain(path)}", line {line}, in {plain(function)}\n'
+        for path, line, function in users or frames
+    )
+    return _with_sources("".join(lines)).rstrip()

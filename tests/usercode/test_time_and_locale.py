@@ -9,7 +9,7 @@ import pytest
 
 from rpcloader import DatasetMismatchError, WorkerPool
 from rpcloader.payload.steps import TimeZone, utc_offsets
-from rpcloader.usercode.restore import time_and_locale
+from rpcloader.usercode.restore import environment
 from tests.scripts import output_of
 
 
@@ -59,8 +59,8 @@ def test_a_zone_that_is_set_later_holds_from_then_on(node, set_zone):
 def test_a_node_that_lacks_the_zones_file_takes_its_rule_or_refuses(set_zone):
     set_zone("Nowhere/Unknown")
     with pytest.raises(DatasetMismatchError, match="Install tzdata"):
-        time_and_locale.adopt_time_zone(TimeZone((3600, 7200), ("UTC0",)))
-    time_and_locale.adopt_time_zone(TimeZone((3600, 7200), ("CET-1CEST,M3.5.0,M10.5.0/3", "UTC0")))
+        environment.adopt_time_zone(TimeZone((3600, 7200), ("UTC0",)))
+    environment.adopt_time_zone(TimeZone((3600, 7200), ("CET-1CEST,M3.5.0,M10.5.0/3", "UTC0")))
     assert utc_offsets() == (3600, 7200)
 
 
@@ -80,4 +80,4 @@ def test_the_locale_and_its_variables_follow_the_trainer(node, monkeypatch, requ
 
 def test_a_locale_that_a_node_lacks_is_refused():
     with pytest.raises(DatasetMismatchError, match=r"lacks the locale 'xx_XX.UTF-8'.*LC_COLLATE"):
-        time_and_locale.adopt_locale((("LC_COLLATE", "xx_XX.UTF-8"),))
+        environment.adopt_locale((("LC_COLLATE", "xx_XX.UTF-8"),))

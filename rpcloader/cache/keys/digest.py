@@ -38,13 +38,14 @@ from rpcloader.introspection.bytecode import absolute_name, digest_of_code, name
 from rpcloader.introspection.functions import is_special
 from rpcloader.introspection.object_graph import attributes_of, is_a
 from rpcloader.introspection.ownership import is_installed_module
-from rpcloader.payload.reducers import CACHED_FUNCTION
+from rpcloader.payload.reducers import CACHED_FUNCTION, LOCKS
 from rpcloader.payload.variables import MISSING
 from rpcloader.torch_compat.generators import GENERATORS
+from rpcloader.usercode.library_settings import NOTES_OF_LAST_CALL
 from rpcloader.usercode.library_settings.configuration import is_gin_wrapper, reduce_library_object
 
 SCALARS = frozenset([type(None), bool, int, float, complex, type(...), type(NotImplemented)])
-_LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition)
+_LOCKS = (*LOCKS, threading.Condition)
 _MAX_WATCHED_ARRAY_BYTES = 1 << 14
 # Each file that a function's own strings name costs a system call on every cache hit.
 _MAX_HELD_FILES = 32
@@ -66,15 +67,13 @@ _AMBIENT: dict[tuple[str, ...], Any] = {
     ("get_worker_info", "dataset"): lambda: getattr(get_worker_info(), "dataset", None),
 }
 _LOOKUPS_BY_COMPUTED_NAME = frozenset(["globals", "eval", "exec", "__import__"])
-# Attributes in which a library's objects note their last call, and which no later call reads.
-_LIBRARY_NOTES = {"monai.data.image_reader": frozenset(["filenames"])}
 
 
 class Unknowable(Exception):
     """An object can't be part of a key. The arguments are its dotted name and what it is."""
 
 
-class _OnlyPlainData(pickle.Pickler):
+class _OnlyBuiltins(pickle.Pickler):
     def reducer_override(self, obj: object) -> Any:
         raise pickle.PicklingError
 
@@ -222,9 +221,8 @@ class Digest:
         if is_mapping and not is_long and all(type(key) is str for key in container):
             self._add_members(container, container, name)
             return
-        for view in (container.keys(), container.values()) if is_mapping else [container]:
-            if type(view) is not tuple:
-                (self.watch.sample if is_long else self.watch.items)(name, view)
+        if type(container) is not tuple:
+            self.watch.container(name, container)
         items = sorted(container, key=repr) if isinstance(container, Set) else container
         may_skip_paths = is_long and (self._is_kept or set(map(type, items)) <= SCALARS)
         if may_skip_paths and (self._is_kept or not is_mapping) and self._add_in_bulk(items):
@@ -238,7 +236,7 @@ class Digest:
 
     def _add_in_bulk(self, container: Any) -> bool:
         """Hashes plain data at the speed of C. Returns False if the container holds any other."""
-        pickler = _OnlyPlainData(pickled := io.BytesIO(), 4)
+        pickler = _OnlyBuiltins(pickled := io.BytesIO(), 4)
         pickler.fast = True  # Without a memo, equal data gives equal bytes.
         try:
             pickler.dump(container)
@@ -319,7 +317,7 @@ class Digest:
         make, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
         members, state = (state, None) if type(state) is dict else ({}, state)
         self.add((make, arguments, state, items and list(items), pairs and dict(pairs)), name)
-        skip = _LIBRARY_NOTES.get(kind.__module__, frozenset())
+        skip = NOTES_OF_LAST_CALL.get(kind.__module__, frozenset())
         if any(base in self.classes for base in kind.__mro__):
             members = members | live  # The user's `__getstate__` may hide what the code reads.
         elif members:
@@ -330,8 +328,7 @@ class Digest:
                 if isinstance(slot, types.MemberDescriptorType):
                     self.watch.value(name, partial(getattr, obj, slot.__name__, None))
         if is_a(obj, dict | list | set):
-            for view in (dict.keys(obj), dict.values(obj)) if is_a(obj, dict) else [obj]:
-                (self.watch.sample if len(view) > MAX_ITEMS else self.watch.items)(name, view)
+            self.watch.container(name, obj)
 
     def _add_function(self, function: types.FunctionType) -> None:
         name, namespace = function.__name__, function.__globals__

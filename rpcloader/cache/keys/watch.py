@@ -4,6 +4,7 @@ Hashing a dataset with a million paths takes far too long to do for every call.
 """
 
 import operator
+import types
 from collections.abc import Callable, Collection
 from itertools import chain, islice
 from typing import Any
@@ -22,6 +23,16 @@ class Watch:
         self._lengths: list[int] = []
         self._items: list[object] = []
         self._looks: list[tuple[str, Callable[[], Any], Callable[[Any, Any], bool], object]] = []
+
+    def container(self, name: str, container: Any) -> None:
+        """Watches a list, a set or a mapping: all of a short one, and a sample of a long one."""
+        views = [container]
+        if issubclass(type(container), dict):  # A subclass's own methods may return copies.
+            views = [dict.keys(container), dict.values(container)]
+        elif type(container) is types.MappingProxyType:
+            views = [container.keys(), container.values()]
+        for view in views:
+            (self.sample if len(view) > MAX_ITEMS else self.items)(name, view)
 
     def items(self, name: str, container: Collection[Any]) -> None:
         """Watches every item of a list, a set or a live view of a dict."""

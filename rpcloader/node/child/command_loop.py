@@ -32,8 +32,8 @@ from rpcloader.node.shared.commands import Channel, UploadedPayload
 from rpcloader.payload.buffers.allocators import Recycler, bytes_of
 from rpcloader.payload.pickling import unpack_request
 from rpcloader.system.vectored_io import read_at
-from rpcloader.torch_compat.library_versions import library_versions
 from rpcloader.torch_compat.seeding import seed_all
+from rpcloader.usercode.loading.machine import library_versions
 from rpcloader.usercode.restore import assign_globals, rank_reads
 
 _SPARE_UPLOAD_BYTES = 64 << 20

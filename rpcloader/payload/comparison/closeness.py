@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 
 from rpcloader.net.messages import Excerpt
 
+# Where 64-bit Linux puts a process's objects. Some libraries note an object's id() in each sample.
+ADDRESSES = range(1 << 46, 1 << 48, 8)
 _EXCERPT_ITEMS = 1024
 _MIN_IMAGE_ITEMS = 192
 # An image of whole numbers with no more values than this is taken for a mask of class labels.

@@ -17,7 +17,7 @@ from rpcloader.introspection.object_graph import Parts, data_parts, is_a, walk
 from rpcloader.payload.comparison.checksums import checksum_if_possible
 
 _RESOURCE_MODULES = ("_thread", "threading", "queue", "concurrent", "multiprocessing.synchronize")
-_PLAIN = (int, float, str, bytes, np.generic, enum.Enum, os.PathLike, type(None))
+_SCALARS = (int, float, str, bytes, np.generic, enum.Enum, os.PathLike, type(None))
 _MAX_DEPTH, _MAX_PARTS = 8, 20_000
 
 
@@ -50,21 +50,21 @@ def is_a_resource(value: object) -> bool:
 
 
 def _parts_of(value: object) -> Parts:
-    if not (_is_plain(value) or is_a_resource(value)):
+    if not (_is_scalar(value) or is_a_resource(value)):
         yield from data_parts(value, _MAX_PARTS)
 
 
-def _is_plain(value: object) -> bool:
-    return issubclass(type(value), _PLAIN)
+def _is_scalar(value: object) -> bool:
+    return issubclass(type(value), _SCALARS)
 
 
 def _checksum(part: Any) -> int | None:
     if is_a(part, np.ndarray | torch.Tensor):
         return checksum_if_possible(part)
-    if _is_plain(part):
+    if _is_scalar(part):
         text = repr(part)
     elif is_a(part, set | frozenset):
-        text = repr(sorted(repr(item) for item in part if _is_plain(item)))
+        text = repr(sorted(repr(item) for item in part if _is_scalar(item)))
     else:
         is_named = is_a(part, type | types.FunctionType)
         text = (part if is_named else type(part)).__qualname__

@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any
 
 from rpcloader.errors import NodeUnavailableError, RpcLoaderError
-from rpcloader.payload.tracebacks import readable_stack
+from rpcloader.payload.exceptions import readable_stack
 from rpcloader.system.text import plain
 from rpcloader.trainer.client.connections import PoolConnections
 from rpcloader.trainer.client.result_queue import ResultQueue

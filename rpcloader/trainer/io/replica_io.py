@@ -13,7 +13,6 @@ from rpcloader.net import messages
 from rpcloader.net.messages import Description, Fingerprint, InlinePayload
 from rpcloader.payload import exceptions
 from rpcloader.system.event_loop import EventLoop, Timer
-from rpcloader.torch_compat.library_versions import library_versions
 from rpcloader.trainer.io.node_link import NodeLink
 from rpcloader.trainer.io.warning_queue import WarningQueue
 from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec, Phase, Problem
@@ -30,6 +29,7 @@ from rpcloader.trainer.scheduling.records import (
 from rpcloader.trainer.scheduling.replica_check import Sampled
 from rpcloader.trainer.scheduling.rollout import Replica, ReplicaCommand, Rollout, Warn
 from rpcloader.trainer.scheduling.scheduler import Scheduler
+from rpcloader.usercode.loading.machine import library_versions
 
 _PROBE_WAIT_S = 15.0
 _WAIT_FOR_FIRST_S = 2.0

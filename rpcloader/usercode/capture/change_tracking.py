@@ -41,10 +41,10 @@ class ValueFingerprint:
     def of(cls, value: object, packed: Payload | None = None) -> "ValueFingerprint":
         """`packed` is what a variable_pickler has just made of it, and saves doing that again."""
         try:
-            digest = checksum_of(packed or variable_pickler(math.inf).pack(value))
+            checksum = checksum_of(packed or variable_pickler(math.inf).pack(value))
         except Exception:  # Whatever pickling the user's objects may raise.
             return cls("outline", checksum_of(pack_request(Outline.of(value))), _refer_to(value))
-        return cls("content", digest, _refer_to(value))
+        return cls("content", checksum, _refer_to(value))
 
     @classmethod
     def by_identity(cls, value: object) -> "ValueFingerprint":

@@ -22,9 +22,8 @@ from rpcloader.errors import RpcLoaderError
 from rpcloader.introspection.bytecode import code_within, names_in
 from rpcloader.introspection.object_graph import enclosed
 from rpcloader.net.pool_options import Env, PoolOptions
-from rpcloader.payload.steps import ProcessSettings
+from rpcloader.payload.steps import ProcessSettings, TimeZone, utc_offsets
 from rpcloader.torch_compat.ranks import process_group, rank_variables
-from rpcloader.usercode.capture import time_zone
 
 # These say which devices, cores and programs a process may use, and the trainer's would harm a
 # node. They travel only if `env` gives their exact name.
@@ -47,6 +46,8 @@ _VARIABLE_NAME = re.compile(r"(?:\A(?=\w+\Z)|\$\{?)(\w+)")
 
 # Not from os.environ, where on a node a copy would count as reading the rank.
 _at_import = {os.fsdecode(name): os.fsdecode(value) for name, value in os.environb.items()}
+_SYSTEM_ZONE = "/etc/localtime"
+_ZONE_FOLDER = "/usr/share/zoneinfo"
 
 
 def words_among(constants: Iterable[object]) -> frozenset[str]:
@@ -94,7 +95,7 @@ def current(named: frozenset[str], options: PoolOptions) -> ProcessSettings:
         tuple(sys.argv),
         torch.get_default_dtype(),
         process_group(),
-        time_zone=time_zone.current() if "TZ" in environ and "TZ" not in given else None,
+        time_zone=_time_zone() if "TZ" in environ and "TZ" not in given else None,
         locale=_locale(locale.setlocale(locale.LC_ALL)) if _sends_locale(per_node) else (),
     )
 
@@ -172,3 +173,25 @@ def _process_file(pid: int | None, name: str) -> list[str]:
         return os.fsdecode(Path(f"/proc/{pid}/{name}").read_bytes()).split("\0")[:-1]
     except OSError:
         return []  # It has ended, or is another user's.
+
+
+def _time_zone() -> TimeZone:
+    return TimeZone(utc_offsets(), _other_zone_names(os.environ.get("TZ")))
+
+
+@functools.lru_cache(maxsize=4)
+def _other_zone_names(variable: str | None) -> tuple[str, ...]:
+    """The system's zone is among them, since a new $TZ has no effect until time.tzset()."""
+    named = _rule_in(os.path.join(_ZONE_FOLDER, variable.lstrip(":"))) if variable else ""
+    system = os.path.realpath(_SYSTEM_ZONE).partition("/zoneinfo/")[2]
+    return tuple(filter(None, (named, system, _rule_in(_SYSTEM_ZONE), "UTC0")))
+
+
+def _rule_in(path: str) -> str:
+    """A zone's file ends in its present rule, in the form that $TZ takes: CET-1CEST,M3.5.0,..."""
+    try:
+        contents = Path(path).read_bytes()
+    except OSError:
+        return ""  # $TZ is such a rule itself, or the system has no zone.
+    has_rule = contents.startswith(b"TZif") and contents.endswith(b"\n")
+    return contents.split(b"\n")[-2].decode(errors="replace") if has_rule else ""

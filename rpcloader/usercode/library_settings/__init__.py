@@ -181,6 +181,10 @@ LIBRARY_SETTINGS = {
     ),
 }
 
+# By their classes' modules, attributes in which a library's objects note their last call. No later
+# call reads them, so a cache key leaves them out.
+NOTES_OF_LAST_CALL = {"monai.data.image_reader": frozenset(["filenames"])}
+
 
 def is_configuration(where: VariablePath) -> bool:
     return where.kind == "library" and LIBRARY_SETTINGS[where.path].is_configuration

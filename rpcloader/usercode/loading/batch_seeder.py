@@ -107,7 +107,7 @@ class BatchSeeder:
         seed_each(for_torch ^ seed, for_numpy ^ seed, for_random ^ seed)
 
 
-def _plain_form(index: Any) -> Any:
+def _stable_form(index: Any) -> Any:
     """Only what is the same in every process, which an address or a set's order is not."""
     if hasattr(type(index), "tolist"):
         return index.tolist()
@@ -116,7 +116,7 @@ def _plain_form(index: Any) -> Any:
     return {name: x for name, x in attributes_of(index).items() if isinstance(x, int | float | str)}
 
 
-_encode = msgspec.msgpack.Encoder(enc_hook=_plain_form, order="deterministic").encode
+_encode = msgspec.msgpack.Encoder(enc_hook=_stable_form, order="deterministic").encode
 
 
 def _bytes_of(indices: Any) -> bytes:

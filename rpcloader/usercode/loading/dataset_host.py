@@ -20,7 +20,6 @@ from rpcloader.net.messages import Description, GeneratorState
 from rpcloader.payload import requests, shared_memory, steps
 from rpcloader.torch_compat import torch_internals
 from rpcloader.torch_compat.lengths import map_style_length
-from rpcloader.torch_compat.library_versions import library_versions
 from rpcloader.torch_compat.ranks import rank_and_world_size
 from rpcloader.torch_compat.seeding import (
     changed_generators,
@@ -32,7 +31,7 @@ from rpcloader.torch_compat.seeding import (
 )
 from rpcloader.usercode.loading import inspect_dataset
 from rpcloader.usercode.loading.held_generators import HeldGenerators
-from rpcloader.usercode.loading.machine import installed_packages
+from rpcloader.usercode.loading.machine import installed_packages, library_versions
 
 _CHANGES = (steps.Assign, requests.CallMethod, steps.Apply)
 
@@ -189,7 +188,7 @@ class BuildingHost(DatasetHost):
     def set_up(self, setup: steps.Setup) -> None: ...
 
     def apply(self, step: object) -> None:
-        self._assigned_plainly = isinstance(step, steps.Assign) and _is_plain_attribute(
+        self._assigned_plainly = isinstance(step, steps.Assign) and _only_stores(
             self.dataset, step.name
         )
         self._states_after_constructor, self._held_generators = b"", None
@@ -278,7 +277,7 @@ class BuildingHost(DatasetHost):
         return set(HeldGenerators({"dataset": self.dataset}, self.user_modules()).digests.values())
 
 
-def _is_plain_attribute(dataset: object, name: str) -> bool:
+def _only_stores(dataset: object, name: str) -> bool:
     """Whether assigning it only stores the value."""
     kind: Any = type(dataset)
     descriptor = type(inspect.getattr_static(kind, name, None))

@@ -2,21 +2,17 @@
 
 import contextlib
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterator, Mapping
-from itertools import islice
 from typing import Any
 
 import numpy as np
-import torch
 
 from rpcloader.introspection.object_graph import attributes_of, is_a, nearest_parts
-from rpcloader.payload.buffers.tensors import is_ordinary
-from rpcloader.payload.comparison.checksums import checksum_if_possible
+from rpcloader.payload.comparison.checksums import checksum_if_possible, checksum_of_sample
 
 _MAX_COMPARED_ITEMS = 100_000
 _MAX_COMPARED_BYTES = 16 << 20
-_SAMPLED_ITEMS = 256
 _SLOW_PICKLE_S = 0.05
 
 # What an attribute is and directly contains, and a digest of what it holds.
@@ -41,27 +37,17 @@ def _hash(array: Any) -> int:
     return hash(array.tobytes())
 
 
-def outline_of_contents(value: object) -> list[object]:
-    """Quick to make for any size, and differs after most changes to the containers in `value`."""
-    parts = (part for _, part in nearest_parts(value))
-    return [
-        (len(part), *map(id, islice(part, _SAMPLED_ITEMS)))
-        for part in parts
-        if type(part) in (list, dict, set, deque)
-    ]
-
-
 class ChangeFinder:
     """Tells which attributes a method has changed. Of a large one, it compares a sample."""
 
     def __init__(self, dataset: object) -> None:
         self._dataset = dataset
-        # Decided at first sight, so that the digests before and after are of the same kind.
+        # Decided at first sight, so that the checksums before and after are of the same kind.
         self._is_large: dict[str, bool] = {}
 
     def outline(self) -> dict[str, _Outline]:
         return {
-            name: ([value, *_contents(value)], self._digest(name, value))
+            name: ([value, *_contents(value)], self._checksum(name, value))
             for name, value in _data_of(self._dataset).items()
         }
 
@@ -75,16 +61,14 @@ class ChangeFinder:
         held = (name for name, (parts, _) in outline.items() if id(result) in map(id, parts))
         return next(held, None)
 
-    def _digest(self, name: str, value: object) -> int | None:
+    def _checksum(self, name: str, value: object) -> int | None:
         if not self._is_large.get(name):
             started = time.process_time()
-            digest = checksum_if_possible(value, _MAX_COMPARED_BYTES)
-            is_large = digest is None or time.process_time() - started > _SLOW_PICKLE_S
+            checksum = checksum_if_possible(value, _MAX_COMPARED_BYTES)
+            is_large = checksum is None or time.process_time() - started > _SLOW_PICKLE_S
             if not self._is_large.setdefault(name, is_large):
-                return digest
-        return checksum_if_possible(
-            [_sample(part) for _, part in nearest_parts(value)], _MAX_COMPARED_BYTES
-        )
+                return checksum
+        return checksum_of_sample(value)
 
 
 def _data_of(dataset: object) -> dict[str, object]:
@@ -101,18 +85,6 @@ def _contents(value: Any) -> list[object]:
     if type(value) not in (list, set, dict) or len(value) > _MAX_COMPARED_ITEMS:
         return []
     return [*value, *value.values()] if is_a(value, dict) else [*value]
-
-
-def _sample(part: Any) -> object:
-    """Small, and the same while `part` is unchanged."""
-    if type(part) is list:
-        return len(part), [id(item) for item in part[:: 1 + len(part) // _SAMPLED_ITEMS]]
-    if is_a(part, np.ndarray) and part.size:
-        return part.flat[:: 1 + part.size // _SAMPLED_ITEMS].tobytes()
-    if is_a(part, torch.Tensor) and is_ordinary(part) and part.numel():
-        step = 1 + part.numel() // _SAMPLED_ITEMS
-        return part.take(torch.arange(0, part.numel(), step, device="cpu"))
-    return len(part) if type(part) in (dict, set) else id(part)
 
 
 def _same(before: _Outline | None, after: _Outline | None) -> bool:

@@ -6,6 +6,9 @@ import zlib
 from collections.abc import Iterable
 from types import ModuleType
 
+import numpy as np
+import torch
+
 from rpcloader.introspection.object_graph import is_a
 from rpcloader.introspection.ownership import is_installed_path
 
@@ -29,11 +32,11 @@ def watch_opened_files() -> list[str]:
     return opened
 
 
-def digests_of_files(paths: Iterable[str]) -> dict[str, int | None]:
-    return {path: _digest_of_file(path) for path in list(dict.fromkeys(paths))[:_MAX_FILES]}
+def checksums_of_files(paths: Iterable[str]) -> dict[str, int | None]:
+    return {path: _checksum_of_file(path) for path in list(dict.fromkeys(paths))[:_MAX_FILES]}
 
 
-def _digest_of_file(path: str) -> int | None:
+def _checksum_of_file(path: str) -> int | None:
     if not (os.path.isfile(path) and os.access(path, os.R_OK)):
         return None
     with open(path, "rb") as file:
@@ -52,5 +55,9 @@ def installed_packages() -> dict[str, str]:
             # The part after + names the build, and CPU nodes may well have another.
             versions[name] = str(version).partition("+")[0]
         elif is_installed_path(path) and path.endswith(".py"):
-            versions[name] = f"with the checksum {_digest_of_file(path) or 0:x}"
+            versions[name] = f"with the checksum {_checksum_of_file(path) or 0:x}"
     return versions
+
+
+def library_versions() -> dict[str, str]:
+    return {"torch": str(torch.__version__), "numpy": np.__version__}

@@ -15,7 +15,7 @@ from torch.utils.data import default_collate, default_convert
 from rpcloader.introspection.object_graph import data_parts, is_a
 from rpcloader.net.messages import Excerpt, Fingerprint, SampleField
 from rpcloader.payload.comparison.checksums import checksum_if_possible
-from rpcloader.payload.comparison.closeness import excerpt_of
+from rpcloader.payload.comparison.closeness import ADDRESSES, excerpt_of
 from rpcloader.payload.requests import Probe
 from rpcloader.torch_compat.lengths import length_of
 from rpcloader.torch_compat.seeding import derive_seed, python_number, seed_all, seed_as_worker
@@ -27,8 +27,6 @@ _MAX_COLLATED = 4
 _MAX_DEPTH = 8
 _MAX_FIELDS = 500
 _MAX_PATH_CHARACTERS = 1024
-# Where 64-bit Linux puts a process's objects.
-_ADDRESSES = range(1 << 46, 1 << 48, 8)
 
 
 def fingerprint(host: DatasetHost, probe: Probe) -> Fingerprint:
@@ -44,7 +42,7 @@ def fingerprint(host: DatasetHost, probe: Probe) -> Fingerprint:
         _load_all(host, {"a warm-up": last, "another": last}, 0, Fingerprint(None, {}), at_least=2)
     _load_all(host, probe.keys, probe.budget_s, result)
     if probe.explain is not None:
-        result.files = machine.digests_of_files([*probe.explain, *opened])
+        result.files = machine.checksums_of_files([*probe.explain, *opened])
         result.packages = machine.installed_packages()
     return result
 
@@ -114,22 +112,24 @@ def fields_of(value: object, name: str) -> list[SampleField]:
 def _fields(value: Any, path: str, depth: int) -> Iterator[SampleField]:
     value = os.fspath(value) if is_a(value, os.PathLike) else _as_number(value)
     if is_a(value, str) and os.sep in value and len(value) <= _MAX_PATH_CHARACTERS:
-        digest = _digest(value)
-        yield SampleField(_text(path), _text(value), digest, digest, is_file_path=True)
-    elif type(value) is int and value in _ADDRESSES:
-        return  # An id(), such as MONAI notes of each transform that it applies.
+        checksum = _checksum(value)
+        yield SampleField(_text(path), _text(value), checksum, checksum, is_file_path=True)
+    elif type(value) is int and value in ADDRESSES:
+        return  # The result of id() differs between processes.
     elif is_a(value, float):
-        yield SampleField(_text(path), repr(value), 0, _digest(value), excerpt=_floats([value]))
+        yield SampleField(_text(path), repr(value), 0, _checksum(value), excerpt=_floats([value]))
     elif value is None or is_a(value, int | str | bytes):
-        yield SampleField(_text(path), _text(reprlib.repr(value)), _digest(value), _digest(value))
+        yield SampleField(
+            _text(path), _text(reprlib.repr(value)), _checksum(value), _checksum(value)
+        )
     elif is_a(value, torch.Tensor) or hasattr(type(value), "__array_interface__"):
         yield _array_field(_text(path), value)
     elif is_a(value, list | tuple) and value and all(type(x) in (int, float) for x in value):
-        numbers = [x for x in value if type(x) is float or x not in _ADDRESSES]
-        label = _digest([len(value), *(x for x in numbers if type(x) is int)])
+        numbers = [x for x in value if type(x) is float or x not in ADDRESSES]
+        label = _checksum([len(value), *(x for x in numbers if type(x) is int)])
         excerpt = _floats([x for x in numbers if type(x) is float])
         yield SampleField(
-            _text(path), reprlib.repr(value), label, _digest(numbers), excerpt=excerpt
+            _text(path), reprlib.repr(value), label, _checksum(numbers), excerpt=excerpt
         )
     elif depth:
         parts = list(data_parts(value, _MAX_FIELDS))
@@ -137,7 +137,7 @@ def _fields(value: Any, path: str, depth: int) -> Iterator[SampleField]:
             parts = [(f"[{key!r}]", value[key]) for key in sorted(value, key=str)]
         if is_a(value, list | tuple):
             shown = f"{len(value)} items"
-            yield SampleField(_text(path), shown, _digest(shown), _digest(shown))
+            yield SampleField(_text(path), shown, _checksum(shown), _checksum(shown))
         elif not parts:
             # Equal objects may pickle otherwise in two processes, so only one node's compare this.
             yield SampleField(
@@ -170,16 +170,18 @@ def _array_field(path: str, array: Any) -> SampleField:
         array = array.cpu().numpy()
     array = np.asarray(array)
     if array.dtype.hasobject:
-        return SampleField(path, f"shape {array.shape}", _digest(array.shape), _digest(array.shape))
+        return SampleField(
+            path, f"shape {array.shape}", _checksum(array.shape), _checksum(array.shape)
+        )
     contents, excerpt = zlib.crc32(array.tobytes()), excerpt_of(array, epsilon)
     shown = f"{reprlib.repr(array.ravel()[:8].tolist())} of shape {array.shape}"
-    label = _digest((array.shape, 0 if excerpt else contents))
+    label = _checksum((array.shape, 0 if excerpt else contents))
     return SampleField(
         path, shown if array.shape else repr(array.item()), label, contents, excerpt=excerpt
     )
 
 
-def _digest(value: object) -> int:
+def _checksum(value: object) -> int:
     return zlib.crc32(_text(repr(value)).encode())
 
 

@@ -81,10 +81,10 @@ class StreamReader:
                 self._begin(request.begin, request.shared, stream_report)
             except Exception as error:
                 self._ended, self._start_error = True, error
-                stream_report.digest = _digest_of_error(error)
+                stream_report.digest = _checksum_of_error(error)
                 raise
         if self._start_error and request.batch:  # Its batches are each owed an answer.
-            stream_report.digest = _digest_of_error(self._start_error)
+            stream_report.digest = _checksum_of_error(self._start_error)
             raise self._start_error
         self._batches = deque([request.batch] if request.batch else [])
         if stream_report.diverged:
@@ -95,11 +95,11 @@ class StreamReader:
             if not was_ended:
                 self._host.refuse_shared_writes()
         except Exception as error:
-            self._note(_digest_of_error(error), stream_report)
+            self._note(_checksum_of_error(error), stream_report)
             stream_report.raised = ascii(error)[:200]
             raise
         if payload is not None:
-            self._note(self._digest_of(payload), stream_report)
+            self._note(self._checksum_of(payload), stream_report)
             return payload
         stream_report.ended, stream_report.diverged = True, self._next_digest is not None
         self._forget_loaded_state()
@@ -239,11 +239,11 @@ class StreamReader:
             try:
                 payload = self._next_batch(False, shared)
             except Exception as error:
-                digest, stream_report.raised = _digest_of_error(error), ascii(error)[:200]
+                digest, stream_report.raised = _checksum_of_error(error), ascii(error)[:200]
             else:
                 if payload is None:
                     return False
-                digest = self._digest_of(payload)
+                digest = self._checksum_of(payload)
             if count == 0 and seek.first_digest not in (None, digest):
                 return False
             if count >= seek.unchecked:
@@ -284,7 +284,7 @@ class StreamReader:
         self._contents = [each.contents for each in fields_of(batch, "")] if is_pickle else None
         return payload
 
-    def _digest_of(self, latest: Payload) -> int:
+    def _checksum_of(self, latest: Payload) -> int:
         return (
             checksum_of(latest)
             if self._contents is None
@@ -292,7 +292,7 @@ class StreamReader:
         )
 
 
-def _digest_of_error(error: Exception) -> int:
+def _checksum_of_error(error: Exception) -> int:
     return zlib.crc32(type(error).__qualname__.encode())
 
 

@@ -10,13 +10,12 @@ from typing import Any, NoReturn
 from rpcloader.errors import DatasetMismatchError
 from rpcloader.introspection.object_graph import attributes_of, data_parts, is_a, nearest_parts
 from rpcloader.payload import reducers
-from rpcloader.payload.comparison.checksums import checksum_if_possible, checksum_of
-from rpcloader.payload.pickling import ResultPickler
+from rpcloader.payload.comparison.checksums import checksum_if_possible, checksum_of_sample
+from rpcloader.payload.pickling import Payload, ResultPickler
 from rpcloader.torch_compat.generators import set_state, state_of
 from rpcloader.torch_compat.seeding import global_states, set_global_states
 from rpcloader.usercode.loading.dataset_host import DatasetHost
 from rpcloader.usercode.loading.held_generators import find_generators
-from rpcloader.usercode.loading.inspect_dataset import outline_of_contents
 
 _MAX_ATTRIBUTE_BYTES = 256 << 10
 _COLLATE_FN = "collate_fn."
@@ -31,14 +30,15 @@ class _StatePickler(ResultPickler):
         return reducers.reduce_inherited(obj) or super().reduce_other(obj)
 
 
-def _digest(value: object) -> int | None:
+def _pack(value: object, limit_bytes: float) -> Payload:
+    pickler = _StatePickler(limit_bytes)
+    pickler.dump(value)
+    return pickler.payload()
+
+
+def _checksum(value: object) -> int | None:
     """Returns None for a large value, and for an open file or the like, which is not carried."""
-    pickler = _StatePickler(_MAX_ATTRIBUTE_BYTES)
-    try:
-        pickler.dump(value)
-    except Exception:  # Pickling runs the user's code, which may raise anything.
-        return None
-    return checksum_of(pickler.payload())
+    return checksum_if_possible(value, _MAX_ATTRIBUTE_BYTES, _pack)
 
 
 def _is_under_way(value: Any) -> bool:
@@ -51,7 +51,7 @@ def _iterators_in(value: object) -> Iterator[str]:
     """The paths, from `value`, of the attributes that hold an iterator which can't be carried."""
     for path, part in nearest_parts(value):
         for name, inner in attributes_of(part).items():
-            if _is_under_way(inner) and _digest(inner) is None:
+            if _is_under_way(inner) and _checksum(inner) is None:
                 yield f"{path}.{name}"
 
 
@@ -89,8 +89,11 @@ class PersistentState:
         collate_fn = host.loader and host.loader.collate_fn
         self._holders = {"": attributes_of(host.dataset), _COLLATE_FN: attributes_of(collate_fn)}
         attributes = self._attributes()
-        self._pristine = {name: _digest(value) for name, value in attributes.items()}
-        self._outlines = {name: outline_of_contents(value) for name, value in attributes.items()}
+        self._pristine = {name: _checksum(value) for name, value in attributes.items()}
+        self._samples = {
+            name: checksum_of_sample(value, containers_only=True)
+            for name, value in attributes.items()
+        }
         # Iterators that the trainer or worker_init_fn made count only once a pass has used them.
         self._has_passed = False
         self._too_large: set[str] = set()
@@ -98,7 +101,7 @@ class PersistentState:
         roots = {n: value for n, value in self._holders[""].items() if not host.assignments[n]}
         roots |= {"its class": type(host.dataset), "collating": collate_fn}
         self._held = {
-            (path, _digest(state_of(generator))): generator
+            (path, _checksum(state_of(generator))): generator
             for path, generator in find_generators(roots, host.user_modules())
         }
 
@@ -127,11 +130,11 @@ class PersistentState:
     def _pack(self) -> tuple[bytes, tuple[str, ...]]:
         changed, iterators, inner_iterators = {}, [], []
         for name, value in self._attributes().items():
-            digest, pristine = _digest(value), self._pristine.get(name, 0)
-            if None not in (digest, pristine):
-                if digest != pristine:
+            checksum, pristine = _checksum(value), self._pristine.get(name, 0)
+            if None not in (checksum, pristine):
+                if checksum != pristine:
                     changed[name] = (self._as_given(name), reducers.dumps(value))
-            elif self._has_passed and digest is None and _is_under_way(value):
+            elif self._has_passed and checksum is None and _is_under_way(value):
                 iterators.append(name)
             elif self._has_passed:
                 inner_iterators += [(name, path) for path in _iterators_in(value)]
@@ -140,7 +143,7 @@ class PersistentState:
         self._has_passed = True  # It is first packed as the first pass starts.
         held = {key: state_of(generator) for key, generator in self._held.items()}
         notes = {
-            "held": {key: state for key, state in held.items() if _digest(state) != key[1]},
+            "held": {key: state for key, state in held.items() if _checksum(state) != key[1]},
             "inner_iterators": inner_iterators,
             "pid": os.getpid(),
             "too_large": sorted(self._too_large),
@@ -153,7 +156,7 @@ class PersistentState:
         was_empty = self._pristine.get(name, 0) is not None
         if was_empty and not (is_container and _holds_only_data(value)):
             return False
-        return outline_of_contents(value) != self._outlines.get(name)
+        return checksum_of_sample(value, containers_only=True) != self._samples.get(name)
 
     def unpack(self, payload: bytes, must_be_whole: bool) -> None:
         notes, changed, iterators = pickle.loads(payload)

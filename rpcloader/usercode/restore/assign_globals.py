@@ -8,18 +8,22 @@ import functools
 import sys
 import types
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
+import torch
+
 from rpcloader.errors import DatasetMismatchError, RpcLoaderWarning
-from rpcloader.introspection.functions import data_in, innermost, layers_of
+from rpcloader.introspection.functions import data_in, innermost, is_code, layers_of
+from rpcloader.payload.buffers.tensors import is_ordinary
 from rpcloader.payload.comparison.checksums import checksum_if_possible
 from rpcloader.payload.comparison.outline import Outline
 from rpcloader.payload.pickling import classes_by_token, unpack_request
 from rpcloader.payload.variables import MISSING, NoValue, SentVariable, VariablePath
 from rpcloader.usercode.library_settings import is_configuration
 from rpcloader.usercode.restore import library_state
-from rpcloader.usercode.restore.update_in_place import overwrite
 
 # Larger values are assigned without being compared. The first limit is for those that come with a
 # step's functions.
@@ -32,6 +36,7 @@ _imported: dict[VariablePath, object] = {}
 _pending: dict[VariablePath, tuple[Callable[[], Any], SentVariable]] = {}
 # By the name of a module of the trainer's, the globals that its functions share in all steps.
 _namespaces: dict[str, types.ModuleType] = {}
+_CONTAINERS = (OrderedDict, dict, set, list)
 
 
 def shared_globals(module: str, names: dict[str, object]) -> dict[str, object]:
@@ -104,16 +109,16 @@ def _assign(
         _set(where, holder, value if value is MISSING else _imported.get(where, present))
         return
     if variable.is_shared:
-        _received[where] = _digest(value)
+        _received[where] = _checksum(value)
         _set(where, holder, value)
         return
     if where not in _received:
         if _is_the_same_definition(present, value):
             return
-        _received[where] = None if present is MISSING else _digest(present)
-    if not _is_news(where, _digest(value)) or value is present:
+        _received[where] = None if present is MISSING else _checksum(present)
+    if not _is_news(where, _checksum(value)) or value is present:
         return
-    if not (variable.in_place and overwrite(present, value)):
+    if not (variable.in_place and _overwrite(present, value)):
         _set(where, holder, value)
 
 
@@ -150,14 +155,14 @@ def _mismatch(where: VariablePath, finding: str) -> DatasetMismatchError:
     )
 
 
-def _digest(value: object) -> int | None:
+def _checksum(value: object) -> int | None:
     # Always with a limit, which keeps the form of the pickle the same as in unpack_step.
     return checksum_if_possible(value, _MAX_COMPARED_VARIABLE_BYTES)
 
 
-def _is_news(where: VariablePath, digest: int | None) -> bool:
-    last, _received[where] = _received.get(where), digest
-    return digest is None or digest != last
+def _is_news(where: VariablePath, checksum: int | None) -> bool:
+    last, _received[where] = _received.get(where), checksum
+    return checksum is None or checksum != last
 
 
 def unpack_step(unpack: Callable[[], Any]) -> Any:
@@ -169,8 +174,8 @@ def unpack_step(unpack: Callable[[], Any]) -> Any:
         for where, holder, value in _of_code_by_value()
         if before.get(where, MISSING) is not value
     ]
-    for where, holder, digest in arrived:
-        if not _is_news(where, digest) and where in before:
+    for where, holder, checksum in arrived:
+        if not _is_news(where, checksum) and where in before:
             setattr(holder, where.name, before[where])
     return step
 
@@ -182,3 +187,39 @@ def _of_code_by_value() -> Iterator[tuple[VariablePath, object, object]]:
     for token, kind in list(classes_by_token().items()):
         for name, value in data_in(kind):
             yield VariablePath("class", token, name), kind, value
+
+
+def _overwrite(present: Any, value: Any) -> bool:
+    """False, with nothing changed, for a type that may have state which can't be reached."""
+    kind = type(present)
+    if kind is not type(value) or is_code(value):
+        return False
+    if issubclass(kind, np.ndarray | torch.Tensor):
+        return _overwrite_array(present, value)
+    # The base's own methods, since a configuration class may refuse changes.
+    base: Any = next((base for base in _CONTAINERS if issubclass(kind, base)), None)
+    if base:
+        base.clear(present)
+        (base.extend if base is list else base.update)(present, value)
+    elif not _is_just_its_attributes(kind):
+        return False
+    if kind.__dictoffset__ and vars(present) is not present:
+        vars(present).clear()
+        vars(present).update(vars(value))
+    return True
+
+
+def _overwrite_array(present: Any, value: Any) -> bool:
+    is_writable = present.flags.writeable if type(present) is np.ndarray else is_ordinary(present)
+    if not is_writable or (present.shape, present.dtype) != (value.shape, value.dtype):
+        return False
+    present[...] = value
+    return True
+
+
+def _is_just_its_attributes(kind: type) -> bool:
+    custom = ("__reduce__", "__reduce_ex__", "__getstate__", "__getnewargs__", "__slots__")
+    return kind is types.SimpleNamespace or (
+        kind.__dictoffset__ != 0
+        and not any(vars(base).get(name) for base in kind.__mro__[:-1] for name in custom)
+    )

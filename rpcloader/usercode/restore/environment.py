@@ -1,5 +1,6 @@
 """Makes a process on a node look like the trainer's, as far as the user's code can tell."""
 
+import locale
 import os
 import sys
 import time
@@ -8,10 +9,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rpcloader.errors import RpcLoaderError
-from rpcloader.payload.steps import Environment, ProcessSettings, Rank
+from rpcloader.errors import DatasetMismatchError, RpcLoaderError
+from rpcloader.payload.steps import Environment, ProcessSettings, Rank, TimeZone, utc_offsets
 from rpcloader.torch_compat import torch_internals
-from rpcloader.usercode.restore import assign_globals, importer, rank_reads, time_and_locale
+from rpcloader.usercode.restore import assign_globals, importer, rank_reads
 
 _entered: ProcessSettings | None = None
 _own_environ = dict(os.environ)
@@ -32,8 +33,8 @@ def _adopt(settings: ProcessSettings) -> None:
     _adopt_environ(settings)
     time.tzset()
     if settings.time_zone:
-        time_and_locale.adopt_time_zone(settings.time_zone)
-    time_and_locale.adopt_locale(settings.locale)
+        adopt_time_zone(settings.time_zone)
+    adopt_locale(settings.locale)
     folder = settings.folder
     if folder and os.path.isdir(folder) and os.access(folder, os.X_OK):
         os.chdir(folder)
@@ -99,3 +100,36 @@ def _group_of_one(rank: int, world_size: int) -> "dist.ProcessGroup":
     group = Detached(rank, world_size)  # type: ignore[call-arg]
     torch_internals.list_process_group(group)
     return group
+
+
+def adopt_time_zone(zone: TimeZone) -> None:
+    """The trainer's $TZ is in force by now. The C library takes an unknown zone for UTC."""
+    for name in zone.other_names:
+        if utc_offsets() == zone.offsets:
+            return
+        os.environ["TZ"] = name
+        time.tzset()
+    if utc_offsets() != zone.offsets:
+        raise DatasetMismatchError(
+            "this node can't take on the trainer's time zone. Install tzdata there, or keep each "
+            'node\'s own zone with WorkerPool(per_node=["TZ"]).'
+        )
+
+
+def adopt_locale(names: tuple[tuple[str, str], ...]) -> None:
+    for category, name in names:
+        # Python sets LC_CTYPE by itself, and in effect takes only the encoding from it.
+        is_utf8 = category == "LC_CTYPE" and name.lower().endswith((".utf-8", ".utf8"))
+        if not (_set_locale(category, name) or (is_utf8 and _set_locale(category, "C.UTF-8"))):
+            raise DatasetMismatchError(
+                f"this node lacks the locale {name!r}, which the trainer uses for {category}. "
+                'Install it, or keep each node\'s own locale with WorkerPool(per_node=["LC_*"]).'
+            )
+
+
+def _set_locale(category: str, name: str) -> bool:
+    try:
+        locale.setlocale(getattr(locale, category), name)
+    except locale.Error:
+        return False
+    return True
