@@ -27,7 +27,7 @@ from rpcloader.errors import RpcLoaderError, RpcLoaderWarning
 from rpcloader.payload.pickling import Payload, pack_result
 
 _MAX_KNOWN_FUNCTIONS = 64
-# A flip that is drawn twice may well come out the same, so this many calls are repeated.
+# Two random flips may well come out the same, so this many calls are repeated.
 _REPEATS_FOR_UNSEEDED = 8
 # A function whose digest changes in this many calls in a row would spend its time on hashing.
 _MAX_CHANGES_IN_A_ROW = 8
@@ -54,7 +54,7 @@ class _Function:
             self._parameters = [p.name for p in found if p.kind < p.VAR_POSITIONAL]
 
     def digest(self) -> Digest:
-        """The half of the key that stands for the code, and for all that the code holds."""
+        """Returns the half of the key that stands for the code, and for all that the code holds."""
         old = self._digest
         changed = old and old.changed()
         self._changes_in_a_row = self._changes_in_a_row + 1 if changed else 0
@@ -78,7 +78,7 @@ class _Function:
         return found
 
     def digest_of_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Digest:
-        """The half of the key that stands for the arguments."""
+        """Returns the half of the key that stands for the arguments."""
         found, names = Digest(self.ignore), self._parameters
         for place, value in (*enumerate(args), *kwargs.items()):
             name = names[place] if isinstance(place, int) and place < len(names) else str(place)
@@ -110,7 +110,7 @@ class _Function:
 
 
 _known: dict[object, _Function] = {}
-# A new child may have been forked to change the dataset, in ways too deep for a watch.
+# A new child may have been forked to change the dataset, in ways that a Watch would not notice.
 os.register_at_fork(after_in_child=_known.clear)
 
 
@@ -138,7 +138,8 @@ def call_through(
     code = fn.__code__ if isinstance(fn, types.FunctionType) else None
     is_method = code and code.co_argcount and code.co_varnames[0] in ("self", "cls")
     if is_method and args and args[0] is not None:
-        # As an argument, the whole dataset would be hashed for every call.
+        # The instance counts as part of the function. As an argument, a whole dataset would be
+        # hashed for every call.
         fn, args = types.MethodType(fn, args[0]), args[1:]
     function = _function_for(fn, ignore, version)
     try:
@@ -158,7 +159,7 @@ def call_through(
 
 class _ResultDigest(Digest):
     def _add_attributes_of_tensor(self, tensor: torch.Tensor, name: str) -> None:
-        """Leaves them out. MONAI's have the addresses of transforms that were made for one call."""
+        """Leaves a tensor's attributes out, because a library may note objects' addresses there."""
 
 
 class _CachedCall:
@@ -239,13 +240,14 @@ class _CachedCall:
             ) from error
 
     def _refuse_if_it_differs(self, first: object) -> None:
-        """Calls again with other seeds, as a generator made in the call leaves no state behind."""
+        """Repeats the call with other seeds, since a generator made inside it leaves no trace."""
         function, digests = self._function, set()
         with other_seeds(function.repeats):
             second = entry.copy_of(self._pack(function.fn(*self._args, **self._kwargs)))
         for result in (first, second):
             found = _ResultDigest(is_kept=True)
-            with contextlib.suppress(Unknowable):  # What comes before that part is still compared.
+            # The parts before the unknowable one are compared.
+            with contextlib.suppress(Unknowable):
                 found.add(result, "result")
             digests.add(found.digest)
         if len(digests) > 1:

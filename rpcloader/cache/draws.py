@@ -28,7 +28,7 @@ _entropy_requests = 0
 
 
 def entropy_requests() -> int:
-    """How often the system has been asked for randomness, as NumPy does for an unseeded generator.
+    """Counts the requests for the system's randomness, which NumPy makes for an unseeded generator.
 
     A request does not prove a draw: MONAI's `Compose` makes such a generator in any case.
     """
@@ -55,7 +55,7 @@ class GeneratorStates:
         self._states = [(name, each, state_of(each)) for each, name in generators]
 
     def drawn_from(self, held_only: bool = False) -> str | None:
-        """The name of a generator whose state has changed since the snapshot."""
+        """Returns the name of a generator whose state has changed since the snapshot."""
         states = (state for state in self._states if not (held_only and state[1] in _GLOBAL))
         changed = (n for n, each, was in states if not _are_equal(state_of(each), was))
         return next(changed, None)
@@ -67,7 +67,7 @@ class GeneratorStates:
 
 @contextlib.contextmanager
 def other_seeds(number: int) -> Iterator[None]:
-    """Seeds as for another batch, so that a result which depends on the seed differs."""
+    """Seeds the generators as for another batch, so that a result that depends on them differs."""
     states, info, seed = GeneratorStates({}), get_worker_info(), derive_seed("repeat", number)
     seed_all(seed)
     if info:

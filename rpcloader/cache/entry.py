@@ -10,7 +10,7 @@ from rpcloader.payload.buffers.allocators import Recycler, bytes_of
 from rpcloader.payload.buffers.tensors import Storage
 from rpcloader.payload.pickling import Payload, classes_by_token, token_of, unpack_result
 
-# Goes into every key, so that an entry in another format is never found.
+# This goes into every key, so that an entry in another format is never found.
 FORMAT = b"2"
 _SPARE_BYTES = 256 << 20
 # Large buffers are reused, because faulting in fresh pages costs more than the copy.
@@ -55,7 +55,7 @@ def parts_of(payload: Payload, read: files.Stamps) -> list[memoryview]:
 
 
 def copy_of(payload: Payload) -> Any:
-    """The result as a cache hit would return it."""
+    """Returns a copy of the result, just as a cache hit would."""
     buffers = [_allocate(len(buffer.data)) for buffer in payload.buffers]
     for (_, view), buffer in zip(buffers, payload.buffers, strict=True):
         view[:] = buffer.data.data

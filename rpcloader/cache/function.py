@@ -60,7 +60,8 @@ def cached(fn: Any = ..., *, ignore: str | Iterable[str] = (), version: object =
     if not isinstance(fn, types.FunctionType) or _has_a_name_of_its_own(fn):
         return Cached(fn, ignored, version)
 
-    # A real function, so that it takes the place of `fn`: as a method, and in pickles by name.
+    # The wrapper is a real function, so that it can take the place of `fn` as a method and in
+    # pickles.
     @functools.wraps(fn)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return _call(fn, args, kwargs, ignored, version)

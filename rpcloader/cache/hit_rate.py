@@ -4,7 +4,7 @@ from rpcloader.errors import warn_user
 
 # With fewer calls for each node, chance could explain a lack of hits.
 _MIN_CALLS_PER_NODE = 32
-# Of the hits that the second epoch should have, which is one call in N with N nodes.
+# This is a share of the hits that a second epoch should have, which is one call in N with N nodes.
 _ALMOST_NONE = 0.05
 
 

@@ -36,7 +36,7 @@ class _Rebuild:
 def _rebuild(size: tuple[int, int], info: dict[Any, Any], pixels: Storage) -> object:
     pillow: Any = sys.modules.get("PIL.Image") or importlib.import_module("PIL.Image")
     data = pixels if isinstance(pixels, bytearray) else bytes_of(pixels).data
-    # What `Image.frombuffer` does, except that it would give a read-only image of mode RGBX.
+    # `Image.frombuffer` does the same, but would give a read-only image of mode RGBX.
     image = pillow.Image()._new(pillow.core.map_buffer(data, size, "raw", 0, ("RGB", 0, 1)))
     image.info = info
     return image

@@ -79,7 +79,7 @@ _patches = contextlib.ExitStack()
 
 
 def _after_fork() -> None:
-    """A forked child has none of the other threads, one of which may have held the lock."""
+    """Replaces the lock, which a thread that the fork lacks may have held."""
     global _lock
     _lock = threading.Lock()
 
@@ -93,7 +93,7 @@ def is_recording() -> bool:
 
 @contextlib.contextmanager
 def recording(named: Stamps) -> Iterator[Recording]:
-    """`named` has the files that the arguments name, which native code may be expected to read."""
+    """Records the block's inputs. Native code may be expected to read the files in `named`."""
     _listen()
     own = Recording()
     with _lock:
@@ -151,7 +151,7 @@ def _is_explained(native_bytes: int, named: Stamps, seen: Recording) -> bool:
 
 
 def _uncounted_bytes() -> list[int]:
-    """What the process and this thread have read, less what `_count` knows. Empty if unknown."""
+    """Returns the process's and the thread's reads that `_count` missed, or [] without /proc."""
     found = []
     for scope in ("self", "thread-self"):
         try:
@@ -172,12 +172,12 @@ def _count(size: int) -> None:
 
 
 def _received_by_sockets() -> set[tuple[int, bytes]]:
-    """The bytes that each open TCP connection has received, which the count of reads leaves out."""
+    """Returns how much each open TCP connection has received, which /proc's count leaves out."""
     found = set()
     for fd in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError):  # The descriptor is closed by now, or is not for TCP.
             if stat.S_ISSOCK((status := os.fstat(fd)).st_mode):
-                # The plain C class, as the one in `socket` would apply a default timeout.
+                # The subclass `socket.socket` would apply a default timeout to the descriptor.
                 connection = socket.SocketType(fileno=fd)
                 try:
                     info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 136)
@@ -200,7 +200,7 @@ def _note_unseen(how: str) -> None:
 
 
 def _data_path(path: object) -> str | None:
-    """None for a descriptor, and for a file that belongs to the kernel or to a package."""
+    """Returns the path as text, or None for a descriptor or a file of the kernel or a package."""
     text = os.fsdecode(path) if isinstance(path, str | bytes | os.PathLike) else None
     return None if text is None or text.startswith(_NOT_DATA) or is_installed_path(text) else text
 
@@ -234,9 +234,10 @@ def _patch() -> None:
     places.append((type(os.environ), "__getitem__", _noting_variable))
     places.append((type(os.environ), "__iter__", _noting_variable_names))
     places.append((os, "getcwd", _noting_working_folder))
-    # `import_module` calls this, also where a library has imported that function by name.
+    # `import_module` calls `_gcd_import`, even where a library has imported it by name.
     places.append((vars(importlib)["_bootstrap"], "_gcd_import", _noting_users_module))
-    if accessor := vars(pathlib).get("_normal_accessor"):  # Python 3.10 binds these early.
+    # Python 3.10's pathlib has its own copies.
+    if accessor := vars(pathlib).get("_normal_accessor"):
         places += [(accessor, "stat", _noting_path), (accessor, "open", _counting)]
         places.append((accessor, "getcwd", _noting_working_folder))
     for module, dotted in _KNOWN_READERS:
@@ -294,7 +295,7 @@ def _noting_working_folder(get: Callable[[], str]) -> Callable[[], str]:
 
 @functools.cache
 def _noting_users_module(find: Callable[..., Any]) -> Callable[..., Any]:
-    """For a library that finds the user's code by a string, as Hydra's `instantiate` does."""
+    """Notices a library that finds the user's code by a string, as Hydra's `instantiate` does."""
 
     def noting(name: str, *args: Any, **kwargs: Any) -> Any:
         module = find(name, *args, **kwargs)
@@ -332,7 +333,7 @@ def _accounting(read: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def as_recorded(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """For `cached(cv2.imread)`, which holds the reader itself and never looks it up by name."""
+    """Wraps a known reader that is cached itself, since no patch reaches `cached(cv2.imread)`."""
     readers = (getattr(sys.modules.get(module), name, None) for module, name in _KNOWN_READERS)
     is_known = any(fn is getattr(reader, "__wrapped__", reader) for reader in readers)
     return _accounting(fn) if is_known else fn
@@ -347,8 +348,8 @@ def _counting(open_file: Callable[..., Any]) -> Callable[..., Any]:
         # An unbuffered file has no other layer to keep it alive while its method runs.
         is_named = type(raw) is io.FileIO and raw is not opened and not isinstance(file, int)
         if _recordings and is_named and stat.S_ISREG(os.fstat(raw.fileno()).st_mode):
-            # The buffered layers look these methods up on the instance. A strong reference to it
-            # would keep a file open that its user has dropped.
+            # The buffered layers look these methods up on the raw file. A strong reference to the
+            # raw file would keep it open after its user has dropped it.
             for name in ("read", "readall", "readinto"):
                 method = getattr(io.FileIO, name)
                 vars(raw)[name] = functools.partial(_read, method, weakref.ref(raw), file)

@@ -14,7 +14,7 @@ from typing import Any
 
 from rpcloader.introspection.bytecode import code_within
 
-# A part, and what to add to its holder's path to name it.
+# Each part comes with the suffix that names it, such as ".size" or "[3]".
 Parts = Iterator[tuple[str, Any]]
 
 _CODE = type | types.ModuleType | types.FunctionType
@@ -24,12 +24,12 @@ _MAX_BLAMED_ITEMS = 1000
 
 
 def is_a(obj: object, kind: type | types.UnionType) -> bool:
-    """`isinstance`, without asking the object."""
+    """Works like `isinstance`, but doesn't run the object's own `__class__`."""
     return issubclass(type(obj), kind)
 
 
 def attributes_of(obj: object) -> dict[str, Any]:
-    """An instance's own `__dict__`, which may be changed through this. Empty for code."""
+    """Returns an instance's live `__dict__`, or an empty dict for a class, module or function."""
     if is_a(obj, _CODE):
         return {}
     for base in type(obj).__mro__:
@@ -41,13 +41,13 @@ def attributes_of(obj: object) -> dict[str, Any]:
 
 
 def optional_attribute(obj: object, name: str) -> Any:
-    """For an attribute that torch never asks for, whose lookup must therefore not fail the run.
+    """Returns an attribute that torch never asks for, or None if the lookup fails in any way.
 
     This does run the object's `__getattr__`, since wrappers pass attributes on that way.
     """
     try:
         return getattr(obj, name)
-    except Exception:  # One that looks into a dict raises KeyError, for instance.
+    except Exception:  # A `__getattr__` that looks into a dict raises KeyError, for instance.
         return None
 
 
@@ -56,8 +56,8 @@ def is_stateful(obj: object) -> bool:
 
 
 def data_parts(obj: Any, max_items: int) -> Parts:
-    """The first items of a container, and the attributes of an instance."""
-    if type(obj) is type or type(obj) is types.FunctionType:  # Most of what a module holds.
+    """Yields the first items of a container, and the attributes of an instance."""
+    if type(obj) is type or type(obj) is types.FunctionType:  # These are the commonest by far.
         return
     if is_a(obj, dict):
         items = list(islice(dict.items(obj), max_items))
@@ -81,7 +81,7 @@ def _slots(obj: object) -> Parts:
                 try:
                     yield f".{name}", slot.__get__(obj)
                 except AttributeError:
-                    continue  # It has no value yet.
+                    continue  # The slot has no value yet.
 
 
 def enclosed(function: types.FunctionType) -> Iterator[tuple[int, object]]:
@@ -89,11 +89,11 @@ def enclosed(function: types.FunctionType) -> Iterator[tuple[int, object]]:
         try:
             yield index, cell.cell_contents
         except ValueError:
-            continue  # Not assigned yet.
+            continue  # The variable has no value yet.
 
 
 def code_parts(obj: Any, with_globals: bool = True) -> Parts:
-    """What a function, method or class refers to, and an instance's class."""
+    """Yields what a function, method or class refers to, and an instance's class."""
     if is_a(obj, types.FunctionType):
         code = obj.__code__
         yield from ((f" -> variable {code.co_freevars[i]}", value) for i, value in enclosed(obj))
@@ -131,7 +131,7 @@ def _names_in(code: types.CodeType) -> Iterator[str]:
 def walk(
     root: object, name: str, parts_of: Callable[[Any], Parts], max_depth: int, max_parts: int
 ) -> Parts:
-    """`root` and its parts, nearest first and each once, with their paths."""
+    """Yields `root` and its parts with their paths, nearest first and each once."""
     # The objects are kept so that a temporary one's id can't come up again.
     pending, seen = deque([(name, root, 0)]), {id(root): root}
     while pending:
@@ -144,12 +144,12 @@ def walk(
 
 
 def nearest_parts(dataset: object) -> Parts:
-    """Enough to see how a dataset is made up. Of a long list, only the first items."""
+    """Yields enough parts to show how a dataset is made up, and only the first items of a list."""
     return walk(dataset, "dataset", functools.partial(data_parts, max_items=16), 8, 1000)
 
 
 def find_unpicklable(obj: Any, name: str, pack: Callable[[Any], object]) -> str:
-    """The path from `obj`, which `pack` refuses, to the innermost part that fails the same way."""
+    """Returns the path to the innermost part of `obj` that `pack` refuses as it refuses `obj`."""
     seen, failure = {id(obj)}, _failure_of(pack, obj)
     for _ in range(_MAX_BLAMED_DEPTH):
         for suffix, part in (*data_parts(obj, _MAX_BLAMED_ITEMS), *code_parts(obj)):
@@ -167,5 +167,5 @@ def _failure_of(pack: Callable[[Any], object], obj: Any) -> str | None:
     try:
         pack(obj)
     except Exception as error:
-        return re.sub(r"0x[0-9a-f]+", "", repr(error))  # A copy made for pickling moves about.
+        return re.sub(r"0x[0-9a-f]+", "", repr(error))  # Addresses differ from one try to the next.
     return None

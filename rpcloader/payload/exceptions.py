@@ -28,7 +28,7 @@ _OUR_FILES = re.compile(r"/rpcloader/(node|usercode|payload)/|^<frozen runpy>|/r
 
 
 class RemoteTraceback(Exception):
-    """Chained to an exception from a node, so that Python prints where it came from."""
+    """The cause that we chain to an exception from a node, so that Python prints its origin."""
 
 
 def _clip(text: str) -> str:
@@ -48,7 +48,7 @@ def _round_trip(obj: object) -> tuple[bytes, Any] | None:
 
 
 class _WithoutInit:
-    """For exceptions that pickle badly, such as those whose __init__ doesn't take their args."""
+    """Pickles an exception that pickle gets wrong, as when `__init__` doesn't take its `args`."""
 
     def __init__(self, error: BaseException) -> None:
         self._error = error
@@ -90,7 +90,7 @@ def capture(error: BaseException) -> Failure:
 
 
 def add_note(error: BaseException, note: str) -> None:
-    """BaseException.add_note, which Python 3.10 lacks."""
+    """Does what BaseException.add_note does, which Python 3.10 lacks."""
     vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
 
 
@@ -121,7 +121,7 @@ def restore(failure: Failure, node: str, executable: str, doing: str) -> BaseExc
 
 def with_origin(error: BaseException, where: str, doing: str) -> BaseException:
     if isinstance(error, StopIteration):
-        # Raised from next(), it would end the epoch without a word.
+        # A StopIteration that `next()` raises would silently end the epoch.
         error = RpcLoaderError(f"StopIteration was raised {where} {doing}; raise an error instead")
     add_note(error, f"Raised {where} {doing}.")
     return error
@@ -133,7 +133,7 @@ def blame_result(error: Exception, result: object, pack: Callable[[Any], object]
 
 
 def _from_users_code(frames: TracebackType | None) -> TracebackType | None:
-    """Without our own frames that lead to the user's. An error of ours keeps them all."""
+    """Drops our own frames that lead to the user's code. An error of ours keeps them all."""
     entry = frames
     while entry and _OUR_FILES.search(entry.tb_frame.f_code.co_filename):
         entry = entry.tb_next
@@ -151,7 +151,7 @@ def _with_sources(text: str) -> str:
 
 
 def readable_stack(dump: str) -> str:
-    """faulthandler's dump as Python prints a traceback, from where the user's code begins."""
+    """Formats faulthandler's dump like a traceback, starting where the user's code begins."""
     frames = _DUMPED_FRAME.findall(dump)[::-1]
     users = [frame for frame in frames if not _OUR_FILES.search(frame[0])]
     lines = (

@@ -26,7 +26,7 @@ _written: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
 
 
 class _ByPath:
-    """Unpickles as the whole mapping. All views in one pickle share it."""
+    """Stands for a whole mapping in a pickle, where all views of that mapping share it."""
 
     def __init__(self, whole: Any) -> None:
         self._whole = whole
@@ -65,7 +65,7 @@ class MappedFiles:
 
 
 def _is_changed(whole: Any) -> bool:
-    """Whether this process has written to it, so that a node's file may not be the same."""
+    """Whether this process has written to the mapping, so that a node's file may differ."""
     if whole.mode == "r":
         return False
     if whole.mode == "w+" or whole.base in _written or _has_dirty_pages(whole):
@@ -103,7 +103,7 @@ def _map_file(path: str, layout: Any, checksum: int, in_full: bool = False) -> o
     dtype, mode, offset, shape, order = layout
     try:
         if os.path.getsize(path) < offset + np.prod(shape) * dtype.itemsize:
-            raise ValueError("it is too short")  # In a mode that writes, NumPy would extend it.
+            raise ValueError("it is too short")  # NumPy would extend a writable file.
         if mode == "r+" and not os.access(path, os.W_OK):
             mode = "c"
         whole = np.memmap(path, dtype, mode, offset, shape, order)
@@ -126,5 +126,5 @@ def _view_of(
     view: Any = np.ndarray.__new__(kind, shape, dtype, whole.ravel("K"), offset, strides)
     view.flags.writeable = writeable
     if kind is np.memmap:
-        vars(view).update(vars(whole))  # Its file's name, and what flush() needs.
+        vars(view).update(vars(whole))  # These are the file's name and what flush() needs.
     return view

@@ -37,11 +37,11 @@ from rpcloader.payload.shared_memory import SharedPart, checksum_of_items
 from rpcloader.torch_compat.ranks import job_name
 from rpcloader.torch_compat.seeding import GLOBAL_GENERATORS, global_generator
 
-# Each buffer has an entry in a control message. Beyond this many, they go inside the pickle.
+# Each buffer has an entry in a control message. Buffers beyond this many go inside the pickle.
 _MAX_BUFFERS = 100_000
-# Marks the commonest request, whose pickle then needs no class looked up on either side.
+# This prefix marks a request with only a list of indices, whose pickle names no class.
 INDEX_BATCH = b"B"
-# Marks a batch's request that has its epoch's seeds, and their length, in front of it.
+# This prefix marks a batch's request that has its epoch's seeds, and their length, in front.
 SEEDED_BATCH = b"S"
 _SEEDS_START = len(SEEDED_BATCH) + 4
 _GENERATOR_NAMES = {id(generator): name for name, generator in GLOBAL_GENERATORS.items()}
@@ -52,7 +52,7 @@ _CODE = (types.FunctionType, type, types.ModuleType, reducers.CACHED_FUNCTION)
 _tokens: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
 _classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 _classes_named: Counter[str] = Counter()
-# Compared at once, which takes as much memory again.
+# Buffers are compared in pieces of this size, because comparing needs as much memory again.
 _COMPARED_BYTES = 1 << 20
 
 
@@ -62,7 +62,8 @@ class Payload:
 
     head: bytes
     buffers: list[Buffer] = field(default_factory=list)
-    # The classes in it that travel by value. A request keeps them alive for results to name.
+    # The classes in the pickle that travel by value. A request keeps them alive for results to
+    # name.
     classes: tuple[type, ...] = ()
     # For a build step: the trainer's arrays in shared memory that it holds copies of.
     shared: tuple[SharedPart, ...] = ()
@@ -82,13 +83,13 @@ class Payload:
         return InlinePayload(self.head, [bytearray(buffer.data.data) for buffer in self.buffers])
 
     def snapshot(self) -> "Payload":
-        """A copy that later changes to the original tensors can't reach."""
+        """Returns a copy that later changes to the original tensors can't reach."""
         buffers = [Buffer(buffer.data.copy()) for buffer in self.buffers]
         shared = [part._replace(checksum=checksum_of_items(part.items)) for part in self.shared]
         return Payload(self.head, buffers, self.classes, tuple(shared))
 
     def head_without_tokens(self) -> bytes:
-        """The same in every run of a script, which tokens are not."""
+        """Returns the head with classes' names for their tokens, which differ in every run."""
         head = self.head
         for kind in self.classes:
             head = head.replace(_tokens[kind].encode(), kind.__qualname__.encode())
@@ -110,7 +111,7 @@ def _equal(mine: Bytes, theirs: Bytes) -> bool:
 
 def _pickle_class(kind: type) -> bytes:
     try:
-        return pickle.dumps(kind)  # By name, so that a spawned process finds its own.
+        return pickle.dumps(kind)  # A name lets a spawned process find its own class.
     except (pickle.PicklingError, AttributeError):
         return reducers.dumps(kind)
 
@@ -136,9 +137,9 @@ class _LimitedFile(io.BytesIO):
 
 
 class _Pickler(reducers.Pickler):
-    """What both directions share: tensors and arrays set aside."""
+    """The base of all our picklers. It keeps the bytes of tensors and arrays out of the pickle."""
 
-    # Keep a view that overlaps itself (expand, unfold) as it is, where that takes fewer bytes.
+    # Whether a view that overlaps itself (expand, unfold) stays a view, if that takes fewer bytes.
     compact = False
 
     def __init__(self, limit_bytes: float = math.inf) -> None:
@@ -153,7 +154,7 @@ class _Pickler(reducers.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
         if (kind is types.FunctionType or kind is type) and _is_ours(obj):
-            return NotImplemented  # By name, without cloudpickle's slow check that this works.
+            return NotImplemented  # This skips cloudpickle's slow check that the name works.
         reduction = None
         if issubclass(kind, torch.Tensor):
             reduction = reduce_tensor(obj, self._aside.add, self.compact)
@@ -162,7 +163,8 @@ class _Pickler(reducers.Pickler):
         elif kind in reducers.BY_TYPE:
             reduction = reducers.BY_TYPE[kind](obj)
         elif id(obj) in _GENERATOR_NAMES:
-            # Reached through `from random import randint`, say. A copy would never be seeded.
+            # `from random import randint` leads to a global generator. A copy of that would never
+            # be seeded.
             reduction = global_generator, (_GENERATOR_NAMES[id(obj)],)
         return reduction or self.reduce_other(obj)
 
@@ -180,7 +182,7 @@ def _is_ours(obj: Any) -> bool:
 
 
 class _Aside:
-    """Apart from the pickler, as a reference cycle would keep every batch alive until collected."""
+    """Collects the buffers. Inside the pickler they would form a cycle that keeps batches alive."""
 
     def __init__(self, limit_bytes: float) -> None:
         self.buffers: list[Buffer] = []
@@ -228,7 +230,7 @@ def _register(token: str, kind: type) -> None:
 
 
 def _token_for(kind: type) -> str:
-    """The ranks of one job give their classes the same tokens, so that they can share a build."""
+    """Returns a class's token. One job's ranks choose the same ones, so they can share a build."""
     if kind not in _tokens:
         name = f"{kind.__module__}.{kind.__qualname__}"
         _classes_named[name] += 1
@@ -242,7 +244,7 @@ def class_by_value(make: Callable[..., type], arguments: tuple[Any, ...]) -> typ
 
 
 def register_copy(token: str, copy: type) -> None:
-    """A result that holds an instance of the copy will name the original, if that is here."""
+    """Has a result that holds an instance of `copy` name the original class, if that is here."""
     _tokens[copy] = token
     _classes.setdefault(token, copy)
 
@@ -336,7 +338,7 @@ class RequestPickler(_Pickler):
                 self.referenced.by_name.append(obj)
         elif kind is types.FunctionType:
             self.referenced.by_value.append(obj)
-        elif len(reduction) > 2:  # With a state, unlike a built-in type that has no public name.
+        elif len(reduction) > 2:  # A class by value has a state, unlike a nameless built-in type.
             self.referenced.by_value.append(obj)
             self._classes.append(obj)
             # The token takes the place of cloudpickle's own id, which differs from rank to rank.
@@ -347,19 +349,23 @@ class RequestPickler(_Pickler):
 
     def pack(self, obj: object) -> Payload:
         self.dump(obj)
-        # Each class with its token, and with None what the script has under its own name.
+        # The node learns each class's token. What the script has under its own name is listed with
+        # None.
         known: list[tuple[str | None, Any]] = [(_tokens[kind], kind) for kind in self._classes]
         if self._is_step:
             known += [(None, code) for code in self.referenced.by_value if _script_names(code)]
         if known:
-            self.dump(known)  # A second pickle, which refers to them through the first one's memo.
+            self.dump(known)  # This second pickle shares the first one's memo.
         payload = self.payload()
         payload.shared = tuple(self._shared)
         return payload
 
 
 def _equal_overrides(kind: type) -> dict[str, object]:
-    """cloudpickle takes these for inherited, so a later change to the base would show through."""
+    """Returns the attributes that a class sets to the very value that it would inherit.
+
+    cloudpickle leaves those out, so a later change to the base class would show through.
+    """
     inherited = {name: value for base in kind.__bases__[::-1] for name, value in vars(base).items()}
     return {
         name: value
@@ -378,14 +384,14 @@ def pack_request(obj: object) -> Payload:
 
 
 def pack_batch(seed: int, indices: Any, places: Sequence[int] | None = None) -> Payload:
-    """A Batch request, which the sampler's later changes to `indices` can't reach."""
+    """Packs a Batch request, which the sampler's later changes to `indices` can't reach."""
     if type(indices) is list and set(map(type, indices)) == {int}:
         return Payload(INDEX_BATCH + pickle.dumps((seed, indices, places)))
     return pack_request(Batch(seed, indices, places)).snapshot()
 
 
 def with_seeds(batch: Payload, seeds: bytes) -> Payload:
-    """Indices are packed as they are drawn, which may be before the epoch's seeds are known."""
+    """Adds the epoch's seeds to a request, which may have been packed before they were known."""
     if batch.head.startswith(SEEDED_BATCH):
         return batch
     head = b"".join((SEEDED_BATCH, len(seeds).to_bytes(4, "little"), seeds, batch.head))
@@ -393,7 +399,7 @@ def with_seeds(batch: Payload, seeds: bytes) -> Payload:
 
 
 def split_seeds(head: bytes) -> tuple[bytes, bytes]:
-    """The seeds that `with_seeds` has added, and the head of the request itself."""
+    """Returns the seeds that `with_seeds` has added, and the head of the request itself."""
     end = _SEEDS_START + int.from_bytes(head[len(SEEDED_BATCH) : _SEEDS_START], "little")
     return head[_SEEDS_START:end], head[end:]
 
@@ -413,14 +419,14 @@ def unpack_request(head: bytes, buffers: Sequence[Storage]) -> Any:
             if token:
                 _register(token, code)
             else:
-                # So that plain pickle can name it here too, as torch's DataPipes have it do.
+                # torch's DataPipes use the standard pickle, which must find this code by its name.
                 script = sys.modules.setdefault(code.__module__, sys.modules["__main__"])
                 setattr(script, code.__qualname__, code)
     return obj
 
 
 def pack_result(obj: object, limit_bytes: float = math.inf, *, detach: bool = False) -> Payload:
-    """With `detach`, tensors that autograd computed arrive without requires_grad."""
+    """Packs a result. With `detach`, tensors that autograd computed lose `requires_grad`."""
     if limit_bytes == math.inf and (described := plain_batch.pack(obj)):
         return Payload(*described)
     pickler = (_DetachingPickler if detach else ResultPickler)(limit_bytes)

@@ -142,18 +142,18 @@ def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> object:
 
 
 def _reduce_cached_property(cached: Any) -> Reduction:
-    """Before Python 3.12 it holds a lock."""
+    """Leaves out the lock that a `cached_property` holds before Python 3.12."""
     return functools.cached_property, (cached.func,), {"attrname": cached.attrname}
 
 
 def _refuse_text_file(file: io.TextIOWrapper) -> None:
-    """cloudpickle would make a StringIO of it, in which the file's offsets find other text."""
+    """Refuses a readable file, which cloudpickle would turn into a StringIO with other offsets."""
     if not file.closed and file.readable():
         raise pickle.PicklingError("it is an open file")
 
 
 def _reduce_memmap(array: Any) -> Reduction:
-    """As a plain array, whose size is known before anything is read."""
+    """Sends a memmap's contents as an ordinary array, whose size is known before it is read."""
     return np.ndarray.view, (np.asarray(array), np.memmap)
 
 
@@ -171,7 +171,7 @@ def sentinel_in(module: str, name: str) -> object:
 
 
 def function_in(module: str, code: types.CodeType) -> types.FunctionType:
-    """Its closure is filled later, as that may refer to the function."""
+    """Makes a function with a module's globals. Its closure may be cyclic, so comes later."""
     closure = tuple(types.CellType() for _ in code.co_freevars)
     return types.FunctionType(code, vars(importlib.import_module(module)), closure=closure)
 

@@ -13,12 +13,13 @@ def unchanged(sample: Any) -> Any:
 
 
 class WorkerSeeds(NamedTuple):
-    """What all batches of one epoch have in common. Each request carries it as a pickle."""
+    """What a worker needs for a batch besides its indices. Each request carries it as a pickle."""
 
     base_seed: int
-    # A batch seeds each generator from its own seed and this number, which stands for the state
-    # that the generator has in torch's worker 0. One that is not listed follows `base_seed`.
-    # None: a run that began under state format 2, which seeds from the batch's seed alone.
+    # A batch seeds each generator from its own seed and the generator's key, which stands for the
+    # state that the generator has in torch's worker 0. A generator without a key follows
+    # `base_seed`. None means a run that began under state format 2, which seeds from the batch's
+    # seed alone.
     keys: dict[str, int] | None
     # The values in shared memory that the trainer has changed. See shared_memory.py.
     shared: bytes = b""
@@ -47,7 +48,7 @@ class BeginEpoch(NamedTuple):
 
 
 class FindGenerators(NamedTuple):
-    """Answered by a new worker that starts as torch's worker 0, with a list of GeneratorState."""
+    """Asks a new worker, which starts as torch's worker 0, for a list of GeneratorState."""
 
     base_seed: int
 
@@ -63,17 +64,17 @@ class GetItems(NamedTuple):
 
 
 class Length(NamedTuple):
-    """Answered with the dataset's length."""
+    """Asks for the dataset's length."""
 
 
 class GetAttribute(NamedTuple):
-    """Answered with (is it a method, its value if not)."""
+    """Asks whether an attribute is a method, and for its value if it is not."""
 
     name: str
 
 
 class CallMethod(NamedTuple):
-    """Answered with (its result, the attributes that it changed). Also a step."""
+    """Asks for a method's result and the attributes that it has changed. It is also a step."""
 
     name: str
     args: tuple[Any, ...]
@@ -90,15 +91,16 @@ class Call(NamedTuple):
 
 
 class Probe(NamedTuple):
-    """Answered with a Fingerprint."""
+    """Asks for a Fingerprint of a few samples."""
 
     # The samples' indices, by the names that messages give them.
     keys: dict[str, Any]
-    # Give the worker another id, and have it load another sample first, to see if that matters.
+    # Whether the worker takes another id and loads another sample first, to see if that matters.
     warm_up: bool = False
     # Slow samples are compared in smaller numbers, so that they don't hold up the start.
     budget_s: float = 0.5
-    # Also describe the packages, these files, and those that loading opens.
+    # If given, the answer also describes the packages, these files, and the files that loading
+    # opens.
     explain: tuple[str, ...] | None = None
 
 
@@ -121,7 +123,7 @@ class AbandonedPass(NamedTuple):
     number: int
     reseed: int | None
     shared_seed: int
-    # How many batches it was asked for, those that were prefetched included.
+    # How many batches the pass was asked for, including those that were prefetched.
     reads: int
     # For a map-style dataset: the requests for those batches.
     batches: tuple[InlinePayload, ...] = ()
@@ -136,22 +138,23 @@ class StreamPass(NamedTuple):
     """What one of torch's workers would read in one epoch."""
 
     stream: int
-    # 0 means one stream, for which get_worker_info() is None.
+    # The number of streams. 0 means one stream, for which get_worker_info() is None.
     streams: int
     base_seed: int
     shared_seed: int = 0
-    # Counts the loader's epochs.
+    # The number of the loader's epoch.
     number: int = 0
-    # Replaces the generators' state, which otherwise runs on from the last pass.
+    # A seed that replaces the generators' states, which otherwise run on from the last pass.
     reseed: int | None = None
     # Whether what this pass leaves in its process matters to the next one.
     continued: bool = False
-    # What earlier passes have left there, and the passes that came after that was recorded.
+    # What earlier passes have left in the process, and the passes that came after that was
+    # recorded.
     persistent_state: bytes | None = None
     abandoned: tuple[AbandonedPass, ...] = ()
     # Whether a new process must refuse to go on if `persistent_state` is known to be incomplete.
     must_be_exact: bool = False
-    # How many of its batches have been delivered, and how to get past them.
+    # How many of the pass's batches have been delivered, and how to get past them.
     position: int = 0
     seek: Seek = Seek()
     # For a map-style dataset: the requests for the batches that `seek` skips.
@@ -175,6 +178,6 @@ class FinishPasses(NamedTuple):
 
 
 class Profiled(NamedTuple):
-    """Answered as `request` is, with a Trace in its timing."""
+    """Asks for the answer to `request`, with a Trace in its timing."""
 
     request: Batch | Read

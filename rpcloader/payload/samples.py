@@ -27,7 +27,7 @@ def pack_sample(sample: object, known_ids: Container[int], limit_bytes: float) -
 
 
 class _SamplePickler(ResultPickler):
-    """Views keep their strides, since the order of a sum, and so its last bit, follows them."""
+    """Keeps the strides of views, since the order of a sum, and so its last bit, follows them."""
 
     compact = True
     known_ids: Container[int] = ()

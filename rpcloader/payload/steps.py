@@ -13,7 +13,7 @@ from rpcloader.payload.variables import SentVariable
 from rpcloader.stored_names import serve_former_names
 from rpcloader.torch_compat.ranks import OWN_RANK_VARIABLES
 
-# Ranks may share a build although these differ, provided that building doesn't read them.
+# Ranks may share a build although these variables differ, provided that building doesn't read them.
 PER_RANK_VARIABLES = (*OWN_RANK_VARIABLES, "SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID")
 
 
@@ -33,23 +33,23 @@ class TimeZone(NamedTuple):
 
 
 def utc_offsets() -> tuple[int, ...]:
-    """This process's, in January and in July 2025."""
+    """Returns this process's offsets from UTC in January and in July 2025."""
     return tuple(time.localtime(moment).tm_gmtoff for moment in (1_737_000_000, 1_752_600_000))
 
 
 class ProcessSettings(NamedTuple):
     """What a forked worker would inherit, as far as it means the same on another machine."""
 
-    # None: unset.
+    # A value of None means that the variable is unset.
     environ: dict[str, str | None]
     folder: str | None
     argv: tuple[str, ...]
     default_dtype: torch.dtype
     # The rank and the world size, if torch.distributed is set up.
     group: tuple[int, int] | None
-    # Only in pickles of format version 2 and earlier: more variables, which `environ` overrides.
+    # Only pickles of format version 2 and earlier have these variables, which `environ` overrides.
     environ_defaults: tuple[tuple[str, str], ...] = ()
-    # None: the node's own.
+    # None leaves the node its own time zone.
     time_zone: TimeZone | None = None
     # Each category's name, such as LC_COLLATE, and its locale.
     locale: tuple[tuple[str, str], ...] = ()
@@ -62,7 +62,7 @@ class Environment(NamedTuple):
 
 
 class Rank(NamedTuple):
-    """Makes a fork of another rank's template this rank's."""
+    """Gives this rank's identity to a fork of another rank's template."""
 
     variables: dict[str, str | None]
     group: tuple[int, int] | None
@@ -84,7 +84,7 @@ class Setup(NamedTuple):
 class SeedConstructor(NamedTuple):
     """The trainer's global generators, for the Construct step that comes next to draw from."""
 
-    # Seeds CUDA's generators, whose states are not sent.
+    # This seeds CUDA's generators, whose states are not sent.
     initial_seed: int
     states: dict[str, Any]
 
@@ -123,7 +123,7 @@ class Serve(NamedTuple):
     batch_size: int | None
     drop_last: bool
     seeds_samples: bool = False
-    # The loader's own. 0 leaves the workers' ids to each node.
+    # The loader's `num_workers`. With 0, each node numbers its workers itself.
     num_workers: int = 0
 
 

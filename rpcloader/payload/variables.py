@@ -15,7 +15,7 @@ DEFAULTS = ("__defaults__", "__kwdefaults__")
 
 class NoValue(enum.Enum):
     MISSING = enum.auto()
-    # Sent to undo an earlier change.
+    # This is sent to undo an earlier change.
     AS_IMPORTED = enum.auto()
 
 
@@ -25,12 +25,12 @@ MISSING = NoValue.MISSING
 class VariablePath(NamedTuple):
     """Where a variable lives, in terms that hold in any process."""
 
-    # A module that the node imports, the globals of a module's functions that travel by value, or
-    # a class that does. `owner` is the module's name or the class's token. For a library's setting,
-    # `path` is its name in LIBRARY_SETTINGS.
+    # The variable is in a module that the node imports, in the globals of functions that travel by
+    # value, in a class that travels by value, or in a library. `owner` is the module's name or the
+    # class's token. For a library's setting, `path` is its name in LIBRARY_SETTINGS.
     kind: Literal["module", "globals", "class", "library"]
     owner: str
-    # Dotted, for an attribute of a class in a module. Empty for the owner itself.
+    # The path has dots for an attribute of a class in a module, and is empty for the owner itself.
     path: str
 
     @property
@@ -41,7 +41,7 @@ class VariablePath(NamedTuple):
         return self._replace(path=f"{self.path}.{name}" if self.path else name)
 
     def holder_in(self, root: object) -> object:
-        """The module, class or function that has the variable, given the owner. None if none."""
+        """Given the owner, returns the module, class or function that has the variable, or None."""
         for name in self.path.split(".")[:-1]:
             root = getattr(root, "__dict__", {}).get(name)
         return innermost(root) if self.name in DEFAULTS else root
@@ -56,22 +56,24 @@ class VariablePath(NamedTuple):
 
 
 class SentVariable(NamedTuple):
-    """Packed apart, as it can be unpickled only once the modules that it names can be imported."""
+    """A value with a pickle of its own, to be opened once the modules it names are importable."""
 
-    # Several, where modules have imported it from one another.
+    # A value has several places if modules have imported it from one another.
     places: list[VariablePath]
     head: bytes
     buffers: list[Bytes]
-    # It is the object that was sent before, so whatever refers to that must see the change.
+    # Whether this is the object that was sent before, so that all references to it must see the
+    # change.
     in_place: bool
-    # It holds code that travels by value, which brings variables of its own along.
+    # Whether the value holds code that travels by value, which brings variables of its own along.
     holds_code: bool
-    # It holds copies of shared memory. Only this very object will follow the trainer's values.
+    # Whether the value holds copies of shared memory. Only the unpickled object follows the
+    # trainer.
     is_shared: bool = False
 
 
 class Variable:
-    """How pickles of format version 2 and earlier make a SentVariable."""
+    """Makes a SentVariable from the fields that pickles of format version 2 and earlier hold."""
 
     def __new__(cls, *fields: Any) -> Any:
         places, head, buffers, _, in_place, *rest = fields

@@ -39,5 +39,5 @@ def set_state(generator: Any, state: Any) -> None:
 
 
 def restorer_of(generator: object) -> Callable[[], None]:
-    """A function that puts it back in its present state."""
+    """Returns a function that puts the generator back in its present state."""
     return partial(set_state, generator, state_of(generator))

@@ -15,7 +15,7 @@ from rpcloader.torch_compat import torch_internals
 
 @dataclass
 class _State:
-    """Two are equal if nothing was drawn between them, though CUDA may have been set up."""
+    """Two states are equal if nothing was drawn between them, even if CUDA was set up meanwhile."""
 
     positions: list[tuple[int, int]]
     saved: torch.Tensor | None = field(compare=False)
@@ -32,20 +32,21 @@ class GpuGenerators:
             torch_internals.queue_gpu_seeding(partial(_seed_existing, seed))
 
     def save(self) -> torch.Tensor | None:
-        """A row for each GPU, or None before CUDA is set up."""
+        """Returns a row for each GPU, or None before CUDA is set up."""
         states = [generator.get_state() for generator in _existing()]
         return torch.stack(states) if states else None
 
     def load(self, saved: torch.Tensor) -> None:
-        """It may come from a machine with more GPUs than this one, or fewer."""
+        """Loads states, which may come from a machine with more GPUs than this one, or fewer."""
         for index, state in zip(range(torch.cuda.device_count()), saved.cpu(), strict=False):
-            # Or a queued seed would come after this state, and replace it.
+            # CUDA is set up first, because a seed that is still queued would replace this state
+            # later.
             torch.cuda.init()  # type: ignore[no-untyped-call]
             torch.cuda.default_generators[index].set_state(state.clone())
 
     @property
     def state(self) -> _State:
-        """For use in this process. It has the name that NumPy gives a generator's state."""
+        """The state for use within this process, under the name that NumPy has for it."""
         positions = [(g.initial_seed(), g.get_offset()) for g in _existing() if g.get_offset()]
         return _State(positions, self.save(), torch_internals.queued_gpu_seeds())
 
@@ -63,7 +64,7 @@ def _existing() -> tuple[torch.Generator, ...]:
 
 
 def _seed_existing(seed: int) -> None:
-    # Not _existing(): torch works off its queue before it counts CUDA as set up.
+    # `_existing()` would be empty here, as torch runs its queue before it counts CUDA as set up.
     for generator in torch.cuda.default_generators:
         generator.manual_seed(seed)
 

@@ -19,13 +19,13 @@ _VARIABLES = (*OWN_RANK_VARIABLES, "WORLD_SIZE")
 
 
 def process_group() -> tuple[int, int] | None:
-    """The rank and the world size, if torch.distributed is set up."""
+    """Returns the rank and the world size, if torch.distributed is set up."""
     is_set_up = dist.is_available() and dist.is_initialized()
     return (dist.get_rank(), dist.get_world_size()) if is_set_up else None
 
 
 def rank_variables() -> dict[str, str | None]:
-    """What a dataset's processes should find in their environment. None: unset."""
+    """Returns what a dataset's processes should find in their environment. None means unset."""
     variables = {name: os.environ.get(name) for name in _VARIABLES}
     if group := process_group():
         variables["RANK"], variables["WORLD_SIZE"] = map(str, group)
@@ -38,7 +38,7 @@ def rank_and_world_size() -> tuple[int, int]:
 
 
 def local_ranks() -> int:
-    """How many ranks share this process's CPUs, as torchrun or SLURM tells it."""
+    """Returns how many ranks share this process's CPUs, as torchrun or SLURM tells it."""
     tasks, node_cpus = count_in("SLURM_NTASKS_PER_NODE"), count_in("SLURM_CPUS_ON_NODE")
     ranks = count_in("LOCAL_WORLD_SIZE") or tasks or 1
     if ranks == tasks and node_cpus:
@@ -48,9 +48,9 @@ def local_ranks() -> int:
 
 
 def job_name() -> str:
-    """The same on the ranks of one run, and on no other run's. Empty if no such name is known.
+    """Returns a name that the ranks of one run share with no other run, or "" if none is known.
 
-    It needs no collective, so a rank may ask alone.
+    Finding it needs no collective, so a rank may ask alone.
     """
     if rank_and_world_size()[1] == 1:
         return ""
@@ -61,7 +61,7 @@ def job_name() -> str:
 
 @functools.lru_cache(maxsize=1)
 def _name_from_store(group: object) -> str:
-    """The first rank to ask chooses it. torchrun's store outlives a restart of the ranks."""
+    """Lets the first rank that asks choose the name. torchrun's store outlives a restart."""
     store = torch_internals.default_store()
     # A forked process shares its parent's connection to the store, and must not write to that.
     if store is None or group is _inherited_group or get_worker_info():
@@ -88,7 +88,7 @@ os.register_at_fork(after_in_child=_note_fork)
 
 
 def _name_from_torchrun() -> str:
-    """Before the process group is set up, one machine's ranks know each other by their parent."""
+    """Names the job by the ranks' parent process, for use before the process group is set up."""
     parent = os.getppid()
     if parent == 1 or not (started_at := start_of(parent)):
         return ""

@@ -25,13 +25,13 @@ def global_generator(name: str) -> object:
 
 
 def derive_seed(*parts: int | str) -> int:
-    """63 bits that depend on every part, and on nothing else."""
+    """Returns 63 bits that depend on every part, and on nothing else."""
     digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
 
 
 def seed_torch(seed: int) -> None:
-    """As torch.manual_seed, which visits every kind of accelerator and takes 100 times as long."""
+    """Replaces torch.manual_seed, which visits every accelerator and is 100 times slower."""
     torch.default_generator.manual_seed(seed)
     gpu_generators.seed(seed)
 
@@ -42,20 +42,21 @@ def seed_all(seed: int) -> None:
 
 def seed_each(for_torch: int, for_numpy: int, for_random: int) -> None:
     seed_torch(for_torch)
-    # torch uses the low 32 bits in the same algorithm, so NumPy gets others or would draw alike.
+    # torch feeds the low 32 bits to the same algorithm. NumPy gets other bits, so the two draw
+    # differently.
     np.random.seed((for_numpy >> 31) & 0xFFFFFFFF)
     random.seed(for_random)
 
 
 def seed_as_worker(base_seed: int, worker_id: int) -> None:
-    """As torch seeds that worker, before it calls `worker_init_fn`."""
+    """Seeds the global generators as torch does in that worker before `worker_init_fn`."""
     random.seed(base_seed + worker_id)
     seed_torch(base_seed + worker_id)
     np.random.seed(torch_internals.numpy_worker_seed(base_seed, worker_id))
 
 
 def global_states() -> dict[str, Any]:
-    """As plain values and tensors, which torch.load accepts under weights_only."""
+    """Returns the states as built-in values and tensors, which `weights_only=True` accepts."""
     on_gpus = gpu_generators.save()
     return cpu_states() if on_gpus is None else cpu_states() | {"cuda": on_gpus}
 
@@ -70,7 +71,7 @@ def cpu_states() -> dict[str, Any]:
 
 
 def set_global_states(states: dict[str, Any]) -> None:
-    """Sets those that `states` holds."""
+    """Sets the state of each global generator that `states` names."""
     if "torch" in states:
         torch.set_rng_state(states["torch"].cpu())
     if "numpy" in states:
@@ -83,7 +84,7 @@ def set_global_states(states: dict[str, Any]) -> None:
 
 
 def changed_generators(before: dict[str, Any], after: dict[str, Any]) -> set[str]:
-    """The names of the generators whose states differ."""
+    """Returns the names of the generators whose states differ."""
     return {
         name
         for name, state in before.items()
@@ -92,7 +93,7 @@ def changed_generators(before: dict[str, Any], after: dict[str, Any]) -> set[str
 
 
 def python_number(value: Any) -> Any:
-    """A NumPy scalar, or a tensor or array of no dimensions, as Python's own. Else `value`."""
+    """Makes a Python number of a NumPy scalar or a 0-d array. Other values pass through."""
     if issubclass(type(value), np.generic | np.ndarray | torch.Tensor) and not value.shape:
         return value.item()
     return value

@@ -30,7 +30,7 @@ _gpu_seeds: Any = torch.cuda._lazy_seed_tracker
 
 _datapipe: Any = importlib.import_module("torch.utils.data.datapipes.datapipe")
 
-# DataLoader puts a DataPipe in one of these, which pickles it with plain pickle.
+# DataLoader puts a DataPipe in one of these wrappers, which pickles it with the standard pickle.
 DATAPIPE_WRAPPERS = (
     _datapipe._IterDataPipeSerializationWrapper,
     _datapipe._MapDataPipeSerializationWrapper,
@@ -43,7 +43,7 @@ def reduce_datapipe_wrapper(wrapper: Any) -> tuple[Any, ...]:
 
 
 def list_process_group(group: "dist.ProcessGroup") -> None:
-    """torch logs a failed collective, and for an unlisted group that raises another error."""
+    """Registers the group, without which torch's logging of a failed collective fails too."""
     world: Any = dist.distributed_c10d._world
     world.pg_map[group], world.pg_names[group] = (dist.Backend.UNDEFINED, None), "rpcloader"
 
@@ -55,7 +55,7 @@ def is_in_this_backward(leaf: torch.Tensor) -> bool:
 
 
 def ranks_of_running_ddp() -> int:
-    """The world size of the DistributedDataParallel whose forward is running, or 0."""
+    """Returns the world size of the DistributedDataParallel whose forward is running, or 0."""
     ddp: Any = torch.nn.parallel.DistributedDataParallel._active_ddp_module
     return int(ddp.process_group.size()) if ddp else 0
 
@@ -67,13 +67,13 @@ def set_worker_info(worker_id: int, count: int, seed: int, dataset: object) -> N
 
 
 def name_process_as_worker(worker_id: int) -> None:
-    """Libraries such as transformers ask for a worker's id only outside of "MainProcess"."""
+    """Renames the process, since libraries like transformers take "MainProcess" for no worker."""
     multiprocessing.current_process().name = f"Process-{worker_id + 1}"
 
 
 @contextlib.contextmanager
 def as_a_worker(info: object) -> Iterator[None]:
-    """Lets this process play a worker, which has `info` so far, and then be itself again."""
+    """Lets this process act as the worker that `info` describes, until the block ends."""
     own_info, _worker._worker_info = _worker._worker_info, info
     process = multiprocessing.current_process()
     own_name = process.name
@@ -91,13 +91,13 @@ def as_a_worker(info: object) -> Iterator[None]:
 
 
 def default_store() -> Any:
-    """The process group's key-value store, or None if it has none."""
+    """Returns the process group's key-value store, or None if it has none."""
     groups = dist.distributed_c10d._world.pg_map
     return groups[dist.group.WORLD][1] if dist.group.WORLD in groups else None
 
 
 def collectives_so_far() -> int:
-    """Of this rank, in the default group. 0 without one, or if its backend doesn't count them."""
+    """Counts this rank's collectives in the default group. Returns 0 if that isn't possible."""
     group: Any = dist.group.WORLD if dist.is_available() else None
     try:
         return int(group._get_sequence_number_for_group()) if group else 0
@@ -118,7 +118,7 @@ def is_forked_from_cuda() -> bool:
 
 
 def queue_gpu_seeding(seed_gpus: Callable[[], None]) -> None:
-    """For when CUDA is set up. torch.cuda.manual_seed_all would also format the whole stack."""
+    """Has torch call this once CUDA is set up. manual_seed_all would also format the stack."""
     _gpu_seeds.queue_seed_all(seed_gpus, [])
 
 
@@ -127,7 +127,7 @@ def queued_gpu_seeds() -> dict[str, Any]:
 
 
 def restore_queued_gpu_seeds(queued: dict[str, Any]) -> None:
-    """If CUDA has been set up since, its generators start again as they would have then."""
+    """Restores the queued seeds, and applies them anew if CUDA has been set up meanwhile."""
     vars(_gpu_seeds).update(queued)
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         torch.cuda.seed_all()
@@ -136,19 +136,19 @@ def restore_queued_gpu_seeds(queued: dict[str, Any]) -> None:
 
 
 def replace_tensor_collation(stack: Callable[..., torch.Tensor]) -> None:
-    """Once worker info is set, torch's own would take a /dev/shm file for every tensor."""
+    """Replaces torch's collation, which in a worker takes a /dev/shm file for every tensor."""
     if _collate.default_collate_fn_map.get(torch.Tensor) is _collate.collate_tensor_fn:
         _collate.default_collate_fn_map[torch.Tensor] = stack
 
 
 def reported_stream_length(loader: Any) -> int | None:
-    """What an iterable dataset's length was when `len(loader)` last asked, if it has."""
+    """Returns an iterable dataset's length from when `len(loader)` last asked, if it has."""
     length: int | None = loader._IterableDataset_len_called
     return length
 
 
 def stock_tensor_collation(batch: Any) -> torch.Tensor:
-    """What torch does outside a worker, its error messages included."""
+    """Collates tensors as torch does outside a worker, with the same error messages."""
     info, _worker._worker_info = _worker._worker_info, None
     try:
         stacked: torch.Tensor = _collate.collate_tensor_fn(batch)
@@ -158,17 +158,17 @@ def stock_tensor_collation(batch: Any) -> torch.Tensor:
 
 
 def pin(batch: Any) -> Any:
-    """Leaves tensors that are pinned already alone, and calls objects' own pin_memory()."""
+    """Pins a batch as torch does, which skips pinned tensors and calls objects' `pin_memory()`."""
     return _pinning.pin_memory(batch)
 
 
 def coo_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """The public accessors refuse an uncoalesced tensor."""
+    """Returns the indices and values, which public accessors refuse for an uncoalesced tensor."""
     return [tensor._indices(), tensor._values()]
 
 
 def layer_records(state_dict: object) -> dict[str, Any] | None:
-    """Each layer's version and the like, by its name. A plain dict has none."""
+    """Returns each layer's version and the like by its name, or None for an ordinary dict."""
     return getattr(state_dict, "_metadata", None)
 
 
@@ -177,7 +177,7 @@ def set_layer_records(state_dict: Any, records: dict[str, Any]) -> None:
 
 
 def running_sampler(iterator: object) -> tuple[object, object] | None:
-    """If torch's own code runs this iterator: its sampler, and the one that it batches, if any."""
+    """If one of torch's samplers runs this iterator, returns it and its inner iterator."""
     frame = iterator.gi_frame if isinstance(iterator, types.GeneratorType) else None
     if frame is None or frame.f_globals.get("__name__") != BatchSampler.__module__:
         return None
@@ -189,7 +189,7 @@ def is_datapipe(dataset: object) -> bool:
 
 
 def draw_datapipe_seed(generator: torch.Generator | None) -> int:
-    """The seed that all ranks and workers shuffle a DataPipe with."""
+    """Draws the seed that all ranks and workers shuffle a DataPipe with."""
     group = (
         dist.new_group(backend="gloo") if dist.is_available() and dist.is_initialized() else None
     )
@@ -243,12 +243,12 @@ torch_iterator: Callable[[DataLoader[Any]], Iterator[Any]] = DataLoader._get_ite
 
 
 def replace_iterator_source(source: Callable[[DataLoader[Any]], Iterator[Any]]) -> None:
-    """For all of the process's DataLoaders. Give `torch_iterator` to undo it."""
+    """Has all DataLoaders get their iterators from `source`. Pass `torch_iterator` to undo that."""
     _loader.DataLoader._get_iterator = source
 
 
 def new_iterator(loader: DataLoader[Any]) -> Iterator[Any]:
-    """With whatever the loader's class adds to it."""
+    """Makes the loader's iterator, with whatever the loader's class adds to it."""
     return loader._get_iterator()
 
 
@@ -262,7 +262,7 @@ def is_torch_iterator(value: object) -> bool:
 
 
 def watch_torch_iterators(listener: Callable[[DataLoader[Any]], None]) -> None:
-    """`listener` hears of each epoch that torch's own workers are about to load, by any way."""
+    """Calls `listener` for each epoch that torch's own workers are about to load."""
     original = _loader._BaseDataLoaderIter.__init__
 
     @functools.wraps(original)
@@ -274,7 +274,7 @@ def watch_torch_iterators(listener: Callable[[DataLoader[Any]], None]) -> None:
 
 
 def copy_loader_fields(source: DataLoader[Any], target: DataLoader[Any]) -> None:
-    """As they are: the constructor would derive new samplers, or refuse these together."""
+    """Copies the fields directly, since the constructor would make new samplers or refuse these."""
     fields = {name: getattr(source, name) for name in _LOADER_FIELDS}
     indices, is_batched = source._index_sampler, source._auto_collation
     fields |= (

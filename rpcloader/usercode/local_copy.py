@@ -17,10 +17,10 @@ from rpcloader.payload.variables import NoValue, SentVariable
 
 
 class LocalCopy:
-    """One make-believe process's copies of the classes and globals that travel by value."""
+    """One inline worker's own copies of the classes and globals that travel by value."""
 
     def __init__(self) -> None:
-        # Those that a node would have imported to unpickle the same.
+        # The modules that a node would have imported to unpickle the same requests.
         self.modules_named: set[str] = set()
         self.shared_copies = SharedCopies()
         self._classes: dict[str, type] = {}
@@ -30,7 +30,7 @@ class LocalCopy:
         return self._unpack(request.head, [buffer.data for buffer in request.buffers])
 
     def assign(self, variable: SentVariable) -> None:
-        """A variable of a module or a library is the trainer's own here, and is left alone."""
+        """Assigns a variable of code by value. Those of modules and libraries are the trainer's."""
         for where in variable.places:
             roots: Any = {"globals": self._namespaces, "class": self._classes}.get(where.kind, {})
             if (holder := where.holder_in(roots.get(where.owner))) is not None:
@@ -39,7 +39,7 @@ class LocalCopy:
                     setattr(holder, where.name, value)
 
     def give_original_class(self, error: BaseException) -> None:
-        """So that the script's `except` catches it."""
+        """Gives an error the script's own class, so that the script's `except` catches it."""
         if type(error) in self._classes.values():
             error.__class__ = pickling.classes_by_token()[pickling.token_of(type(error))]
 

@@ -113,7 +113,7 @@ class Digest:
         return self._hash.digest()
 
     def changed(self) -> str | None:
-        """The dotted name of something that may have changed since it was added."""
+        """Returns the dotted name of an object that may have changed since it was added."""
         stale = (path for path, stamp in self.files.items() if files.stamp_of(path) != stamp)
         return self.watch.changed() or next(map(self.file_holders.get, stale), None)
 
@@ -135,7 +135,7 @@ class Digest:
             self.add(obj, name)
 
     def add(self, obj: Any, name: str) -> None:
-        """`name` is the dotted name by which `ignore` and messages know the object."""
+        """Hashes `obj`. `name` is the dotted name by which `ignore` and messages know it."""
         kind = type(obj)
         if kind is str:
             self.say(obj)
@@ -168,7 +168,7 @@ class Digest:
         elif kind in (np.ndarray, np.memmap, bytearray, memoryview):
             self.say(kind.__name__)
             self._add_array(np.array(obj) if kind is bytearray else np.asanyarray(obj), name)
-            if kind is bytearray:  # A view of it would keep the user from resizing it.
+            if kind is bytearray:  # A view would keep the user from resizing the bytearray.
                 self.watch.value(name, lambda: obj[:_MAX_WATCHED_ARRAY_BYTES], operator.eq)
         elif is_a(obj, torch.Tensor):
             self._add_tensor(obj, name)
@@ -189,8 +189,8 @@ class Digest:
             for part in parts:
                 self.add(getattr(obj, part), name)
         elif is_a(obj, random.SystemRandom) or issubclass(kind, GENERATORS):
-            self.say("generator")  # Its state doesn't matter, because a draw from it is refused.
-            if not is_a(obj, random.SystemRandom):  # Draws from that are requests for entropy.
+            self.say("generator")  # A generator's state doesn't matter, because a draw is refused.
+            if not is_a(obj, random.SystemRandom):  # Its draws are counted as entropy requests.
                 self.generators[obj] = f"a {kind.__name__} that it holds or is given"
         elif kind in _LOCKS or obj is os.environ or (kind is object and self._is_kept):
             self.say(kind.__name__)
@@ -376,7 +376,7 @@ class Digest:
                 self.add_variable(needed[-1], look)
 
     def _add_library_variables(self, module: Any, names: Set[str], depth: int) -> None:
-        """Adds what `_add_module` leaves out and the code names: `sys.argv`, `config.__file__`."""
+        """Adds variables that the code names and `_add_module` skips, such as `sys.argv`."""
         if depth and is_a(module, types.ModuleType):
             is_installed = is_installed_module(own := vars(module))
             for name in sorted(n for n in names & own.keys() if is_installed or is_special(n)):
@@ -390,7 +390,7 @@ class Digest:
         self.packages.add(module.partition(".")[0])
 
     def _note_generators_of(self, kind: type) -> None:
-        """MONAI's random transforms share a generator that is an attribute of their base class."""
+        """Notes the generators that are class attributes, as MONAI's random transforms have."""
         for base, name in _generator_attributes(kind):
             generator = vars(base)[name]
             self.generators[generator] = f"the {type(generator).__name__} of {kind.__name__}"
@@ -406,7 +406,7 @@ class Digest:
         # Reading a class's annotations leaves an empty dict here. A native class has a descriptor.
         annotations = vars(kind).get("__annotations__")
         self.say(*(annotations if type(annotations) is dict else ()))
-        if isinstance(kind, type(msgspec.Struct)):  # Native code holds these.
+        if isinstance(kind, type(msgspec.Struct)):  # A Struct keeps its defaults in native code.
             self.add(getattr(kind, "__struct_defaults__", ()), kind.__name__)
         self.add((type(kind), *kind.__bases__), kind.__name__)
         # Python and pickle keep notes of their own in a class, some of them from first use on.
@@ -446,7 +446,7 @@ def _generator_attributes(kind: type) -> list[tuple[type, str]]:
 
 
 def _is_importable_from_a_library(function: types.FunctionType) -> bool:
-    """False for a function that a library's decorator has made around the user's code."""
+    """Tells a library's own function from one that its decorator made around the user's code."""
     found: Any = sys.modules.get(function.__module__)
     if found is None or not is_installed_module(vars(found)):
         return False
@@ -456,6 +456,6 @@ def _is_importable_from_a_library(function: types.FunctionType) -> bool:
 
 
 def _is_still_mapped(path: Any) -> bool:
-    """False if another file has taken the path since this process mapped it."""
+    """Whether the path still names the file that this process has mapped."""
     deleted = path and os.fsencode(f"{os.path.realpath(path)} (deleted)")
     return bool(path) and deleted not in Path("/proc/self/maps").read_bytes()

@@ -8,26 +8,26 @@ from typing import NamedTuple
 
 # Prefixes for inputs other than a file's contents. No path has a null character.
 VARIABLE, EXISTENCE = "\0$", "\0?"
-# Stands for the list of all variables' names.
+# This name stands for the list of all environment variables' names.
 VARIABLE_NAMES = "\0*"
 # The functions of `os` that look at a file and raise no audit event.
 FILE_LOOKUPS = ("stat", "lstat", "access", "readlink")
 _MAX_PATH_CHARACTERS = 4096
 # A second change within one tick of the file system's clock leaves a file's time as it is.
 _TICK_NS, _COARSE_TICK_NS = 20_000_000, 2_000_000_000
-# A recording replaces these in `os`. Taking a stamp must not be recorded as an input.
+# A recording replaces these functions in `os`, and taking a stamp must not count as an input.
 _stat, _lstat, _access, _readlink = os.stat, os.lstat, os.access, os.readlink
 _getcwd = os.getcwd
 _environ = vars(os.environ)["_data"]
 
 
 class Stamp(NamedTuple):
-    """Differs once a file has changed. It has no inode, which FUSE and reboots renumber."""
+    """A mark that changes with a file. It has no inode, which FUSE and reboots renumber."""
 
     kind: int
     size: int = 0
     modified_ns: int = 0
-    # `cp -p` and `tar` set the time of modification back, but can't do so with this one.
+    # `cp -p` and `tar` set the time of modification back, but can't set back the time of change.
     changed_ns: int = 0
     # Where a link or a relative path leads, or a digest of a variable's value.
     target: str = ""

@@ -10,7 +10,7 @@ from rpcloader.version import __version__
 
 @functools.cache
 def installed() -> str:
-    """Every package's version, since a library's results depend on those that it calls in turn.
+    """Describes every installed package, since a library's results depend on those that it calls.
 
     A folder's time also shows a package that was installed again under the same version.
     """

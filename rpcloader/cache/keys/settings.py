@@ -8,8 +8,8 @@ from collections.abc import Set
 from rpcloader.cache.keys.digest import SCALARS, Digest
 from rpcloader.usercode.library_settings import LIBRARY_SETTINGS
 
-# An argument from one of these stands for values that the package holds. The registries of other
-# packages would cost too much to read on every call.
+# An argument from one of these packages stands for values that the package holds. The registries of
+# other packages would cost too much to read on every call.
 CONFIGURATION_PACKAGES = frozenset(["absl", "gin", "hydra", "omegaconf"])
 
 
@@ -27,8 +27,8 @@ def add_registries(digest: Digest, only: Set[str] | None = None) -> None:
 
     Those of other packages stay out, because Hydra's, for one, differ in every run.
     """
-    # torch's stay out too. A worker keeps its own state in the table of collations, and safe
-    # globals decide only whether a load fails.
+    # torch's settings stay out too. A worker keeps its own state in the table of collations, and
+    # safe globals decide only whether a load fails.
     done = {"torch"}
     while packages := (digest.packages if only is None else digest.packages & only) - done:
         done |= packages

@@ -58,7 +58,7 @@ class Watch:
         return found
 
     def changed(self) -> str | None:
-        """The name of a place that holds another object now, even an equal one."""
+        """Returns the name of a place that now holds another object, even an equal one."""
         for name, look, same, found in self._looks:
             if not same(look(), found):
                 return name

@@ -11,9 +11,10 @@ _ATOMS = {"text", "BININT", "BININT1", "BININT2", "BINFLOAT", "NONE", "NEWTRUE",
 
 
 def canonical(pickled: bytes) -> bytes:
-    """Equal only for pickles of equal objects. It can't be unpickled.
+    """Returns bytes that are equal only for pickles of equal objects. They can't be unpickled.
 
-    Strings stand by value, and sets of strings and numbers are sorted. A large one is left alone.
+    Strings stand by value, and sets of strings and numbers are sorted. A large pickle is returned
+    as it is.
     """
     if len(pickled) > _MAX_BYTES:
         return pickled
@@ -39,7 +40,7 @@ def canonical(pickled: bytes) -> bytes:
 
 
 def _opcodes(pickled: bytes) -> Iterator[tuple[str, object]]:
-    """A request may be two pickles that share one memo."""
+    """Yields the opcodes of all pickles in the bytes, since a request may be two with one memo."""
     file = io.BytesIO(pickled)
     while file.tell() < len(pickled):
         yield from ((opcode.name, argument) for opcode, argument, _ in pickletools.genops(file))

@@ -18,9 +18,11 @@ _EXCERPT_ITEMS = 1024
 _MIN_IMAGE_ITEMS = 192
 # An image of whole numbers with no more values than this is taken for a mask of class labels.
 _MAX_CLASSES = 24
-# As shares of the values' scale: for each number of a small array, and for an image's mean error.
+# The errors allowed, as shares of the values' scale: in each number of a small array, and in an
+# image on average.
 _ROUNDING, _MEAN_ERROR = 1e-3, 2.5e-3
-# An image's values that are off by more than this share of its scale, and how many of them may be.
+# An outlier is off by more than the first share of the image's scale. The second share of an
+# image's values may be outliers.
 _OUTLIER, _MAX_OUTLIERS = 0.04, 0.005
 # A double may have come from a float, but a large one is more likely a time or an id.
 _MAX_DOUBLE_ERROR = 0.5
@@ -31,7 +33,10 @@ _PLACES = np.arange(1, _EXCERPT_ITEMS + 1) * 0.6180339887 % 1
 
 
 def excerpt_of(array: NDArray[Any], epsilon: float = 0.0) -> Excerpt | None:
-    """None if it must be equal bit for bit. `epsilon` is that of the floats' original type."""
+    """Picks the values to compare, or returns None if the array must be equal bit for bit.
+
+    `epsilon` is that of the floats' original type.
+    """
     is_image = array.ndim > 1 and array.size >= _MIN_IMAGE_ITEMS
     kind = array.dtype.kind
     if not array.size or kind not in ("fcbiu" if is_image else "fc"):
@@ -44,7 +49,7 @@ def excerpt_of(array: NDArray[Any], epsilon: float = 0.0) -> Excerpt | None:
         return Excerpt("image" if is_image else "floats", _as_bytes(values), epsilon)
     if len(np.unique(picked)) > _MAX_CLASSES:
         return Excerpt("image", _as_bytes(picked), 0.0) if array.itemsize <= 2 else None
-    # With its extremes, so that an empty mask is told from one with a small object.
+    # A mask's extremes are added, so that an empty mask is told from one with a small object.
     return Excerpt("mask", _as_bytes(np.append(picked, [flat.min(), flat.max()])), 0.0)
 
 
@@ -53,9 +58,9 @@ def _as_bytes(values: NDArray[Any]) -> bytes:
 
 
 def are_close(ours: Excerpt, theirs: Excerpt) -> bool:
-    """For two arrays of one shape."""
+    """Whether two arrays of one shape differ by no more than rounding."""
     one, other = (np.frombuffer(each.values, "<f8") for each in (ours, theirs))
-    if ours.kind != theirs.kind:  # Rounding may have added the value that tipped the count.
+    if ours.kind != theirs.kind:  # Rounding may have added one value too many for a mask.
         return {ours.kind, theirs.kind} == {"mask", "image"} and _are_close_images(
             one[: min(len(one), len(other))], other[: min(len(one), len(other))], 0.0
         )

@@ -34,13 +34,13 @@ class Outline(NamedTuple):
         return cls({path: _checksum(part) for path, part in (("", value), *parts)})
 
     def first_difference(self, other: "Outline") -> str | None:
-        """The path of a part that differs, or that only one of the two has."""
+        """Returns the path of a part that differs, or that only one of the two outlines has."""
         differing = self.checksums.items() ^ other.checksums.items()
         return min((path for path, _ in differing), default=None)
 
 
 def is_a_resource(value: object) -> bool:
-    """A lock, a file or the like, which holds no settings. A node's import makes its own."""
+    """Whether the value is a lock, a file or the like, of which a node's import makes its own."""
     kind = type(value)
     return (
         issubclass(kind, io.IOBase | socket.socket | logging.Logger)

@@ -31,18 +31,19 @@ def value_at(where: VariablePath) -> object:
 class ValueFingerprint:
     """Enough about a value to tell later whether the variable still has it."""
 
-    # "per node" fits any value. Old pickles have further kinds, which fit none.
+    # A fingerprint "per node" fits any value. Old pickles have further kinds, which fit none.
     known_by: Literal["content", "outline", "identity", "per node"]
     number: int | None
-    # Not an id, which a later value could get too. Weak if the value allows that.
+    # An id would not do, since a later value could get the same. The reference is weak if it can
+    # be.
     reference: weakref.ref[Any] | tuple[object] | None
 
     @classmethod
     def of(cls, value: object, packed: Payload | None = None) -> "ValueFingerprint":
-        """`packed` is what a variable_pickler has just made of it, and saves doing that again."""
+        """Fingerprints a value. `packed` is its payload, if a variable_pickler has made one."""
         try:
             checksum = checksum_of(packed or variable_pickler(math.inf).pack(value))
-        except Exception:  # Whatever pickling the user's objects may raise.
+        except Exception:  # Pickling runs the user's code, which may raise anything.
             return cls("outline", checksum_of(pack_request(Outline.of(value))), _refer_to(value))
         return cls("content", checksum, _refer_to(value))
 
@@ -121,7 +122,7 @@ class SentGlobals:
         return sorted(where for where in named if where not in self.fingerprints)
 
     def changed(self) -> list[VariablePath]:
-        """Sorted, so that a class comes before its attributes."""
+        """Returns the changed variables, sorted so that a class precedes its attributes."""
         return sorted(
             p for p, fingerprint in self.fingerprints.items() if not fingerprint.fits(value_at(p))
         )

@@ -23,7 +23,7 @@ from rpcloader.introspection.object_graph import is_a
 from rpcloader.system.processes import start_of
 
 _PYC_HEADER_BYTES = 16
-# For a file server whose clock is behind.
+# This margin allows for a file server whose clock is behind.
 _CLOCK_MARGIN_S = 2.0
 _DEFINITIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
@@ -35,12 +35,12 @@ def _process_start() -> float:
     return time.time() - uptime_s + int(ticks) / os.sysconf("SC_CLK_TCK")
 
 
-# Taken at import, since a fork starts later than the imports that it inherits.
+# The time is taken at import, since a fork starts later than the imports that it inherits.
 _STARTED_AT = _process_start()
 
 
 def was_edited(spec: ModuleSpec, tree: ast.Module, trusts_bytecode_file: bool) -> bool:
-    """`spec` is that of a loaded module, and `tree` what its file holds now."""
+    """Whether a loaded module's code differs from `tree`, which is what its file holds now."""
     path = spec.origin
     # Other loaders, such as pytest's and type checkers', rewrite the code.
     if not path or type(spec.loader) is not SourceFileLoader:
@@ -49,10 +49,10 @@ def was_edited(spec: ModuleSpec, tree: ast.Module, trusts_bytecode_file: bool) -
         return False
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # The import has reported them.
+            warnings.simplefilter("ignore")  # The import has reported these warnings.
             compiled = compile(tree, path, "exec", dont_inherit=True)
     except SyntaxError:
-        return True  # What was imported did compile.
+        return True  # The code that was imported did compile.
     imported = _bytecode_of(spec) if trusts_bytecode_file else None
     if imported and _digest(imported) != _digest(compiled):
         return True
@@ -67,7 +67,7 @@ def _digest(code: types.CodeType) -> bytes:
 
 
 def _bytecode_of(spec: ModuleSpec) -> types.CodeType | None:
-    """None unless the import must have left that file up to date."""
+    """Returns the code in the bytecode file, or None if the import may not have updated it."""
     path = spec.cached
     if not path or sys.dont_write_bytecode or not os.access(os.path.dirname(path), os.W_OK):
         return None
@@ -82,7 +82,7 @@ def _bytecode_of(spec: ModuleSpec) -> types.CodeType | None:
 
 
 def _live_code(module: types.ModuleType, tree: ast.Module) -> Iterator[types.CodeType]:
-    """Only under names that the file defines, as a reload leaves removed functions behind."""
+    """Yields the code under the names in the file, as a reload leaves removed ones behind."""
     defined = {node.name for node in ast.walk(tree) if isinstance(node, _DEFINITIONS)}
     for value in [value for name, value in vars(module).items() if name in defined]:
         for member in list(vars(value).values()) if is_a(value, type) else [value]:
@@ -92,7 +92,7 @@ def _live_code(module: types.ModuleType, tree: ast.Module) -> Iterator[types.Cod
 
 
 def _lacks_a_method(module: types.ModuleType, tree: ast.Module) -> bool:
-    """A method that has been added can change a batch although no other code has changed."""
+    """Whether the file has gained a method, which can change a batch although no other code has."""
     classes = {node.name: node for node in tree.body if isinstance(node, ast.ClassDef)}
     for name, node in classes.items():
         kind: Any = vars(module).get(name)

@@ -42,10 +42,10 @@ _LIBRARY_PATHS = [VariablePath("library", s.module, name) for name, s in LIBRARY
 
 
 class GlobalsFinder:
-    """Gathers what a node lacks, given what it has been `sent`.
+    """Gathers the variables that a node lacks, given those that it has been `sent`.
 
-    With `watch`, that takes in changes to variables. Without, each is sent once. Those that
-    `per_node` names are never sent.
+    With `watch`, a variable that has changed is sent again. Without it, each is sent only once. The
+    variables that `per_node` names are never sent.
     """
 
     def __init__(
@@ -61,13 +61,13 @@ class GlobalsFinder:
             _check_names_a_global(name)
         self._fingerprints = dict(sent.fingerprints)
         self._holders, self._attributes = set(sent.holders), set(sent.attributes)
-        # What the values hold that travels by value.
+        # The functions and classes in the values that travel by value.
         self.by_value: list[types.FunctionType | type] = []
         # The arrays in shared memory that the values hold.
         self.shared: list[SharedPart] = []
         self._shipped, self._limit_bytes, self._watch = shipped, limit_bytes, watch
         self._by_id: dict[tuple[int, bool], SentVariable] = {}
-        # Kept, so that the id of one that was made just for us is not used again.
+        # The values are kept so that a temporary one's id can't come up again.
         self._values: list[object] = []
         self._seen: set[int] = set()
         self._pending: list[Any] = []
@@ -98,12 +98,12 @@ class GlobalsFinder:
                 self._reach(where)
 
     def follow_configuration(self) -> None:
-        """Only the settings of configuration libraries."""
+        """Gathers only the settings of configuration libraries."""
         for where in filter(is_configuration, _LIBRARY_PATHS):
             self._reach(where)
 
     def _note(self, referenced: ReferencedCode) -> None:
-        """Code that travels by value brings its own variables. They can be watched for changes."""
+        """Queues code that goes by name, and watches the variables that code by value brings."""
         self._pending += referenced.by_name
         for function in referenced.functions_by_value:
             self._note_names(function)
@@ -127,7 +127,7 @@ class GlobalsFinder:
         if isinstance(code, types.ModuleType):
             if code.__name__ in self._shipped and sys.modules.get(code.__name__) is code:
                 self._holders.add(VariablePath("module", code.__name__, ""))
-                self._pending.append(type(code))  # It may have given itself properties.
+                self._pending.append(type(code))  # A module's class may have properties.
         elif isinstance(code, type):
             self._pending += code.__bases__
             if code.__module__ in self._shipped:
@@ -197,7 +197,7 @@ class GlobalsFinder:
         if isinstance(inner, types.ModuleType):
             return type(inner) is not types.ModuleType or inner.__name__ == where.name
         if not isinstance(inner, types.FunctionType | type):
-            return True  # A slot, or some other descriptor.
+            return True  # This is a slot, or some other descriptor.
         if where.kind != "module" or any(map(_is_the_scripts, layers_of(value))):
             return False
         if "." in where.path:
@@ -206,7 +206,7 @@ class GlobalsFinder:
         return is_defined_here or self._is_a_librarys(where.owner, value, where.name)
 
     def _is_a_librarys(self, module: str, value: object, named: str | None = None) -> bool:
-        """Imported from an installed package, as os.environ may be. A copy would not do."""
+        """Whether the value was imported from an installed package, as os.environ may be."""
         return not is_a(value, int | float | str | tuple | None) and any(
             origin not in self._shipped
             and named in (None, name)
@@ -215,7 +215,7 @@ class GlobalsFinder:
         )
 
     def _send(self, where: VariablePath, value: object, in_place: bool = False) -> Payload | None:
-        """Returns its payload if it was packed just now."""
+        """Adds the variable to those to be sent. Returns its payload if it was packed just now."""
         key, code_before = (id(value), in_place), len(self.by_value)
         if variable := self._by_id.get(key):
             variable.places.append(where)
@@ -223,7 +223,8 @@ class GlobalsFinder:
         payload = self._pack(where, value)
         if payload is None and (where.kind == "library" or is_a_resource(value)):
             return None
-        # The node's import makes its own of what can't be pickled, and the node compares the two.
+        # A value that can't be pickled is made by the node's import, and compared with our outline
+        # of it.
         sent = payload or pack_request(Outline.of(value))
         self._values.append(value)
         buffers = [buffer.data for buffer in sent.buffers]
@@ -234,7 +235,7 @@ class GlobalsFinder:
         return payload
 
     def _pack(self, where: VariablePath, value: object) -> Payload | None:
-        """None if it can't be pickled."""
+        """Returns None for a value that can't be pickled, and raises if the node's own won't do."""
         pickler = variable_pickler(self._limit_bytes)
         try:
             payload = pickler.pack(value)
@@ -262,7 +263,7 @@ def _unsendable(where: VariablePath, reason: str) -> RpcLoaderError:
 
 
 def _check_names_a_global(name: str) -> None:
-    """A misspelt name would silently give every node the trainer's value."""
+    """Refuses a misspelt name, which would silently give every node the trainer's value."""
     if name in map(str, _LIBRARY_PATHS):
         return
     package, *attributes = name.split(".")
@@ -272,18 +273,18 @@ def _check_names_a_global(name: str) -> None:
             "its own. Move the variable to a module."
         )
     if package not in sys.modules and importlib.util.find_spec(package):
-        return  # The program has yet to import it.
+        return  # The program has yet to import the package.
     found: object = sys.modules.get(package, MISSING)
     for attribute in attributes:
         is_package, found = hasattr(found, "__path__"), getattr(found, attribute, MISSING)
         if found is MISSING and is_package and attribute != attributes[-1]:
-            return  # Likewise for a module in a package.
+            return  # The program has yet to import this module of the package.
     if found is MISSING:
         raise ValueError(f"per_node names {name!r}, but there is no such global variable")
 
 
 def _is_the_scripts(code: object) -> bool:
-    """If so, the script has patched it into a module."""
+    """Whether the script has defined this code. In a module, such code must be a patch."""
     if isinstance(code, types.FunctionType):
         return module_of(code) in SCRIPT_NAMES
     return isinstance(code, type) and code.__module__ in SCRIPT_NAMES

@@ -25,11 +25,11 @@ _FUNCTION_STATE = ("__name__", "__qualname__", "__defaults__", "__kwdefaults__",
 
 
 class NotAVariable:
-    """Can go to the nodes as part of a dataset, but not as part of a global variable."""
+    """An object that can go to the nodes in a dataset, but not in a global variable."""
 
 
 class Singletons:
-    """Objects for which a copy won't do. One of `PAD = object()` would fail every `is PAD`."""
+    """Reduces the objects for which a copy won't do. A copy of `PAD = object()` fails `is PAD`."""
 
     def __init__(self) -> None:
         self._names: dict[int, tuple[str, str]] | None = None
@@ -68,7 +68,8 @@ def variable_pickler(limit_bytes: float) -> RequestPickler:
 def _reduce_function(function: types.FunctionType) -> Reduction | None:
     module = module_of(function)
     if module in SCRIPT_NAMES and function.__module__ != module:
-        # functools.wraps has given it the name of what it replaces, and pickle would send that.
+        # functools.wraps has given the function the name of the one it replaces, and pickle would
+        # send the original by that name.
         twin = types.FunctionType(
             function.__code__,
             function.__globals__,
@@ -84,7 +85,7 @@ def _reduce_function(function: types.FunctionType) -> Reduction | None:
 
 
 def _with_modules_globals(function: types.FunctionType, module: str) -> Reduction:
-    """cloudpickle would give it a copy of them."""
+    """Reduces a function so that it uses its module's globals, which cloudpickle would copy."""
     state = {name: getattr(function, name) for name in _FUNCTION_STATE}, dict(enclosed(function))
     return function_in, (module, function.__code__), state, None, None, restore_function
 

@@ -25,13 +25,13 @@ from rpcloader.net.pool_options import Env, PoolOptions
 from rpcloader.payload.steps import ProcessSettings, TimeZone, utc_offsets
 from rpcloader.torch_compat.ranks import process_group, rank_variables
 
-# These say which devices, cores and programs a process may use, and the trainer's would harm a
-# node. They travel only if `env` gives their exact name.
+# These variables say which devices, cores and programs a process may use, and the trainer's values
+# would harm a node. They travel only if `env` gives their exact name.
 _LAUNCHERS_VARIABLES = (
     *("CUDA_VISIBLE_DEVICES", "*_NUM_THREADS", "*_MAX_THREADS"),
     *("PATH", "PYTHONPATH", "LD_*", "RPCLOADER_*"),
 )
-# These describe a machine or a job. They also travel if the user's code names them.
+# These variables describe a machine or a job. They also travel if the user's code names them.
 _MACHINE_VARIABLES = ("HOME", "HOSTNAME", "TMPDIR", "SLURM_*")
 _LOCALE_CATEGORIES = (
     "LC_CTYPE",
@@ -44,7 +44,7 @@ _LOCALE_CATEGORIES = (
 _LOCALE_VARIABLES = ("LANG", "LANGUAGE", "LC_ALL", *_LOCALE_CATEGORIES)
 _VARIABLE_NAME = re.compile(r"(?:\A(?=\w+\Z)|\$\{?)(\w+)")
 
-# Not from os.environ, where on a node a copy would count as reading the rank.
+# This reads os.environb, because on a node copying os.environ would count as reading the rank.
 _at_import = {os.fsdecode(name): os.fsdecode(value) for name, value in os.environb.items()}
 _SYSTEM_ZONE = "/etc/localtime"
 _ZONE_FOLDER = "/usr/share/zoneinfo"
@@ -71,7 +71,7 @@ def words_of(function: types.FunctionType) -> frozenset[str]:
 
 
 def current(named: frozenset[str], options: PoolOptions) -> ProcessSettings:
-    """`named` holds the words in the user's code that could be a variable's name."""
+    """Collects the settings. `named` holds the words in the user's code that could be variables."""
     try:
         folder = os.getcwd()
     except FileNotFoundError:
@@ -107,7 +107,7 @@ def _environment(
     env: Env,
     per_node: tuple[str, ...],
 ) -> dict[str, str | None]:
-    """The variables that replace a node's own."""
+    """Returns the variables that replace a node's own."""
     now = {os.fsdecode(name): os.fsdecode(value) for name, value in undecoded}
     at_start = _environment_at_start()
     patterns = [name for name, value in env if value is None]
@@ -134,15 +134,15 @@ def _environment(
 
 @functools.lru_cache(maxsize=16)
 def _sends_locale(per_node: tuple[str, ...]) -> bool:
-    """Its variables override one another, so they are sent all together or not at all."""
+    """Whether the locale is sent. Its variables override one another, so all go or none does."""
     return not any(_matches(name, per_node) for name in _LOCALE_VARIABLES)
 
 
 @functools.lru_cache(maxsize=4)
 def _locale(_all_categories: str) -> tuple[tuple[str, str], ...]:
-    """The argument is only the cache's key. Its form depends on the C library."""
+    """Returns each category's locale. The argument only serves as the cache's key."""
     names = {name: locale.setlocale(getattr(locale, name)) for name in _LOCALE_CATEGORIES}
-    if sys.flags.utf8_mode:  # A node can't enter that mode, but this gives it the same encoding.
+    if sys.flags.utf8_mode:  # A node can't enter UTF-8 mode, but can have the same encoding.
         names["LC_CTYPE"] = "C.UTF-8"
     return tuple(names.items())
 
@@ -153,17 +153,21 @@ def _matches(name: str, patterns: tuple[str, ...] | list[str]) -> bool:
 
 @functools.cache
 def _environment_at_start() -> Mapping[str, str]:
-    """As the program was given it. A rank that it started has inherited its changes."""
+    """Returns the environment that the program was started with, before any change of its own.
+
+    A rank that the program has started inherits those changes, so it asks its parent.
+    """
     parent = multiprocessing.parent_process()
     first = parent.pid if parent else os.getppid() if _parent_runs_this_script() else os.getpid()
     entries = (entry.partition("=") for entry in _process_file(first, "environ"))
     found = {name: value for name, equals, value in entries if equals}
-    # setproctitle wipes that file, and everything would then look as if the script had set it.
+    # setproctitle wipes /proc's copy, and every variable would then look as if the script had set
+    # it.
     return found or _at_import
 
 
 def _parent_runs_this_script() -> bool:
-    """As with Lightning, whose first rank starts the others."""
+    """Whether the parent is another rank, as with Lightning, whose first rank starts the others."""
     theirs, ours = (_process_file(pid, "cmdline")[1:] for pid in (os.getppid(), os.getpid()))
     return bool(ours) and list(map(os.path.basename, theirs)) == list(map(os.path.basename, ours))
 
@@ -172,7 +176,7 @@ def _process_file(pid: int | None, name: str) -> list[str]:
     try:
         return os.fsdecode(Path(f"/proc/{pid}/{name}").read_bytes()).split("\0")[:-1]
     except OSError:
-        return []  # It has ended, or is another user's.
+        return []  # The process has ended, or is another user's.
 
 
 def _time_zone() -> TimeZone:
@@ -181,17 +185,17 @@ def _time_zone() -> TimeZone:
 
 @functools.lru_cache(maxsize=4)
 def _other_zone_names(variable: str | None) -> tuple[str, ...]:
-    """The system's zone is among them, since a new $TZ has no effect until time.tzset()."""
+    """Returns names for a node to try. The system's zone is one, as $TZ needs a time.tzset()."""
     named = _rule_in(os.path.join(_ZONE_FOLDER, variable.lstrip(":"))) if variable else ""
     system = os.path.realpath(_SYSTEM_ZONE).partition("/zoneinfo/")[2]
     return tuple(filter(None, (named, system, _rule_in(_SYSTEM_ZONE), "UTC0")))
 
 
 def _rule_in(path: str) -> str:
-    """A zone's file ends in its present rule, in the form that $TZ takes: CET-1CEST,M3.5.0,..."""
+    """Returns the rule at the end of a zone's file, in the form of $TZ: CET-1CEST,M3.5.0,..."""
     try:
         contents = Path(path).read_bytes()
     except OSError:
-        return ""  # $TZ is such a rule itself, or the system has no zone.
+        return ""  # $TZ is a rule itself, or the system has no zone.
     has_rule = contents.startswith(b"TZif") and contents.endswith(b"\n")
     return contents.split(b"\n")[-2].decode(errors="replace") if has_rule else ""

@@ -22,7 +22,7 @@ from rpcloader.payload.steps import Source
 from rpcloader.payload.variables import VariablePath
 from rpcloader.usercode.capture import edited_source, process_settings
 
-# A node has its own copy of these loaded already, however the trainer's is installed.
+# A node has loaded its own copies of these packages already, however the trainer's are installed.
 _NEVER = {"rpcloader", "torch", "numpy", "zmq", "cloudpickle", "msgspec", *SCRIPT_NAMES}
 _LEFT_OUT = _NEVER | sys.stdlib_module_names
 # Packages up to this size go whole, in case they import their parts by computed names.
@@ -33,21 +33,21 @@ _AUTORELOAD = "IPython.extensions.autoreload"
 class _Read(NamedTuple):
     source: Source
     imports: frozenset[str]
-    # Those of them that could be modules of the user's.
+    # The imports that could be modules of the user's.
     candidates: frozenset[str]
-    # Of its `from ... import` statements. See bindings_in.
+    # The names that its `from ... import` statements bind, as `bindings_in` gives them.
     bindings: tuple[tuple[str, str, str], ...]
     words: frozenset[str]
-    # A reload or a fresh import gives a module a new spec. None: it was not imported yet.
+    # A reload or a fresh import gives a module a new spec. None means that it was not imported yet.
     loaded_spec: ModuleSpec | None
     # The file's time, and the code of the module's functions if %autoreload is in use.
     modified_ns: int
     code: list[types.CodeType]
 
 
-# Read once, so that editing a file during a run doesn't change what later nodes get.
+# Each file is read once, so that editing it during a run doesn't change what later nodes get.
 _cache: dict[str, _Read] = {}
-# By name and folders. Each search goes to the file system, which may be a slow one.
+# Specs are kept by name and folders, because each search goes to a file system that may be slow.
 _submodule_specs: dict[tuple[str, tuple[str, ...]], ModuleSpec] = {}
 
 
@@ -61,13 +61,13 @@ def _loaded_spec(name: str) -> ModuleSpec | None:
     module = sys.modules.get(name)
     if not is_a(module, types.ModuleType):  # cffi lists objects that only claim to be one.
         return None
-    # Not getattr, which would wake a lazy module.
+    # getattr would make a lazy module load itself.
     spec = object.__getattribute__(module, "__dict__").get("__spec__")
     return spec if isinstance(spec, ModuleSpec) and spec.name == name else None
 
 
 class _Specs(dict[str, ModuleSpec | None]):
-    """Finds each name once, and imports nothing. Not to be kept, as files and `sys.path` change."""
+    """Finds each spec once, without importing. It goes stale as files and `sys.path` change."""
 
     def __missing__(self, name: str) -> ModuleSpec | None:
         self[name] = _loaded_spec(name) or _search_for(name, self)
@@ -82,7 +82,8 @@ def _search_for(name: str, specs: _Specs) -> ModuleSpec | None:
     if parent is None or not parent.submodule_search_locations:
         return None
     place = name.rpartition(".")[2], tuple(parent.submodule_search_locations)
-    # Under its last name alone, as a namespace package would look for its parent in sys.modules.
+    # The search uses the last name alone, as a namespace package would look for its parent in
+    # sys.modules.
     spec = _submodule_specs.get(place) or PathFinder.find_spec(place[0], list(place[1]))
     if spec and spec.origin:
         _submodule_specs[place] = spec
@@ -102,7 +103,7 @@ def _read(name: str, spec: ModuleSpec) -> _Read | None:
     if cached and cached.source.path == path and not is_outdated(name):
         if cached.loaded_spec or not (loaded := _loaded_spec(name)):
             return cached
-        # It has been imported since it was read, and may have been edited in between.
+        # The module has been imported since it was read, and may have been edited in between.
         if _modified_ns(path) == cached.modified_ns:
             _cache[name] = cached._replace(loaded_spec=loaded, code=_live_code(name))
             return cached
@@ -114,7 +115,7 @@ def _read(name: str, spec: ModuleSpec) -> _Read | None:
             with tokenize.open(path) as file:
                 text = file.read()
         except (OSError, SyntaxError, UnicodeDecodeError):
-            return None  # If the node needs it and lacks it, that error names it.
+            return None  # A node that needs the module and lacks it raises an error that names it.
     tree, loaded = parse(text), _loaded_spec(name)
     # %autoreload may patch a module's functions, and leave its bytecode file as it was.
     was_edited = bool(
@@ -137,7 +138,8 @@ def _read(name: str, spec: ModuleSpec) -> _Read | None:
         modified_ns,
         _live_code(name),
     )
-    # If another thread has read it meanwhile, a second copy would look to that one like a reload.
+    # Another thread may have read the file meanwhile. That thread would take a second copy for a
+    # reload.
     if _cache.get(name) is cached:
         _cache[name] = read
     return _cache[name]
@@ -158,7 +160,7 @@ def _live_code(name: str) -> list[types.CodeType]:
 
 
 def words_in(modules: Iterable[str]) -> frozenset[str]:
-    """Those in their source that could name an environment variable."""
+    """Returns the words in the modules' source that could name an environment variable."""
     return frozenset().union(*(_cache[name].words for name in modules))
 
 
@@ -167,13 +169,13 @@ def has_source(module: str) -> bool:
 
 
 def loaded_modules() -> list[str]:
-    """The user's own, apart from the script."""
+    """Returns the names of the user's own modules that are loaded, apart from the script."""
     return _survey(tuple(sys.modules))[0]
 
 
 @functools.lru_cache(maxsize=1)
 def _survey(loaded: tuple[str, ...]) -> tuple[list[str], set[str]]:
-    """The user's modules, and the packages with compiled parts, which source alone can't give."""
+    """Returns the user's modules, and the packages whose compiled parts can't go as source."""
     users, compiled = [], set()
     for name in loaded:
         package = name.partition(".")[0]
@@ -186,14 +188,14 @@ def _survey(loaded: tuple[str, ...]) -> tuple[list[str], set[str]]:
 
 
 def imported_names(module: str) -> Iterator[tuple[str, str]]:
-    """The module and the name in each of its `from ... import` statements."""
+    """Yields the origin and the name for each of the module's `from ... import` statements."""
     return (
         name.rpartition(".")[::2] for name in (_cache[module].imports if module in _cache else ())
     )
 
 
 def names_of(where: VariablePath) -> set[str]:
-    """A variable's dotted name, and those that it has in the modules that it was imported from."""
+    """Returns a variable's dotted name, and its names in the modules that it was imported from."""
     found, pending = {str(where)}, [(where.owner, where.path)] if where.kind == "module" else []
     while pending:
         module, path = pending.pop()
@@ -226,7 +228,7 @@ def was_reloaded(shipped: dict[str, Source]) -> bool:
 
 
 def reload_check(shipped: dict[str, Source]) -> Callable[[], bool]:
-    """`was_reloaded` for each remote call, where a loop in Python over a project is too slow."""
+    """Returns a form of `was_reloaded` that is fast enough to run for each remote call."""
     names = list(shipped)
     modules = list(map(sys.modules.get, names))
     namespaces = [vars(sys.modules[name]) for name in names if _loaded_spec(name)]
@@ -253,7 +255,7 @@ def _named_modules(names: Iterable[str], specs: _Specs) -> Iterator[str]:
 
 
 def imported_with(names: Iterable[str], shipped: dict[str, Source]) -> set[str]:
-    """Those of the shipped modules that importing `names` brings in, going by their source."""
+    """Returns the shipped modules that importing `names` brings in, going by their source."""
     found: set[str] = set()
     wanted = list(names)
     while wanted:
@@ -266,7 +268,7 @@ def imported_with(names: Iterable[str], shipped: dict[str, Source]) -> set[str]:
 
 
 def _package_of(name: str, source: Source) -> str:
-    """Where its relative imports start."""
+    """Returns the package that the module's relative imports start from."""
     return name.rpartition(".")[0] if source.search_path is None else name
 
 
@@ -282,7 +284,7 @@ def _parse_imports(text: str, package: str) -> frozenset[str]:
 def collect(
     functions: Iterable[types.FunctionType], named: Iterable[str], but: Container[str] = ()
 ) -> dict[str, Source]:
-    """The user's modules that are loaded, or that they or `functions` could import later.
+    """Finds the user's modules that are loaded, or that they or `functions` could import later.
 
     `but` is what an earlier call has just found, which is neither searched again nor returned.
     """

@@ -27,18 +27,19 @@ _STOCK_COLLATIONS: dict[object, str] = {
 
 class LibrarySetting(NamedTuple):
     module: str
-    # Given the module, all of the entries that are in force.
+    # Given the module, returns all of the entries that are in force.
     read: Callable[[Any], Entries]
     # Given the module, sets one entry, or removes it if the value is MISSING.
     write: Callable[[Any, Any, Any], None]
     # Whether the library makes this entry itself.
     is_stock: Callable[[Any, Any], bool]
-    # It holds the program's own configuration, as the command line does. The user's modules can
-    # read it while they are imported, a node can't do without it, and it may hold secrets.
+    # Whether the setting holds the program's own configuration, as the command line does. The
+    # user's modules can read it while they are imported, a node can't do without it, and it may
+    # hold secrets.
     is_configuration: bool = False
 
     def changes(self) -> Entries | None:
-        """The entries that a program has made in this process, if any."""
+        """Returns the entries that the program has made in this process, if any."""
         module = sys.modules.get(self.module)
         try:
             entries = self.read(module) if module else {}
@@ -68,7 +69,7 @@ def _is_from(value: object, *packages: str) -> bool:
 
 
 def _read_collations(collate: Any) -> Entries:
-    """With MISSING for one that has been removed, which changes batches too."""
+    """Returns the collations, with MISSING for a removed one, since that changes batches too."""
     return {**dict.fromkeys(_STOCK_COLLATIONS, MISSING), **collate.default_collate_fn_map}
 
 
@@ -83,7 +84,7 @@ def _write_image_format(image: Any, name: str, opener: Any) -> None:
 
 
 def _is_stock_safe_global(allowed: Any, _: object) -> bool:
-    """torch allows its own classes, and those that an exception in a checkpoint needs."""
+    """Whether torch itself allows this class: its own, or one that a saved exception needs."""
     kind = allowed[0] if type(allowed) is tuple else allowed
     is_exception = isinstance(kind, type) and issubclass(kind, BaseException)
     return is_exception or _is_from(kind, "torch", "traceback")
@@ -165,7 +166,8 @@ LIBRARY_SETTINGS = {
         lambda *_: False,
         is_configuration=True,
     ),
-    # Not marked as configuration, since gin refuses a module's constant if its name is taken.
+    # The constants don't count as configuration, since gin refuses a module's constant if its name
+    # is taken.
     "constants": LibrarySetting(
         "gin.config",
         lambda m: dict(m._CONSTANTS.items()),

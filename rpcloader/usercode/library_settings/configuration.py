@@ -28,7 +28,7 @@ def read_flags(flags: Any) -> dict[Any, Any]:
 
 
 def is_stock_flag(name: str, _: object) -> bool:
-    """Before the command line is parsed, reading a flag raises unless it has been given."""
+    """Whether a flag is left out. Until absl has parsed, only flags that were given can be read."""
     values = sys.modules["absl.flags"].FLAGS
     return not (values.is_parsed() or (name != _PARSED and values[name].present))
 
@@ -50,7 +50,7 @@ def write_flag(flags: Any, name: str, value: object) -> None:
 
 
 def read_gin_bindings(config: Any) -> dict[Any, Any]:
-    """By the scope and selector of the configurable, and the parameter's name."""
+    """Returns the values by the configurable's scope and selector, and the parameter's name."""
     return {(key, name): v for key, bound in config._CONFIG.items() for name, v in bound.items()}
 
 
@@ -77,7 +77,7 @@ class GinReference(NamedTuple):
 
     scoped_selector: str
     evaluate: bool
-    # What it refers to. Unpickling that imports its module, which as a rule registers it.
+    # What the reference names. Unpickling that imports its module, which as a rule registers it.
     target: Any
     name: str
     module: str | None
@@ -85,7 +85,7 @@ class GinReference(NamedTuple):
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         config = importlib.import_module("gin.config")
         selector = f"{self.module}.{self.name}" if self.module else self.name
-        if selector not in config._REGISTRY:  # The script has registered it.
+        if selector not in config._REGISTRY:  # Only the script has registered the target.
             with config.unlock_config():
                 config.external_configurable(self.target, self.name, self.module)
         scopes = self.scoped_selector.split("/")[:-1]
@@ -94,13 +94,13 @@ class GinReference(NamedTuple):
 
 
 def reduce_library_object(part: Any) -> Reduction | None:
-    """For the objects of these libraries that refuse to be pickled."""
+    """Reduces those objects of absl, gin and loguru that refuse to be pickled."""
     kind = type(part)
     if kind.__name__ == "FlagValues" and kind.__module__.startswith("absl."):
         is_global = part is sys.modules["absl.flags"].FLAGS
         return (pkgutil.resolve_name, ("absl.flags:FLAGS",)) if is_global else None
     if kind.__name__ == "Core" and kind.__module__ == "loguru._logger":
-        is_global = part is sys.modules["loguru"].logger._core  # It holds the sinks.
+        is_global = part is sys.modules["loguru"].logger._core  # The core holds the sinks.
         return (pkgutil.resolve_name, ("loguru:logger._core",)) if is_global else None
     if kind.__name__ == "ConfigurableReference" and kind.__module__ == "gin.config":
         found = part.configurable
@@ -110,7 +110,7 @@ def reduce_library_object(part: Any) -> Reduction | None:
 
 
 def is_gin_wrapper(function: types.FunctionType) -> bool:
-    """What @gin.configurable returns. It must find the bindings in the node's own gin."""
+    """Whether @gin.configurable made the function, which must then use the node's own gin."""
     return function.__globals__.get("__name__") == "gin.config"
 
 

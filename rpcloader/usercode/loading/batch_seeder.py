@@ -57,7 +57,7 @@ class BatchSeeder:
 
     @property
     def _id_and_count(self) -> tuple[int, int]:
-        """A node may have more workers than the program has made room for, so ids can repeat."""
+        """The worker's id and `num_workers`. Ids repeat if a node has more workers than that."""
         count = (self._host.loader and self._host.loader.num_workers) or self._node_workers
         return self._index % count, count
 
@@ -92,7 +92,7 @@ class BatchSeeder:
         self.seed(batch, batch.indices, *(batch.places or ())[:1])
 
     def seed(self, batch: Batch, indices: Any, *part: int | str) -> None:
-        """For the part of the batch that loads `indices`, or for all of it if none is named."""
+        """Seeds the generators for a part of the batch, or for all of it if no part is named."""
         self.enter(batch.seeds)
         if not self._has_keys:
             seed = derive_seed(batch.seed, *part) if part else batch.seed
@@ -108,7 +108,7 @@ class BatchSeeder:
 
 
 def _stable_form(index: Any) -> Any:
-    """Only what is the same in every process, which an address or a set's order is not."""
+    """Reduces an index to what is equal in every process, unlike an address or a set's order."""
     if hasattr(type(index), "tolist"):
         return index.tolist()
     if isinstance(index, slice | range | os.PathLike):

@@ -51,7 +51,7 @@ class DatasetHost(abc.ABC):
         self.dataset: Any = None
         self.loader: steps.Serve | None = None
         self.shared_copies = shared_memory.received
-        # Of the request in hand, for the trainer's statistics and errors.
+        # These describe the request in hand, for the trainer's statistics and errors.
         self.samples = 0
         self.collate_s = 0.0
         self.failed_index = ""
@@ -66,10 +66,10 @@ class DatasetHost(abc.ABC):
 
     @abc.abstractmethod
     def user_modules(self) -> list[ModuleType]:
-        """Those that have been imported, in the order of their names."""
+        """Returns the user's modules that have been imported, in the order of their names."""
 
     def generator_states(self, before_init: Container[int] | None = None) -> list[GeneratorState]:
-        """`before_init` has the digests from before `worker_init_fn` ran, if it has."""
+        """Lists the held generators. `before_init` has their digests before `worker_init_fn`."""
         states = []
         for name, digest in self.held_generators.digests.items():
             state = GeneratorState(name, digest, "dataset")
@@ -81,11 +81,11 @@ class DatasetHost(abc.ABC):
         return states
 
     def start_worker(self, worker: int, workers: int, seed: int) -> None:
-        """The global generators have been seeded with `seed`."""
+        """Makes this process one of torch's workers. The caller seeds the global generators."""
         torch_internals.set_worker_info(worker, workers, seed, self.dataset)
         torch_internals.name_process_as_worker(worker)
         if self.loader and self.loader.worker_init_fn is not None:
-            self._held_generators = None  # It may make new ones, or replace some.
+            self._held_generators = None  # `worker_init_fn` may add or replace generators.
             self.loader.worker_init_fn(worker)
 
     @property
@@ -109,7 +109,7 @@ class DatasetHost(abc.ABC):
     def loads_singly(self) -> bool:
         """Whether each sample of a batch comes from a call of `__getitem__`."""
         dataset = self.dataset
-        while type(dataset) is Subset:  # Its __getitems__ only passes the call on.
+        while type(dataset) is Subset:  # A Subset's __getitems__ only passes the call on.
             dataset = dataset.dataset
         return not optional_attribute(dataset, "__getitems__")
 
@@ -152,13 +152,14 @@ class DatasetHost(abc.ABC):
         is_method = callable(value) and (
             name.startswith("set_")
             or getattr(value, "__self__", None) is self.dataset
-            # A class method, or one that a wrapper's __getattr__ takes from the dataset inside.
+            # This is a class method, or one that a wrapper's __getattr__ takes from the dataset
+            # inside.
             or (inspect.ismethod(value) and name not in attributes_of(self.dataset))
         )
         return is_method, None if is_method else value
 
     def call_method(self, call: requests.CallMethod) -> tuple[Any, list[str], str | None]:
-        """The result, the attributes that it has changed, and the one that holds the result."""
+        """Returns the result, the attributes that have changed, and the one holding the result."""
         finder = self._change_finder = self._change_finder or inspect_dataset.ChangeFinder(
             self.dataset
         )
@@ -211,7 +212,7 @@ class BuildingHost(DatasetHost):
                 self.set_up(step)
             case steps.Import():
                 for name in step.modules:
-                    # If the later step does need it, that raises the same error.
+                    # If the later step does need the module, that step raises the same error.
                     with contextlib.suppress(ImportError):
                         importlib.import_module(name)
             case steps.SeedConstructor():
@@ -278,7 +279,7 @@ class BuildingHost(DatasetHost):
 
 
 def _only_stores(dataset: object, name: str) -> bool:
-    """Whether assigning it only stores the value."""
+    """Whether assigning the attribute only stores the value, and runs none of the user's code."""
     kind: Any = type(dataset)
     descriptor = type(inspect.getattr_static(kind, name, None))
     return kind.__setattr__ is object.__setattr__ and not hasattr(descriptor, "__set__")

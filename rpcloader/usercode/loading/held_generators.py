@@ -34,13 +34,14 @@ _MAX_DEPTH = 32
 
 
 class HeldGenerators:
-    """Those found in `roots` and in the user's modules, at the moment that this is made.
+    """The generators that `roots` and the user's modules hold at the moment when this is made.
 
     A generator's name stands for the place where it was found, which is the same in every worker.
     """
 
     def __init__(self, roots: Mapping[str, object], modules: list[types.ModuleType]) -> None:
-        # By name: the digest of the state that each had, and the function that seeds it.
+        # For each generator's name: the digest of the state that it had, and the function that
+        # seeds it.
         self.digests: dict[str, int] = {}
         self.seeders: dict[str, Callable[[int], object]] = {}
         groups: dict[int, tuple[str, list[Callable[[int], object]]]] = {}
@@ -48,13 +49,13 @@ class HeldGenerators:
         for path, part in find_generators(roots, modules):
             paths[path] += 1  # Keys that have no name can make two paths alike.
             place = f"{path} {paths[path]}"
-            name = f"{derive_seed(place):x}"  # Short, as every request for a batch lists them.
+            name = f"{derive_seed(place):x}"  # Names are short, as every request lists them.
             self.digests[name], self.seeders[name] = digest_of_state(part), _seeder(part)
             groups.setdefault(self.digests[name], (place, []))[1].append(self.seeders[name])
         self._groups = list(groups.values())
 
     def reseed(self, seed: int) -> None:
-        """From `seed` alone. Those that were in equal states stay in step, as paired ones must."""
+        """Seeds all from `seed` alone. Generators with equal states stay in step, as pairs must."""
         for place, seeders in self._groups:
             own_seed = derive_seed(seed, place)
             for seed_one in seeders:
@@ -66,7 +67,7 @@ def find_generators(
     modules: list[types.ModuleType],
     not_inside: tuple[type, ...] = (),
 ) -> Parts:
-    """Each with its path. The global ones are left out."""
+    """Yields each generator with its path, apart from the global ones."""
     namespaces = {
         module.__name__: {n: v for n, v in vars(module).items() if n not in _IMPORT_SYSTEMS}
         for module in modules
@@ -116,7 +117,7 @@ def _is_a_librarys_class(obj: Any) -> bool:
 
 
 def digest_of_state(generator: Any) -> int:
-    """Equal for two generators that would draw alike."""
+    """Returns a digest that is equal for two generators that would draw alike."""
     state = state_of(generator)
     if not isinstance(state, dict):
         return derive_seed(state.tobytes().hex() if isinstance(state, np.ndarray) else repr(state))

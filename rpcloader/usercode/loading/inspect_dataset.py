@@ -15,19 +15,19 @@ _MAX_COMPARED_ITEMS = 100_000
 _MAX_COMPARED_BYTES = 16 << 20
 _SLOW_PICKLE_S = 0.05
 
-# What an attribute is and directly contains, and a digest of what it holds.
+# An attribute's value and the objects directly in it, and a checksum of all that it holds.
 _Outline = tuple[list[object], int | None]
 
 
 def orders(dataset: object) -> dict[str, tuple[int, int]]:
-    """For each list in the dataset, a hash of its items in any order and one in their order.
+    """Hashes the items of each list in the dataset twice: in any order, and in their order.
 
     All nodes hash strings alike. Items that are hashed by their address just never match.
     """
     found = {}
     for path, part in nearest_parts(dataset):
         if type(part) in (list, tuple) and len(part) > 1:
-            with contextlib.suppress(Exception):  # Its items can't be hashed.
+            with contextlib.suppress(Exception):  # The list's items may not be hashable.
                 hashes = np.fromiter(map(hash, part), np.int64, len(part))
                 found[ascii(path)[1:-1]] = (_hash(np.sort(hashes)), _hash(hashes))
     return found
@@ -38,11 +38,12 @@ def _hash(array: Any) -> int:
 
 
 class ChangeFinder:
-    """Tells which attributes a method has changed. Of a large one, it compares a sample."""
+    """Tells which attributes a method has changed. Of a large one, only a sample is compared."""
 
     def __init__(self, dataset: object) -> None:
         self._dataset = dataset
-        # Decided at first sight, so that the checksums before and after are of the same kind.
+        # An attribute is judged at first sight, so that its checksums before and after are of the
+        # same kind.
         self._is_large: dict[str, bool] = {}
 
     def outline(self) -> dict[str, _Outline]:
@@ -57,7 +58,7 @@ class ChangeFinder:
 
     @staticmethod
     def holder_of(result: object, outline: Mapping[str, _Outline]) -> str | None:
-        """The attribute that is `result`, or that contains it directly."""
+        """Returns the name of the attribute that is `result`, or that contains it directly."""
         held = (name for name, (parts, _) in outline.items() if id(result) in map(id, parts))
         return next(held, None)
 
@@ -72,7 +73,7 @@ class ChangeFinder:
 
 
 def _data_of(dataset: object) -> dict[str, object]:
-    """Its own attributes, and under their classes' names those of its classes that are no code."""
+    """Returns the dataset's attributes, and its classes' data under names like "Class.name"."""
     return attributes_of(dataset) | {
         f"{kind.__name__}.{name}": value
         for kind in type(dataset).__mro__
@@ -98,7 +99,7 @@ def _same(before: _Outline | None, after: _Outline | None) -> bool:
 
 @contextlib.contextmanager
 def counting_assignments(dataset: object, counts: Counter[str]) -> Iterator[None]:
-    """Comparing would miss an attribute that is given the value that it had."""
+    """Counts assignments, since comparing would miss one that gives an attribute its old value."""
     kind: Any = type(dataset)
     own, assign = vars(kind).get("__setattr__"), kind.__setattr__
 

@@ -19,7 +19,7 @@ _CODE = (".py", ".pyc", ".so")
 
 
 def watch_opened_files() -> list[str]:
-    """A list that grows by each file which Python code opens, for the rest of this process."""
+    """Returns a list that grows by each file that Python code opens, until this process ends."""
     opened: list[str] = []
 
     def note(event: str, arguments: tuple[object, ...]) -> None:
@@ -44,12 +44,12 @@ def _checksum_of_file(path: str) -> int | None:
 
 
 def installed_packages() -> dict[str, str]:
-    """The version of each that is imported. One that states none is known by its first file."""
+    """Returns each imported package's version, or its first file's checksum if it has none."""
     versions = {}
     for name, module in list(sys.modules.items()):
         if "." in name or name in sys.stdlib_module_names or not is_a(module, ModuleType):
             continue
-        variables = object.__getattribute__(module, "__dict__")  # getattr would wake a lazy one.
+        variables = object.__getattribute__(module, "__dict__")  # getattr would load a lazy module.
         version, path = variables.get("__version__"), str(variables.get("__file__"))
         if is_a(version, str):
             # The part after + names the build, and CPU nodes may well have another.

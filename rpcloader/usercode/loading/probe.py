@@ -50,7 +50,7 @@ def fingerprint(host: DatasetHost, probe: Probe) -> Fingerprint:
 def _load_all(
     host: DatasetHost, keys: dict[str, Any], budget_s: float, into: Fingerprint, at_least: int = 1
 ) -> None:
-    """Collates them in groups, since a mixup does nothing to a batch of one.
+    """Loads the samples, and collates them in groups, since mixup does nothing to a batch of one.
 
     The first groups are small, so that two probes which stop at different samples share some.
     """
@@ -70,9 +70,9 @@ def _load_all(
 
 
 def _load(host: DatasetHost, key: Any, name: str, into: Fingerprint) -> dict[str, Any]:
-    """What `collate_fn` would be given, under that name. Nothing if the dataset raises."""
+    """Returns what `collate_fn` would be given, under `name`, or {} if the dataset raises."""
     assert host.loader
-    # One seed for all generators, since the trainer may find them by other paths than a node does.
+    # All generators get one seed, since the trainer may find them by other paths than a node does.
     seed = derive_seed("probe", name)
     for seed_one in host.held_generators.seeders.values():
         seed_one(seed)
@@ -92,7 +92,7 @@ def _collate(host: DatasetHost, fetched: Any, name: str, into: Fingerprint) -> N
     if host.loader.collate_fn not in (default_collate, default_convert):
         try:
             into.collated[name] = fields_of(host.collate(fetched, will_be_sent=False), "batch")
-        except Exception as error:  # It may well need a whole batch.
+        except Exception as error:  # `collate_fn` may well need a whole batch.
             into.collated[name] = _summary(error)
 
 
@@ -139,7 +139,8 @@ def _fields(value: Any, path: str, depth: int) -> Iterator[SampleField]:
             shown = f"{len(value)} items"
             yield SampleField(_text(path), shown, _checksum(shown), _checksum(shown))
         elif not parts:
-            # Equal objects may pickle otherwise in two processes, so only one node's compare this.
+            # Equal objects may pickle differently in two processes, so this checksum is compared
+            # only within a node.
             yield SampleField(
                 _text(path), type(value).__name__, 0, checksum_if_possible(value) or 0
             )
@@ -148,7 +149,7 @@ def _fields(value: Any, path: str, depth: int) -> Iterator[SampleField]:
 
 
 def _as_number(value: Any) -> Any:
-    """Short floats stay arrays, which remember how coarsely they are rounded."""
+    """Converts a scalar unless it is a float, whose array tells how coarsely it is rounded."""
     number = python_number(value)
     return value if is_a(number, float) else number
 
@@ -158,7 +159,7 @@ def _floats(values: list[float]) -> Excerpt | None:
 
 
 def _array_field(path: str, array: Any) -> SampleField:
-    """What else a subclass holds is bookkeeping."""
+    """Describes an array by its shape and values, and ignores whatever else a subclass holds."""
     epsilon = 0.0
     if is_a(array, torch.Tensor):
         array = torch.Tensor.as_subclass(array, torch.Tensor).detach()
@@ -186,5 +187,5 @@ def _checksum(value: object) -> int:
 
 
 def _text(text: str) -> str:
-    """A file's name may hold bytes that are no UTF-8."""
+    """Makes text encodable, since a file's name may hold bytes that are not UTF-8."""
     return text.encode(errors="backslashreplace").decode()

@@ -33,7 +33,7 @@ class Responder:
         self._is_warm = False
 
     def answer(self, request: object, ready: Ready, gather: Gather = load_in_turn) -> Payload:
-        """Fills in what `ready` says beside the result, even if the user's code raises."""
+        """Returns the result, and fills in the rest of `ready` even if the user's code raises."""
         host = self._host
         host.samples, host.collate_s, host.failed_index = 0, 0.0, ""
         try:
@@ -95,7 +95,7 @@ class Responder:
             raise
 
     def _warm_up(self, batch: requests.Batch) -> None:
-        """A worker's first sample pays for imports and the like, which a profile is not about."""
+        """Loads a sample first, so that a profile leaves out one-time costs such as imports."""
         assert self._host.loader
         self._seeder.seed_batch(batch)
         self._host.fetch(list(batch.indices)[:1] if self._host.loader.batched else batch.indices)
@@ -120,7 +120,7 @@ class Responder:
         return host.fetch(batch.indices)
 
     def sample_loader(self, batch: requests.Batch) -> Callable[[int], Any]:
-        """For a batch whose samples have seeds of their own, so that any worker may load any."""
+        """Returns a function that loads one sample by its own seed, so any worker may load any."""
         samples = list(zip(batch.places or (), batch.indices, strict=True))
 
         def load(number: int) -> Any:

@@ -60,14 +60,14 @@ class StreamReader:
         self._batches: deque[InlinePayload] = deque()
         # The number of the latest pass that has begun in this process.
         self._number: int | None = None
-        # Digests of the latest batch's fields, if its pickle is no good for comparing it.
+        # Checksums of the latest batch's fields, if its pickle is of no use for comparing it.
         self._contents: list[int] | None = None
         self._ended = False
         self._reads = 0
         self._next_digest: int | None = None
         self._start_error: Exception | None = None
         self._persistent_state: PersistentState | None = None
-        # Where the dataset keeps the state that this pass started from, and that state's digest.
+        # Where the dataset keeps the state that this pass started from, and that state's checksum.
         self._kept_state: list[tuple[dict[str, Any], str, int | None]] = []
 
     @property
@@ -75,7 +75,7 @@ class StreamReader:
         return not isinstance(self._host.dataset, IterableDataset)
 
     def read(self, request: Read, stream_report: StreamReport) -> Payload:
-        """Fills in the report even if the dataset raises, as a stream goes on after an error."""
+        """Reads a batch. It fills in the report even on an error, since the stream goes on."""
         if request.begin:
             try:
                 self._begin(request.begin, request.shared, stream_report)
@@ -83,7 +83,7 @@ class StreamReader:
                 self._ended, self._start_error = True, error
                 stream_report.digest = _checksum_of_error(error)
                 raise
-        if self._start_error and request.batch:  # Its batches are each owed an answer.
+        if self._start_error and request.batch:  # Every requested batch must get an answer.
             stream_report.digest = _checksum_of_error(self._start_error)
             raise self._start_error
         self._batches = deque([request.batch] if request.batch else [])
@@ -116,7 +116,7 @@ class StreamReader:
         stream_report.state = self._state()
 
     def finish_passes(self, abandoned: Sequence[AbandonedPass]) -> bytes | None:
-        """What they leave for the next pass, or None if this process has begun none."""
+        """Finishes the passes, and returns the state they leave, or None if none has begun here."""
         if self._persistent_state is None:
             return None
         self._catch_up(abandoned)
@@ -146,7 +146,7 @@ class StreamReader:
             seed_all(reseed)
 
     def _iterate(self, shared_seed: int, seek: Seek) -> bool:
-        """False if the state in `seek` can't be loaded."""
+        """Starts the dataset's iterator. Returns False if the state in `seek` can't be loaded."""
         dataset = self._host.dataset
         torch_internals.seed_datapipe(dataset, shared_seed)
         if seek.state is not None:
@@ -156,7 +156,7 @@ class StreamReader:
         return True
 
     def _restore(self, state: dict[str, Any], seek: Seek) -> bool:
-        """In torchdata's order: the dataset's state, then iter(), then the iterator's state."""
+        """Follows torchdata's order: the dataset's state, iter(), then the iterator's state."""
         dataset = self._host.dataset
         try:
             if "dataset" in state:
@@ -167,7 +167,7 @@ class StreamReader:
                 self._items.load_state_dict(state["iterator"])
         except Exception as error:
             if seek == Seek(seek.state):
-                raise  # No other way back is left.
+                raise  # There is no other way to find the position.
             _warn_of_replay("load_state_dict()", error)
             return False
         self._ended = state["ended"]
@@ -175,10 +175,10 @@ class StreamReader:
         return True
 
     def _forget_loaded_state(self) -> None:
-        """Hugging Face's streams keep it, and would start every later pass from it too."""
+        """Drops a loaded state, from which Hugging Face's streams would start every later pass."""
         while self._kept_state:
             held, name, digest = self._kept_state.pop()
-            if checksum_if_possible(held.get(name)) == digest:  # Or it is the state in use.
+            if checksum_if_possible(held.get(name)) == digest:  # A changed state is in use.
                 held[name] = None
 
     def _catch_up(self, abandoned: Sequence[AbandonedPass]) -> None:
@@ -208,12 +208,15 @@ class StreamReader:
             with host.shared_copies.as_built():
                 self._persistent_state = PersistentState(host)
             if begin.persistent_state:
-                # Batches that are made again and compared show whether a missing part matters.
+                # If batches are made again, comparing them shows whether a missing part matters.
                 is_unproved = begin.must_be_exact and not (begin.seek.skip or begin.seek.state)
                 self._persistent_state.unpack(begin.persistent_state, must_be_whole=is_unproved)
 
     def _state(self) -> bytes | None:
-        """A dataset that is its own iterator counts as the iterator, which iter() may rewind."""
+        """Pickles the dataset's and its iterator's `state_dict`, if they have one.
+
+        A dataset that is its own iterator counts as the iterator, which iter() may rewind.
+        """
         if self._is_map_style:
             return None
         dataset, items = self._host.dataset, self._items
@@ -261,7 +264,7 @@ class StreamReader:
             return self._next_requested_batch(will_be_sent)
         samples: list[Any] = []
         try:
-            # Only next(), as in torch. A loop over it would call __iter__, which may rewind.
+            # Like torch, we only call next(). A for loop would call __iter__, which may rewind.
             while len(samples) < (loader.batch_size or 1):
                 samples.append(next(self._items))
         except StopIteration:
@@ -279,7 +282,7 @@ class StreamReader:
         indices = unpack_request(request.head, request.buffers).indices
         batch = self._host.collate(self._host.fetch(indices), will_be_sent)
         payload = pack_result(batch)
-        # A pickle may hold addresses, as MONAI's tensors note those of their transforms.
+        # A pickle may hold objects' addresses, so a pickled batch is compared by its fields.
         is_pickle = not payload.head.startswith(plain_batch.PREFIX)
         self._contents = [each.contents for each in fields_of(batch, "")] if is_pickle else None
         return payload

@@ -48,7 +48,7 @@ def _is_under_way(value: Any) -> bool:
 
 
 def _iterators_in(value: object) -> Iterator[str]:
-    """The paths, from `value`, of the attributes that hold an iterator which can't be carried."""
+    """Yields the paths of the attributes in `value` that hold an unpicklable iterator."""
     for path, part in nearest_parts(value):
         for name, inner in attributes_of(part).items():
             if _is_under_way(inner) and _checksum(inner) is None:
@@ -97,7 +97,8 @@ class PersistentState:
         # Iterators that the trainer or worker_init_fn made count only once a pass has used them.
         self._has_passed = False
         self._too_large: set[str] = set()
-        # Also those in modules and in large attributes, but none that the trainer has assigned.
+        # The generators include those in modules and in large attributes, but none that the trainer
+        # has assigned.
         roots = {n: value for n, value in self._holders[""].items() if not host.assignments[n]}
         roots |= {"its class": type(host.dataset), "collating": collate_fn}
         self._held = {
@@ -119,7 +120,7 @@ class PersistentState:
         holder[name] = value
 
     def _as_given(self, name: str) -> tuple[int | None, int]:
-        """Changes whenever the trainer gives the attribute a value, which then wins."""
+        """Returns a mark that changes when the trainer assigns the attribute. Its value wins."""
         return self._pristine.get(name, 0), self._host.assignments[name]
 
     def pack(self) -> tuple[bytes, tuple[str, ...]]:
@@ -140,7 +141,7 @@ class PersistentState:
                 inner_iterators += [(name, path) for path in _iterators_in(value)]
                 if self._has_changed_contents(name, value):
                     self._too_large.add(name)
-        self._has_passed = True  # It is first packed as the first pass starts.
+        self._has_passed = True  # The state is first packed as the first pass starts.
         held = {key: state_of(generator) for key, generator in self._held.items()}
         notes = {
             "held": {key: state for key, state in held.items() if _checksum(state) != key[1]},
@@ -151,7 +152,7 @@ class PersistentState:
         return pickle.dumps((global_states() | notes, changed, iterators)), tuple(changed)
 
     def _has_changed_contents(self, name: str, value: object) -> bool:
-        """An open file or a client is no state to be carried, since each process makes its own."""
+        """Whether a large attribute's data has changed. Open files and clients don't count."""
         is_container = is_a(value, list | dict | set | tuple) or hasattr(type(value), "maxlen")
         was_empty = self._pristine.get(name, 0) is not None
         if was_empty and not (is_container and _holds_only_data(value)):
@@ -169,12 +170,13 @@ class PersistentState:
                 "a cache, pass trust_state=True."
             )
         for key, state in notes.get("held", {}).items():
-            if key in self._held:  # If not, the trainer has given it another state since.
+            if key in self._held:  # Otherwise the trainer has given the generator a new state.
                 set_state(self._held[key], state)
         for name, (given, pickled) in changed.items():
             if given == self._as_given(name):
                 value = pickle.loads(pickled)
-                # Code that notes its process, to start afresh after a fork, must not do so here.
+                # Some code notes its process id to start afresh after a fork, and must not do so
+                # now.
                 is_pid = type(value) is int and value == notes.get("pid") and "pid" in name.lower()
                 self._assign(name, os.getpid() if is_pid else value)
         set_global_states(notes)
@@ -189,5 +191,5 @@ class PersistentState:
 
 
 def _holds_only_data(container: object) -> bool:
-    """Judged by its first item, which tells a buffer of samples from a table of open files."""
+    """Tells a buffer of samples from a table of open files, by the container's first item."""
     return all(checksum_if_possible(item) is not None for _, item in data_parts(container, 1))

@@ -85,9 +85,9 @@ class Tracer:
             owner = _first_argument(frame)
             kind = type(owner)
             if owner is outer.owner:
-                return None  # As when __call__ calls forward.
+                return None  # The same part goes on, as when __call__ calls forward.
             is_plumbing = is_in_base_package(str(kind.__module__))
-            # The outermost may be a dataset of no base class, or a stream's iterator.
+            # The outermost part may be a dataset without a base class, or a stream's iterator.
             is_dataset = issubclass(kind, Dataset) or (outer.frame is None and not is_plumbing)
             if name in _DATASET_METHODS and is_dataset:
                 return stage, f"{kind.__name__}.{name}", owner

@@ -32,7 +32,7 @@ _MAX_COMPARED_VARIABLE_BYTES = 1 << 30
 
 _received: dict[VariablePath, int | None] = {}
 _imported: dict[VariablePath, object] = {}
-# Each waits for its module, which the dataset may never need.
+# Each of these variables waits for its module, which the dataset may never import.
 _pending: dict[VariablePath, tuple[Callable[[], Any], SentVariable]] = {}
 # By the name of a module of the trainer's, the globals that its functions share in all steps.
 _namespaces: dict[str, types.ModuleType] = {}
@@ -57,13 +57,14 @@ def receive(variables: list[SentVariable]) -> None:
 
 
 def assign_pending() -> None:
-    """After the import of the user's modules, and not during it: a value may name their classes."""
-    # A library may be importing it, and can't be given its settings until that is done.
+    """Assigns waiting variables. Call it after an import, as a value may name its classes."""
+    # A library may be importing the user's module, and can't be given its settings until that is
+    # done.
     _assign_each([where for where in _pending if where.kind != "library"])
 
 
 def _assign_each(places: Iterable[VariablePath]) -> None:
-    for where in sorted(places):  # A class before its attributes.
+    for where in sorted(places):  # Sorting puts a class before its attributes.
         if where in _pending and (holder := _holder(where)) is not None:
             _assign(where, holder, *_pending.pop(where))
 
@@ -75,7 +76,7 @@ def forget_module(name: str) -> None:
 
 
 def _holder(where: VariablePath) -> object:
-    """None until there is something to assign to."""
+    """Returns the object that has the variable, or None if that doesn't exist here yet."""
     if where.kind == "library":
         return library_state if library_state.is_installed(where.path) else None
     roots = {"module": sys.modules, "globals": _namespaces, "class": classes_by_token()}
@@ -133,7 +134,7 @@ def _set(where: VariablePath, holder: object, value: object) -> None:
 
 
 def _is_the_same_definition(present: object, value: object) -> bool:
-    """For code that has no name to be imported by, and so has come as a copy."""
+    """Whether `value` is just a copy of `present`, as comes for code with no name to import by."""
     if present is value:
         return True
     if isinstance(present, type) and isinstance(value, type):
@@ -156,7 +157,7 @@ def _mismatch(where: VariablePath, finding: str) -> DatasetMismatchError:
 
 
 def _checksum(value: object) -> int | None:
-    # Always with a limit, which keeps the form of the pickle the same as in unpack_step.
+    # A limit is always given, which keeps the form of the pickle the same as in unpack_step.
     return checksum_if_possible(value, _MAX_COMPARED_VARIABLE_BYTES)
 
 
@@ -166,7 +167,10 @@ def _is_news(where: VariablePath, checksum: int | None) -> bool:
 
 
 def unpack_step(unpack: Callable[[], Any]) -> Any:
-    """Code that travels by value brings its variables again with every step that mentions it."""
+    """Unpickles a step, and keeps this node's values of the variables that the trainer left alone.
+
+    Code that travels by value brings its variables again with every step that mentions it.
+    """
     before = {where: value for where, _, value in _of_code_by_value()}
     step = unpack()
     arrived = [
@@ -190,13 +194,16 @@ def _of_code_by_value() -> Iterator[tuple[VariablePath, object, object]]:
 
 
 def _overwrite(present: Any, value: Any) -> bool:
-    """False, with nothing changed, for a type that may have state which can't be reached."""
+    """Gives `present` the contents of `value`, so that all references to it see them.
+
+    Returns False, with nothing changed, for a type whose state may be out of our reach.
+    """
     kind = type(present)
     if kind is not type(value) or is_code(value):
         return False
     if issubclass(kind, np.ndarray | torch.Tensor):
         return _overwrite_array(present, value)
-    # The base's own methods, since a configuration class may refuse changes.
+    # We use the built-in base's methods, since a configuration class may refuse changes.
     base: Any = next((base for base in _CONTAINERS if issubclass(kind, base)), None)
     if base:
         base.clear(present)

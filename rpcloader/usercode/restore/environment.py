@@ -22,7 +22,8 @@ _given: dict[str, str | None] = {}
 
 def enter(environment: Environment) -> None:
     global _entered
-    if environment.settings != _entered:  # Or it would undo what the user's code has set here.
+    # Adopting equal settings again would undo what the user's code has set here.
+    if environment.settings != _entered:
         _entered = environment.settings
         _adopt(_entered)
     importer.add_sources(environment.modules)
@@ -44,7 +45,7 @@ def _adopt(settings: ProcessSettings) -> None:
 
 
 def become(rank: Rank) -> None:
-    """Leaves all else as the build has left it."""
+    """Takes on another rank's identity, and leaves all else as the build has left it."""
     global _entered
     assert _entered
     _entered = _entered._replace(environ=_entered.environ | rank.variables, group=rank.group)
@@ -58,20 +59,20 @@ def _join(group: tuple[int, int] | None) -> None:
 
 
 def _adopt_environ(settings: ProcessSettings) -> None:
-    """Only what the trainer has changed since last time, so that a constructor's changes last."""
+    """Applies only the trainer's latest changes, so that a constructor's own changes last."""
     wanted = dict(settings.environ_defaults) | settings.environ
     changes = {name: _own_environ.get(name) for name in _given if name not in wanted}
     changes |= {name: value for name, value in wanted.items() if _given.get(name, 0) != value}
     for name, value in changes.items():
         os.environ[name] = value or ""
         if value is None:
-            del os.environ[name]  # Not pop, which would count as reading the rank.
+            del os.environ[name]  # pop() would count as reading the rank.
     _given.clear()
     _given.update(wanted)
 
 
 def _group_of_one(rank: int, world_size: int) -> "dist.ProcessGroup":
-    """Datasets that find torch.distributed not set up take themselves for rank 0 of 1."""
+    """Makes a group that knows the rank. Without one, datasets take themselves for rank 0 of 1."""
 
     class Detached(dist.ProcessGroup):
         def barrier(self, *_: object, **__: object) -> object:  # type: ignore[override]
@@ -83,7 +84,7 @@ def _group_of_one(rank: int, world_size: int) -> "dist.ProcessGroup":
                 )
             done: torch.futures.Future[None] = torch.futures.Future()
             done.set_result(None)
-            return done  # Waited on by older versions of torch, and with async_op=True.
+            return done  # Older versions of torch wait on this, as does async_op=True.
 
         def rank(self) -> int:
             rank_reads.notice()
@@ -94,7 +95,7 @@ def _group_of_one(rank: int, world_size: int) -> "dist.ProcessGroup":
 
         allreduce = allgather = broadcast = _refuse
 
-        def __repr__(self) -> str:  # Shown in torch's own error for any other collective.
+        def __repr__(self) -> str:  # torch's error for any other collective shows this.
             return "<of a data node, which knows the trainer's rank but can join no collective>"
 
     group = Detached(rank, world_size)  # type: ignore[call-arg]
@@ -103,7 +104,7 @@ def _group_of_one(rank: int, world_size: int) -> "dist.ProcessGroup":
 
 
 def adopt_time_zone(zone: TimeZone) -> None:
-    """The trainer's $TZ is in force by now. The C library takes an unknown zone for UTC."""
+    """Tries other names if the trainer's $TZ fails. The C library takes unknown zones for UTC."""
     for name in zone.other_names:
         if utc_offsets() == zone.offsets:
             return

@@ -58,7 +58,7 @@ class _ShippedModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def get_source(self, fullname: str) -> str:
         return self.sources[fullname].text
 
-    # pkgutil and importlib.resources find a package's data through these, if the node has it.
+    # pkgutil and importlib.resources find a package's data through these two methods.
 
     def get_data(self, path: str) -> bytes:
         return Path(path).read_bytes()
@@ -73,11 +73,11 @@ _shipped = _ShippedModules()
 def add_sources(modules: dict[str, Source]) -> None:
     for name, source in modules.items():
         if name in _shipped.sources and _shipped.sources[name] != source:
-            sys.modules.pop(name, None)  # The trainer reloaded it.
+            sys.modules.pop(name, None)  # The trainer has reloaded the module.
             assign_globals.forget_module(name)
         _shipped.sources[name] = source
     if _shipped not in sys.meta_path:
-        # This comes first, because wrapt puts a finder of its own at the front too.
+        # The hook is registered first, because wrapt also puts its finder at the front.
         wrapt.register_post_import_hook(
             partial(numba_cache.add_locator, _sent_text_at), "numba.core.caching"
         )
@@ -94,12 +94,12 @@ def is_importing() -> bool:
 
 
 def imported_modules() -> list[ModuleType]:
-    """The user's own, by name."""
+    """Returns the user's modules that have been imported, in the order of their names."""
     return [sys.modules[name] for name in sorted(_shipped.sources) if name in sys.modules]
 
 
 def explain_missing_file(error: BaseException) -> str | None:
-    """For a file that the user's code expects beside a module that came as source."""
+    """Returns a note if the missing file was expected beside a module that came as source."""
     if not isinstance(error, FileNotFoundError) or not isinstance(error.filename, str | Path):
         return None
     missing = Path(os.path.abspath(error.filename))

@@ -16,12 +16,14 @@ _suspensions = 0
 
 
 def is_installed(name: str) -> bool:
-    """If not, the dataset can't be using the library, and has no need of the setting."""
+    """Whether the node has the setting's library. If not, the dataset can't need the setting."""
     return importlib.util.find_spec(LIBRARY_SETTINGS[name].module.partition(".")[0]) is not None
 
 
 def receive(name: str, entries: Entries | None) -> None:
-    if entries:  # First, as that may import a shipped module, after which all entries are applied.
+    # The import comes first, as it may import a shipped module, after which all entries are
+    # applied.
+    if entries:
         importlib.import_module(LIBRARY_SETTINGS[name].module)
     with suspended():
         _wanted[name] = entries or {}
@@ -29,7 +31,7 @@ def receive(name: str, entries: Entries | None) -> None:
 
 @contextlib.contextmanager
 def suspended() -> Iterator[None]:
-    """For the import of a user's module, which may register again what the trainer has sent.
+    """Withdraws the trainer's settings while a user's module is imported, which may repeat them.
 
     Libraries refuse a name that is taken, so only the program's configuration stays in force.
     Afterwards the trainer's values win, as they came later.
@@ -61,7 +63,7 @@ def _apply(names: Iterable[str]) -> None:
 
 
 def _keep_later_changes() -> None:
-    """What a constructor or `setup` has set since the trainer's value was applied stays."""
+    """Forgets the trainer's entries that a constructor or `setup` has replaced since."""
     for name in {name for name, _ in _replaced}:
         setting = LIBRARY_SETTINGS[name]
         now = setting.read(importlib.import_module(setting.module))

@@ -19,7 +19,7 @@ _MAPPINGS = Path("/proc/self/maps")
 
 
 class _WatchedEnviron(_Environ):  # type: ignore[misc]
-    """Every way to read `os.environ` comes through here, `getenv` and `copy` too."""
+    """Notices a read of the rank. `getenv`, `copy` and all other reads go through `__getitem__`."""
 
     def __getitem__(self, name: str) -> Any:
         if name in PER_RANK_VARIABLES:
@@ -36,7 +36,10 @@ def notice() -> None:
 
 @contextlib.contextmanager
 def watching(listener: Callable[[], None]) -> Iterator[None]:
-    """Calls `listener` at the first sign. A program that is run may have read the rank unseen."""
+    """Calls `listener` at the first sign that the build is fit for one rank only.
+
+    Running a program counts as a sign, because the program may have read the rank unseen.
+    """
     global _listener
     _listener, os.environ.__class__ = listener, _WatchedEnviron
     children_before, shared_before = resource.getrusage(resource.RUSAGE_CHILDREN), _shared_memory()
@@ -50,7 +53,7 @@ def watching(listener: Callable[[], None]) -> Iterator[None]:
 
 
 def _shared_memory() -> set[bytes]:
-    """Without semaphores, which hold no data. Every progress bar makes one."""
+    """Returns the shared mappings, but no semaphores. Those hold no data, and tqdm makes one."""
     mappings = _MAPPINGS.read_bytes().splitlines() if _MAPPINGS.exists() else []
     return {line for line in mappings if b" rw-s " in line and b"/sem." not in line}
 
