@@ -49,7 +49,7 @@ Pair = collections.namedtuple("Pair", "a b")
 
 
 def key_of(*args, **kwargs):
-    return _Function(dict, (), None).digest_of(args, kwargs).digest
+    return _Function(dict, (), None).digest_of_arguments(args, kwargs).digest
 
 
 def unlike_values():
