@@ -26,7 +26,7 @@ _HOMES = {
     "cache.function": "Cached _call",
     "compute.on_trainer.stats": "Cost ModuleStats",
     "net.addresses": "Address Local WorkerList",
-    "net.messages": "Description",
+    "net.messages": "Description GeneratorState InlinePayload",
     "net.pool_options": "PoolOptions",
     "payload.buffers.tensors": "Buffer rebuild_strided _rebuild_array _rebuild_sparse "
     "_rebuild_subclass _set_attributes",
@@ -36,7 +36,7 @@ _HOMES = {
     "payload.pickling": "_class_for _code_from _restore_payload class_by_value",
     "payload.reducers": "_cached _ended_thread _raw_value _register_all _singledispatch "
     "_synchronized function_in restore_function sentinel_in",
-    "payload.requests": "CallMethod unchanged",
+    "payload.requests": "AbandonedPass CallMethod unchanged",
     "payload.shared_memory": "_array_from receive_copy",
     "payload.steps": "Apply Assign Construct Delete Environment Import ProcessSettings "
     "SeedConstructor Serve SetAside Setup Source TimeZone",
@@ -44,7 +44,7 @@ _HOMES = {
     "torch_compat.seeding": "global_generator",
     "trainer.client.building": "BuildSteps",
     "trainer.client.pool": "_rebuild",
-    "trainer.epochs.stream_cursor": "StreamCursor StreamPlan StreamProgress",
+    "trainer.epochs.stream_cursor": "BatchFeed StreamCursor StreamPlan StreamProgress",
     "trainer.remote_dataset.backend": "DatasetBackend",
     "trainer.remote_dataset.handle": "RemoteDataset RemoteIterableDataset",
     "trainer.remote_loader.loader": "RemoteDataLoader",
@@ -114,7 +114,7 @@ def is_listed(code: Any) -> bool:
 
 
 def stable_name(kind: Class) -> Class:
-    """Decorates a class of `_HOMES`, so that any pickler writes its instances without a module."""
+    """Has any pickler write this class's instances through the names in `_HOMES`."""
     copyreg.pickle(kind, _reduce)
     return kind
 

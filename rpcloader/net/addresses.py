@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from rpcloader.stored_names import stable_name
+
 DEFAULT_PORT = 6543
 MAX_NODES = 4096
 MAX_HOST_FILE_BYTES = 1024 * 1024
@@ -49,6 +51,7 @@ _LOGIN_FORMS = "host, user@host, user@host:2222, box[1-4], or @PATH of a file of
 _NUMBER = re.compile(r"[0-9]{1,9}")
 
 
+@stable_name
 class Address(NamedTuple):
     """Where a node listens."""
 
@@ -71,12 +74,14 @@ class Login(NamedTuple):
         return f"{self.user}@{host}" if self.user else host
 
 
+@stable_name
 class Local(NamedTuple):
     """A node on this machine. `workers` is None unless the user gave a number."""
 
     workers: int | None
 
 
+@stable_name
 @dataclass(frozen=True)
 class WorkerList:
     """The nodes that a user named, and the folders where more may announce themselves."""

@@ -9,6 +9,8 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from rpcloader.stored_names import stable_name
+
 MAX_FRAME_BYTES = 64 << 20
 # libzmq accepts frames of this size even from peers that have yet to prove the key, so a node's
 # limit is small.
@@ -33,6 +35,7 @@ class Message(Record, tag=True):
     pass
 
 
+@stable_name
 class InlinePayload(Record, tag=True):
     """A pickle, and the bytes of the tensors that it refers to."""
 
@@ -150,6 +153,7 @@ class StreamReport(Record):
     persistent_names: tuple[str, ...] = ()
 
 
+@stable_name
 class GeneratorState(Record):
     """A random generator, as torch's worker 0 would have it before its first batch."""
 
@@ -161,6 +165,7 @@ class GeneratorState(Record):
     origin: Literal["dataset", "change", "worker_init_fn"]
 
 
+@stable_name
 class Description(Record):
     """What a template knows about its dataset without loading a sample."""
 

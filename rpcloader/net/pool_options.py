@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from rpcloader.net.addresses import WorkerList
+from rpcloader.stored_names import stable_name
 
 CompressOption = Literal["auto"] | bool
 # Each pair is a variable's name and value, or a name or pattern and None for the trainer's values.
@@ -39,6 +40,7 @@ def default_connect_timeout() -> float:
     return seconds
 
 
+@stable_name
 @dataclass(frozen=True)
 class PoolOptions:
     """WorkerPool's options. It is hashable, so that equal pools can be shared."""

@@ -56,6 +56,7 @@ _classes_named: Counter[str] = Counter()
 _COMPARED_BYTES = 1 << 20
 
 
+@stored_names.stable_name
 @dataclass(eq=False)
 class Payload:
     """A pickle and its tensors' bytes. The buffers may still be the tensors' own memory."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from rpcloader.net.messages import InlinePayload
-from rpcloader.stored_names import pickled_under
+from rpcloader.stored_names import pickled_under, stable_name
 
 
 @pickled_under("rpcloader.wire.requests")
@@ -117,6 +117,7 @@ class Seek(NamedTuple):
     unchecked: int = 0
 
 
+@stable_name
 class AbandonedPass(NamedTuple):
     """A pass that the training loop left early. The next one starts from where it has read to."""
 

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 import torch
 
 from rpcloader.payload.variables import SentVariable
-from rpcloader.stored_names import serve_former_names
+from rpcloader.stored_names import serve_former_names, stable_name
 from rpcloader.torch_compat.ranks import OWN_RANK_VARIABLES
 
 # Ranks may share a build although these variables differ, provided that building doesn't read them.
 PER_RANK_VARIABLES = (*OWN_RANK_VARIABLES, "SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID")
 
 
+@stable_name
 class Source(NamedTuple):
     path: str
     text: str
@@ -26,6 +27,7 @@ class Source(NamedTuple):
     was_edited: bool = False
 
 
+@stable_name
 class TimeZone(NamedTuple):
     offsets: tuple[int, ...]
     # Values of $TZ for a node to try, if the trainer's own doesn't give those offsets there.
@@ -37,6 +39,7 @@ def utc_offsets() -> tuple[int, ...]:
     return tuple(time.localtime(moment).tm_gmtoff for moment in (1_737_000_000, 1_752_600_000))
 
 
+@stable_name
 class ProcessSettings(NamedTuple):
     """What a forked worker would inherit, as far as it means the same on another machine."""
 

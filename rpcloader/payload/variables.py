@@ -8,11 +8,13 @@ from typing import Any, Literal, NamedTuple
 
 from rpcloader.introspection.functions import innermost
 from rpcloader.payload.buffers.allocators import Bytes
+from rpcloader.stored_names import stable_name
 
 # A function's default arguments count as variables too.
 DEFAULTS = ("__defaults__", "__kwdefaults__")
 
 
+@stable_name
 class NoValue(enum.Enum):
     MISSING = enum.auto()
     # This is sent to undo an earlier change.
@@ -22,6 +24,7 @@ class NoValue(enum.Enum):
 MISSING = NoValue.MISSING
 
 
+@stable_name
 class VariablePath(NamedTuple):
     """Where a variable lives, in terms that hold in any process."""
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from rpcloader.payload.buffers.tensors import Buffer
 from rpcloader.payload.pickling import Payload
+from rpcloader.stored_names import stable_name
 from rpcloader.system.vectored_io import read_at, write_at
 
 
@@ -40,6 +41,7 @@ class _OnDisk(NamedTuple):
     classes: tuple[type, ...]
 
 
+@stable_name
 class Step:
     """One build step's payload. Steps are compared by identity, which moving one doesn't change."""
 

@@ -2,14 +2,16 @@
 
 import importlib
 import pickle
+import re
 import sys
 from pathlib import Path
 
 import pytest
 import torch
 
+from rpcloader import stored_names
 from tests.stored.loaders import EARLIER_LOADERS, LOADERS, epochs, seed
-from tests.stored.write_samples import read_through
+from tests.stored.write_samples import objects_of, read_through
 from tests.toys import assert_same, through_a_file
 
 pytestmark = pytest.mark.filterwarnings(
@@ -84,6 +86,22 @@ def test_a_pickled_object_opens(nodes, key_file, shapes, tmp_path, monkeypatch, 
     if name.startswith("handle"):  # A new loader reads it, whose draws may have changed since.
         batches, expected = ([batch[:-1] for batch in each] for each in (batches, expected))
     assert_same(batches, expected)
+
+
+def test_every_name_in_the_table_has_that_home():
+    for name in (*stored_names._HOME_OF, *stored_names._RENAMED):
+        assert callable(stored_names.find(name))
+
+
+def test_new_pickles_name_no_module_that_could_move(pool, shapes):
+    made = objects_of(shapes, pool)
+    del made["stats"]
+    for name, stored in made.items():
+        pickled = pickle.dumps(stored, protocol=4)
+        # A module's name stands before a MEMOIZE opcode, unlike an import in the user's source.
+        named = set(re.findall(rb"rpcloader\.([a-z_.]+)\x94", pickled))
+        assert {each for each in named if not each.startswith(b"wire.")} == {b"stored_names"}, name
+        assert type(pickle.loads(pickled)) is type(stored)
 
 
 def test_a_pickled_profile_opens():

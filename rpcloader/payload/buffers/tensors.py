@@ -8,13 +8,14 @@ import torch
 from numpy.typing import NDArray
 
 from rpcloader.payload.buffers.allocators import Bytes, bytes_of
-from rpcloader.stored_names import pickled_under
+from rpcloader.stored_names import pickled_under, stable_name
 from rpcloader.torch_compat import torch_internals
 
 Reduction = tuple[Any, ...]
 Storage = torch.Tensor | bytearray
 
 
+@stable_name
 class Buffer(NamedTuple):
     data: Bytes
     # The item size, and the shape in memory order, of floating-point data, for palette coding.

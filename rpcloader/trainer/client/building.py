@@ -28,7 +28,7 @@ from rpcloader.payload.pickling import Payload, ReferencedCode, RequestPickler, 
 from rpcloader.payload.reducers import reduce_inherited
 from rpcloader.payload.requests import unchanged
 from rpcloader.payload.steps import ProcessSettings, Source
-from rpcloader.stored_names import with_renamed_fields
+from rpcloader.stored_names import stable_name, with_renamed_fields
 from rpcloader.torch_compat.ranks import job_name
 from rpcloader.trainer.client import build_keys
 from rpcloader.trainer.scheduling.deployment_spec import Sharing
@@ -50,6 +50,7 @@ _ON_EVERY_NODE = {
 }
 
 
+@stable_name
 @dataclass(frozen=True, eq=False)
 class BuildSteps:
     """One version of a dataset, as data. It never changes, and is the same on any pool."""

@@ -17,6 +17,7 @@ from rpcloader.net.addresses import WorkerList, parse_workers
 from rpcloader.net.keys import key_path
 from rpcloader.net.pool_options import CompressOption, Env, PoolOptions, default_connect_timeout
 from rpcloader.payload import reducers
+from rpcloader.stored_names import stable_name
 from rpcloader.system.text import first_few
 from rpcloader.trainer.client.connections import PoolConnections
 from rpcloader.trainer.client.executor import FunctionRunner
@@ -30,6 +31,7 @@ _implied: "weakref.WeakValueDictionary[tuple[WorkerList | None, PoolOptions], Wo
 _implied = weakref.WeakValueDictionary()
 
 
+@stable_name
 class WorkerPool(Executor):
     """Connections to data nodes. A pool is accepted as `workers`, and is an Executor too.
 

@@ -11,7 +11,7 @@ import msgspec
 from rpcloader.net.messages import InlinePayload, StreamReport
 from rpcloader.payload.comparison.checksums import extend_chain
 from rpcloader.payload.requests import AbandonedPass, Seek
-from rpcloader.stored_names import with_renamed_fields
+from rpcloader.stored_names import stable_name, with_renamed_fields
 from rpcloader.trainer.epochs.position import Bookmark, Position
 from rpcloader.usercode.capture.shared_state import ValueLog
 
@@ -22,6 +22,7 @@ _encode = msgspec.msgpack.encode
 _decode_passes = msgspec.msgpack.Decoder(tuple[AbandonedPass, ...]).decode
 
 
+@stable_name
 @dataclass(frozen=True)
 class StreamPlan:
     """A loader's options as they stood when the epoch started."""
@@ -63,6 +64,7 @@ class StreamPlan:
         return index if self.only is None else self.only
 
 
+@stable_name
 @dataclass(frozen=True)
 class StreamCursor:
     """How far a stream has been delivered, and what a new reader needs to get there."""
@@ -166,6 +168,7 @@ def _as_text(data: bytes) -> str:
     return base64.b64encode(data).decode()
 
 
+@stable_name
 @dataclass
 class BatchFeed:
     """The requests of a map-style epoch's batches, as far as they have been drawn."""
@@ -174,6 +177,7 @@ class BatchFeed:
     is_complete: bool = False
 
 
+@stable_name
 class StreamProgress:
     """An epoch's streams, without their readers. It outlives the epoch, for checkpoints."""
 

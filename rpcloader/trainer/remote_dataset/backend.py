@@ -15,7 +15,7 @@ from rpcloader.net.messages import Description
 from rpcloader.net.pool_options import is_for_a_child_process
 from rpcloader.payload import requests, steps
 from rpcloader.payload.pickling import Payload, pack_request
-from rpcloader.stored_names import PICKLE_VERSION, check_pickle_version
+from rpcloader.stored_names import PICKLE_VERSION, check_pickle_version, stable_name
 from rpcloader.torch_compat.ranks import job_name, rank_and_world_size
 from rpcloader.torch_compat.seeding import cpu_states, derive_seed, python_number, set_global_states
 from rpcloader.trainer.client import building, calls
@@ -42,6 +42,7 @@ def request_seed() -> int:
     return derive_seed(torch.initial_seed(), rank_and_world_size()[0], next(_requests_made))
 
 
+@stable_name
 class DatasetBackend:
     """A handle's build steps, and their deployment in this process.
 

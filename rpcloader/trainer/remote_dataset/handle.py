@@ -15,6 +15,7 @@ from rpcloader.errors import warn_user
 from rpcloader.introspection.functions import is_special
 from rpcloader.payload import requests, steps
 from rpcloader.plugins import hook_frameworks
+from rpcloader.stored_names import stable_name
 from rpcloader.torch_compat.seeding import derive_seed
 from rpcloader.trainer.client import building
 from rpcloader.trainer.client.building import BuildSteps, Handle
@@ -30,6 +31,7 @@ _ITEMS_IN_FLIGHT = 16
 _LOADING_METHODS = ("__getitem__", "__getitems__", "__len__", "__iter__")
 
 
+@stable_name
 class RemoteDataset(Handle, Dataset[Any]):
     """A handle on `dataset(*args, **kwargs)`, which runs once on each of the `workers`.
 
@@ -183,6 +185,7 @@ class _Method:
         return getattr, (self._handle, self.__name__)
 
 
+@stable_name
 class RemoteIterableDataset(RemoteDataset, IterableDataset[Any]):
     """What a RemoteDataset turns into when the real dataset is iterable."""
 

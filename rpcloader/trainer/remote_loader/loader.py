@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import Dataset, Sampler
 
-from rpcloader.stored_names import PICKLE_VERSION, check_pickle_version
+from rpcloader.stored_names import PICKLE_VERSION, check_pickle_version, stable_name
 from rpcloader.torch_compat import torch_internals
 from rpcloader.trainer.client.pool import Workers
 from rpcloader.trainer.epochs.sampling import Seeding
@@ -23,6 +23,7 @@ from rpcloader.trainer.remote_loader.stats import LoaderStats
 Sample = TypeVar("Sample", covariant=True)
 
 
+@stable_name
 class RemoteDataLoader(torch_internals.LoaderSeam[Sample]):
     """Takes all of DataLoader's arguments, and gives the same batches.
 

@@ -10,6 +10,7 @@ from torch.utils.data import IterableDataset
 
 from rpcloader.errors import warn_user
 from rpcloader.payload.buffers.allocators import Allocator
+from rpcloader.stored_names import stable_name
 from rpcloader.trainer.epochs import checkpoint_format, rng_states
 from rpcloader.trainer.epochs.checkpoint_format import State, Streams
 from rpcloader.trainer.epochs.epoch_indices import EpochIndices
@@ -35,6 +36,7 @@ from rpcloader.trainer.remote_loader.dataset_versions import EpochVersion
 from rpcloader.trainer.remote_loader.epoch_start import EpochSeeds
 
 
+@stable_name
 class LoaderProgress:
     """Follows the epoch that was started last, and can describe it as a state at any moment.
 

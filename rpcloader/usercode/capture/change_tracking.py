@@ -11,7 +11,7 @@ from rpcloader.payload.comparison.checksums import checksum_of
 from rpcloader.payload.comparison.outline import Outline
 from rpcloader.payload.pickling import Payload, classes_by_token, pack_request
 from rpcloader.payload.variables import MISSING, VariablePath
-from rpcloader.stored_names import with_renamed_fields
+from rpcloader.stored_names import stable_name, with_renamed_fields
 from rpcloader.usercode.capture.pickle_by_reference import variable_pickler
 from rpcloader.usercode.library_settings import LIBRARY_SETTINGS
 
@@ -27,6 +27,7 @@ def value_at(where: VariablePath) -> object:
     return where.value_in(holder_of(where))
 
 
+@stable_name
 @dataclass(frozen=True)
 class ValueFingerprint:
     """Enough about a value to tell later whether the variable still has it."""
@@ -87,6 +88,7 @@ def _refer_to(value: object) -> weakref.ref[Any] | tuple[object]:
         return (value,)
 
 
+@stable_name
 @dataclass(frozen=True)
 class SentGlobals:
     """The variables that a set of build steps gives the nodes. It never changes."""
