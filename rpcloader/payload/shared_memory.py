@@ -169,12 +169,31 @@ class ComparisonBudget:
         return changed
 
 
+class _ReceivedArray:
+    """A tensor or an array that a build step has brought."""
+
+    def __init__(self, obj: Any) -> None:
+        self._tensor = obj if is_a(obj, torch.Tensor) else None
+        self._items = items_of(obj)
+        self._address = self._items.ctypes.data
+
+    @property
+    def items(self) -> NDArray[Any]:
+        # A `__setstate__` may call `share_memory_()`, which moves the tensor. The node's workers
+        # would then overwrite each other's values.
+        if (tensor := self._tensor) is not None and tensor.data_ptr() != self._address:
+            self._items, self._address = items_of(tensor), tensor.data_ptr()
+            if tensor.is_shared():
+                make_private(self._items)
+        return self._items
+
+
 class SharedCopies:
     """A worker's copies of the trainer's shared arrays. It updates them, and notices a write."""
 
     def __init__(self) -> None:
         # Several steps may each have brought a copy of one array.
-        self._copies: dict[str, list[NDArray[Any]]] = {}
+        self._copies: dict[str, list[_ReceivedArray]] = {}
         self._checksums: dict[str, int] = {}
         self._small: set[str] | None = None
         # The values that are in force, and the contents that they have replaced.
@@ -187,26 +206,28 @@ class SharedCopies:
         """Unpickles a copy. Its contents are the newest, so the earlier copies get them too."""
         copy = make(*arguments)
         with self.as_built():
-            self._copies.setdefault(key, []).append(items := items_of(copy))
-            for earlier in self._copies[key][:-1]:
+            self._copies.setdefault(key, []).append(_ReceivedArray(copy))
+            *others, items = self._items(key)
+            for earlier in others:
                 earlier[...] = items
             self._checksums[key], self._small = checksum_of_items(items), None
         return copy
 
     def adopt(self, old: Iterable[tuple[str, Any]], new: Mapping[str, Any]) -> None:
         """Has the parts of a restored object follow the trainer, as the replaced one's did."""
-        keys = {items.ctypes.data: key for key, copies in self._copies.items() for items in copies}
+        keys = {items.ctypes.data: key for key in self._copies for items in self._items(key)}
         for path, part in old if keys else ():
             if (key := keys.get(_address_of(part) or 0)) and is_a(part, np.ndarray | torch.Tensor):
-                original = self._copies[key][0]
+                original = self._items(key)[0]
                 if type(new.get(path)) is type(part) and new[path].shape == original.shape:
-                    self._copies[key].append(items := items_of(new[path]))
-                    items[...] = original
+                    self._copies[key].append(_ReceivedArray(new[path]))
+                    self._write(key, original.tobytes())
 
     def accept_contents(self) -> None:
         """Ends the build. What a RemoteDataset's own steps have written is no worker's write."""
-        for key, copies in self._copies.items():
-            if changed := [a for a in copies if checksum_of_items(a) != self._checksums[key]]:
+        for key in self._copies:
+            was = self._checksums[key]
+            if changed := [a for a in self._items(key) if checksum_of_items(a) != was]:
                 self._write(key, changed[0].tobytes())
 
     def follow(self, values: bytes) -> None:
@@ -215,7 +236,7 @@ class SharedCopies:
             wanted = pickle.loads(values) if values else {}
             for key, data in (self._replaced | wanted).items():
                 if key in self._copies:  # A module that holds it may not be imported here.
-                    self._replaced.setdefault(key, self._copies[key][0].tobytes())
+                    self._replaced.setdefault(key, self._items(key)[0].tobytes())
                     self._write(key, data)
             self._values = values
             self._replaced = {key: data for key, data in self._replaced.items() if key in wanted}
@@ -229,8 +250,11 @@ class SharedCopies:
         finally:
             self.follow(values)
 
+    def _items(self, key: str) -> list[NDArray[Any]]:
+        return [copy.items for copy in self._copies[key]]
+
     def _write(self, key: str, data: bytes) -> None:
-        for items in self._copies[key]:
+        for items in self._items(key):
             items[...] = np.frombuffer(data, items.dtype).reshape(items.shape)
         self._checksums[key] = zlib.crc32(data)
 
@@ -239,7 +263,7 @@ class SharedCopies:
         if not self._copies:
             return
         if self._small is None:
-            self._small = set(followed_among({k: each[0] for k, each in self._copies.items()}))
+            self._small = set(followed_among({key: self._items(key)[0] for key in self._copies}))
         if self._written is None:
             small = self._with_checksums(self._small)
             self._written = next((a for a, was in small if checksum_of_items(a) != was), None)
@@ -255,7 +279,7 @@ class SharedCopies:
             )
 
     def _with_checksums(self, keys: Iterable[str]) -> Iterator[tuple[NDArray[Any], int]]:
-        return ((items, self._checksums[key]) for key in keys for items in self._copies[key])
+        return ((items, self._checksums[key]) for key in keys for items in self._items(key))
 
 
 # The copies that build steps have brought to this process.

@@ -34,6 +34,21 @@ def test_monais_smart_cache_replaces_its_items_as_with_torch(node):
     assert epochs(lambda dataset: RemoteDataLoader(dataset, workers=node)) == expected
 
 
+@pytest.mark.timeout(300)
+def test_a_hugging_face_stream_gets_its_epoch_in_persistent_workers(node):
+    import datasets
+
+    def epochs(kind, **options):
+        rows = datasets.Dataset.from_dict({"x": range(16)}).to_iterable_dataset(num_shards=4)
+        rows = rows.shuffle(seed=0, buffer_size=4)
+        loader = kind(rows, 4, num_workers=2, persistent_workers=True, **options)
+        return [rows.set_epoch(n) or [b["x"].tolist() for b in loader] for n in (0, 1, 2, 0)]
+
+    expected = epochs(DataLoader)
+    assert expected[0] != expected[1]
+    assert epochs(RemoteDataLoader, workers=node) == expected
+
+
 def test_numba_caches_a_sent_module_by_the_text_that_was_sent(start_node, tmp_path):
     module = """
         import numba

@@ -162,6 +162,16 @@ def test_a_restored_attribute_goes_on_following(pool, tmp_path):
     assert seen == [[[2 * epoch + 1, epoch], [2 * epoch + 2, epoch]] for epoch in range(3)]
 
 
+def test_a_tensor_that_is_shared_again_on_the_node_is_each_workers_own(node):
+    class Resharing(Levels):
+        def __setstate__(self, state):
+            vars(self).update(state, level=state["level"].share_memory_())
+
+    level = KINDS["tensor"]()
+    loader = loader_of(Resharing(level, 40), node)
+    assert read_while_counting(loader, level) == [max(0, n - AHEAD) for n in range(40)]
+
+
 def test_a_handles_argument_follows_too(pool):
     level = KINDS["Value"]()
     loader = loader_of(RemoteDataset(pool, Levels, level), pool)
