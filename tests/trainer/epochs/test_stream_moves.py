@@ -218,7 +218,7 @@ def test_streams_leave_a_node_that_has_slowed_down(reviewed, nodes, caplog, kind
 
 
 def test_a_stream_that_is_slow_everywhere_stays(reviewed, caplog):
-    dataset = Resumable(ENDLESS, lambda index: index % 2 and time.sleep(0.2))
+    dataset = Resumable(ENDLESS, lambda index: index % 2 and time.sleep(0.5))
     loader = RemoteDataLoader(dataset, num_workers=2, workers=reviewed, trust_state=True)
     batches = read_until(iter(loader), lambda: "was no quicker" in caplog.text)
     assert " moves from " not in caplog.text and indices_of(batches) == [*range(len(batches))]
@@ -247,10 +247,12 @@ def test_a_hung_nodes_streams_are_rescued_together(pool, monkeypatch, tmp_path):
             while len(read_log(tmp_path / "rescues")) < 2:
                 time.sleep(0.01)
 
-    monkeypatch.setattr("rpcloader.trainer.epochs.stream._STUCK_AFTER_S", 1.0)
     options = {"num_workers": 4, "trust_state": True, "workers": pool, "timeout": 30}
+    iterator = iter(seeded(RemoteDataLoader, Rescued(60, hang_on_b), **options))
+    batches = list(islice(iterator, 24))
+    monkeypatch.setattr("rpcloader.trainer.epochs.stream._STUCK_AFTER_S", 1.0)
     with pytest.warns(RpcLoaderWarning, match="is rested"):
-        batches = list(seeded(RemoteDataLoader, Rescued(60, hang_on_b), **options))
+        batches += iterator
     assert_same(batches, list(seeded(DataLoader, Resumable(60), num_workers=4)))
 
 

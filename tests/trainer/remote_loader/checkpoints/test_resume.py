@@ -10,6 +10,7 @@ from torch.utils import data
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 from rpcloader import RemoteDataLoader, RemoteDataset, RpcLoaderWarning
+from rpcloader.trainer.epochs.checkpoint_format import unpack
 from tests.toys import (
     Augmented,
     Resumable,
@@ -384,6 +385,7 @@ def test_a_copy_of_a_loader_saves_the_start_of_its_next_epoch():
     loader = new_process("inline", "shuffle", 0)
     list(loader)
     state = copy.deepcopy(loader).state_dict()
+    assert unpack(state)["epoch"] == 1
     expected, resumed = list(loader), new_process("inline", "shuffle", 1)
     resumed.load_state_dict(state)
     assert_same(list(resumed), expected)
