@@ -45,6 +45,8 @@ class Position(NamedTuple):
         return batch < self.delivered or bool(self.ahead >> (batch - self.delivered) & 1)
 
     def after_batch(self, batch: int, skipped: tuple[Skipped, ...] = ()) -> "Position":
+        if batch == self.delivered and not self.ahead:
+            return Position(batch + 1, 0, self.skipped + skipped, self.cursors, self.turn)
         bits = self.ahead | 1 << (batch - self.delivered)
         gapless = (~bits & (bits + 1)).bit_length() - 1  # The place of the lowest bit that is 0.
         delivered, ahead = self.delivered + gapless, bits >> gapless

@@ -125,7 +125,7 @@ class BatchRequests:
             self._begin(draw)
 
     def _fill(self, on_drawn: Callable[[], None]) -> None:
-        indices, count = self._indices, self.delivered
+        indices, count = self._indices, self._indices.bookmark.now.total
         if self._order is None:
             self._draw_until(max(1, indices.drawn) if indices.drawn > count else indices.drawn + 1)
             self._order = _order_of(indices.iterator)

@@ -50,7 +50,7 @@ class PoolBatches:
     ) -> None:
         self._deployment: Deployment | None = deployment
         self._indices, self._drawn, self._plan, self._allocator = indices, drawn, plan, allocator
-        self._keys, self._findings = keys, version.findings
+        self._keys, self._findings, self._bookmark = keys, version.findings, indices.bookmark
         self._token = plan.base_seed if plan.persistent else object()
         self._seeds = b""
         # The shared values of each position, and the last change that the tasks reflect.
@@ -141,7 +141,9 @@ class PoolBatches:
         assert deployment and results
         deployment.check()
         if not (task := self._ready()):
-            results.awaited = self._tasks[self._indices.delivered] if self._plan.in_order else None
+            results.awaited = (
+                self._tasks[self._bookmark.now.delivered] if self._plan.in_order else None
+            )
             deployment.wait(results, self._ready, self._describe_wait, self._plan.timeout_s)
             task = self._ready()
         assert task
@@ -149,7 +151,7 @@ class PoolBatches:
 
     def _ready(self, skip: int = 0) -> Task | None:
         if self._plan.in_order:
-            task = self._tasks.get(self._indices.delivered + skip)
+            task = self._tasks.get(self._bookmark.now.delivered + skip)
             return task if task and task.outcome is not None else None
         finished = self._results.finished if self._results else ()
         return finished[skip] if len(finished) > skip else None
@@ -159,7 +161,7 @@ class PoolBatches:
 
     def commit(self, task: Task) -> None:
         assert self._results
-        self._is_torn, position, bookmark = True, task.position, self._indices.bookmark
+        self._is_torn, position, bookmark = True, task.position, self._bookmark
         bookmark.deliver(bookmark.now.after_batch(position, self._left_out.get(position, ())))
         del self._drawn.pending[position], self._tasks[position]
         if not self._plan.in_order:
@@ -184,7 +186,7 @@ class PoolBatches:
         if self._results:
             self._results.close()
         self._results, self._tasks = None, {}
-        self._submitted_until, self._is_torn = self._indices.delivered, False
+        self._submitted_until, self._is_torn = self._bookmark.now.delivered, False
 
     def _skip_bad_samples(self, task: Task) -> Task:
         """Returns the task to deliver: this one, or one for its batch's good samples."""
@@ -198,7 +200,7 @@ class PoolBatches:
         )
         good = skipping.without(batch.indices, causes)
         pending = (self._left_out[p] for p in self._left_out if p in self._drawn.pending)
-        count = len(self._indices.bookmark.now.skipped) + sum(map(len, pending)) + len(causes)
+        count = len(self._bookmark.now.skipped) + sum(map(len, pending)) + len(causes)
         if count > plan.skip_errors:
             self._over_limit.add(position)
         if count > plan.skip_errors or not causes or not good:
@@ -231,7 +233,7 @@ class PoolBatches:
 
     def _describe_wait(self) -> str:
         assert self._deployment
-        task = self._tasks[self._indices.delivered]
+        task = self._tasks[self._bookmark.now.delivered]
         return self.describe(task) + self._deployment.whereabouts(task)
 
     def close(self) -> None:
