@@ -143,7 +143,7 @@ class Deployment:
 
     def warn_once(self, topic: str, text: str) -> None:
         """Queues a warning for the next `check`, once for all versions of the dataset."""
-        self._io_loop.warning_queue.warn(text, f"{topic} {self.spec.history.number}")
+        self._io_loop.warning_queue.warn(text, f"{topic} {self.spec.records.number}")
 
     def check(self) -> None:
         """Raises what has gone wrong with the deployment, and shows the nodes' output."""
@@ -160,7 +160,7 @@ class Deployment:
         if self.started:
             return
         spec, io_loop, results = self.spec, self._io_loop, self.result_queue()
-        needed = 1 if spec.history.started else self.connections.options.min_nodes
+        needed = 1 if spec.records.started else self.connections.options.min_nodes
         began = time.monotonic()
         # A loader's timeout is for batches, so connecting and importing get extra time.
         allowance_s = timeout_s and timeout_s + self.connections.options.connect_timeout
@@ -176,7 +176,7 @@ class Deployment:
         self._check_refusals()
         if not self.connections.has_run:
             self._warn_of_absent_nodes()
-        self.started = spec.history.started = self.connections.has_run = True
+        self.started = spec.records.started = self.connections.has_run = True
         io_loop.complete_initial_nodes(spec)
         self.check()
 
@@ -203,8 +203,8 @@ class Deployment:
 
         What the probes of a later version find is reported during its next epoch.
         """
-        history = self.spec.history
-        is_first, history.has_ended_an_epoch = not history.has_ended_an_epoch, True
+        records = self.spec.records
+        is_first, records.has_ended_an_epoch = not records.has_ended_an_epoch, True
         if self.status.probing and is_first:
             self.wait_briefly(lambda: not self.status.probing, _MIN_GRACE_S)
         self.check()

@@ -12,7 +12,7 @@ from rpcloader.trainer.client.building import CodeForCalls
 from rpcloader.trainer.client.calls import Futures
 from rpcloader.trainer.client.connections import PoolConnections
 from rpcloader.trainer.client.deployment import Deployment
-from rpcloader.trainer.scheduling.deployment_spec import DatasetHistory, DeploymentSpec
+from rpcloader.trainer.scheduling.deployment_spec import DatasetRecords, DeploymentSpec
 from rpcloader.trainer.scheduling.records import ReplicaSet
 
 
@@ -22,7 +22,7 @@ class FunctionRunner:
     def __init__(self, connections: PoolConnections) -> None:
         self._connections = connections
         self._lock = threading.Lock()
-        self._history = DatasetHistory()
+        self._records = DatasetRecords()
         self._code = CodeForCalls(connections.options)
         self._current: Futures | None = None
         self._pending: set[Future[Any]] = set()
@@ -58,7 +58,7 @@ class FunctionRunner:
             spec = DeploymentSpec(
                 self._code.build_steps.steps,
                 "while starting workers",
-                self._history,
+                self._records,
                 replica_set=replica_set,
             )
             current = self._current = Futures(Deployment(self._connections, spec), retry=False)

@@ -14,7 +14,7 @@ from rpcloader.trainer.epochs.reader import Source, report_of
 from rpcloader.trainer.epochs.stream import Stream
 from rpcloader.trainer.epochs.stream_cursor import StreamProgress
 from rpcloader.trainer.epochs.stream_moves import StreamMoves
-from rpcloader.trainer.scheduling.deployment_spec import DatasetHistory
+from rpcloader.trainer.scheduling.deployment_spec import DatasetRecords
 from rpcloader.trainer.scheduling.records import DedicatedWorker, ReceivedResult, Task
 
 _LOOK_AHEAD_WAIT_S = 30.0
@@ -211,12 +211,12 @@ class IterableEpoch:
         task = min(heads, key=lambda task: task.position)
         return self.describe(task) + self._deployment.whereabouts(task)
 
-    def _note_repetition(self, history: DatasetHistory) -> None:
+    def _note_repetition(self, records: DatasetRecords) -> None:
         """Two equal passes show that reading the source doesn't use it up."""
         if self.progress.finished and self.progress.delivered:
             chains = [cursor.chain for cursor in self.progress.cursors]
-            history.streams_repeat |= chains == history.last_pass
-            history.last_pass = chains
+            records.streams_repeat |= chains == records.last_pass
+            records.last_pass = chains
 
     def close(self) -> None:
         moves, self._moves = self._moves, None
@@ -229,7 +229,7 @@ class IterableEpoch:
             self._results.close()
         if deployment is None or not streams:
             return
-        self._note_repetition(deployment.spec.history)
+        self._note_repetition(deployment.spec.records)
         idle, is_whole = self._idle, all(stream.is_in_step for stream in streams)
         if (
             idle

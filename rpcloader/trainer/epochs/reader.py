@@ -143,7 +143,7 @@ class Reader:
         if self.reads[0] is self._first_read:
             seek = self.seeks[0]
             if seek.skip and seek.state is None:
-                self._source.deployment.spec.history.streams_repeat = True
+                self._source.deployment.spec.records.streams_repeat = True
             self.cursor = self.cursor.reached_by(seek)
         self.cursor = self.cursor.before(report)
 

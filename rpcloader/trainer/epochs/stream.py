@@ -98,7 +98,7 @@ class Stream:
     @property
     def may_run_twice(self) -> bool:
         """Whether two readers may read it at once. They would use up a queue's messages."""
-        has_repeated = self._deployment.spec.history.streams_repeat
+        has_repeated = self._deployment.spec.records.streams_repeat
         return self._is_fed or self._plan.trusts_state or has_repeated
 
     @property

@@ -137,7 +137,7 @@ class IOLoop:
         self._post(self._deployments.close, spec)
 
     def complete_initial_nodes(self, spec: DeploymentSpec) -> None:
-        self._post(spec.history.nodes.close_initial)
+        self._post(spec.records.nodes.close_initial)
 
     def blame_node(self, spec: DeploymentSpec, node: str, evidence: Evidence) -> None:
         self._post(self._task_io.blame_node, spec.replica_set, node, evidence)

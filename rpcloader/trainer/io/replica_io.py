@@ -225,7 +225,7 @@ class ReplicaIO:
                 self._warning_queue.warn(
                     f"{replica.node.name} took over {_PROBE_WAIT_S:g} s to load a few samples, so "
                     "they were not compared with other nodes'.",
-                    topic=f"slow probe {replica.spec.history.number}",
+                    topic=f"slow probe {replica.spec.records.number}",
                 )
             rollout.probed(replica, None)
             self.act()

@@ -29,7 +29,7 @@ from rpcloader.trainer.remote_dataset import secret_free
 from rpcloader.trainer.remote_dataset.edited_copies import EditedCopies
 from rpcloader.trainer.remote_dataset.history import ChangeHistory
 from rpcloader.trainer.scheduling.blame import MAX_CRASHES
-from rpcloader.trainer.scheduling.deployment_spec import DatasetHistory, DeploymentSpec
+from rpcloader.trainer.scheduling.deployment_spec import DatasetRecords, DeploymentSpec
 from rpcloader.trainer.scheduling.records import DedicatedWorker, Loss
 from rpcloader.trainer.step_storage import Step
 
@@ -52,7 +52,7 @@ class DatasetBackend:
 
     def __init__(self, pool: WorkerPool, made_by: BuildSteps, description: Description) -> None:
         self.pool, self.build_steps, self.description = pool, made_by, description
-        self.history = DatasetHistory()
+        self.records = DatasetRecords()
         self.edited_copies = EditedCopies()
         self.closed = False
         # How often each seeded change has been made, by a text of its name and simple arguments.
@@ -124,7 +124,7 @@ class DatasetBackend:
         twin = DatasetBackend(self.pool, self.build_steps, self.description)
         twin.changes, twin.epoch_call = self.changes.copy(), self.epoch_call
         if self._deployment and self._deployment.usable:
-            twin.history = self.history
+            twin.records = self.records
             twin.deployment()  # Later there may be no template left to fork it from.
         return twin
 
@@ -137,11 +137,11 @@ class DatasetBackend:
         deployment = self._deployment
         if deployment is None or not deployment.usable:
             if deployment:
-                self.history = DatasetHistory()  # After a fork, these are new connections.
+                self.records = DatasetRecords()  # After a fork, these are new connections.
             payloads, length = self.build_steps.steps, self.description.length
             sharing = self.build_steps.sharing()
             spec = DeploymentSpec(
-                payloads, _BUILDING, self.history, expected_length=length, sharing=sharing
+                payloads, _BUILDING, self.records, expected_length=length, sharing=sharing
             )
             deployment = Deployment(self.pool.connections, spec)
             self._opened.add(deployment)
@@ -184,7 +184,7 @@ class DatasetBackend:
         self, changed: BuildSteps, activity: str, shortcut: tuple[int, tuple[Step, ...]] | None
     ) -> None:
         spec = DeploymentSpec(
-            changed.steps, activity, self.history, shortcut=shortcut, sharing=changed.sharing()
+            changed.steps, activity, self.records, shortcut=shortcut, sharing=changed.sharing()
         )
         deployment = Deployment(self.pool.connections, spec)
         self._opened.add(deployment)

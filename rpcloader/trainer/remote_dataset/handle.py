@@ -206,7 +206,7 @@ class RemoteIterableDataset(RemoteDataset, IterableDataset[Any]):
         payloads = building.extend(
             BuildSteps(), building.pack_object(serve, is_step=True), options
         ).steps
-        spec = DeploymentSpec(payloads, "while starting a stream", backend.history)
+        spec = DeploymentSpec(payloads, "while starting a stream", backend.records)
         earlier, last = backend.passes.get(os.getpid(), (0, None))
         cursor = StreamCursor(
             persistent_state=last.cursors[0].persistent_state if last else None,

@@ -147,7 +147,7 @@ class LoaderCore:
             loader.__len__,
             on_read,
             None if length is None else (loader.dataset, length),
-            version.pool.batch_listener((version.history.number, version.length)),
+            version.pool.batch_listener((version.records.number, version.length)),
             self._history,
         )
         self._iterators.add(iterator)

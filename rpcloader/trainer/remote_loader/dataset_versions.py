@@ -23,7 +23,7 @@ from rpcloader.trainer.client.warm_start import Imports
 from rpcloader.trainer.epochs.map_style.plan import VersionFindings
 from rpcloader.trainer.epochs.sampling import Seeding
 from rpcloader.trainer.remote_dataset.handle import backend_of
-from rpcloader.trainer.scheduling.deployment_spec import DatasetHistory, DeploymentSpec
+from rpcloader.trainer.scheduling.deployment_spec import DatasetRecords, DeploymentSpec
 from rpcloader.usercode.capture import user_modules
 from rpcloader.usercode.loading.held_generators import digest_of_state, find_generators
 from rpcloader.usercode.loading.machine import installed_packages
@@ -39,7 +39,7 @@ class LazyDeployment:
     pool: WorkerPool
     build_steps: BuildSteps
     handles: list[BuildSteps]
-    history: DatasetHistory
+    records: DatasetRecords
     max_workers: int
     isolated: bool
     length: int | None
@@ -82,7 +82,7 @@ class LazyDeployment:
             spec = DeploymentSpec(
                 self.build_steps.steps,
                 _ACTIVITY,
-                self.history,
+                self.records,
                 self.max_workers,
                 eager=seeding not in (None, "worker"),
                 isolated=self.isolated,
@@ -101,7 +101,7 @@ class LazyDeployment:
         imports = self.imports
         if imports and not (imports.deployment and imports.deployment.usable):
             before = imports.build_steps
-            spec = DeploymentSpec(before.steps, _ACTIVITY, self.history, sharing=before.sharing())
+            spec = DeploymentSpec(before.steps, _ACTIVITY, self.records, sharing=before.sharing())
             imports.deployment = Deployment(self.pool.connections, spec)
             self.opened.add(imports)
 
@@ -189,11 +189,11 @@ class DatasetVersions:
         ):
             self._advise_if_slow(time.perf_counter() - began)
             return last
-        history = last.history if last and last.pool is pool else DatasetHistory()
+        records = last.records if last and last.pool is pool else DatasetRecords()
         if backends and backends[0].pool is pool:
             # A handle that was forked or unpickled builds its dataset here.
             backends[0].deployment()
-            history = backends[0].history
+            records = backends[0].records
         self._workers, options = workers, pool.connections.options
         if isolated:  # An isolated deployment has no template to fork.
             build_steps, imports = building.extend(BuildSteps(), packed, options), None
@@ -204,7 +204,7 @@ class DatasetVersions:
             pool,
             build_steps,
             list(packed.handles),
-            history,
+            records,
             max_workers,
             isolated,
             map_style_length(serve.dataset),

@@ -22,7 +22,7 @@ from rpcloader.trainer.epochs.sampling import Loader
 from rpcloader.trainer.epochs.skipping import cause_of
 from rpcloader.trainer.remote_loader.dataset_versions import LazyDeployment
 from rpcloader.trainer.remote_loader.profile_report import LoaderProfile, TracedBatch
-from rpcloader.trainer.scheduling.deployment_spec import DatasetHistory
+from rpcloader.trainer.scheduling.deployment_spec import DatasetRecords
 from rpcloader.trainer.scheduling.records import DedicatedWorker, ReceivedResult
 from rpcloader.usercode.loading.held_generators import find_generators
 
@@ -41,7 +41,7 @@ def profile(loader: Loader, version: LazyDeployment, batches: int, skips: bool) 
         deployment = version.deployment
         if deployment is None or not deployment.usable:
             # One of its own, as an epoch's gets that epoch's probes.
-            deployment = replace(version, history=DatasetHistory(), imports=None).deploy()
+            deployment = replace(version, records=DatasetRecords(), imports=None).deploy()
             stack.callback(deployment.close)
         deployment.shared_workers.share(stack)
         stack.callback(deployment.shared_workers.release, stack)

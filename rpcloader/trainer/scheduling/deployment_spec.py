@@ -30,8 +30,8 @@ class Sharing(NamedTuple):
 
 
 @dataclass(eq=False)
-class DatasetHistory:
-    """What all deployments of one dataset have in common. The caller's thread owns it."""
+class DatasetRecords:
+    """What has been learnt from all deployments of one dataset. The caller's thread owns it."""
 
     number: int = field(default_factory=next_number)
     started: bool = False
@@ -54,7 +54,7 @@ class DeploymentSpec:
     steps: tuple[Step, ...]
     # What a node is doing while it applies the steps, for messages: "while building the dataset".
     activity: str
-    history: DatasetHistory = field(default_factory=DatasetHistory)
+    records: DatasetRecords = field(default_factory=DatasetRecords)
     # These three are explained in messages.OpenReplica.
     max_workers: int = 0
     eager: bool = False
@@ -79,7 +79,7 @@ class DeploymentSpec:
     replica_set: ReplicaSet = field(default_factory=ReplicaSet)
 
     def __post_init__(self) -> None:
-        self.replica_set.nodes = self.history.nodes
+        self.replica_set.nodes = self.records.nodes
 
     @property
     def number(self) -> int:

@@ -122,7 +122,7 @@ class Rollout:
 
     def status(self) -> DeploymentStatus:
         """Returns the same object until something changes."""
-        rested = self.spec.history.nodes.unwell
+        rested = self.spec.records.nodes.unwell
         if self._status is None or self._status.rested is not rested:
             self._status = DeploymentStatus(
                 problem=self._problem,
@@ -142,7 +142,7 @@ class Rollout:
     # Events
 
     def add(self, node: ConnectedNode) -> None:
-        replica = Replica(self.spec, node, self.spec.history.nodes.note_connected(node))
+        replica = Replica(self.spec, node, self.spec.records.nodes.note_connected(node))
         self.replicas[node] = replica
         self._move(replica, Phase.WAITING)
 
@@ -301,7 +301,7 @@ class Rollout:
         if self.spec.warns_if_unrepeatable and (
             found := differences(sampled.first, sampled.second)
         ):
-            topic = f"not repeatable {self.spec.history.number}"
+            topic = f"not repeatable {self.spec.records.number}"
             self._act(Warn(not_repeatable(sampled.node, found[0]), topic))
 
     # Outcomes
@@ -345,7 +345,7 @@ class Rollout:
         # A deployment that never serves, or that has a problem, raises an error instead.
         if self._has_served and not self._problem:
             text = f"{node} is left out, and will be tried again: {self._left_out[node]}"
-            self._act(Warn(text, f"left out {self.spec.history.number}", node))
+            self._act(Warn(text, f"left out {self.spec.records.number}", node))
 
     # Bookkeeping
 

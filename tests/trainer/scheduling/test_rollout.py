@@ -48,7 +48,7 @@ class Pool:
         self.report("probed", name, Sampled(name, fingerprint, fingerprint))
 
     def start_training(self):
-        self.spec.history.nodes.close_initial()
+        self.spec.records.nodes.close_initial()
 
     @property
     def status(self):

@@ -172,7 +172,7 @@ class MapEpoch:
         findings = version.findings
         # Persistent workers are checked once, since torch's would miss later changes too.
         is_due = deployment.spec.probe and not (plan.persistent and findings.checked)
-        is_possible = findings.trainer_can_load and not deployment.spec.history.fork_hangs
+        is_possible = findings.trainer_can_load and not deployment.spec.records.fork_hangs
         if self._own and self._needs_check and not self._check and is_due and is_possible:
             self._check = TrainerCheck(self._own, version, deployment, plan)
 
@@ -241,9 +241,9 @@ class MapEpoch:
             return
         batches, self.batches = self.batches, None
         batches.close()
-        history = deployment.spec.history
-        if not history.has_told_of_dependence:
-            history.has_told_of_dependence = True
+        records = deployment.spec.records
+        if not records.has_told_of_dependence:
+            records.has_told_of_dependence = True
             logger.warning(
                 "rpcloader: %s depends on the worker that loads it, so this loader uses torch's "
                 "own %d worker(s) and not the whole pool. For more, %s.",

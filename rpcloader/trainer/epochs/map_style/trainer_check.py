@@ -133,7 +133,7 @@ class TrainerCheck:
         try:
             found = fork.fingerprint(limit_s)
         except TimeoutError:
-            found, self._deployment.spec.history.fork_hangs = None, True
+            found, self._deployment.spec.records.fork_hangs = None, True
             logger.warning(
                 "rpcloader: a fork of the trainer loaded no sample in %.0f s, so the nodes are "
                 "compared only with each other.",
