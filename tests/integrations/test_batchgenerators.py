@@ -139,3 +139,20 @@ def test_one_that_the_nodes_cannot_serve_starts_its_own_processes(node, extra, c
         batches = augmenter("NonDetMultiThreadedAugmenter", Placed(extra), None, 1)
         assert list(islice(batches, 3)) == [{"is_on_a_node": False}] * 3
         batches._finish()
+
+
+class InTurn:
+    def set_thread_id(self, number):
+        self.next = number
+
+    def __next__(self):
+        self.next += 2
+        return {"index": self.next - 2}
+
+
+def test_an_endless_generator_that_keeps_its_place_keeps_its_processes(nodes):
+    with rpcloader.install(nodes):
+        batches = augmenter("NonDetMultiThreadedAugmenter", InTurn(), None, 2)
+        assert [batch["index"] for batch in islice(batches, 12)] == list(range(12))
+        assert not batches._processes
+        batches._finish()

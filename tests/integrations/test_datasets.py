@@ -100,25 +100,30 @@ def labelled(loader, size):
 def test_timm(node, trace):
     from timm.data import FastCollateMixup, create_loader
 
-    cpu = torch.device("cpu")
+    cpu, small = torch.device("cpu"), (3, 8, 8)
     make_dataset = partial(Pictures, trace.witness, imports=["timm.data"])
-    scope = run_snippet("timm", nodes=node, make_dataset=make_dataset, input_size=16, device=cpu)
+    scope = run_snippet(
+        "timm", nodes=node, make_dataset=make_dataset, input_size=(3, 16, 16), device=cpu
+    )
     with scope["dataset"] as dataset:
         assert_whole_epochs(trace.run(labelled(scope["loader"], 16)))
 
         dataset.witness = (trace := Trace(Witness(trace.witness.path.parent))).witness
         options = {"use_prefetcher": False, "use_multi_epochs_loader": True, "num_workers": 0}
-        loader = create_loader(dataset, 8, BATCH, **options)
+        loader = create_loader(dataset, small, BATCH, persistent_workers=False, **options)
         assert_whole_epochs(trace.run(labelled(loader, 8)))
         assert trace.indices == list(range(SIZE))
 
         mixup = FastCollateMixup(label_smoothing=0, num_classes=SIZE)
-        loader = create_loader(dataset, 8, BATCH, is_training=True, collate_fn=mixup, device=cpu)
+        loader = create_loader(
+            dataset, small, BATCH, is_training=True, collate_fn=mixup, device=cpu
+        )
         assert min(labels.max() for _, labels in loader) < 1
         loader.mixup_enabled = False
         assert min(labels.max() for _, labels in loader) == 1
 
-    assert type(create_loader(Pictures(trace.witness), 8, BATCH, device=cpu).loader) is DataLoader
+    local = create_loader(Pictures(trace.witness), small, BATCH, device=cpu)
+    assert type(local.loader) is DataLoader
 
 
 def test_the_calls_of_rpcdataloader_work_after_a_change_of_import(nodes, trace):

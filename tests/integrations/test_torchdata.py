@@ -312,3 +312,25 @@ def test_after_a_mismatch_torchdata_gives_its_own_batches_and_checkpoints(nodes)
     assert rows == expected
     (loader := new(seed=1)).load_state_dict(saved[0][2])
     assert column(train(loader, epochs=2)[0], 0) == column(rest(expected, 0, 2), 0)
+
+
+@pytest.mark.libraries
+def test_a_hugging_face_stream_moves_over_and_then_resumes(unverified):
+    import datasets
+
+    def loader():
+        stream = datasets.Dataset.from_dict({"index": range(24)}).to_iterable_dataset(4)
+        stream = stream.map(lambda row: {"row": sample(row["index"])})
+        return StatefulDataLoader(stream, 2, num_workers=2, collate_fn=stack_rows)
+
+    expected, theirs = train(loader(), epochs=2)
+    with rpcloader.install(unverified):
+        (moved := loader()).load_state_dict(theirs[2][2])
+        rows, ours = train(moved, epochs=2)
+        assert column(rows, 0) == column(rest(expected, 0, 6), 0) and places(rows) == {"node"}
+        (resumed := loader()).load_state_dict(ours[0][2])
+        assert train(resumed, save=False, epochs=2)[0] == rest(rows, 0, 2)
+
+
+def stack_rows(samples):
+    return torch.stack([each["row"] for each in samples])

@@ -15,6 +15,6 @@ class Pictures(torch.utils.data.Dataset):
 torch.manual_seed(0)
 for keeps_iterator in (False, True):
     options = {"num_workers": 2, "use_multi_epochs_loader": keeps_iterator}
-    loader = create_loader(Pictures(), 8, 2, device=torch.device("cpu"), **options)
+    loader = create_loader(Pictures(), (3, 8, 8), 2, device=torch.device("cpu"), **options)
     for images, labels in [*loader, *loader]:
         record(images.mean((2, 3)), labels)
