@@ -6,4 +6,5 @@ request, and on the way back a result. Only the caller's thread and a node's chi
 and unpack payloads. The I/O thread and the supervisor just move them.
 
 `steps` and `requests` are what is sent, `pickling` packs it, and `buffers` has the tensors' bytes.
+`shared_memory` stands in for the memory that torch's workers would share with the trainer.
 """
