@@ -29,7 +29,12 @@ lint: $(VENV)/.has-test
 test: lint
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-test-libraries: $(VENV)/.has-libraries
+# Pillow's versions resize in different ways, so the fast paths are tested on the oldest too.
+$(VENV)/old-pillow: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --target $@ pillow==11.0.0
+
+test-libraries: $(VENV)/.has-libraries $(VENV)/old-pillow
+	PYTHONPATH=$(abspath $(VENV))/old-pillow $(BIN)/python -m pytest tests/fast
 	$(BIN)/python -m pytest -m libraries --numprocesses 2 --dist loadfile
 
 # Each `"name>=version",` among the required packages becomes `name==version`.
@@ -54,7 +59,7 @@ DOWNLOAD = $(PYTHON) -m pip download --quiet --dest wheels --only-binary :all: \
 
 wheels:
 	rm -rf wheels
-	$(DOWNLOAD) cloudpickle cryptography hypothesis msgspec psutil pytest pytest-timeout pyzmq tblib \
+	$(DOWNLOAD) cloudpickle cryptography hypothesis msgspec numba psutil pytest pytest-timeout pyzmq tblib \
 		tqdm wrapt exceptiongroup tomli
 	$(DOWNLOAD) --no-deps rpcdataloader scikit-image torchdata
 

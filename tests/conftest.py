@@ -1,6 +1,8 @@
 import contextlib
 import gc
+import os
 import signal
+import subprocess
 import sys
 
 import psutil
@@ -10,7 +12,7 @@ from hypothesis import HealthCheck, settings
 import rpcloader  # Its names import torch, which the process that starts the runners is spared.
 from rpcloader.node.shared.posix import collapse_into_huge_pages
 from tests import leaks
-from tests.nodes import PRELOADING, Launcher, end_warm_starts, local_nodes
+from tests.nodes import PRELOADING, ROOT, Launcher, end_warm_starts, local_nodes
 
 settings.register_profile(
     "seeded",
@@ -22,6 +24,17 @@ settings.register_profile(
 settings.load_profile("seeded")
 # A shell's background job ignores Ctrl-C, and so would every process that the tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Nodes keep their compiled kernels under this folder, which is the user's home by default.
+os.environ["XDG_CACHE_HOME"] = str(ROOT / ".pytest_cache" / "home")
+
+
+def pytest_configure():
+    """Compiles the kernels first, so that each node has them at once."""
+    from rpcloader.fast import machine_code
+
+    if (path := machine_code.object_file()) and not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        subprocess.run(machine_code.compile_command(path), check=True)
 
 
 @pytest.hookimpl(wrapper=True)

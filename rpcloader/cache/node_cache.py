@@ -19,17 +19,17 @@ class NodeCache:
     """
 
     def __init__(self, memory: MemoryStore, disk: DiskStore | None) -> None:
-        self._memory, self._disk = memory, disk
+        self.memory, self._disk = memory, disk
         self.session = self.hits = self.misses = 0
 
     def get(
         self, key: bytes, allocate: record.Allocate, is_fresh: record.IsFresh
     ) -> list[memoryview] | None:
         try:
-            if parts := self._memory.get(key, self.session, allocate, is_fresh):
+            if parts := self.memory.get(key, self.session, allocate, is_fresh):
                 return parts
             if self._disk and (parts := self._disk.get(key, allocate, is_fresh)):
-                self._memory.put(key, self.session, parts)
+                self.memory.put(key, self.session, parts)
                 return parts
         except OSError as error:
             _warn("read from", error)
@@ -37,25 +37,25 @@ class NodeCache:
 
     def put(self, key: bytes, parts: Sequence[memoryview]) -> None:
         try:
-            self._memory.put(key, self.session, parts)
+            self.memory.put(key, self.session, parts)
             if self._disk:
                 size = sum(map(len, parts))
                 if size < self._disk.room_bytes() and self._disk.room_files() > 0:
-                    self._memory.count(CacheCounter.DISK_BYTES, self._disk.put(key, parts))
+                    self.memory.count(CacheCounter.DISK_BYTES, self._disk.put(key, parts))
                 else:
-                    self._memory.count(CacheCounter.REFUSED_DISK_BYTES, size)
+                    self.memory.count(CacheCounter.REFUSED_DISK_BYTES, size)
         except OSError as error:
             _warn("write to", error)
 
     def count(self, is_hit: bool) -> None:
         self.hits += is_hit
         self.misses += not is_hit
-        self._memory.count(CacheCounter.HITS if is_hit else CacheCounter.MISSES)
+        self.memory.count(CacheCounter.HITS if is_hit else CacheCounter.MISSES)
 
     @property
     def held_bytes(self) -> int:
         """The larger of the two stores, since a disk with room has every entry that memory has."""
-        return max(self._memory.held_bytes, self._memory.total(CacheCounter.DISK_BYTES))
+        return max(self.memory.held_bytes, self.memory.total(CacheCounter.DISK_BYTES))
 
 
 def _warn(action: str, error: OSError) -> None:

@@ -87,6 +87,11 @@ def _after_fork() -> None:
 os.register_at_fork(after_in_child=_after_fork)
 
 
+def is_under_way() -> bool:
+    """Whether a call is being recorded in any thread."""
+    return bool(_recordings)
+
+
 def is_recording() -> bool:
     return _thread.is_recording
 

@@ -124,6 +124,9 @@ class Timing(Record):
     cache_misses: Size = 0
     # The bytes that the node's cache held afterwards, if the attempt used the cache at all.
     cache_bytes: Size = 0
+    # Images and clips that the node's cache had decoded already, and those that it had not.
+    decode_hits: Size = 0
+    decode_misses: Size = 0
     trace: Trace | None = None
 
     def add_work(self, helper: "Timing") -> None:
@@ -272,6 +275,10 @@ class Put(Message):
     sizes: list[Size]
 
 
+# "uncoded": a pool that has turned compression off gets its floats as they are.
+FastPaths = Literal["off", "uncoded", "on"]
+
+
 class OpenReplica(Message):
     """Makes a replica by forking the template of `parent` and applying `steps`.
 
@@ -298,6 +305,7 @@ class OpenReplica(Message):
     rank_step: InlinePayload | None = None
     # The levels of the trainer's loggers, or None if the trainer wants no prints and logs sent.
     log_levels: dict[str, int] | None = None
+    fast_paths: FastPaths = "off"
 
 
 class AddSteps(Message):

@@ -65,6 +65,7 @@ class PoolOptions:
     # The variables whose values were left out when the pool was pickled. This process must set
     # them.
     required_env: tuple[str, ...] = ()
+    fast_paths: bool = True
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Before `per_node` existed, encrypt=False was the default and not a user's choice.

@@ -23,6 +23,7 @@ from rpcloader.net.messages import InlinePayload
 from rpcloader.payload import reducers, shared_memory
 from rpcloader.payload.buffers import plain_batch, small_buffers
 from rpcloader.payload.buffers.allocators import Bytes
+from rpcloader.payload.buffers.coded_batch import CodedBatch
 from rpcloader.payload.buffers.tensors import (
     Buffer,
     Reduction,
@@ -207,6 +208,8 @@ class _Aside:
 
 class ResultPickler(_Pickler):
     def reduce_other(self, obj: Any) -> Any:
+        if type(obj) is CodedBatch:
+            return obj.reduce(self._aside.add)
         if is_a(obj, type) and obj in _tokens:
             self._classes.append(obj)
             return _class_for, (_tokens[obj],)

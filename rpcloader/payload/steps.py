@@ -128,6 +128,8 @@ class Serve(NamedTuple):
     seeds_samples: bool = False
     # The loader's `num_workers`. With 0, each node numbers its workers itself.
     num_workers: int = 0
+    # Whether the loader moves its batches to a GPU, which can then expand coded images itself.
+    for_gpu: bool = False
 
 
 serve_former_names(globals())

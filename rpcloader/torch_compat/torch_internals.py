@@ -141,6 +141,30 @@ def replace_tensor_collation(stack: Callable[..., torch.Tensor]) -> None:
         _collate.default_collate_fn_map[torch.Tensor] = stack
 
 
+def collates_as_usual() -> bool:
+    """Whether `default_collate` has no function of the user's for tensors, text or containers."""
+    return all(
+        str(getattr(collate, "__module__", "")).startswith(("torch.", "rpcloader."))
+        or not (
+            isinstance(kind, tuple)
+            or issubclass(kind, torch.Tensor)
+            or any(issubclass(usual, kind) for usual in (torch.Tensor, str, tuple, list, dict))
+        )
+        for kind, collate in _collate.default_collate_fn_map.items()
+    )
+
+
+def has_forward_hooks(transform: object) -> bool:
+    """Whether calling it would show its input or its output to a hook."""
+    modules = torch.nn.modules.module
+    return isinstance(transform, torch.nn.Module) and bool(
+        transform._forward_hooks
+        or transform._forward_pre_hooks
+        or modules._global_forward_hooks
+        or modules._global_forward_pre_hooks
+    )
+
+
 def reported_stream_length(loader: Any) -> int | None:
     """Returns an iterable dataset's length from when `len(loader)` last asked, if it has."""
     length: int | None = loader._IterableDataset_len_called

@@ -1,6 +1,6 @@
 """The node's entries in memory: one sparse, anonymous file that all of its processes share.
 
-    | settings | counters | index | log of records ->
+    | settings | counters | index | sightings | log of records ->
 
 Any worker may be killed or frozen between any two instructions, so nobody takes a lock.
 
@@ -36,10 +36,11 @@ class CacheCounter(enum.IntEnum):
     # The sizes of the entries that found no room.
     REFUSED_BYTES = 4
     REFUSED_DISK_BYTES = 5
+    REFUSED_SPARE_BYTES = 6
 
 
 # Positions in the file, in words of 8 bytes, which a processor stores in one piece.
-_SLOTS, _ALLOWED_BYTES, _HORIZON, _LEVELS_IN_USE = range(4)
+_SLOTS, _ALLOWED_BYTES, _SPARE_BYTES, _HORIZON, _LEVELS_IN_USE = range(5)
 _MAX_LEVELS = 5
 _COUNTERS = _LEVELS_IN_USE + _MAX_LEVELS
 # A counter has a cell for each process, give or take, as adding to a shared one would lose counts.
@@ -55,6 +56,8 @@ _MIN_SLOTS, _MAX_SLOTS = 1 << 8, 1 << 24
 # A sweep lists every entry in the supervisor's memory, which bounds their number.
 _MAX_SLOTS_IN_ALL = 1 << 25
 _SLOTS_AT_A_TIME = 4096
+# The table of sightings has a word for this many slots of the first level.
+_SLOTS_FOR_EACH_SIGHTING = 16
 # A slot remembers the last four sessions that used it, in 16 bits each.
 _USER_SHIFTS = (0, 16, 32, 48)
 
@@ -84,7 +87,7 @@ def _window(key: bytes, level: range) -> range:
 
 
 def _log_start(first_slots: int) -> int:
-    size = 8 * _levels(first_slots)[-1].stop
+    size = 8 * (_levels(first_slots)[-1].stop + first_slots // _SLOTS_FOR_EACH_SIGHTING)
     return size + -size % mmap.PAGESIZE
 
 
@@ -120,6 +123,29 @@ class MemoryStore:
     @allowed_bytes.setter
     def allowed_bytes(self, size: int) -> None:
         self._words[_ALLOWED_BYTES] = size
+
+    @property
+    def spare_bytes(self) -> int:
+        """The size up to which the store takes entries that nobody has asked it to keep."""
+        return self._words[_SPARE_BYTES]
+
+    @spare_bytes.setter
+    def spare_bytes(self, size: int) -> None:
+        self._words[_SPARE_BYTES] = size
+
+    def has_spare_room(self, size: int) -> bool:
+        has_room = self.held_bytes + size <= self.spare_bytes
+        if not has_room and size <= self.spare_bytes:
+            self.count(CacheCounter.REFUSED_SPARE_BYTES, size)
+        return has_room
+
+    def has_seen(self, key: bytes) -> bool:
+        """Whether this was asked of `key` before. The table forgets a key to note another."""
+        place = int.from_bytes(key[8:16], "little") % (self._slots // _SLOTS_FOR_EACH_SIGHTING)
+        place += self._levels[-1].stop
+        tag = int.from_bytes(key[:8], "little", signed=True)
+        before, self._words[place] = self._words[place], tag
+        return before == tag
 
     def count(self, counter: CacheCounter, amount: int = 1) -> None:
         self._words[_COUNTERS + counter * _CELLS + os.getpid() % _CELLS] += amount

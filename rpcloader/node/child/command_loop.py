@@ -22,6 +22,7 @@ from typing import Any, NoReturn
 import torch
 
 from rpcloader.cache import node_cache
+from rpcloader.fast import hooks as fast_hooks
 from rpcloader.net.messages import Failure, InlinePayload, Message, Warned
 from rpcloader.node.child.node_host import NodeHost, capture_failure, refuse_breakpoint
 from rpcloader.node.child.output import OutputForwarder, sendable_number, sendable_text
@@ -178,6 +179,7 @@ class CommandLoop:
     def _fork(self, child: int, session: int) -> None:
         descriptors = self._channel.take_descriptor(), self._channel.take_descriptor()
         self._signals = self._signals or posix.SignalPipe()
+        fast_hooks.prepare_for_workers()
         # A garbage collection writes to every object, which would make a child copy each page.
         gc.freeze()
         signal.pthread_sigmask(signal.SIG_BLOCK, posix.JOB_SIGNALS)

@@ -1,5 +1,6 @@
 """Runs requests, and leaves each result inline or in a region for the supervisor to send."""
 
+import contextlib
 import os
 import time
 from collections.abc import Callable
@@ -9,6 +10,7 @@ import numpy as np
 
 from rpcloader.cache import node_cache
 from rpcloader.errors import RpcLoaderError
+from rpcloader.fast import batches, decoded, hooks, switch
 from rpcloader.net.messages import (
     INLINE_BYTES,
     Failure,
@@ -30,7 +32,7 @@ from rpcloader.payload.buffers.palette import PaletteEncoder
 from rpcloader.payload.pickling import Payload
 from rpcloader.system.vectored_io import write_at
 from rpcloader.torch_compat.seeding import derive_seed, seed_all
-from rpcloader.usercode.loading.responder import Responder, load_in_turn
+from rpcloader.usercode.loading.responder import Responder
 
 _SCHEDULER_STATISTICS = "/proc/self/schedstat"
 # For a quicker request, reading the kernel's statistics would add noticeably to its time.
@@ -73,6 +75,8 @@ class Worker:
         self._clock = _BlockedClock()
         # A worker that could not start answers every request with the reason.
         self._failure = failure
+        if role.fast_paths != "off":
+            hooks.install()
         seed_all(derive_seed(*role.seed))
 
     def run(
@@ -96,6 +100,7 @@ class Worker:
         timing.fetch_s = elapsed_s - timing.collate_s - timing.pack_s
         timing.blocked_s = self._clock.blocked_s(elapsed_s)
         timing.cache_hits, timing.cache_misses, timing.cache_bytes = node_cache.take_counts()
+        timing.decode_hits, timing.decode_misses = decoded.take_counts()
         region = self.regions.finish()
         if region is None:
             return done, []
@@ -114,26 +119,36 @@ class Worker:
                 load = responder.sample_loader(request)
                 board.help(len(request.places), load, self._host.known_to_collate)
         elif isinstance(request, requests.Probe | requests.FindGenerators):
-            with self._output.quiet(), node_cache.bypassed():
+            with self._output.quiet(), node_cache.bypassed(), switch.suspended():
                 self._place(responder.answer(request, ready), run, done)
+        elif board:
+            self._place(responder.answer(request, ready, board.gather), run, done)
         else:
-            gather = board.gather if board else load_in_turn
-            self._place(responder.answer(request, ready, gather), run, done)
+            with self._coding_images(request):
+                payload = responder.answer(request, ready)
+            self._place(payload, run, done)
+
+    def _coding_images(self, request: object) -> contextlib.AbstractContextManager[object]:
+        """A stream's batches stay floats, as their checksums must be the same on every node."""
+        inner = request.request if isinstance(request, requests.Profiled) else request
+        if not (isinstance(inner, requests.Batch) and self._role.fast_paths == "on"):
+            return contextlib.nullcontext()
+        return batches.coding(self._host, self._take, self._role.max_message_bytes)
 
     def _place(self, payload: Payload, run: RunAttempt, done: Done) -> None:
         size, limit = payload.size, self._role.max_message_bytes
         if size > limit:
             raise RpcLoaderError(too_large("A result", size, limit))
-        if run.may_inline and size <= INLINE_BYTES:
+        if run.may_inline and size <= INLINE_BYTES and not any(b.palette for b in payload.buffers):
             done.ready.result = payload.inline()
             return
         started = time.perf_counter()
         payload, parts = Payload(*small_buffers.join(payload.head, payload.buffers)), []
-        for data, float_size, shape, is_array in payload.buffers:
+        for data, float_size, shape, is_array, layout in payload.buffers:
             coded = None
             if run.compress and float_size > 1:
                 coded = self._palette.encode(data, float_size, shape, self._take)
-            layout, data = coded or (None, data)
+            layout, data = coded or (layout, data)
             parts.append(Part(len(data), layout, is_array))
             done.part_offsets.append(self._store(data))
         head = payload.head if run.may_inline and len(payload.head) <= INLINE_BYTES else None

@@ -14,6 +14,7 @@ from rpcloader.net.messages import (
     MALFORMED,
     Description,
     Failure,
+    FastPaths,
     InlinePayload,
     Message,
     Output,
@@ -75,6 +76,7 @@ class BecomeWorker(Message):
     max_message_bytes: int
     # The worker's seed is derived from the replica's seed and its count of earlier workers.
     seed: tuple[int, int]
+    fast_paths: FastPaths
 
 
 class RunAttempt(Message):

@@ -30,7 +30,8 @@ class MemoryKeeper:
     """Keeps the entries within `max_bytes`, and out of the way of workers and their batches.
 
     The store grows only while a quarter of the node's memory is free. Once less than an eighth is
-    free, any entry may be evicted. Otherwise only the entries of ended sessions are.
+    free, any entry may be evicted. Otherwise only the entries of ended sessions are. Decoded images
+    are kept only while half is free, since nobody asked for them and a trainer may share the node.
     """
 
     def __init__(self, store: MemoryStore, max_bytes: int, limit_bytes: int) -> None:
@@ -45,18 +46,14 @@ class MemoryKeeper:
         store, held = self._store, self._store.held_bytes
         allowed = max(0, min(self._max_bytes, held + free_bytes - self._reserve_bytes))
         store.allowed_bytes = allowed
-        refused_before, self._refused_bytes = (
-            self._refused_bytes,
-            store.total(CacheCounter.REFUSED_BYTES),
-        )
+        store.spare_bytes = max(0, min(allowed, held + free_bytes - 2 * self._reserve_bytes))
+        refused_before, asked_for = self._refused_bytes, store.total(CacheCounter.REFUSED_BYTES)
+        self._refused_bytes = asked_for + store.total(CacheCounter.REFUSED_SPARE_BYTES)
         refused = self._refused_bytes - refused_before
         is_pressed = free_bytes < self._reserve_bytes // 2
         needed = held - allowed if is_pressed else held - self._max_bytes
-        if (
-            allowed < self._max_bytes
-            and store.total(CacheCounter.MISSES)
-            and (refused or not allowed)
-        ):
+        is_missed = asked_for or (not allowed and store.total(CacheCounter.MISSES))
+        if allowed < self._max_bytes and is_missed:
             self._tell_once(held)
         may_yield = self._swept_for is None or not self._swept_for <= running.keys()
         if (needed > 0 and store.total(CacheCounter.ENTRIES) > 0) or (refused > 0 and may_yield):

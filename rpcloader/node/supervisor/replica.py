@@ -423,7 +423,8 @@ class NodeReplica:
             self.template.send_steps(process)
         self._workers[worker] = _WorkerProcess(process)
         limit, seed = self._client.max_message_bytes, (self._request.seed, next(self._serials))
-        process.send(commands.BecomeWorker(worker.index, self.queue.workers, limit, seed))
+        role = worker.index, self.queue.workers, limit, seed, self._request.fast_paths
+        process.send(commands.BecomeWorker(*role))
 
     def _stop_worker(self, worker: WorkerState, reason: str, is_busy: bool) -> None:
         child = self._workers.pop(worker)

@@ -82,7 +82,7 @@ def check_layout(layout: Layout) -> None:
         raise ValueError(f"palette layout {layout!r} has an itemsize other than 2, 4 or 8")
     if channels > MAX_CHANNELS:
         raise ValueError(f"palette layout {layout!r} has more than {MAX_CHANNELS} channels")
-    if not _pays(layout):
+    if not pays(layout):
         raise ValueError(f"palette layout {layout!r} saves too little to have been coded")
 
 
@@ -153,7 +153,7 @@ def decode(layout: Layout, coded: Bytes, out: Bytes) -> None:
             f"{decoded_size(layout)}, not {coded.size} into {out.size}"
         )
     _, outer, channels, inner, _ = layout
-    tables, codes, strays = _split(layout, coded)
+    tables, codes, strays = split(layout, coded)
     values = out.view(tables.dtype)
 
     # Looking codes up two at a time halves the work, the scratch memory and the calls.
@@ -294,7 +294,7 @@ class _Source:
         return fits
 
     def _fill(self, bits: _Bits, layout: Layout, coded: Bytes) -> bool:
-        tables, codes, _ = _split(layout, coded)
+        tables, codes, _ = split(layout, coded)
         scratch = _Scratch()
         for channel, some_bits, their_codes in _channel_pieces(layout, bits, codes):
             if not self.palettes[channel].encode(some_bits, their_codes, scratch):
@@ -320,10 +320,10 @@ def _encode_with_strays(
         palettes[channel].encode_or_escape(some_bits, their_codes, scratch)
     strays = bits[codes == ESCAPE]
     layout = (*layout[:4], strays.size)
-    if not _pays(layout):
+    if not pays(layout):
         return None
     coded = allocate(coded_size(layout))
-    tables, coded_codes, coded_strays = _split(layout, coded)
+    tables, coded_codes, coded_strays = split(layout, coded)
     _write_tables(palettes, tables)
     coded_codes[:], coded_strays[:] = codes, strays
     return layout, coded
@@ -352,7 +352,8 @@ def _write_tables(palettes: list[_Palette], tables: _Bits) -> None:
         table[: palette.values.size] = palette.values
 
 
-def _pays(layout: Layout) -> bool:
+def pays(layout: Layout) -> bool:
+    """Return whether coding saves enough bytes to be worth its time."""
     size = decoded_size(layout)
     return size >= MIN_DATA_BYTES and 4 * coded_size(layout) <= 3 * size
 
@@ -370,7 +371,7 @@ def _candidate_layouts(itemsize: int, shape: tuple[int, ...]) -> list[Layout]:
         if 1 < length <= (MAX_CHANNELS if axis else _MAX_LEADING_CHANNELS)
     ]
     single_table = (itemsize, 1, 1, math.prod(shape), 0)
-    return list(filter(_pays, by_axis)) or list(filter(_pays, [single_table]))
+    return list(filter(pays, by_axis)) or list(filter(pays, [single_table]))
 
 
 def _screen(bits: _Bits, layouts: list[Layout]) -> tuple[Layout, list[_Bits]] | None:
@@ -403,7 +404,7 @@ def _distinct(values: NDArray[Any]) -> NDArray[Any]:
     return np.concatenate([ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]])
 
 
-def _split(layout: Layout, coded: Bytes) -> tuple[_Bits, Bytes, _Bits]:
+def split(layout: Layout, coded: Bytes) -> tuple[_Bits, Bytes, _Bits]:
     """Return the tables, the codes and the strays."""
     itemsize, outer, channels, inner, _ = layout
     codes_start = channels * TABLE_ENTRIES * itemsize

@@ -24,12 +24,16 @@ _FEWEST_JOINED = 32
 _decode = msgspec.msgpack.Decoder(tuple[bytes, list[int], list[int]]).decode
 
 
+def _is_small(buffer: Buffer) -> bool:
+    return len(buffer.data) <= _MAX_SMALL_BYTES and buffer.palette is None
+
+
 def join(head: bytes, buffers: list[Buffer]) -> tuple[bytes, list[Buffer]]:
     """Returns a head and buffers from which `split` gets these back, or else these themselves."""
-    small = [buffer.data for buffer in buffers if len(buffer.data) <= _MAX_SMALL_BYTES]
+    small = [buffer.data for buffer in buffers if _is_small(buffer)]
     if len(small) < _FEWEST_JOINED:
         return head, buffers
-    large = [at for at, buffer in enumerate(buffers) if len(buffer.data) > _MAX_SMALL_BYTES]
+    large = [at for at, buffer in enumerate(buffers) if not _is_small(buffer)]
     head = PREFIX + msgspec.msgpack.encode((head, list(map(len, small)), large))
     return head, [Buffer(np.concatenate(small), is_array=True), *(buffers[at] for at in large)]
 

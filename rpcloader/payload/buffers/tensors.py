@@ -22,6 +22,8 @@ class Buffer(NamedTuple):
     float_size: int = 0
     shape: tuple[int, ...] = ()
     is_array: bool = False
+    # Set if `data` is in palette coding already.
+    palette: tuple[int, ...] | None = None
 
 
 # Such a function sets a buffer aside, and returns the object that stands for it in the pickle.

@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any
 
 from rpcloader.errors import NodeUnavailableError, RpcLoaderError
+from rpcloader.net.messages import FastPaths
 from rpcloader.payload.exceptions import readable_stack
 from rpcloader.system.text import plain
 from rpcloader.trainer.client.connections import PoolConnections
@@ -58,7 +59,11 @@ class Deployment:
         self.connections = connections
         options = connections.options
         levels = log_levels() if options.forward_output else None
-        spec = self.spec = replace(spec, verify=options.verify, log_levels=levels)
+        fast_paths: FastPaths = "uncoded" if options.compress is False else "on"
+        fast_paths = fast_paths if options.fast_paths else "off"
+        spec = self.spec = replace(
+            spec, verify=options.verify, log_levels=levels, fast_paths=fast_paths
+        )
         self._io_loop = connections.acquire()
         self.started = self._has_answered = False
         self.close = weakref.finalize(self, _close, connections, self._io_loop, spec)

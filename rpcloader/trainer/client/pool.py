@@ -56,6 +56,7 @@ class WorkerPool(Executor):
         setup: Callable[[], object] | None = None,
         verify: bool = True,
         forward_output: bool = True,
+        fast_paths: bool = True,
     ) -> None:
         options = PoolOptions(
             key_path(key_file),
@@ -72,6 +73,7 @@ class WorkerPool(Executor):
             verify,
             forward_output,
             (per_node,) if isinstance(per_node, str) else tuple(per_node),
+            fast_paths=fast_paths,
         )
         if isinstance(workers, WorkerPool):
             nodes = workers.connections.workers

@@ -176,6 +176,7 @@ class ReplicaIO:
                 build_key=sharing.build_key if sharing else "",
                 rank_step=sharing.rank_step.inline() if sharing else None,
                 log_levels=spec.log_levels,
+                fast_paths=spec.fast_paths,
             )
         )
 

@@ -221,6 +221,7 @@ def _serve_step(loader: DataLoader[Any], options: LoaderOptions) -> steps.Serve:
         drop_last=loader.drop_last,
         seeds_samples=options.seeding == "sample",
         num_workers=loader.num_workers,
+        for_gpu=options.device is not None and torch.device(options.device).type == "cuda",
     )
 
 

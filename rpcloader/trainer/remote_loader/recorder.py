@@ -63,6 +63,8 @@ class Recorder:
     duplicates: int = 0
     cache_hits: int = 0
     cache_misses: int = 0
+    decode_hits: int = 0
+    decode_misses: int = 0
     hit_rate: HitRate = field(default_factory=HitRate)
     elapsed_s: float = 0.0
     wait_s: float = 0.0
@@ -133,6 +135,8 @@ class Recorder:
         self.wire_bytes += received.wire_bytes
         self.decoded_bytes += received.decoded_bytes
         node.workers, node.round_trip_s = received.workers, received.round_trip_s
+        self.decode_hits += timing.decode_hits
+        self.decode_misses += timing.decode_misses
         if timing.cache_hits or timing.cache_misses:
             self.hit_rate.add(received.node, timing.cache_hits, timing.cache_misses)
             self.cache_hits += timing.cache_hits

@@ -31,6 +31,8 @@ class LoaderStats(dict[str, float]):
         if totals.cache_hits or totals.cache_misses:
             self["cache_hits"], self["cache_misses"] = totals.cache_hits, totals.cache_misses
             self["cache_bytes"] = sum(node.cache_bytes for node in totals.nodes.values())
+        if totals.decode_hits or totals.decode_misses:
+            self.update(decode_hits=totals.decode_hits, decode_misses=totals.decode_misses)
         self.nodes = sorted(totals.nodes)
         for name, each in sorted(totals.times_in_pool().items()):
             node = each.node
@@ -49,6 +51,9 @@ class LoaderStats(dict[str, float]):
         self.bottleneck, self.verdict = judge(totals)
         if calls := totals.cache_hits + totals.cache_misses:
             self.verdict += f" The cache's hit rate is {totals.cache_hits / calls:.0%}."
+        if decoded := totals.decode_hits + totals.decode_misses:
+            share = totals.decode_hits / decoded
+            self.verdict += f" {share:.0%} of the images and clips came decoded from the cache."
 
     def __reduce__(self) -> tuple[object, ...]:
         return dict.__new__, (type(self),), vars(self), None, iter(self.items())

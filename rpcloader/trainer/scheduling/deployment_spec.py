@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rpcloader.net.messages import Description
+from rpcloader.net.messages import Description, FastPaths
 from rpcloader.payload.pickling import Payload
 from rpcloader.payload.requests import Probe
 from rpcloader.trainer.scheduling.health import NodeRecords
@@ -75,6 +75,7 @@ class DeploymentSpec:
     sharing: Sharing | None = None
     # The levels of the trainer's loggers. With None, the nodes keep what the user's code prints.
     log_levels: dict[str, int] | None = None
+    fast_paths: FastPaths = "off"
     # The scheduler's record of this deployment. Other threads read only `workers` and `missing`.
     replica_set: ReplicaSet = field(default_factory=ReplicaSet)
 

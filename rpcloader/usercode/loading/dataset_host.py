@@ -57,6 +57,8 @@ class DatasetHost(abc.ABC):
         self.failed_index = ""
         # The thread that is collating a batch which will be sent, if any is.
         self.collating: int | None = None
+        # While it is set, this takes the place of `collate_fn`, and gives the same batch.
+        self.collate_instead: Callable[[Any], Any] | None = None
         # How often the trainer's changes have assigned each attribute of an iterable dataset.
         self.assignments: Counter[str] = Counter()
         self._change_finder: inspect_dataset.ChangeFinder | None = None
@@ -138,7 +140,7 @@ class DatasetHost(abc.ABC):
         started = time.perf_counter()
         self.collating = threading.get_ident() if will_be_sent else None
         try:
-            return self.loader.collate_fn(samples)
+            return (self.collate_instead or self.loader.collate_fn)(samples)
         finally:
             self.collating = None
             self.collate_s = time.perf_counter() - started

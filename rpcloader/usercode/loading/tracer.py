@@ -81,6 +81,8 @@ class Tracer:
         if outer.stage == "coding":
             return None
         name, stage = code.co_name, "reading" if outer.stage == "other" else outer.stage
+        if module.startswith("rpcloader.fast.") and name in frame.f_globals.get("PROFILED_AS", ()):
+            return stage, frame.f_globals["PROFILED_AS"][name], None
         if name in _TRANSFORM_METHODS or name in _DATASET_METHODS:
             owner = _first_argument(frame)
             kind = type(owner)

@@ -1,0 +1,271 @@
+"""Keeps torchcodec's frames one by one, so that clips which overlap share them.
+
+A call is answered from the cache only if all of its frames are there. Otherwise it runs as written.
+When the node is asked for the same stretch of a video for the second time, it decodes and keeps the
+whole stretch, since clips with random starts would take hundreds of epochs to cover it.
+"""
+
+import hashlib
+import inspect
+import io
+import logging
+import os
+import stat
+import sys
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import msgspec
+import torch
+import wrapt
+
+from rpcloader.cache.keys.files import Stamp, are_settled
+from rpcloader.fast import decoded, switch
+from rpcloader.payload.buffers.allocators import bytes_of
+
+logger = logging.getLogger(__name__)
+
+PATH = "torchcodec's frames"
+PROFILED_AS = {"_kept_frames": "video frames from the cache (fast path)"}
+
+_STRETCH_FRAMES = 256
+# Where a container that holds all of its frames names itself. A playlist, say, holds only paths.
+_SIGNATURES = [(4, b"ftyp"), (0, b"\x1a\x45\xdf\xa3"), (8, b"AVI ")]
+# The decoder's arguments that a key can stand for. It is left alone if it is given any other.
+_SETTINGS = {"stream_index", "dimension_order", "num_ffmpeg_threads", "seek_mode", "output_dtype"}
+
+
+class _Video(NamedTuple):
+    key: bytes
+    # Gives what stood for the file's contents in `key`, for as long as those are unchanged.
+    identify: Callable[[], object]
+    identity: object
+    is_exact: bool
+
+
+class _Frames(NamedTuple):
+    data: torch.Tensor
+    pts_seconds: Sequence[float]
+    duration_seconds: Sequence[float]
+
+
+_videos: "weakref.WeakKeyDictionary[Any, _Video]" = weakref.WeakKeyDictionary()
+_own: dict[str, Callable[..., Any]] = {}
+
+
+def _file_identity(where: Any) -> object:
+    """None for a file that has changed so lately that a further change might not show."""
+    now_ns = time.time_ns()
+    try:
+        found = os.stat(where() if callable(where) else where)
+    except (OSError, ValueError):
+        return None  # The source may be a URL, or a file that has been removed or closed.
+    stamp = Stamp(stat.S_IFMT(found.st_mode), found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+    is_usable = stamp.kind == stat.S_IFREG and are_settled({"": stamp}, now_ns)
+    return (found.st_dev, found.st_ino, *stamp) if is_usable else None
+
+
+def _identifier(source: Any) -> Callable[[], object] | None:
+    """A way to tell the source's contents from any others, if it is a video in one piece."""
+    if (type(source).__module__, type(source).__name__) == _FSSPEC_FILE:
+        source = source.f
+    if type(source) is bytes:
+        digest = hashlib.sha256(source).digest()
+        return (lambda: digest) if _is_container(source) else None
+    if type(source) is io.BufferedReader:
+        source = source.raw
+    if type(source) is io.FileIO and _file_identity(source.fileno) and source.readable():
+        is_container = _is_container(os.pread(source.fileno(), 12, 0))
+        return (lambda: _file_identity(source.fileno)) if is_container else None
+    if isinstance(source, str | Path) and _file_identity(source) and os.access(source, os.R_OK):
+        path = os.path.abspath(source)
+        with open(path, "rb", buffering=0) as file:
+            return (lambda: _file_identity(path)) if _is_container(file.read(12)) else None
+    return None
+
+
+_FSSPEC_FILE = ("fsspec.implementations.local", "LocalFileOpener")
+
+
+def _is_container(start: bytes) -> bool:
+    return any(start.startswith(signature, at) for at, signature in _SIGNATURES)
+
+
+def _construct(own: Callable[..., None], decoder: Any, args: Any, kwargs: Any) -> None:
+    settings = {name: value for name, value in kwargs.items() if value is not None}
+    source = args[0] if args else settings.pop("source", None)
+    is_on_cpu = str(settings.pop("device", None) or torch.get_default_device()) == "cpu"
+    identify = None
+    if is_on_cpu and settings.keys() <= _SETTINGS and _is_on():
+        identify = _identifier(source)
+    identity = identify and identify()
+    _videos.pop(decoder, None)
+    own(*args, **kwargs)
+    if identify and identity and type(decoder).__module__.startswith("torchcodec."):
+        version = sys.modules["torchcodec"].__version__
+        key = decoded.key_of(version, identity, sorted(settings.items()))
+        _videos[decoder] = _Video(key, identify, identity, "approximate" not in settings.values())
+
+
+def _is_on() -> bool:
+    return decoded.is_on() and switch.is_on(PATH)
+
+
+def _indices(method: str, given: dict[str, Any], length: int) -> tuple[list[int], bool] | None:
+    """The frames that a call asks for and whether it gives a batch. None if it is unusual."""
+    asked: Any = given.get("key", given.get("index", given.get("indices")))
+    if method == "get_frames_in_range":
+        asked = slice(given["start"], given["stop"], given.get("step", 1))
+    if type(asked) is slice and method in ("__getitem__", "get_frames_in_range"):
+        if not all(type(n) is int or n is None for n in (asked.start, asked.stop, asked.step)):
+            return None
+        is_forwards = asked.step is None or asked.step > 0
+        indices, is_batch = list(range(length)[asked]) if is_forwards else [], True
+    else:
+        asked = asked.tolist() if hasattr(asked, "tolist") else asked
+        is_batch = method == "get_frames_at"
+        indices = asked if is_batch else [asked]
+    is_usual = type(indices) is list and all(type(i) is int and 0 <= i < length for i in indices)
+    return (indices, is_batch) if is_usual and indices else None
+
+
+def _frame_key(video: _Video, index: int, is_batch: bool) -> bytes:
+    # If a video's resolution changes, a frame in a batch is scaled and a single one is not.
+    return hashlib.sha256(b"%b%d,%d" % (video.key, index, is_batch)).digest()
+
+
+def _kept_frames(video: _Video, indices: list[int], is_batch: bool) -> _Frames | None:
+    """Reads each frame straight into its place in the batch."""
+    rows: Any = None
+    notes: list[Any] = []
+
+    def allocate(sizes: Sequence[int]) -> list[memoryview]:
+        nonlocal rows
+        if rows is None:
+            rows = torch.empty(len(indices), sizes[1], dtype=torch.uint8, device="cpu")
+        fits = rows.shape[1] == sizes[1]
+        data = bytes_of(rows[len(notes)]).data if fits else memoryview(bytearray(sizes[1]))
+        return [memoryview(bytearray(sizes[0])), data]
+
+    for index in indices:
+        parts = decoded.get(_frame_key(video, index, is_batch), allocate)
+        if parts is None:
+            return None
+        notes.append(msgspec.msgpack.decode(parts[0]))
+    layouts, starts, durations = zip(*notes, strict=True)
+    if any(layout != layouts[0] for layout in layouts):
+        return None
+    dtype, shape, strides = layouts[0]
+    values = rows.view(getattr(torch, dtype))
+    if is_batch:
+        shape, strides = [len(indices), *shape], [values.shape[1], *strides]
+    return _Frames(values.as_strided(shape, strides).detach(), starts, durations)
+
+
+def _result(method: str, frames: _Frames) -> Any:
+    library = sys.modules["torchcodec"]
+    if method == "__getitem__":
+        return frames.data
+    if method == "get_frame_at":
+        return library.Frame(frames.data, frames.pts_seconds[0], frames.duration_seconds[0])
+    times = (torch.tensor(each, dtype=torch.float64, device="cpu") for each in frames[1:])
+    return library.FrameBatch(frames.data, *times)
+
+
+def _read(method: str) -> Callable[..., Any]:
+    names = list(inspect.signature(_own[method]).parameters)[1:]
+
+    def call(own: Callable[..., Any], decoder: Any, args: Any, kwargs: Any) -> Any:
+        video = _videos.get(decoder) if _is_on() else None
+        given = dict(zip(names, args, strict=False), **kwargs)
+        is_complete = given.keys() | {"step"} == {*names, "step"}
+        asked = _indices(method, given, len(decoder)) if video and is_complete else None
+        if not (video and asked and video.identify() == video.identity):
+            return own(*args, **kwargs)
+        frames = _kept_frames(video, *asked)
+        decoded.count(frames is not None)
+        if frames:
+            return _result(method, frames)
+        result = own(*args, **kwargs)
+        _keep(decoder, video, *asked, method, result)
+        return result
+
+    return call
+
+
+def _keep(
+    decoder: Any, video: _Video, indices: list[int], is_batch: bool, method: str, result: Any
+) -> None:
+    data = result if method == "__getitem__" else result.data
+    expected = dict(zip(indices, data if is_batch else [data], strict=True))
+    frame_bytes = data.nbytes // len(indices)
+    if frame_bytes < decoded.MIN_PIXEL_BYTES:
+        return
+    # An approximate seek may find another frame than reading on would, so it gets no stretches.
+    span = _STRETCH_FRAMES if video.is_exact else 1
+    wanted: list[int] = []
+    for number in sorted({index // span for index in indices}):
+        stretch = range(len(decoder))[number * span : (number + 1) * span]
+        key = decoded.key_of(video.key, number)
+        if decoded.is_wanted(key, (len(wanted) + len(stretch)) * frame_bytes):
+            wanted += stretch
+    if not wanted:
+        return
+    if video.is_exact:
+        # The last group of pictures goes first, so that each is decoded from a seek, as a new
+        # decoder would do it. A damaged group could otherwise look like the one before it.
+        key_frames = torch.as_tensor(decoder._get_key_frame_indices(), device="cpu")
+        groups = torch.searchsorted(key_frames, torch.tensor(wanted, device="cpu"), right=True)
+        wanted = [index for _, index in sorted(zip((-groups).tolist(), wanted, strict=True))]
+    try:
+        for index in wanted:
+            if not _keep_frame(decoder, video, index, is_batch, expected.get(index)):
+                return
+    except (RuntimeError, IndexError, EOFError) as error:
+        # The caller has not asked for that frame. Whoever does will get the error.
+        logger.info("a video's frames are not all kept, as one can't be decoded: %s", error)
+        return
+    frames = _kept_frames(video, indices, is_batch)
+    if frames and _described(_result(method, frames)) != _described(result):
+        switch.switch_off(PATH, "a clip from the cache is not laid out as torchcodec's is")
+
+
+def _keep_frame(
+    decoder: Any, video: _Video, index: int, is_batch: bool, expected: torch.Tensor | None
+) -> bool:
+    if is_batch:
+        data, start, duration = _own["get_frames_at"](decoder, [index])[0].__dict__.values()
+    else:
+        data, start, duration = _own["get_frame_at"](decoder, index)
+    if expected is not None and not torch.equal(data, expected):
+        switch.switch_off(PATH, "a frame depends on which frames were decoded before it")
+        return False
+    is_dense = data.is_contiguous() or data.permute(1, 2, 0).is_contiguous()
+    if not is_dense or video.identify() != video.identity:
+        return False
+    layout = str(data.dtype).removeprefix("torch."), tuple(data.shape), data.stride()
+    note = msgspec.msgpack.encode((layout, float(start), float(duration)))
+    decoded.put(_frame_key(video, index, is_batch), [memoryview(note), bytes_of(data).data])
+    return True
+
+
+def _described(result: Any) -> object:
+    if isinstance(result, torch.Tensor):
+        return result.dtype, result.shape, result.stride(), result.dim() == 1 and result.tolist()
+    return result if type(result) is float else list(map(_described, vars(result).values()))
+
+
+def install(module: ModuleType) -> None:
+    kind = module.VideoDecoder
+    methods = ("__getitem__", "get_frame_at", "get_frames_at", "get_frames_in_range")
+    _own.update({name: getattr(kind, name) for name in methods})
+    # A user's replacement of any of them stays in place.
+    is_stock = all(own.__module__.startswith("torchcodec.") for own in _own.values())
+    if is_stock and hasattr(kind, "_get_key_frame_indices"):
+        wrapt.wrap_function_wrapper(kind, "__init__", _construct)
+        for name in methods:
+            wrapt.wrap_function_wrapper(kind, name, _read(name))

@@ -1,0 +1,236 @@
+"""From the cache, a decoder's caller gets all that the decoder would have given."""
+
+import io
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+import torchvision.io
+from PIL import Image, ImageFile, PngImagePlugin
+
+import rpcloader
+from rpcloader.fast import array_decoders, decoded, switch, video_decoder
+from tests.fast.pictures import described, encoded, noise
+
+SIZE = 300, 200
+
+
+def assert_kept(decode, hits=2):
+    """A first sighting, a miss that is kept, and two hits."""
+    with switch.suspended():
+        expected = described(decode())
+    decoded.take_counts()
+    assert [described(decode()) for _ in range(4)] == [expected] * 4
+    assert decoded.take_counts()[0] == hits
+
+
+def png_with_text_at_its_end():
+    text = PngImagePlugin.PngInfo()
+    text.add(b"prVt", b"late", after_idat=True)
+    data = encoded(noise(SIZE, "RGBA"), "PNG", pnginfo=text)
+    PngImagePlugin.putchunk(late := io.BytesIO(), b"tEXt", b"note\0after the pixels")
+    return data[:-12] + late.getvalue() + data[-12:]
+
+
+FILES = {
+    "jpeg": lambda: encoded(noise(SIZE), dpi=(90, 90), comment=b"hello"),
+    "grey": lambda: encoded(noise(SIZE, "L")),
+    "cmyk": lambda: encoded(noise(SIZE, "CMYK")),
+    "progressive": lambda: encoded(noise(SIZE), progressive=True) + b"trailer" * 20_000,
+    "png": png_with_text_at_its_end,
+}
+
+
+@pytest.mark.parametrize("source", ["path", "file", "bytes"])
+@pytest.mark.parametrize("name", FILES)
+def test_pillow(decode_cache, tmp_path, name, source):
+    (path := tmp_path / "image").write_bytes(FILES[name]())
+
+    def decode():
+        with open(path, "rb") if source != "bytes" else io.BytesIO(path.read_bytes()) as file:
+            image = Image.open(path if source == "path" else file)
+            own_file, was_lazy = image.fp, bool(image.tile)
+            image.load()
+            position = own_file.closed or own_file.tell()
+        before = described(image)
+        image.paste(0, (0, 0, 50, 50))  # This must not reach the cache.
+        return before, image, was_lazy, position, image.fp, image.tile, image.format
+
+    assert_kept(decode)
+
+
+def test_a_draft_has_its_own_entry(decode_cache):
+    data = encoded(noise((600, 400)))
+
+    def decode(*draft):
+        image = Image.open(io.BytesIO(data))
+        image.draft(*draft)
+        return image
+
+    for draft in [(None, None), ("L", None), ("RGB", SIZE)]:
+        assert_kept(lambda draft=draft: decode(*draft))
+
+
+def test_a_file_that_differs_only_in_its_middle_is_not_mistaken(decode_cache, tmp_path):
+    path, data = tmp_path / "image.jpg", bytearray(FILES["jpeg"]())
+    path.write_bytes(data)
+    assert_kept(lambda: Image.open(path).convert("RGB"))
+    times = path.stat().st_atime_ns, path.stat().st_mtime_ns
+    data[data.index(b"\xff\xdb") + 6] += 9  # A quantisation step.
+    path.write_bytes(data)
+    os.utime(path, ns=times)
+    assert_kept(lambda: Image.open(path).convert("RGB"), hits=3)
+
+
+def test_a_truncated_file_raises_although_it_was_once_allowed(decode_cache, monkeypatch):
+    data = FILES["jpeg"]()[:-5000]
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    assert_kept(lambda: Image.open(io.BytesIO(data)).convert("RGB"))
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", False)
+    for _ in range(3):
+        with pytest.raises(OSError, match="truncated"):
+            Image.open(io.BytesIO(data)).load()
+
+
+@pytest.mark.parametrize("data", [encoded(noise((32, 32))), encoded(noise(SIZE), "BMP")], ids=len)
+def test_cheap_decoding_is_left_alone(decode_cache, data):
+    assert_kept(lambda: Image.open(io.BytesIO(data)).convert("RGB"), hits=0)
+
+
+def test_nothing_is_kept_of_images_seen_once_or_without_spare_memory(decode_cache):
+    files = [encoded(noise(SIZE, seed=seed)) for seed in range(5)]
+    for data in files:
+        Image.open(io.BytesIO(data)).load()
+    decode_cache.memory.spare_bytes = decode_cache.memory.held_bytes + 1000
+    for data in files * 2:
+        Image.open(io.BytesIO(data)).load()
+    assert decoded.take_counts() == (0, 15)
+
+
+def test_a_cached_function_may_decode_a_kept_image(decode_cache, tmp_path):
+    (path := tmp_path / "image.jpg").write_bytes(FILES["jpeg"]())
+    assert_kept(lambda: Image.open(path).convert("RGB"))
+    small = rpcloader.cached(lambda path: Image.open(path).resize((100, 100)))
+    assert small(str(path)).tobytes() == small(str(path)).tobytes()
+    assert (decode_cache.hits, decode_cache.misses) == (1, 1)
+
+
+@pytest.fixture
+def install(decode_cache, monkeypatch):
+    def install(name):
+        find_owner, names = array_decoders._DECODERS[name]
+        owner = find_owner(sys.modules[name])
+        for each in names.split():
+            monkeypatch.setattr(owner, each, getattr(owner, each))
+        array_decoders.install(sys.modules[name])
+
+    return install
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_torchvision(install, tmp_path):
+    decode_image = torchvision.io.decode_image  # A user may well have imported it by name.
+    install("torchvision.io.image")
+    for name in ("jpeg", "png"):
+        (path := tmp_path / name).write_bytes(FILES[name]())
+        assert_kept(lambda path=path: decode_image(str(path)))
+        assert_kept(lambda path=path: decode_image(str(path), mode="GRAY"))
+    data = torch.frombuffer(bytearray(FILES["jpeg"]()), dtype=torch.uint8)
+    assert_kept(lambda: torchvision.io.decode_jpeg(data))
+    assert torch.equal(
+        torch.jit.script(torchvision.io.decode_png)(torchvision.io.read_file(str(path))),
+        decode_image(str(path)),
+    )
+
+
+@pytest.mark.libraries
+def test_opencv(install, tmp_path):
+    import cv2
+
+    install("cv2")
+    (path := tmp_path / "image.png").write_bytes(FILES["png"]())
+    assert_kept(lambda: cv2.imread(str(path)))
+    assert_kept(lambda: cv2.imread(str(path), flags=cv2.IMREAD_UNCHANGED))
+    assert_kept(lambda: cv2.imdecode(np.frombuffer(FILES["jpeg"](), np.uint8), cv2.IMREAD_COLOR))
+    assert_kept(lambda: cv2.imread(str(tmp_path / "missing.jpg")), hits=0)
+
+
+@pytest.mark.libraries
+def test_torchcodecs_images(install):
+    from torchcodec.decoders import decode_image
+
+    install("torchcodec.decoders._image_decoders")
+    for name in ("jpeg", "png"):
+        assert_kept(lambda name=name: decode_image(FILES[name]()))
+
+
+def write_video(path, source="testsrc2"):
+    command = ["ffmpeg", "-nostdin", "-y", "-v", "error", "-f", "lavfi"]
+    command += ["-i", f"{source}=size=192x128", "-frames:v", "40", "-g", "12", "-bf", "2"]
+    subprocess.run([*command, "-pix_fmt", "yuv420p", str(path)], check=True)
+    return path
+
+
+@pytest.fixture
+def open_video(decode_cache, monkeypatch):
+    from torchcodec.decoders import VideoDecoder, _video_decoder
+
+    for name in ("__init__", "__getitem__", "get_frame_at", "get_frames_at", "get_frames_in_range"):
+        monkeypatch.setattr(VideoDecoder, name, getattr(VideoDecoder, name))
+    video_decoder.install(_video_decoder)
+    return VideoDecoder
+
+
+def frames(result):
+    return result if isinstance(result, torch.Tensor) else (type(result), vars(result))
+
+
+CLIPS = [
+    lambda video: video[5:30:3],
+    lambda video: video.get_frames_at([33, 2, 2, 17]),
+    lambda video: video.get_frames_at(indices=torch.tensor([39])),
+    lambda video: video.get_frames_in_range(10, stop=99),
+]
+SINGLE_FRAMES = [lambda video: video[np.int64(13)], lambda video: video.get_frame_at(24)]
+
+
+@pytest.mark.libraries
+@pytest.mark.parametrize("calls", [CLIPS, SINGLE_FRAMES], ids=["clips", "frames"])
+@pytest.mark.parametrize(
+    "options", [{}, {"dimension_order": "NHWC"}, {"output_dtype": torch.float32}], ids=str
+)
+def test_any_clip_hits_once_a_video_has_been_seen_twice(open_video, tmp_path, calls, options):
+    path = write_video(tmp_path / "video.mp4")
+    assert_kept(lambda: frames(calls[0](open_video(path, **options))))
+    for call in calls[1:]:
+        assert_kept(lambda call=call: frames(call(open_video(str(path), **options))), hits=4)
+    assert_kept(lambda: frames(open_video(path, **options)[-1]), hits=0)
+    with pytest.raises(IndexError):
+        open_video(path, **options)[40]
+
+
+@pytest.mark.libraries
+def test_videos_from_handles_and_bytes_with_approximate_seeks(open_video, tmp_path):
+    import fsspec
+
+    path = write_video(tmp_path / "video.mkv")
+    with fsspec.open(path) as handle, open(path, "rb") as file:
+        video = open_video(handle, seek_mode="approximate")
+        assert_kept(lambda: frames(video.get_frames_at([3, 4, 5])))
+        video = open_video(file, seek_mode="approximate")
+        assert_kept(lambda: frames(video.get_frames_at([4, 5])), hits=4)
+        assert_kept(lambda: frames(video.get_frames_at([6])))
+    assert_kept(lambda: open_video(path.read_bytes())[2:6])
+
+
+@pytest.mark.libraries
+def test_a_rewritten_video_is_decoded_again(open_video, tmp_path):
+    path = write_video(tmp_path / "video.mp4")
+    assert_kept(lambda: open_video(path)[:4])
+    times = path.stat().st_atime_ns, path.stat().st_mtime_ns
+    path.write_bytes(write_video(tmp_path / "other.mp4", "smptebars").read_bytes())
+    os.utime(path, ns=times)
+    assert_kept(lambda: open_video(path)[:4])
