@@ -455,7 +455,7 @@ def test_no_result_is_kept_of_a_file_that_is_still_changing(cache, tmp_path, mon
     cached(read_while_written)(path)
     monkeypatch.setattr(files, "_TICK_NS", 600 * 10**9)
     cached(native_read)(path)
-    assert cache._memory.total(CacheCounter.ENTRIES) == 0
+    assert cache.memory.total(CacheCounter.ENTRIES) == 0
 
 
 def test_locks_and_loggers_are_no_obstacle(cache):
