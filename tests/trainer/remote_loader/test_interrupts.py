@@ -24,6 +24,7 @@ LOADERS = {
     "out of order": lambda: (Augmented(160), {"in_order": False}),
     "streams": lambda: (Sharded(120), {"num_workers": 2}),
     "streams with a state": lambda: (Resumable(120), {"num_workers": 2}),
+    "torch's workers": lambda: (Augmented(120), {"num_workers": 2, "seeding": "worker"}),
 }
 
 
