@@ -29,6 +29,11 @@ from rpcloader.trainer.remote_loader.loader import RemoteDataLoader, core_of, op
 
 # These packages' samplers start a pass again exactly, once their generators have been put back.
 _REWINDABLE = ("builtins", "torch", "torchdata", "accelerate")
+_CANNOT_RESUME = (
+    "this loader has loaded a checkpoint that was written on the nodes, but it can't be sent to "
+    "them now, and torchdata's workers can't go on from that checkpoint. Mend the cause that the "
+    "warning names, or resume without this loader's state."
+)
 
 
 def install(module: ModuleType) -> None:
@@ -46,6 +51,10 @@ def install(module: ModuleType) -> None:
         load(loader, state_dict)
 
     kind._get_iterator, kind.load_state_dict = _get_iterator, load_state_dict
+
+
+class _UnsendableError(RpcLoaderError):
+    """The dataset can't be sent. This reaches the user only from an epoch that starts late."""
 
 
 class _MadeRemote:
@@ -95,7 +104,8 @@ def _start(loader: Any, get_iterator: Callable[[Any], Any], keeps_workers: bool)
     if host is None:
         return get_iterator(loader)
     core, is_ours = host.core(loader), bool(state and OURS in state)
-    if not (is_ours or keeps_workers) and (state or loader.persistent_workers):
+    has_new_workers = loader.persistent_workers and not (keeps_workers or core.progress.resume)
+    if not is_ours and (state or has_new_workers):
         core.start_over()  # torchdata would start new workers, with new seeds.
     loader.next_iter_state = None
     iterator = _StatefulIterator(host, loader, get_iterator, None if is_ours else state)
@@ -104,11 +114,7 @@ def _start(loader: Any, get_iterator: Callable[[Any], Any], keeps_workers: bool)
     elif iterator.resume(loader, state) if is_ours else iterator.start(loader):
         return iterator
     if core.progress.resume and not iterator.given:
-        raise RpcLoaderError(
-            "this loader has loaded a checkpoint that was written on the nodes, but it can't be "
-            "sent to them now, and torchdata's workers can't go on from that checkpoint. Mend the "
-            "cause that the warning names, or call load_state_dict({}) on a new loader."
-        )
+        raise RpcLoaderError(_CANNOT_RESUME)
     core.start_over()
     loader.next_iter_state = state
     return get_iterator(loader)
@@ -144,27 +150,46 @@ class _StatefulIterator(ServedIterator):
     def start(self, loader: Any) -> bool:
         """Returns False if the nodes can't take the epoch."""
         progress, given, samplers = self._core.progress, self.given, samplers_of(self.plain)
-        if not progress.resume:
-            before = samplers.generators.states(), samplers.epoch
+        before = samplers.generators.states(), samplers.epoch
+        is_started = self._take_over(loader, given) if given else self._start_epoch(loader)
+        if is_started and not self._is_read and (given or not progress.resume):
             self._fall_back = functools.partial(self._on_torchdatas_workers, loader, *before)
-        unwanted = torchdata_state.adopt(given, self.plain, progress) if given else 0
-        if unwanted is None:
-            self._fall_back, self._finished, self._is_read = None, True, True
-            return True
-        if given and not isinstance(self.plain.dataset, IterableDataset):
-            self._origin = given
-        rest = torchdata_state.for_rest_of_epoch(self.plain, self._origin)
-        if (epoch := self._host.start_epoch(loader, rest)) is None:
-            return False
-        self._epoch, self._finished = epoch, bool(given and given[FINISHED])
+        return is_started
+
+    def _start_epoch(self, loader: Any) -> bool:
+        host, rest = self._host, torchdata_state.for_rest_of_epoch(self.plain, self._origin)
+
+        def start() -> Iterator[Any]:
+            if (epoch := host.start_epoch(loader, rest)) is None:
+                raise _UnsendableError(_CANNOT_RESUME)
+            return epoch
+
         try:
-            dropped = sum(1 for _ in islice(epoch, None if self._finished else unwanted))
+            if self.given or self._origin:
+                self._epoch = start()
+            else:  # Lightning's fit loop may load a checkpoint here, or put the start off.
+                self._epoch = training_loops.iterate(loader, self._core.progress, start)
+        except _UnsendableError:
+            return False
+        return True
+
+    def _take_over(self, loader: Any, given: Checkpoint) -> bool:
+        """Goes on from a checkpoint that torchdata wrote."""
+        self._finished = self._is_read = given[FINISHED]
+        unwanted = torchdata_state.adopt(given, self.plain, self._core.progress)
+        if unwanted is None:
+            return True
+        if not isinstance(self.plain.dataset, IterableDataset):
+            self._origin = given
+        if not self._start_epoch(loader):
+            return False
+        try:
+            for _ in islice(self._epoch, None if self._finished else unwanted):
+                self._is_read = True
         except DatasetMismatchError as error:
             self._host.refuse(loader, error)
             self._core.close()
             return False
-        if dropped or self._finished:
-            self._fall_back, self._is_read = None, True
         return True
 
     def _on_torchdatas_workers(
@@ -225,5 +250,9 @@ class _StatefulIterator(ServedIterator):
         if loader is not None:
             count = training_loops.pass_to_resume(loader, is_read and not self._finished)
         with self._core.saving() as progress:
-            state = torchdata_state.save(progress, self.plain, self._origin, is_read, count)
-        return state | {FINISHED: self._finished}
+            # Lightning's loop knows better than the loader which batches it has trained on.
+            state = None if self._origin else training_loops.state_for_loop(self.plain, progress)
+            if state:
+                return torchdata_state.wrap(state) | {FINISHED: False}
+            saved = torchdata_state.save(progress, self.plain, self._origin, is_read, count)
+        return saved | {FINISHED: self._finished}

@@ -25,7 +25,7 @@ from rpcloader.integrations.fallback import StandInLoader
 from rpcloader.introspection.object_graph import is_stateful
 from rpcloader.payload import reducers
 from rpcloader.trainer.epochs import rng_states
-from rpcloader.trainer.epochs.checkpoint_format import Streams, is_mid_epoch, pack, unpack
+from rpcloader.trainer.epochs.checkpoint_format import State, Streams, is_mid_epoch, pack, unpack
 from rpcloader.trainer.epochs.sampling import samplers_of
 from rpcloader.trainer.epochs.stream_cursor import StreamCursor
 from rpcloader.trainer.remote_loader.progress import LoaderProgress
@@ -51,9 +51,12 @@ def save(
     is_spent = is_read and not is_mid_epoch(state)
     if is_spent and origin:
         state, origin = progress.save(plain), None
+    return wrap({**state, "framework_pass": framework_pass}, is_spent, origin)
+
+
+def wrap(state: State, is_spent: bool = False, origin: Checkpoint | None = None) -> Checkpoint:
     # `is_spent` stands in for `last_step`, with which the core would guess where the loop resumes.
-    state = {**state, "last_step": None, "framework_pass": framework_pass}
-    state["torchdata"] = {"is_spent": is_spent, "origin": origin}
+    state = {**state, "last_step": None, "torchdata": {"is_spent": is_spent, "origin": origin}}
     # torchdata checks the names of the workers first, and shows any that it doesn't expect.
     return pack(state) | {OURS: NOTICE, "_snapshot": {"_worker_snapshots": {NOTICE: 0}}}
 

@@ -4,6 +4,7 @@ import os
 import pickle
 from itertools import islice
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -28,7 +29,7 @@ SIZE, EPOCHS = 10, 3
 
 def sample(index):
     """The last value tells a node from the trainer's workers."""
-    return torch.tensor([index, torch.randint(1 << 20, ()), "NODE_NAME" in os.environ])
+    return [index, int(torch.randint(1 << 20, ())), "NODE_NAME" in os.environ]
 
 
 def share():
@@ -107,7 +108,9 @@ KINDS = {
 def new(kind="shuffled", seed=0):
     torch.manual_seed(seed)
     dataset, options = KINDS[kind]()
-    return StatefulDataLoader(dataset, **{"batch_size": 2, "num_workers": 2} | options)
+    return StatefulDataLoader(
+        dataset, collate_fn=np.array, **{"batch_size": 2, "num_workers": 2} | options
+    )
 
 
 def train(loader, first_epoch=0, save=True, epochs=EPOCHS):
@@ -236,7 +239,7 @@ def test_torch_distributed_checkpoint_saves_and_loads_it(served, tmp_path):
     next(batches)
     dcp.save({"loader": loader}, checkpoint_id=tmp_path)
     dcp.load({"loader": (resumed := new(seed=1))}, checkpoint_id=tmp_path)
-    assert torch.cat(list(resumed)).tolist() == torch.cat(list(batches)).tolist()
+    assert np.concatenate(list(resumed)).tolist() == np.concatenate(list(batches)).tolist()
 
 
 def test_make_remote_serves_it_and_so_do_its_copies(unverified):
@@ -249,7 +252,7 @@ def test_make_remote_serves_it_and_so_do_its_copies(unverified):
         rows, saved = train(loader, epochs=1)
         assert column(rows, 0) == column(rest(expected, 0, 2), 0) and places(rows) == {"node"}
         assert isinstance(loader, StatefulDataLoader) and loader.stats()["samples"]
-    rebuilt = type(loader)(table(), 2, shuffle=True, num_workers=2)
+    rebuilt = type(loader)(table(), 2, shuffle=True, num_workers=2, collate_fn=np.array)
     for each in (rebuilt, pickle.loads(pickle.dumps(make_remote(new(), workers=unverified)))):
         each.load_state_dict(saved[0][2])
         with each:
@@ -295,7 +298,7 @@ class SamplerOfStatefulIterators:
     ],
 )
 def test_state_that_we_would_not_save_keeps_it_local(served, nodes, dataset, sampler, cause):
-    loader = StatefulDataLoader(dataset, 2, sampler=sampler, num_workers=1)
+    loader = StatefulDataLoader(dataset, 2, sampler=sampler, num_workers=1, collate_fn=np.array)
     with pytest.warns(RpcLoaderWarning, match=cause):
         rows, saved = train(loader, epochs=1)
     loader.load_state_dict(saved[0][2])
@@ -315,7 +318,7 @@ def test_after_a_mismatch_torchdata_gives_its_own_batches_and_checkpoints(nodes)
 
 
 @pytest.mark.libraries
-def test_a_hugging_face_stream_moves_over_and_then_resumes(unverified):
+def test_a_hugging_face_stream_moves_over_and_then_resumes(nodes):
     import datasets
 
     def loader():
@@ -324,7 +327,8 @@ def test_a_hugging_face_stream_moves_over_and_then_resumes(unverified):
         return StatefulDataLoader(stream, 2, num_workers=2, collate_fn=stack_rows)
 
     expected, theirs = train(loader(), epochs=2)
-    with rpcloader.install(unverified):
+    # The pool is the test's own, so that nothing keeps the stream's shared tensor afterwards.
+    with WorkerPool(nodes, verify=False) as pool, rpcloader.install(pool):
         (moved := loader()).load_state_dict(theirs[2][2])
         rows, ours = train(moved, epochs=2)
         assert column(rows, 0) == column(rest(expected, 0, 6), 0) and places(rows) == {"node"}
@@ -333,4 +337,4 @@ def test_a_hugging_face_stream_moves_over_and_then_resumes(unverified):
 
 
 def stack_rows(samples):
-    return torch.stack([each["row"] for each in samples])
+    return np.array([each["row"] for each in samples])

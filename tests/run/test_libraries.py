@@ -112,6 +112,14 @@ def test_stateful_loaders_keep_their_order_and_resume_at_two_ranks(run_and_lose_
             assert [indices for indices, _ in unbroken][first:] == order[first:]
 
 
+def test_lightning_resumes_a_stateful_loader_exactly(run_and_lose_a_node):
+    _, batches = run_and_lose_a_node([sys.executable, PROGRAMS / "with_stateful_lightning.py"])
+    runs = [run.splitlines() for run in batches["rank 0"].split("-1\n")[:-1]]
+    assert len(runs) == 2 * 4
+    for unbroken, *resumed in (runs[:4], runs[4:]):
+        assert len(unbroken) == 12 and resumed == [unbroken[6:], unbroken[8:], unbroken[8:]]
+
+
 @pytest.mark.filterwarnings("ignore:.*Received empty chunks")
 def test_nnunet_trains_from_the_nodes(run_and_lose_a_node, tmp_path):
     folders = {f"nnUNet_{name}": tmp_path / name for name in ("raw", "preprocessed", "results")}

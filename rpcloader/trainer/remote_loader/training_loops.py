@@ -50,10 +50,14 @@ def note_load(loader: Loader, progress: LoaderProgress) -> None:
         _loaded_passes[loader] = progress.resume.state["epoch"] if count is None else count
 
 
+def state_for_loop(loader: Loader, progress: LoaderProgress) -> State | None:
+    """Returns the state that the calling framework's loop needs, if such a loop is the caller."""
+    return next(filter(None, (loop.save(loader, progress) for loop in registered.values())), None)
+
+
 def save(loader: Loader, progress: LoaderProgress) -> dict[str, Any]:
-    for loop in registered.values():
-        if state := loop.save(loader, progress):
-            return pack(state)
+    if state := state_for_loop(loader, progress):
+        return pack(state)
     state = progress.save(loader)
     return pack({**state, "framework_pass": pass_to_resume(loader, is_mid_epoch(state))})
 
