@@ -10,7 +10,7 @@ from rpcloader.payload.requests import FinishPasses
 from rpcloader.trainer.client import calls
 from rpcloader.trainer.client.deployment import Deployment
 from rpcloader.trainer.client.result_queue import ResultQueue, unpack
-from rpcloader.trainer.epochs.reader import Source, report_of
+from rpcloader.trainer.epochs.reader import StreamSource, report_of
 from rpcloader.trainer.epochs.stream import Stream
 from rpcloader.trainer.epochs.stream_cursor import StreamProgress
 from rpcloader.trainer.epochs.stream_moves import StreamMoves
@@ -150,7 +150,7 @@ class IterableEpoch:
             deployment.wait_until_started(progress.plan.timeout_s)
             idle = dict(enumerate(self._idle.take(deployment, progress) if self._idle else []))
             progress.has_begun = True
-            source = Source(deployment, results, progress)
+            source = StreamSource(deployment, results, progress)
             self._streams = [Stream(source, n, idle.get(n)) for n in range(len(progress.cursors))]
             nodes = self._nodes_at_start = deployment.serving_nodes
             placed_among = self._placed_among = self._idle.nodes if self._idle and idle else nodes

@@ -27,7 +27,7 @@ class Reason(enum.Enum):
     SLOW = enum.auto()
 
 
-class Source(NamedTuple):
+class StreamSource(NamedTuple):
     """What all readers of one epoch share."""
 
     deployment: Deployment
@@ -35,7 +35,7 @@ class Source(NamedTuple):
     progress: StreamProgress
 
 
-class Pace(NamedTuple):
+class ReadPace(NamedTuple):
     """The mean time of a stream's batch on one node: in its worker, and on the node's link."""
 
     work_s: float
@@ -55,7 +55,7 @@ class Reader:
 
     def __init__(
         self,
-        source: Source,
+        source: StreamSource,
         index: int,
         cursor: StreamCursor,
         reason: Reason,
@@ -86,10 +86,10 @@ class Reader:
         return self.reads[0].outcome if self.reads else None
 
     @property
-    def pace(self) -> Pace:
-        return Pace(self._work_s / self.timed, self._link_s / self.timed)
+    def pace(self) -> ReadPace:
+        return ReadPace(self._work_s / self.timed, self._link_s / self.timed)
 
-    def take_pace(self) -> Pace:
+    def take_pace(self) -> ReadPace:
         pace = self.pace
         self.timed, self._work_s, self._link_s = 0, 0.0, 0.0
         return pace

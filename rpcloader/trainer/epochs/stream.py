@@ -14,7 +14,7 @@ from rpcloader.errors import DatasetMismatchError, worded
 from rpcloader.net.messages import StreamReport
 from rpcloader.payload.requests import Seek
 from rpcloader.trainer.client.result_queue import error_in, loss_error
-from rpcloader.trainer.epochs.reader import Reader, Reason, Source, report_of
+from rpcloader.trainer.epochs.reader import Reader, Reason, StreamSource, report_of
 from rpcloader.trainer.epochs.stream_cursor import StreamCursor
 from rpcloader.trainer.scheduling import blame
 from rpcloader.trainer.scheduling.health import PROOF
@@ -68,7 +68,7 @@ class Stream:
     very cursor, and is replaced otherwise, which mends whatever Ctrl-C has left half done.
     """
 
-    def __init__(self, source: Source, index: int, worker: DedicatedWorker | None) -> None:
+    def __init__(self, source: StreamSource, index: int, worker: DedicatedWorker | None) -> None:
         """`worker` is the stream's process of the last epoch, if that persists."""
         self.index, self._source = index, source
         self._deployment, self._bookmark = source.deployment, source.progress.bookmark

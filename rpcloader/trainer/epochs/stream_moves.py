@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from statistics import fmean, median_low
 
 from rpcloader.errors import worded
-from rpcloader.trainer.epochs.reader import Pace, Reader, Reason, Source
+from rpcloader.trainer.epochs.reader import Reader, ReadPace, Reason, StreamSource
 from rpcloader.trainer.epochs.stream import Stream
 from rpcloader.trainer.scheduling.records import DedicatedWorker
 
@@ -36,7 +36,7 @@ _WORTH_MOVING = 0.85
 _TRIAL_BATCHES = 3
 # After this long, a node that was slow for a stream is worth trying again.
 _FORGET_AFTER_S = 300.0
-_USELESS = Pace(math.inf, 0.0)
+_USELESS = ReadPace(math.inf, 0.0)
 
 
 @dataclass
@@ -53,7 +53,7 @@ class _Move:
 class StreamMoves:
     """One epoch's moves. It swaps streams' readers, so call `advance` only between two batches."""
 
-    def __init__(self, source: Source, streams: list[Stream], placed_among: set[str]) -> None:
+    def __init__(self, source: StreamSource, streams: list[Stream], placed_among: set[str]) -> None:
         """`placed_among` are the nodes that there were when the streams got their workers."""
         self._deployment, self._results = source.deployment, source.results
         self._streams, self._known_nodes = streams, placed_among
@@ -64,7 +64,7 @@ class StreamMoves:
         self._review_at = self._timed_since + _REVIEW_EVERY_S
         self._workers: dict[str, int] = {}
         # Each stream's latest pace on each node, with the time it was seen, and its best anywhere.
-        self._seen: dict[tuple[Stream, str], tuple[Pace, float]] = {}
+        self._seen: dict[tuple[Stream, str], tuple[ReadPace, float]] = {}
         self._best_s: dict[Stream, float] = {}
         self._named_as_slow: set[str] = set()
 
@@ -123,7 +123,7 @@ class StreamMoves:
 
     def _leave_slow_nodes(self, now: float) -> None:
         counts, elapsed_s = self._count_streams(), now - self._timed_since
-        paces: dict[Stream, Pace] = {}
+        paces: dict[Stream, ReadPace] = {}
         holding_up = []
         for stream in self._live():
             node, batches = stream.reader.node, stream.reader.timed
@@ -138,7 +138,7 @@ class StreamMoves:
             self._find_quicker_node(stream, paces, counts, now)
 
     def _find_quicker_node(
-        self, stream: Stream, paces: dict[Stream, Pace], counts: Counter[str], now: float
+        self, stream: Stream, paces: dict[Stream, ReadPace], counts: Counter[str], now: float
     ) -> None:
         own = stream.reader.node
 
@@ -151,7 +151,7 @@ class StreamMoves:
             if there := [pace for other, pace in paces.items() if other.reader.node == node]:
                 return median_low(pace.round_s(*load) for pace in there)
             # The best time is doubled, so that a stream's usual ups and downs start no trial.
-            own_best = Pace(2 * self._best_s[stream], 0.0).round_s(*load)
+            own_best = ReadPace(2 * self._best_s[stream], 0.0).round_s(*load)
             return min(own_best, median_low(pace.round_s(*load) for pace in paces.values()))
 
         own_s = paces[stream].round_s(counts[own], self._workers_on(own))
@@ -219,7 +219,7 @@ class StreamMoves:
         stream.swap_in(move.standby)
         del self._moves[stream]
 
-    def _give_up(self, stream: Stream, move: _Move, pace: Pace, finding: str) -> None:
+    def _give_up(self, stream: Stream, move: _Move, pace: ReadPace, finding: str) -> None:
         if finding:
             text = "stream %d stays on %s, since %s %s"
             logger.info(text, stream.index, stream.reader.node, move.node, finding)

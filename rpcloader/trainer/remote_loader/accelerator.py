@@ -13,7 +13,7 @@ class Event(Protocol):
     def synchronize(self) -> None: ...
 
 
-class Stream(Protocol):
+class DeviceStream(Protocol):
     """A queue of work on the device, as in torch.cuda."""
 
     def record_event(self) -> Any: ...
@@ -25,7 +25,7 @@ class Accelerator:
     """Calls torch. Pinning works on any accelerator, and overlapped copies only on CUDA."""
 
     def __init__(self) -> None:
-        self._copy_streams: dict[int, Stream] = {}
+        self._copy_streams: dict[int, DeviceStream] = {}
 
     def can_pin(self) -> bool:
         kind = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
@@ -54,17 +54,17 @@ class Accelerator:
         """Use this inside `on_device`. Otherwise its exit opens a context on the default device."""
         return torch.cuda.stream(stream)
 
-    def current_stream(self, index: int) -> Stream:
+    def current_stream(self, index: int) -> DeviceStream:
         return torch.cuda.current_stream(index)
 
     def record_stream(self, tensor: torch.Tensor, stream: Any) -> None:
         for part in strided_parts(tensor) if tensor.is_cuda else ():
             part.record_stream(stream)
 
-    def new_stream(self, index: int) -> Stream:
+    def new_stream(self, index: int) -> DeviceStream:
         return torch.cuda.Stream(index)  # type: ignore[no-untyped-call]
 
-    def copy_stream(self, index: int) -> Stream:
+    def copy_stream(self, index: int) -> DeviceStream:
         """Returns the device's one copy stream. torch caches memory per stream, so it is reused."""
         if index not in self._copy_streams:
             self._copy_streams[index] = self.new_stream(index)

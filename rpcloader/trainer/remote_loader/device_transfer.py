@@ -15,7 +15,7 @@ from rpcloader.errors import warn_user
 from rpcloader.introspection.object_graph import data_parts, is_a, optional_attribute, walk
 from rpcloader.payload.buffers.allocators import Allocator
 from rpcloader.trainer.remote_loader import accelerator as accelerators
-from rpcloader.trainer.remote_loader.accelerator import Event, Stream
+from rpcloader.trainer.remote_loader.accelerator import DeviceStream, Event
 
 _ATOMS = (str, bytes, int, float, type(None))
 _CONTAINERS = (Mapping, deque, list, tuple, set, frozenset)
@@ -24,7 +24,7 @@ _MAX_WALKED = 100_000
 _MAX_PENDING_COPIES = 2
 
 # By device, the streams that batches have been handed over on.
-_consumer_streams: defaultdict[int, dict[Stream, None]] = defaultdict(dict)
+_consumer_streams: defaultdict[int, dict[DeviceStream, None]] = defaultdict(dict)
 
 
 class Staged(NamedTuple):
