@@ -4,6 +4,7 @@ They run only in a node's workers, which replace a few functions of the librarie
 
     hooks            the table of what is replaced
     switch           whether a path may run now, and switching off one that differs
+    patches          whether a user has replaced a library's function
 
     decoded          decoded pixels in the node's cache, and which of them are worth keeping
     pillow_decoder   Pillow's JPEG and PNG decoders

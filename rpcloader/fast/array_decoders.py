@@ -1,10 +1,10 @@
 """Keeps what the image decoders of OpenCV, torchvision and torchcodec return."""
 
-import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterator
-from types import ModuleType
+from collections.abc import Callable
+from pathlib import Path
+from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
 import msgspec
@@ -38,21 +38,24 @@ _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"RIFF")
 _MIN_ENCODED_BYTES = 2048
 
 
-@contextlib.contextmanager
-def _encoded(source: Any, is_path: bool, decoder: tuple[Any, ...]) -> Iterator[EncodedImage | None]:
-    if is_path and isinstance(source, str | os.PathLike) and _is_readable_file(source):
-        with open(source, "rb", buffering=0) as file:
-            is_kept = file.read(4).startswith(_SIGNATURES)
-            yield EncodedImage.in_file(file, *decoder) if is_kept else None
-    elif not is_path and (data := _flat_bytes(source)) and len(data) >= _MIN_ENCODED_BYTES:
-        is_kept = bytes(data[:4]).startswith(_SIGNATURES)
-        yield EncodedImage.in_memory(data, *decoder) if is_kept else None
-    else:
-        yield None
+def _in_file(path: Any, decoder: tuple[Any, ...]) -> EncodedImage | None:
+    if not (isinstance(path, str | Path) and os.path.isfile(path)):
+        return None
+    try:
+        with open(path, "rb", buffering=0) as file:
+            if not file.read(4).startswith(_SIGNATURES):
+                return None
+            # The decoder opens the path anew, and by then another file may have that name.
+            return EncodedImage.in_file(file, *decoder)._replace(read=Path(path).read_bytes)
+    except OSError:
+        return None  # OpenCV raises no error for a file that it can't read.
 
 
-def _is_readable_file(path: Any) -> bool:
-    return os.path.isfile(path) and os.access(path, os.R_OK)
+def _in_memory(source: Any, decoder: tuple[Any, ...]) -> EncodedImage | None:
+    data = _flat_bytes(source)
+    if data and len(data) >= _MIN_ENCODED_BYTES and bytes(data[:4]).startswith(_SIGNATURES):
+        return EncodedImage.in_memory(data, *decoder)
+    return None
 
 
 def _flat_bytes(source: Any) -> memoryview | None:
@@ -104,13 +107,14 @@ def _decode(encoded: EncodedImage, gives_arrays: bool, decode: Callable[[], Any]
 
 
 def _keeping(library: str, name: str) -> Callable[..., Any]:
+    find = _in_file if name == "imread" else _in_memory
+
     def call(own: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
         is_usual = all(isinstance(each, int) for each in (*args[1:], *kwargs.values()))
         if args and is_usual and decoded.is_on():
-            decoder = library, sys.modules[library].__version__, name, args[1:], kwargs
-            with _encoded(args[0], name == "imread", decoder) as encoded:
-                if encoded:
-                    return _decode(encoded, library == "cv2", lambda: own(*args, **kwargs))
+            version = sys.modules[library].__version__  # At `install` it may not be set yet.
+            if encoded := find(args[0], (library, version, name, args[1:], kwargs)):
+                return _decode(encoded, library == "cv2", lambda: own(*args, **kwargs))
         return own(*args, **kwargs)
 
     return call
@@ -120,7 +124,7 @@ def install(module: ModuleType) -> None:
     find_owner, names = _DECODERS[module.__name__]
     owner, library = find_owner(module), module.__name__.partition(".")[0]
     for name in names.split():
-        own = getattr(owner, name, None)
-        # A plain function here is a user's replacement, or a stand-in that raises an error.
-        if own is not None and type(own).__name__ != "function":
+        own: Any = getattr(owner, name, None)
+        # Anything but native code is a user's replacement, or a stand-in that raises an error.
+        if type(own) is BuiltinFunctionType or type(own).__module__ == "torch._ops":
             setattr(owner, name, wrapt.FunctionWrapper(own, _keeping(library, name)))

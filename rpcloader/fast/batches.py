@@ -90,6 +90,7 @@ class BatchCoder:
         if not (
             all(image.table is table and image.size == (width, height) for image in images)
             and table.dtype.is_floating_point
+            and table.stacks_plainly()
             and palette.pays(layout)
             and palette.decoded_size(layout) <= self._max_bytes
             and all(

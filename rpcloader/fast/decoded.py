@@ -79,11 +79,13 @@ class EncodedImage(NamedTuple):
     """
 
     key: bytes
+    size: int
     read: Callable[[], bytes | memoryview]
 
     @classmethod
     def in_memory(cls, data: memoryview, *decoder: object) -> "EncodedImage":
-        return cls(_hint(len(data), bytes(data[-_SAMPLED_BYTES:]), decoder), lambda: data)
+        key = _hint(len(data), bytes(data[-_SAMPLED_BYTES:]), decoder)
+        return cls(key, len(data), lambda: data)
 
     @classmethod
     def in_file(cls, file: IO[bytes], *decoder: object) -> "EncodedImage":
@@ -93,10 +95,15 @@ class EncodedImage(NamedTuple):
         fd = file.fileno()
         size = os.fstat(fd).st_size
         end = os.pread(fd, _SAMPLED_BYTES, max(0, size - _SAMPLED_BYTES))
-        return cls(_hint(size, end, decoder), lambda: os.pread(fd, size + 1, 0))
+        return cls(_hint(size, end, decoder), size, lambda: os.pread(fd, size + 1, 0))
 
-    def digest(self) -> bytes:
-        return hashlib.sha256(self.read()).digest()
+    def digest(self) -> bytes | None:
+        """None if it can't be read whole. Some file systems give a wrong size, such as 0."""
+        try:
+            data = self.read()
+        except OSError:
+            return None  # The decoder reads it next, and has its own way to report that.
+        return hashlib.sha256(data).digest() if len(data) == self.size else None
 
     def get(self, allocate: Callable[[int], memoryview]) -> tuple[memoryview, memoryview] | None:
         """The note and the pixels that were kept, the latter in memory from `allocate`."""
@@ -104,7 +111,7 @@ class EncodedImage(NamedTuple):
         def allocate_parts(sizes: Sequence[int]) -> list[memoryview]:
             return [*(memoryview(bytearray(size)) for size in sizes[:-1]), allocate(sizes[-1])]
 
-        parts = get(self.key, allocate_parts, lambda parts: parts[0] == self.digest())
+        parts = get(self.key, allocate_parts, lambda parts: bytes(parts[0]) == self.digest())
         count(parts is not None)
         return (parts[1], parts[2]) if parts else None
 

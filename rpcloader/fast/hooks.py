@@ -1,11 +1,13 @@
 """Puts the fast paths into a worker's libraries, each as soon as it is imported."""
 
+import functools
 import importlib
 import sys
+from types import ModuleType
 
 import wrapt
 
-from rpcloader.fast import machine_code
+from rpcloader.fast import machine_code, switch
 
 # A library's module, and the module here whose `install` is called with it.
 _PATHS = {
@@ -22,8 +24,8 @@ _PATHS = {
 
 
 def install() -> None:
-    for module, path in _PATHS.items():
-        wrapt.register_post_import_hook(f"rpcloader.fast.{path}:install", module)
+    for name in _PATHS:
+        wrapt.register_post_import_hook(functools.partial(_prepare, name), name)
 
 
 def prepare_for_workers() -> None:
@@ -32,6 +34,17 @@ def prepare_for_workers() -> None:
     A template outlives its workers, which makes it the better place to start the compiler from.
     """
     machine_code.is_ready(may_compile="PIL.Image" in sys.modules)
-    for module, path in _PATHS.items():
-        if module in sys.modules:
-            importlib.import_module(f"rpcloader.fast.{path}")
+    for name in _PATHS:
+        if name in sys.modules:
+            _prepare(name)
+
+
+def _prepare(name: str, module: ModuleType | None = None) -> None:
+    """Imports the path for the module called `name`, and installs it if given that module."""
+    try:
+        path = importlib.import_module(f"rpcloader.fast.{_PATHS[name]}")
+        if module:
+            path.install(module)
+    except Exception as error:
+        # This runs inside the user's import, which must succeed whatever the library's version.
+        switch.switch_off(name, f"it does not fit the installed module ({error!r})")

@@ -8,6 +8,7 @@ input pixels, with the weights in 22-bit fixed point, and is rounded to a byte a
 The weights must be computed by the same floating-point operations as Pillow's, in the same order.
 """
 
+import hashlib
 import math
 import os
 import sys
@@ -221,11 +222,10 @@ def compile_into(path: str) -> None:
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
         llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), opt=3, jit=True
     )
-    # Whoever finds the file runs it, so it gets its name only once all of it is on the disk.
+    code = machine.emit_object(module)
+    # Whoever finds the file runs it, so it ends in a digest, and gets its name only once written.
     with open(unfinished := f"{path}.part", "wb") as file:
-        file.write(machine.emit_object(module))
-        file.flush()
-        os.fsync(file.fileno())
+        file.write(code + hashlib.sha256(code).digest())
     os.replace(unfinished, path)
 
 

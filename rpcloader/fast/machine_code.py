@@ -64,13 +64,13 @@ def object_file() -> Path | None:
 def is_ready(may_compile: bool = True) -> bool:
     """Loads the kernels if they have been compiled, and otherwise may start on that."""
     global _has_given_up
-    if not (kernels or _has_given_up) and (path := object_file()):
+    if not (kernels or _has_given_up):
         try:
-            if path.exists():
-                _load(path)
-            elif may_compile and not _has_tried_compiling:
+            if (path := object_file()) and (code := _read(path)):
+                _load(code)
+            elif path and may_compile and not _has_tried_compiling:
                 _start_compiling(path)
-        except (OSError, ImportError) as error:
+        except (OSError, ImportError, RuntimeError) as error:
             _has_given_up = True
             logger.warning(
                 "images are resized and normalised at the usual speed, as this node can't set up "
@@ -87,6 +87,8 @@ def compile_command(path: Path) -> list[str]:
 def _start_compiling(path: Path) -> None:
     global _has_tried_compiling
     _has_tried_compiling = True
+    if not _FOLDER.is_absolute():
+        raise FileNotFoundError(f"{_FOLDER} is not an absolute path")
     _FOLDER.mkdir(0o700, parents=True, exist_ok=True)
     with open(path.with_suffix(".lock"), "wb") as lock:
         try:
@@ -99,15 +101,24 @@ def _start_compiling(path: Path) -> None:
     _engines.append(compiler)
 
 
-def _load(path: Path) -> None:
+def _read(path: Path) -> bytes | None:
+    """None if the file is missing or damaged. LLVM would end the process over a damaged one."""
+    if not path.exists():
+        return None
     if path.stat().st_uid != os.geteuid():
         raise PermissionError(f"{path} is code, and belongs to another user")
+    data = path.read_bytes()
+    code, digest = data[:-32], data[-32:]
+    return code if hashlib.sha256(code).digest() == digest else None
+
+
+def _load(code: bytes) -> None:
     llvm = importlib.import_module("llvmlite.binding")
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine()
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
-    engine.add_object_file(llvm.ObjectFileRef.from_data(path.read_bytes()))
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     _engines.append(engine)
     kernels.update(

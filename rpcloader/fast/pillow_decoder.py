@@ -44,6 +44,7 @@ def _can_be_kept(image: Any) -> bool:
         and not file.closed
         and file.seekable()
         and len(image.tile) == 1
+        and image.tile[0][0] not in Image.DECODERS
         and image.width * image.height * PIXEL_BYTES.get(image.mode, 0) >= decoded.MIN_PIXEL_BYTES
         and tuple(image.tile[0][1]) == (0, 0, *image.size)
         and not getattr(image, "is_animated", False)
@@ -54,26 +55,30 @@ def _can_be_kept(image: Any) -> bool:
 def _load(image: Any) -> Any:
     file, size = image.fp, image.width * image.height * PIXEL_BYTES[image.mode]
     settings = *image.tile[0], image.decoderconfig, ImageFile.LOAD_TRUNCATED_IMAGES
-    encoded = EncodedImage.in_file(file, PIL.__version__, image.mode, *settings)
+    interlace = image.info.get("interlace")
+    encoded = EncodedImage.in_file(file, PIL.__version__, image.mode, interlace, *settings)
     if kept := encoded.get(lambda size: _scratch.block(size).data.data[:size]):
         return _load_kept(image, *kept)
-    if not decoded.is_wanted(encoded.key, size):
+    digest = decoded.is_wanted(encoded.key, size) and encoded.digest()
+    if not digest:
         return _own_load(image)
-    digest = encoded.digest()
     # Pillow's buffer may hold bytes from before the file was rewritten. This seek drops them.
     file.seek(0, io.SEEK_END)
     # Pillow would close a file that it has opened, which we have yet to read again.
     is_pillows, image._exclusive_fp = image._exclusive_fp, False
     try:
         access = _own_load(image)
+        position, data = file.tell(), _scratch.block(size).data
+        # On a hit Pillow skips a PNG's chunks, which fails if they are cut short.
+        file.seek(position - 4)
+        if image.format != "PNG" or file.read(4) == b"IEND":
+            pixels.copy_out(image, (0, 0, image.width, image.height), data)
+            encoded.put(digest, position.to_bytes(8, "little"), data.data[:size])
+        file.seek(position)
     finally:
         image._exclusive_fp = is_pillows
-    position, data = file.tell(), _scratch.block(size).data
-    pixels.copy_out(image, (0, 0, image.width, image.height), data)
-    encoded.put(digest, position.to_bytes(8, "little"), data.data[:size])
-    file.seek(position)
-    if is_pillows and image._close_exclusive_fp_after_loading:
-        file.close()
+        if is_pillows and image._close_exclusive_fp_after_loading and image.fp is None:
+            file.close()
     return access
 
 

@@ -8,6 +8,7 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from rpcloader.fast import batches, machine_code, switch, tables
+from rpcloader.fast.patches import is_unpatched
 from rpcloader.fast.planned_image import PlannedImage, planned, real
 from rpcloader.torch_compat.torch_internals import has_forward_hooks
 
@@ -34,6 +35,12 @@ _KNOWN = [
     (_V1, "Normalize ConvertImageDtype", _Role.BY_VALUE),
     (_V2, "Normalize ConvertImageDtype ToDtype ToPureTensor", _Role.BY_VALUE),
 ]
+# The methods that get the image, and the modules whose functions they pass it to.
+_METHODS = ("forward", "transform", "get_params", "make_params")
+_FUNCTIONALS = [
+    f"torchvision.transforms.{name}"
+    for name in ("functional", "_functional_pil", "_functional_tensor")
+]
 
 
 @functools.lru_cache(256)
@@ -44,10 +51,20 @@ def _role_of_class(kind: type) -> _Role:
     return _Role.OTHER
 
 
+@functools.cache
+def _library_bases(kind: type) -> list[type]:
+    return [base for base in kind.__mro__ if base.__module__.startswith(("torchvision.", _TIMM))]
+
+
 def _role(step: Any) -> _Role:
     role = _role_of_class(type(step))  # type: ignore[arg-type]
-    is_altered = role is not _Role.OTHER and (has_forward_hooks(step) or "forward" in vars(step))
-    return _Role.OTHER if is_altered else role
+    is_as_shipped = (
+        role is not _Role.OTHER
+        and not has_forward_hooks(step)
+        and vars(step).keys().isdisjoint(_METHODS)
+        and all(map(is_unpatched, _library_bases(step.__class__)))
+    )
+    return role if is_as_shipped else _Role.OTHER
 
 
 def _run(compose: Any, value: Any, caller: FrameType) -> Any:
@@ -94,6 +111,7 @@ def install(module: ModuleType) -> None:
             and switch.is_on(tables.PATH)
             and any(_role_of_class(type(step)) is not _Role.OTHER for step in self.transforms)  # type: ignore[arg-type]
             and machine_code.is_ready()
+            and all(is_unpatched(sys.modules[name]) for name in _FUNCTIONALS if name in sys.modules)
         ):
             return _run(self, inputs[0], sys._getframe(1))
         return own(self, *inputs, **named)

@@ -53,7 +53,7 @@ class Resize(NamedTuple):
     box: tuple[float, ...] | None = None
 
     def by_pillow(self) -> Image.Image:
-        cropped: Any = self.source.crop(self.region)
+        cropped: Any = self.source._new(self.source.im.crop(self.region))
         return _own_resize(cropped, self.size, self.kind, self.box)  # type: ignore[arg-type]
 
 
@@ -65,7 +65,7 @@ def can_run(mode: str, old: Size, new: Size, kind: Any) -> bool:
         and kind in _RADIUS
         and old != new
         and all(type(side) is int and side > 0 for side in sides)
-        and _MIN_PIXELS <= max(old[0] * old[1], new[0] * new[1]) <= _MAX_PIXELS
+        and _MIN_PIXELS <= max(old[0], new[0]) * max(old[1], new[1]) <= _MAX_PIXELS
         and max(old) <= _MAX_ASPECT * min(old)
         and switch.is_on(PATH)
         and machine_code.is_ready()

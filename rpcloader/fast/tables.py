@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from rpcloader.fast import switch
+from rpcloader.fast import patches, switch
 from rpcloader.fast.machine_code import Block, kernels
 from rpcloader.fast.planned_image import PlannedImage
 from rpcloader.payload.buffers.allocators import bytes_of
@@ -26,9 +26,6 @@ PROFILED_AS = {
 
 # The attributes on which the result of one of these steps depends.
 _SETTINGS = ("mean", "std", "dtype", "scale")
-_LIBRARIES = {"torch", "torchvision", "timm", "PIL", "numpy", *sys.stdlib_module_names} - {
-    "__main__"
-}
 # A program that makes a new Normalize for each sample would fill a table for each.
 _MAX_TABLES = 32
 _RAMP_SIZE = 128, 2
@@ -45,6 +42,10 @@ class Table:
         self.values = ramp.as_subclass(torch.Tensor).reshape(self.channels, 256).contiguous()
         self.is_interleaved = ramp.stride(0) == 1
         self.is_proven = False
+
+    def stacks_plainly(self) -> bool:
+        """Whether a batch is a plain tensor. After `set_return_type`, one of TVTensors is not."""
+        return type(torch.stack([self.values.as_subclass(self._class)])) is torch.Tensor
 
     def strides(self, width: int, height: int) -> tuple[int, int, int]:
         if self.is_interleaved:
@@ -100,7 +101,8 @@ def planes_of(image: PlannedImage, table: Table) -> CodedImage:
 def table_for(steps: Steps, mode: str) -> Table | None:
     """None if these steps must run as they are written."""
     settings = [_frozen(vars(step).get(name)) for step in steps for name in _SETTINGS]
-    if NotImplemented in settings or not switch.is_on(PATH):
+    # For a value that is no tensor, this says whether a `TorchFunctionMode` is active.
+    if NotImplemented in settings or torch.overrides.has_torch_function((mode,)):
         return None
     key = (mode, torch.get_default_dtype(), *map(type, steps), *settings)
     if key not in _tables and len(_tables) < _MAX_TABLES:
@@ -123,7 +125,7 @@ class _UsersCode(BaseException):
 
 
 def _stop_at_users_code(frame: FrameType, event: str, _: object) -> None:
-    if event == "call" and str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES:
+    if event == "call" and not patches.is_librarys(frame.f_globals.get("__name__")):
         raise _UsersCode
 
 
@@ -131,6 +133,8 @@ def _fill(steps: Steps, mode: str) -> Table | None:
     values = np.arange(256, dtype=np.uint8).repeat(len(mode))
     ramp: Any = Image.frombytes(mode, _RAMP_SIZE, values.tobytes())
     profiler = sys.getprofile()
+    if not (profiler is None or callable(profiler)):
+        return None  # cProfile is running, and `setprofile` could not put it back.
     sys.setprofile(_stop_at_users_code)
     try:
         for step in steps:

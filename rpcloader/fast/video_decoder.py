@@ -24,7 +24,7 @@ import torch
 import wrapt
 
 from rpcloader.cache.keys.files import Stamp, are_settled
-from rpcloader.fast import decoded, switch
+from rpcloader.fast import decoded, patches, switch
 from rpcloader.payload.buffers.allocators import bytes_of
 
 logger = logging.getLogger(__name__)
@@ -82,7 +82,7 @@ def _identifier(source: Any) -> Callable[[], object] | None:
         is_container = _is_container(os.pread(source.fileno(), 12, 0))
         return (lambda: _file_identity(source.fileno)) if is_container else None
     if isinstance(source, str | Path) and _file_identity(source) and os.access(source, os.R_OK):
-        path = os.path.abspath(source)
+        path = Path(source).absolute()  # `abspath` would misread ".." after a symbolic link.
         with open(path, "rb", buffering=0) as file:
             return (lambda: _file_identity(path)) if _is_container(file.read(12)) else None
     return None
@@ -96,6 +96,8 @@ def _is_container(start: bytes) -> bool:
 
 
 def _construct(own: Callable[..., None], decoder: Any, args: Any, kwargs: Any) -> None:
+    if not _is_torchcodecs(decoder):
+        return own(*args, **kwargs)
     settings = {name: value for name, value in kwargs.items() if value is not None}
     source = args[0] if args else settings.pop("source", None)
     is_on_cpu = str(settings.pop("device", None) or torch.get_default_device()) == "cpu"
@@ -105,10 +107,15 @@ def _construct(own: Callable[..., None], decoder: Any, args: Any, kwargs: Any) -
     identity = identify and identify()
     _videos.pop(decoder, None)
     own(*args, **kwargs)
-    if identify and identity and type(decoder).__module__.startswith("torchcodec."):
+    if identify and identity:
         version = sys.modules["torchcodec"].__version__
         key = decoded.key_of(version, identity, sorted(settings.items()))
         _videos[decoder] = _Video(key, identify, identity, "approximate" not in settings.values())
+
+
+def _is_torchcodecs(decoder: Any) -> bool:
+    """A subclass may give other frames, and may not even be hashable."""
+    return type(decoder).__module__.startswith("torchcodec.")
 
 
 def _is_on() -> bool:
@@ -180,7 +187,7 @@ def _read(method: str) -> Callable[..., Any]:
     names = list(inspect.signature(_own[method]).parameters)[1:]
 
     def call(own: Callable[..., Any], decoder: Any, args: Any, kwargs: Any) -> Any:
-        video = _videos.get(decoder) if _is_on() else None
+        video = _videos.get(decoder) if _is_torchcodecs(decoder) and _is_on() else None
         given = dict(zip(names, args, strict=False), **kwargs)
         is_complete = given.keys() | {"step"} == {*names, "step"}
         asked = _indices(method, given, len(decoder)) if video and is_complete else None
@@ -263,9 +270,7 @@ def install(module: ModuleType) -> None:
     kind = module.VideoDecoder
     methods = ("__getitem__", "get_frame_at", "get_frames_at", "get_frames_in_range")
     _own.update({name: getattr(kind, name) for name in methods})
-    # A user's replacement of any of them stays in place.
-    is_stock = all(own.__module__.startswith("torchcodec.") for own in _own.values())
-    if is_stock and hasattr(kind, "_get_key_frame_indices"):
+    if patches.is_unpatched(kind) and hasattr(kind, "_get_key_frame_indices"):
         wrapt.wrap_function_wrapper(kind, "__init__", _construct)
         for name in methods:
             wrapt.wrap_function_wrapper(kind, name, _read(name))

@@ -22,6 +22,7 @@ from rpcloader.payload.buffers.allocators import Bytes
 _CHUNK_ITEMS = 1 << 14
 _FEWEST_ITEMS = 4 * _CHUNK_ITEMS
 _MAX_NESTED_TUPLES = 3
+_TRIAL_BYTES = 32 << 10
 # Subclasses don't count, since their instances may have attributes.
 _CONSTANT_TYPES = frozenset(
     {type(None), bool, int, float, str, bytes, PosixPath, PurePosixPath}
@@ -89,9 +90,14 @@ def _pack(sequence: Sequence[object]) -> _PackedList | None:
         chunk = items[start : start + _CHUNK_ITEMS]
         if not _are_constants(chunk):
             return None
-        compressed = zlib.compress(pickle.dumps(chunk, protocol=5), level=1)
-        chunks.append(np.frombuffer(compressed, np.uint8))
+        chunks.append(np.frombuffer(_compressed(pickle.dumps(chunk, protocol=5)), np.uint8))
     return _PackedList(type(sequence), items, chunks)
+
+
+def _compressed(data: bytes) -> bytes:
+    """Only frames data that a trial can't halve. Compressing gigabytes of JPEGs takes minutes."""
+    trial = data[:_TRIAL_BYTES]
+    return zlib.compress(data, level=int(2 * len(zlib.compress(trial, level=1)) < len(trial)))
 
 
 def _are_constants(items: Sequence[Any]) -> bool:

@@ -1,9 +1,12 @@
 """From the cache, a decoder's caller gets all that the decoder would have given."""
 
+import dataclasses
+import functools
 import io
 import os
 import subprocess
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -12,7 +15,7 @@ import torchvision.io
 from PIL import Image, ImageFile, PngImagePlugin
 
 import rpcloader
-from rpcloader.fast import array_decoders, decoded, switch, video_decoder
+from rpcloader.fast import array_decoders, decoded, hooks, switch, video_decoder
 from tests.fast.pictures import described, encoded, noise
 
 SIZE = 300, 200
@@ -95,6 +98,19 @@ def test_a_truncated_file_raises_although_it_was_once_allowed(decode_cache, monk
             Image.open(io.BytesIO(data)).load()
 
 
+def test_a_png_that_lacks_only_its_last_bytes_still_loads(decode_cache):
+    data = encoded(noise(SIZE), "PNG")[:-18]
+    assert_kept(lambda: Image.open(io.BytesIO(data)).convert("RGB"), hits=0)
+
+
+def test_files_whose_size_is_misreported_are_not_mistaken(decode_cache, tmp_path, monkeypatch):
+    empty = os.stat(os.devnull)
+    monkeypatch.setattr(decoded, "os", types.SimpleNamespace(fstat=lambda _: empty, pread=os.pread))
+    for seed in range(2):
+        (path := tmp_path / f"{seed}.jpg").write_bytes(encoded(noise(SIZE, seed=seed)))
+        assert_kept(lambda path=path: Image.open(path).convert("RGB"), hits=0)
+
+
 @pytest.mark.parametrize("data", [encoded(noise((32, 32))), encoded(noise(SIZE), "BMP")], ids=len)
 def test_cheap_decoding_is_left_alone(decode_cache, data):
     assert_kept(lambda: Image.open(io.BytesIO(data)).convert("RGB"), hits=0)
@@ -156,6 +172,36 @@ def test_opencv(install, tmp_path):
     assert_kept(lambda: cv2.imread(str(path), flags=cv2.IMREAD_UNCHANGED))
     assert_kept(lambda: cv2.imdecode(np.frombuffer(FILES["jpeg"](), np.uint8), cv2.IMREAD_COLOR))
     assert_kept(lambda: cv2.imread(str(tmp_path / "missing.jpg")), hits=0)
+
+
+@pytest.mark.libraries
+def test_a_replaced_imread_does_not_share_opencvs_entries(install, tmp_path, monkeypatch):
+    import cv2
+
+    (path := tmp_path / "image.jpg").write_bytes(FILES["jpeg"]())
+    own = cv2.imread
+    install("cv2")
+    assert_kept(lambda: cv2.imread(str(path)))
+    monkeypatch.setattr(cv2, "imread", functools.partial(own, flags=cv2.IMREAD_GRAYSCALE))
+    install("cv2")
+    assert_kept(lambda: cv2.imread(str(path)), hits=0)
+
+
+def test_a_file_that_is_renamed_over_while_it_is_decoded_is_not_kept(decode_cache, tmp_path):
+    (path := tmp_path / "image.jpg").write_bytes(FILES["jpeg"]())
+    (newer := tmp_path / "newer.jpg").write_bytes(FILES["grey"]())
+    entry = array_decoders._in_file(path, ())
+    digest = entry.digest()
+    newer.replace(path)
+    entry.put(digest, b"note", memoryview(b"the newer file's pixels"))
+    path.write_bytes(FILES["jpeg"]())
+    assert array_decoders._in_file(path, ()).get(lambda size: memoryview(bytearray(size))) is None
+
+
+def test_a_module_that_a_path_does_not_fit_is_left_alone(fast_paths, caplog):
+    name = "torchcodec.decoders._video_decoder"
+    hooks._prepare(name, types.ModuleType(name))
+    assert len(caplog.records) == 1 and "no attribute 'VideoDecoder'" in caplog.text
 
 
 @pytest.mark.libraries
@@ -224,6 +270,39 @@ def test_videos_from_handles_and_bytes_with_approximate_seeks(open_video, tmp_pa
         assert_kept(lambda: frames(video.get_frames_at([4, 5])), hits=4)
         assert_kept(lambda: frames(video.get_frames_at([6])))
     assert_kept(lambda: open_video(path.read_bytes())[2:6])
+
+
+@pytest.mark.libraries
+def test_a_path_that_climbs_out_of_a_symbolic_link(open_video, tmp_path):
+    (tmp_path / "far" / "inner").mkdir(parents=True)
+    (tmp_path / "link").symlink_to(tmp_path / "far" / "inner")
+    write_video(tmp_path / "far" / "video.mp4", "smptebars")
+    near = write_video(tmp_path / "video.mp4")
+    assert_kept(lambda: open_video(near)[:4])
+    assert_kept(lambda: open_video(f"{tmp_path}/link/../video.mp4")[:4])
+
+
+@pytest.mark.libraries
+def test_a_subclass_of_the_video_decoder_runs_as_written(open_video, tmp_path):
+    @dataclasses.dataclass
+    class Unhashable(open_video):
+        path: object
+
+        def __post_init__(self):
+            super().__init__(self.path)
+
+    path = write_video(tmp_path / "video.mp4")
+    assert_kept(lambda: Unhashable(path)[:4], hits=0)
+
+
+@pytest.mark.libraries
+def test_a_video_decoder_with_a_patched_constructor_is_left_alone(monkeypatch):
+    from torchcodec.decoders import VideoDecoder, _video_decoder
+
+    patch = functools.partialmethod(VideoDecoder.__init__, dimension_order="NHWC")
+    monkeypatch.setattr(VideoDecoder, "__init__", patch)
+    video_decoder.install(_video_decoder)
+    assert vars(VideoDecoder)["__init__"] is patch
 
 
 @pytest.mark.libraries

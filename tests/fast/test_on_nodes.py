@@ -8,6 +8,7 @@ from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
 
 from rpcloader import RemoteDataLoader, WorkerPool
+from rpcloader.fast import machine_code
 from rpcloader.trainer.remote_loader import accelerator
 from tests.fast.pictures import MEAN, STD, described, write_folder
 from tests.nodes import Launcher, wait_until
@@ -133,7 +134,11 @@ def test_a_gpu_is_sent_the_bytes_and_expands_them(heavy_node, root, monkeypatch)
     assert gpu.uploaded.count(torch.uint8) >= 6
 
 
-def test_a_new_machine_compiles_in_the_background_and_gives_the_same_batches(root, tmp_path):
+def test_a_machine_compiles_in_the_background_and_gives_the_same_batches(root, tmp_path):
+    # A file that a crash has cut short counts as none.
+    whole = machine_code.object_file()
+    (kernels := tmp_path / "rpcloader" / whole.name).parent.mkdir()
+    kernels.write_bytes(whole.read_bytes()[:1000])
     env = {"XDG_CACHE_HOME": str(tmp_path)}
     dataset = ImageFolder(root, EVALUATION)
     expected = described(list(DataLoader(dataset, 2)))
@@ -142,7 +147,7 @@ def test_a_new_machine_compiles_in_the_background_and_gives_the_same_batches(roo
         RemoteDataLoader(dataset, 2, workers=node.address) as loader,
     ):
         assert described(list(loader)) == expected
-        wait_until(lambda: list(tmp_path.glob("rpcloader/*.o")), 90)
+        wait_until(lambda: kernels.stat().st_size > 1000, 90)
         loader.stats(reset=True)
         assert described(list(loader)) == expected
         assert loader.stats()["wire_bytes"] < 0.6 * loader.stats()["decoded_bytes"]

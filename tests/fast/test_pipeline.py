@@ -1,5 +1,7 @@
 """A `Compose` gives the same values, layout and draws with the fast paths as without them."""
 
+import cProfile
+import functools
 import io
 import random
 
@@ -132,6 +134,49 @@ def test_a_patched_function_runs_as_written(fast_paths, kernel_calls, monkeypatc
     monkeypatch.setattr(v1.functional, "normalize", lambda *args: own(*args) + torch.rand(1))
     assert_as_written(recipe(v1.ToTensor(), v1.Normalize(MEAN, STD)), lambda: noise((200, 150)))
     assert not kernel_calls["look_up"]
+
+
+@pytest.mark.parametrize(
+    "library, owner, name",
+    [
+        (v1, v1.functional, "hflip"),
+        (v1, v1.functional, "normalize"),
+        (v1, v1.Normalize, "forward"),
+        (v2, v2.Transform, "forward"),
+    ],
+)
+def test_a_patch_made_after_the_first_samples_takes_effect(
+    fast_paths, monkeypatch, library, owner, name
+):
+    steps = [library.Resize(64), library.RandomHorizontalFlip(1), library.PILToTensor()]
+    steps += [library.ConvertImageDtype(torch.float32), library.Normalize(MEAN, STD)]
+    assert_as_written(library.Compose(steps), lambda: noise((200, 150)))
+    own = getattr(owner, name)
+
+    @functools.wraps(own)
+    def patch(*args):
+        random.random()
+        assert not any(type(each).__name__ == "PlannedImage" for each in args)
+        return own(*args)
+
+    monkeypatch.setattr(owner, name, patch)
+    assert_as_written(library.Compose(steps), lambda: noise((200, 150)))
+
+
+def test_a_function_mode_sees_every_step(fast_paths):
+    class Brighter(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            return result + 1 if func is torch.Tensor.div else result
+
+    assert_as_written(recipe(v1.ToTensor()), lambda: noise((200, 150)))
+    with Brighter():
+        assert_as_written(recipe(v1.ToTensor()), lambda: noise((200, 150)))
+
+
+def test_a_dataset_may_profile_itself(fast_paths):
+    with cProfile.Profile():
+        assert_as_written(recipe(v1.ToTensor()), lambda: noise((200, 150)))
 
 
 def test_a_table_that_differs_is_switched_off(fast_paths, monkeypatch, caplog):

@@ -61,6 +61,7 @@ class CommandLoop:
         self._output = OutputForwarder(self._report)
         self._stack_file: int | None = None
         self._is_shared = False
+        self._has_fast_paths = True
         self._failure: Failure | None = None
         self._worker: Worker | None = None
         self._allocate = Recycler(_SPARE_UPLOAD_BYTES)
@@ -131,7 +132,7 @@ class CommandLoop:
         if inherited is not None:
             os.close(inherited)
         self._output.start(attach.log_levels)
-        self._is_shared = attach.is_shared
+        self._is_shared, self._has_fast_paths = attach.is_shared, attach.has_fast_paths
 
     @contextlib.contextmanager
     def _building(self) -> Iterator[None]:
@@ -179,7 +180,8 @@ class CommandLoop:
     def _fork(self, child: int, session: int) -> None:
         descriptors = self._channel.take_descriptor(), self._channel.take_descriptor()
         self._signals = self._signals or posix.SignalPipe()
-        fast_hooks.prepare_for_workers()
+        if self._has_fast_paths:
+            fast_hooks.prepare_for_workers()
         # A garbage collection writes to every object, which would make a child copy each page.
         gc.freeze()
         signal.pthread_sigmask(signal.SIG_BLOCK, posix.JOB_SIGNALS)

@@ -56,6 +56,7 @@ class Attach(Message):
     log_levels: dict[str, int] | None
     # Whether other ranks would use this build, unless it reads the rank.
     is_shared: bool
+    has_fast_paths: bool
 
 
 class ApplyStep(Message):

@@ -195,7 +195,8 @@ class NodeReplica:
         request = self._request
         process = self._node.children.fork(parent, self._client.number, on_report, on_exit)
         try:
-            attach = commands.Attach(request.log_levels, bool(request.build_key))
+            is_shared, has_fast_paths = bool(request.build_key), request.fast_paths != "off"
+            attach = commands.Attach(request.log_levels, is_shared, has_fast_paths)
             process.send(attach, [self._client.stack_file()])
         except OSError as error:
             process.give_up(error)
