@@ -1,85 +1,72 @@
-"""The same model, first starved by one local worker and then fed by a pool of two nodes.
+"""Runs train_plain.py, an unedited PyTorch script, with and without `rpcloader run`.
 
-The nodes are launchers on this machine. Where that has too few cores for them to add anything, each
-sample also sleeps, which stands for decoding on cores that the trainer's machine lacks.
+All runs have this machine's cores and no others, so the gain comes from the fast paths alone.
 """
 
-import os
+import argparse
+import json
+import statistics
+import subprocess
+import sys
 import tempfile
-import time
-from collections.abc import Iterable
-from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
+from typing import Any
 
-import torch
 from photos import write_image_folder
-from PIL import Image
-from torch import nn
-from torch.utils.data import DataLoader
-from torchvision import transforms
-from torchvision.datasets import ImageFolder
-from torchvision.datasets.folder import default_loader
-from train_imagefolder import local_launcher, small_convnet
 
-from rpcloader import RemoteDataLoader, WorkerPool
+from rpcloader.fast import machine_code
 
-NODES, WORKERS_EACH = 2, 4
-DELAY_S = 0.02
-EPOCHS = 2
+SCRIPT = Path(__file__).with_name("train_plain.py")
+# Naming the default node keeps $RPCLOADER_WORKERS from adding other machines.
+RUN = [sys.executable, "-m", "rpcloader", "run", "--workers", "local"]
+# A node keeps an image when it sees it for the second time, so hits begin in the third epoch.
+COLD_EPOCHS = 2
 
 
-def read_picture(delay_s: float, path: str) -> Image.Image:
-    time.sleep(delay_s)
-    return default_loader(path)
+def compile_kernels() -> None:
+    """A node would compile them in the background, but these runs are too short to wait for it."""
+    path = machine_code.object_file()
+    if path and not path.exists():
+        print("Compiling the fast paths' kernels, which a machine does once.", flush=True)
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        subprocess.run(machine_code.compile_command(path), check=True)
 
 
-def train(loader: Iterable[list[torch.Tensor]], classes: int) -> tuple[float, float]:
-    """Samples a second, and the share of the time spent waiting, once the first batch has come."""
-    torch.manual_seed(0)
-    model = small_convnet(classes)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
-    samples, working_s, began = 0, 0.0, None
-    for _ in range(EPOCHS):
-        for images, labels in loader:
-            step_began = time.perf_counter()
-            began = began or step_began
-            optimizer.zero_grad()
-            nn.functional.cross_entropy(model(images), labels).backward()
-            optimizer.step()
-            samples += len(images)
-            working_s += time.perf_counter() - step_began
-    elapsed_s = time.perf_counter() - began
-    return samples / elapsed_s, 1 - working_s / elapsed_s
+def train(title: str, prefix: list[str], *arguments: str) -> dict[str, Any]:
+    """Shows the script's progress bar, and returns the JSON that it prints."""
+    print(f"\n$ {title}", flush=True)
+    command = [*prefix, sys.executable, str(SCRIPT), *arguments]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
 
 def main() -> None:
-    torch.set_num_threads(1)
-    cores, needed = len(os.sched_getaffinity(0)), NODES * WORKERS_EACH + 1
-    delay_s = DELAY_S if cores < needed else 0.0
-    if delay_s:
-        print(
-            f"This machine has {cores} cores, and the pool would need {needed}. So each sample "
-            f"sleeps for {delay_s * 1000:g} ms, in both runs, in place of heavier work."
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--per-class", type=int, default=64, help="JPEGs in each of 8 classes")
+    args = parser.parse_args()
+
+    compile_kernels()
+    with tempfile.TemporaryDirectory() as folder:
+        write_image_folder(Path(folder), args.per_class)
+        plain = train("python train_plain.py", [], folder)
+        served = train("rpcloader run -- python train_plain.py", [*RUN, "--"], folder)
+        exact = train(
+            "rpcloader run --seeding worker -- python train_plain.py",
+            [*RUN, "--seeding", "worker", "--"],
+            folder,
         )
-    transform = transforms.Compose(
-        [transforms.RandomResizedCrop(64), transforms.RandomHorizontalFlip(), transforms.ToTensor()]
-    )
-    with ExitStack() as stack:
-        root = write_image_folder(Path(stack.enter_context(tempfile.TemporaryDirectory())), 32)
-        dataset = ImageFolder(root, transform, loader=partial(read_picture, delay_s))
-        nodes = [stack.enter_context(local_launcher(WORKERS_EACH)) for _ in range(NODES)]
-        pool = stack.enter_context(WorkerPool(nodes, min_nodes=NODES))
-        loaders = {
-            "one local worker": DataLoader(dataset, 8, shuffle=True, num_workers=1),
-            f"a pool of {NODES * WORKERS_EACH} workers": RemoteDataLoader(
-                dataset, 8, shuffle=True, workers=pool
-            ),
-        }
-        for name, loader in loaders.items():
-            rate, waiting = train(loader, len(dataset.classes))
-            print(f"With {name}: {rate:,.0f} samples/s, waiting {waiting:.0%} of the time.")
-        print(f"\n{loader.stats()}")
+
+    print(f"\n{'Images a second':<32}{'first epoch':>12}{'from the third':>16}")
+    runs = {"torch": plain, "rpcloader run": served, "rpcloader run --seeding worker": exact}
+    later = {name: statistics.median(run["rates"][COLD_EPOCHS:]) for name, run in runs.items()}
+    for name, run in runs.items():
+        gain = later[name] / later["torch"]
+        print(f"{name:<32}{run['rates'][0]:>12,.0f}{later[name]:>16,.0f}  ({gain:.1f}x)")
+    print("The first epoch includes starting the workers, and for rpcloader a local node.\n")
+
+    if exact["images"] != plain["images"] or served["labels"] != plain["labels"]:
+        sys.exit("The batches differ from torch's. Please report this.")
+    print("With --seeding worker, every batch equals torch's, random crops included.")
+    print("Without it, the labels come in torch's order, and the crops are other random ones.")
 
 
 if __name__ == "__main__":
