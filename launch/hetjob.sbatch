@@ -31,6 +31,8 @@ unset "${!SLURM_CPU_BIND@}"
 
 # With --kill-on-bad-exit=0 and --wait=0, the other launchers go on when one dies. Without
 # --ntasks, SLURM 24.11 takes the trainer's count. env tells each launcher its part's memory.
+# srun does not inherit --cpus-per-task. SLURM_PROCID restarts at 0 in each srun, and HOSTNAME may be
+# the batch node's, so each launcher picks a free port and announces it with the system's host name.
 srun --het-group=1 --cpus-per-task="${SLURM_CPUS_PER_TASK_HET_GROUP_1:?set --cpus-per-task}" \
     --ntasks="$SLURM_JOB_NUM_NODES_HET_GROUP_1" --job-name=rpcloader --kill-on-bad-exit=0 --wait=0 \
     env SLURM_MEM_PER_NODE="${SLURM_MEM_PER_NODE_HET_GROUP_1:-}" \
@@ -40,6 +42,7 @@ launchers=$!
 
 stop_launchers() {
     # A launcher that outlived the folder would make it again. SLURM ends any that this misses.
+    # TERM sent to srun itself would kill the launchers at once, so scancel sends it.
     scancel --quiet --signal=TERM "$SLURM_JOB_ID_HET_GROUP_1" || echo "SLURM ends the launchers" >&2
     for _ in {1..30}; do
         kill -0 "$launchers" 2>/dev/null || break

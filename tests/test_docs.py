@@ -1,6 +1,7 @@
 """The snippets in the README and docs run. Frameworks and compute test their own."""
 
 import re
+import subprocess
 
 import numpy as np
 import pytest
@@ -46,7 +47,22 @@ def test_snippet(name, nodes, heavy_node, tmp_path, monkeypatch):
     names.clear()  # Its classes refer to it, and would keep its pools until a collection.
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.libraries
+def test_the_video_recipe_hits_in_later_epochs(node, tmp_path):
+    path = str(tmp_path / "clip.mp4")
+    source = ["-f", "lavfi", "-i", "testsrc=duration=2:size=192x128:rate=25"]
+    subprocess.run(["ffmpeg", "-v", "error", *source, "-c:v", "mpeg4", path], check=True)
+    [code] = re.findall(r"```py\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.DOTALL)
+    names = {"__name__": "__main__", "torch": torch, "nodes": node, "paths": [path] * 4}
+    names["RemoteDataLoader"] = rpcloader.RemoteDataLoader
+    exec(code, names)
+    with names["loader"] as loader:
+        shapes = [clips.shape for _ in range(3) for clips in loader]
+        assert shapes == [(2, 8, 3, 128, 192)] * 6 and loader.stats()["decode_hits"] >= 4
+    names.clear()
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / target if target else page

@@ -8,7 +8,7 @@ _SCALE_VARIABLE = "RPCLOADER_POOL_TIME_SCALE"
 
 
 class Pace(NamedTuple):
-    """The times, in seconds. docs/pools.md states them to the user."""
+    """The times, in seconds. docs/pools.md states the main ones to the user."""
 
     # The interval between a member's reports, and between the manager's turns.
     beat_s: float = 1.0

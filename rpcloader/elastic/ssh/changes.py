@@ -15,7 +15,8 @@ from typing import NamedTuple
 # Up to this many files are looked at one by one, which also shows what inotify misses: writes by
 # another machine, or through a memory map that is still open.
 _FEW_FILES = 20_000
-# What a program or its author writes into a project, and no dataset reads. docs/ssh.md lists them.
+# What a program or its author writes into a project, and no dataset reads. These may change in a
+# synced folder that holds the working folder. docs/ssh.md sends users here for the list.
 _OUTPUTS = re.compile(
     "|".join(
         map(

@@ -46,7 +46,7 @@ def silent_for_s(descriptor: int) -> float:
     """Returns how long a connection has been silent, by the kernel, as libzmq hides heartbeats.
 
     libzmq's own timer for a peer's heartbeats is not enough. Only a heartbeat starts that timer,
-    and any other message cancels it.
+    any other message cancels it, and it wraps around after 65 s.
     """
     if sys.platform != "linux":
         return 0.0
