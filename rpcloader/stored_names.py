@@ -25,6 +25,7 @@ PICKLE_VERSION = 3
 _HOMES = {
     "cache.function": "Cached _call",
     "compute.on_trainer.stats": "Cost ModuleStats",
+    "elastic.pools": "RayPool SlurmPool SshPool _rebuild_elastic",
     "net.addresses": "Address Local WorkerList",
     "net.messages": "Description GeneratorState InlinePayload",
     "net.pool_options": "PoolOptions",

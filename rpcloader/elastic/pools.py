@@ -12,6 +12,7 @@ from typing import Any
 
 import msgspec
 
+from rpcloader import stored_names
 from rpcloader.elastic.folder import PoolFolder, PoolOrder, Spec
 from rpcloader.elastic.manager import PROVIDER_KINDS
 from rpcloader.elastic.member import Member, Meter
@@ -126,7 +127,9 @@ class ElasticPool(WorkerPool):
         # WorkerPool knows how to pickle the nodes and the options.
         base = WorkerPool.__new__(WorkerPool)
         base._set_up(PoolConnections(connections.beside, connections.options, explicit=True))
-        return _rebuild, (type(self), self._token, msgspec.to_builtins(connections.order), base)
+        kind = type(self).__name__ if stored_names.is_listed(type(self)) else type(self)
+        order = msgspec.to_builtins(connections.order)
+        return stored_names.call, (_rebuild_elastic.__name__, kind, self._token, order, base)
 
 
 class SlurmPool(ElasticPool):
@@ -229,14 +232,19 @@ def _with_ray_job(spec: Spec) -> Spec:
     )
 
 
-def _rebuild(
-    kind: type[ElasticPool], token: str, order: dict[str, Any], base: WorkerPool
+def _rebuild_elastic(
+    kind: type[ElasticPool] | str, token: str, order: dict[str, Any], base: WorkerPool
 ) -> ElasticPool:
+    """`kind` is a user's subclass, or the stable name of one of our classes."""
     pool = _pools.get(token)
     if pool is None or pool.connections.closed:
-        pool, connections = kind.__new__(kind), base.connections
+        pool = stored_names.new(kind) if isinstance(kind, str) else kind.__new__(kind)
+        connections = base.connections
         assert connections.workers
         pool._begin(
             token, msgspec.convert(order, PoolOrder), connections.workers, connections.options
         )
     return pool
+
+
+_rebuild = _rebuild_elastic  # Pickles of format version 2 and earlier use this name.

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from rpcloader import stored_names
+from rpcloader import SlurmPool, stored_names
+from rpcloader.compute.on_trainer.stats import Cost, ModuleStats
 from tests.stored.loaders import EARLIER_LOADERS, LOADERS, epochs, seed
 from tests.stored.write_samples import objects_of, read_through
 from tests.toys import assert_same, through_a_file
@@ -95,7 +96,8 @@ def test_every_name_in_the_table_has_that_home():
 
 def test_new_pickles_name_no_module_that_could_move(pool, shapes):
     made = objects_of(shapes, pool)
-    del made["stats"]
+    made["elastic pool"] = SlurmPool("-p cpu", max_nodes=2)
+    made["a module's stats"] = ModuleStats((Cost("forward", 1, 0.1, 0.1, 8, 8),), {})
     for name, stored in made.items():
         pickled = pickle.dumps(stored, protocol=4)
         # A module's name stands before a MEMOIZE opcode, unlike an import in the user's source.

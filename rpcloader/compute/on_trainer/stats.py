@@ -4,9 +4,12 @@ from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from rpcloader.stored_names import stable_name
+
 MAX_RECENT_CALLS = 1000
 
 
+@stable_name
 class Cost(NamedTuple):
     """The cost of one call, or the sum over all calls of one kind."""
 
@@ -20,6 +23,7 @@ class Cost(NamedTuple):
     received_bytes: int
 
 
+@stable_name
 @dataclass(frozen=True)
 class ModuleStats:
     """What `RemoteModule.stats()` returns. Printed, it is a table."""

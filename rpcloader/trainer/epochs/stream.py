@@ -149,9 +149,7 @@ class Stream:
         bookmark.deliver(bookmark.now.after_read(self.index, reader.cursor))
         self._trouble = None
         if self.standbys:
-            for standby in self._rescuers():
-                if standby.first_batch < reader.cursor.delivered or reader.cursor.ended:
-                    self.drop(standby)
+            self._drop_late_rescuers()
 
     def _examine(self, task: Task, outcome: ReceivedResult | Loss | Exception) -> None:
         if isinstance(outcome, Exception):
@@ -181,6 +179,8 @@ class Stream:
             if report.ended:
                 self.reader.end()
             self._publish_cursor()
+            if self.standbys:
+                self._drop_late_rescuers()
             if report.persistent_names and not self._plan.streams:
                 self._warn_of_persistent_state(report.persistent_names)
         self._accepted = None if report and report.ended else task
@@ -374,6 +374,12 @@ class Stream:
 
     def _rescuers(self) -> list[Reader]:
         return [standby for standby in self.standbys if standby.reason is Reason.STUCK]
+
+    def _drop_late_rescuers(self) -> None:
+        """Drops the rescuers of a batch, or of an end, that the stream's own reader has given."""
+        for standby in self._rescuers():
+            if standby.first_batch < self.cursor.delivered or self.cursor.ended:
+                self.drop(standby)
 
     def _let_standbys_overtake(self) -> None:
         """Swaps in a standby that has the batch for which the stream's own reader is awaited."""

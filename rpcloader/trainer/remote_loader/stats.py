@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from types import MappingProxyType
 
+from rpcloader import stored_names
 from rpcloader.system.text import plain
 from rpcloader.trainer.remote_loader.recorder import Recorder
 from rpcloader.trainer.remote_loader.verdict import judge
@@ -56,7 +57,7 @@ class LoaderStats(dict[str, float]):
             self.verdict += f" {share:.0%} of the images and clips came decoded from the cache."
 
     def __reduce__(self) -> tuple[object, ...]:
-        return dict.__new__, (type(self),), vars(self), None, iter(self.items())
+        return stored_names.new, ("LoaderStats",), vars(self), None, iter(self.items())
 
     def __str__(self) -> str:
         # Older pickles lack the start-up time.

@@ -7,11 +7,12 @@ import warnings
 from itertools import islice
 
 import pytest
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from rpcloader import RemoteDataLoader, RpcLoaderWarning, WorkerPool
 from rpcloader.net.addresses import parse_address
 from rpcloader.net.discovery import Announcement
+from rpcloader.system.processes import start_of
 from rpcloader.trainer.epochs import stream_moves
 from tests.nodes import wait_until
 from tests.toys import (
@@ -254,6 +255,34 @@ def test_a_hung_nodes_streams_are_rescued_together(pool, monkeypatch, tmp_path):
     with pytest.warns(RpcLoaderWarning, match="is rested"):
         batches += iterator
     assert_same(batches, list(seeded(DataLoader, Resumable(60), num_workers=4)))
+
+
+def test_a_rescue_ends_with_a_stream_that_was_only_slow_to_end(pool, monkeypatch, tmp_path):
+    class SlowToEnd(IterableDataset):
+        place, is_rescuer = 0, False
+
+        def __iter__(self):
+            stream = get_worker_info().id
+            while stream == 1 or self.place < 3:
+                self.place += 1
+                yield stream
+            if self.is_rescuer:
+                log_line(tmp_path / "rescuer", os.getpid())
+            await_file(tmp_path / ("never" if self.is_rescuer else "rescuer"))
+
+        def state_dict(self):
+            return {"place": self.place}
+
+        def load_state_dict(self, state):
+            self.place, self.is_rescuer = state["place"], True
+
+    options = {"num_workers": 2, "trust_state": True, "workers": pool, "timeout": 30}
+    iterator = iter(RemoteDataLoader(SlowToEnd(), None, **options))
+    assert list(islice(iterator, 6)) == [0, 1] * 3
+    monkeypatch.setattr("rpcloader.trainer.epochs.stream._STUCK_AFTER_S", 0.3)
+    assert list(islice(iterator, 4)) == [1] * 4
+    [(pid,)] = wait_until(lambda: read_log(tmp_path / "rescuer"))
+    wait_until(lambda: not start_of(pid), 10)
 
 
 @pytest.mark.parametrize("order", [1, -1])
