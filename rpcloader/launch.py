@@ -129,8 +129,6 @@ def _say_ready(line: str, ready_fd: int | None) -> None:
 
 
 def _cache_bytes(asked: int | None) -> int:
-    if sys.platform != "linux":
-        return 0  # Only Linux can free part of an anonymous file, which eviction needs.
     return limits.memory_limit() // 2 if asked is None else min(asked, limits.memory_limit())
 
 

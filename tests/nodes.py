@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from rpcloader.net import messages, sockets
-from rpcloader.net.addresses import parse_address
+from rpcloader.net.addresses import parse_workers
 from rpcloader.net.dialer import Dialer
 from rpcloader.net.keys import key_path, load_key
 from rpcloader.net.pool_options import PoolOptions
@@ -32,6 +32,11 @@ def wait_until(condition, timeout_s=30):
         assert time.monotonic() < deadline, f"still false after {timeout_s} s: {condition}"
         time.sleep(0.02)
     return result
+
+
+def parse_address(text):
+    [address] = parse_workers(text).addresses
+    return address
 
 
 def is_running(process):

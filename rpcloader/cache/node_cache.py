@@ -54,7 +54,7 @@ class NodeCache:
 
     @property
     def held_bytes(self) -> int:
-        """The larger of the two stores, since a disk with room has every entry that memory has."""
+        """The size of the larger store, since a disk with room has every entry that memory has."""
         return max(self.memory.held_bytes, self.memory.total(CacheCounter.DISK_BYTES))
 
 
@@ -84,11 +84,11 @@ def work_for(session: int) -> None:
     """Called in each new child, with the number of the trainer's session that it serves."""
     if current:
         current.session, current.hits, current.misses = session, 0, 0
-        libraries.installed()  # Lists the packages before a template imports them.
+        libraries.installed()  # The packages are listed once here, and forks inherit the list.
 
 
 def take_counts() -> tuple[int, int, int]:
-    """Hits and misses since the last call, and the cache's bytes if there were any of either."""
+    """Returns the hits and misses since the last call, and the cache's size if it was used."""
     if current is None or not (current.hits or current.misses):
         return 0, 0, 0
     counts = current.hits, current.misses, current.held_bytes

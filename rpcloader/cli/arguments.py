@@ -1,7 +1,6 @@
 """The command line: its help, and which function each command runs."""
 
 import argparse
-import math
 import os
 import re
 import shutil
@@ -27,7 +26,7 @@ from rpcloader.node.arguments import count_up_to
 from rpcloader.run.command import execute
 from rpcloader.run.options import LOADER_KEYWORDS, POOL_KEYWORDS
 from rpcloader.run.startup import Options
-from rpcloader.system.text import plain
+from rpcloader.system.text import number_in, plain
 from rpcloader.version import __version__
 
 _DEFAULT_INTERVAL_S = 2.0
@@ -50,10 +49,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _interval(text: str) -> float:
-    try:
-        seconds = float(text)
-    except ValueError:
-        seconds = math.nan
+    seconds = number_in(text)
     if not _MIN_INTERVAL_S <= seconds <= _MAX_INTERVAL_S:
         raise argparse.ArgumentTypeError(
             f"{text!r} is not a number of seconds from {_MIN_INTERVAL_S} to {_MAX_INTERVAL_S}"

@@ -12,12 +12,12 @@ from typing import NamedTuple
 from rpcloader.cli.needs import Needs, Sighting, survey, survey_node
 from rpcloader.cli.observer import Observer, Visit, library_warning, python_problem
 from rpcloader.cli.targets import find_addresses
-from rpcloader.cli.terminal import byte_rate, counted
+from rpcloader.cli.terminal import byte_rate
 from rpcloader.errors import AuthenticationError, RpcLoaderError, VersionMismatchError
 from rpcloader.net.addresses import Address, WorkerList
 from rpcloader.net.dialer import Unreachable
 from rpcloader.net.keys import Key
-from rpcloader.system.text import plain
+from rpcloader.system.text import counted, plain
 
 _SLOW_ROUND_TRIP_S = 0.05
 # A little under what gigabit Ethernet carries.

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from rpcloader.errors import RpcLoaderError
 from rpcloader.net.addresses import Address
 from rpcloader.net.keys import Key
+from rpcloader.system.text import without_build
 
 _ANSWER_WAIT_S = 120.0
 
@@ -72,5 +73,4 @@ def _look_at_module(name: str) -> Sighting:
 
 def _versions_of(name: str) -> Iterator[str]:
     for package in sorted(set(metadata.packages_distributions().get(name.partition(".")[0], ()))):
-        # The part after + names the build, and CPU nodes may well have another.
-        yield f"{package} {metadata.version(package).partition('+')[0]}"
+        yield f"{package} {without_build(metadata.version(package))}"

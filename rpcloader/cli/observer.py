@@ -21,6 +21,7 @@ from rpcloader.net.handshake import PYTHON_VERSION, Welcome
 from rpcloader.net.keys import Key
 from rpcloader.net.pool_options import PoolOptions
 from rpcloader.system import limits
+from rpcloader.system.text import without_build
 from rpcloader.system.vectored_io import move_all
 from rpcloader.version import __version__
 
@@ -65,18 +66,18 @@ class Visit:
         views = (scrap[: size - done] for done in range(0, size, RECORD_BYTES))
         for room in self._decryptor.decrypt(views):
             if not move_all([room], lambda rest, _: data.recv_into(rest[0])):
-                raise Unreachable("answer", "it closed the data connection; see the launcher's log")
+                raise Unreachable("it closed the data connection; see the launcher's log")
 
     def _send(self, message: messages.Message) -> None:
         try:
             self._connection.control.send(messages.encode_frames([message])[0], sockets.NOBLOCK)
         except zmq.Again as error:
-            raise Unreachable("answer", "it hung up; see the launcher's log") from error
+            raise Unreachable("it hung up; see the launcher's log") from error
 
     def _receive(self, kind: type[Expected]) -> Expected:
         while not isinstance(message := next(self._messages), kind):
             if isinstance(message, messages.Goodbye):
-                raise Unreachable("answer", f"it hung up: {message.reason}")
+                raise Unreachable(f"it hung up: {message.reason}")
         return message
 
     def _read_messages(self) -> Iterator[messages.Message]:
@@ -89,8 +90,8 @@ class Visit:
             if self._connection.control.poll(_SLICE_MS):
                 return
             if self._stop.is_set() or self._connection.monitor.poll(0):
-                raise Unreachable("answer", "it hung up; see the launcher's log")
-        raise Unreachable("answer", "it stopped answering; is it frozen?")
+                raise Unreachable("it hung up; see the launcher's log")
+        raise Unreachable("it stopped answering; is it frozen?")
 
 
 class Observer:
@@ -119,9 +120,7 @@ class Observer:
         except (AuthenticationError, VersionMismatchError) as error:
             raise type(error)(str(error).replace(str(address), "it", 1)) from error
         except (OSError, zmq.ZMQError, messages.ProtocolError) as error:
-            raise Unreachable(
-                "answer", f"the connection failed ({error}); see the launcher's log"
-            ) from error
+            raise Unreachable(f"the connection failed ({error}); see the launcher's log") from error
 
     def in_background(
         self, ask: Callable[["Observer", Address], Result], address: Address
@@ -162,8 +161,7 @@ def library_warning(welcome: Welcome, libraries: dict[str, str]) -> str:
     differences = []
     for name, theirs in {"rpcloader": welcome.version, **libraries}.items():
         ours = _own_version(name) or theirs
-        # The part after + names the build, and CPU nodes may well have another.
-        if ours.partition("+")[0] != theirs.partition("+")[0]:
+        if without_build(ours) != without_build(theirs):
             differences.append(f"{name} {theirs} (here {ours})")
     if not differences:
         return ""

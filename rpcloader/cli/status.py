@@ -13,10 +13,10 @@ from msgspec.structs import asdict
 
 from rpcloader.cli.observer import Observer
 from rpcloader.cli.poll_nodes import NodePoller, NodeReport, NodeState, PoolReport
-from rpcloader.cli.terminal import byte_rate, columns, counted, table
+from rpcloader.cli.terminal import byte_rate, columns, table
 from rpcloader.net.addresses import WorkerList
 from rpcloader.net.keys import Key
-from rpcloader.system.text import byte_size, plain
+from rpcloader.system.text import byte_size, counted, plain
 
 _VERSION_HEADINGS = ("NODE", "STATE", "RPCLOADER", "PYTHON", "TORCH")
 _FIGURE_HEADINGS = ("BUSY", "LOAD", "MEMORY", "TRAINERS", "SAMPLES/S", "SENT")

@@ -38,7 +38,3 @@ def byte_rate(bytes_per_s: float) -> str:
         if bytes_per_s >= 0.9995 * scale:
             return f"{bytes_per_s / scale:.3g} {unit}"
     return f"{bytes_per_s:.0f} B/s"
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"

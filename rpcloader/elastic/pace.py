@@ -1,8 +1,9 @@
 """All of a pool's intervals and time limits."""
 
-import math
 import os
 from typing import NamedTuple
+
+from rpcloader.system.text import number_in
 
 _SCALE_VARIABLE = "RPCLOADER_POOL_TIME_SCALE"
 
@@ -42,10 +43,7 @@ class Pace(NamedTuple):
 
 def pace_from_environment() -> Pace:
     text = os.environ.get(_SCALE_VARIABLE, "1")
-    try:
-        scale = float(text)
-    except ValueError:
-        scale = math.nan
+    scale = number_in(text)
     if not 0.05 <= scale <= 100:
         raise ValueError(f"${_SCALE_VARIABLE} is {text!r}; set it to a number from 0.05 to 100")
     return Pace(*(seconds * scale for seconds in Pace()))

@@ -17,7 +17,7 @@ from rpcloader.elastic.load import Load
 from rpcloader.elastic.pace import Pace, span
 from rpcloader.elastic.provider import Job, JobStage
 from rpcloader.elastic.sizing import Decision, Sizer
-from rpcloader.system.text import first_few
+from rpcloader.system.text import counted, first_few
 
 _MAX_FAILED_STARTS = 3
 # The pause after repeated failures doubles this many times at most.
@@ -97,7 +97,9 @@ class Policy:
         self._failed_starts = self._failed_launchers = 0
         self._paused_until = -math.inf
         self._mention_queue_after_s = pace.patience_s
-        self._actions: list[Action] = [LogLine(f"asking for {_nodes(min_nodes)} to start with")]
+        self._actions: list[Action] = [
+            LogLine(f"asking for {counted(min_nodes, 'node')} to start with")
+        ]
 
     @property
     def target(self) -> int:
@@ -289,13 +291,9 @@ class Policy:
 def _describe(before: int, decision: Decision) -> str:
     target, cause = decision
     if target == before:
-        return f"staying at {_nodes(target)}: {cause}"
+        return f"staying at {counted(target, 'node')}: {cause}"
     verb = "growing" if target > before else "shrinking"
-    return f"{verb} from {before} to {_nodes(target)}: {cause}"
-
-
-def _nodes(count: int) -> str:
-    return f"{count} node" + "s" * (count != 1)
+    return f"{verb} from {before} to {counted(target, 'node')}: {cause}"
 
 
 def _named(ids: list[str]) -> str:

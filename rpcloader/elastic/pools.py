@@ -22,7 +22,7 @@ from rpcloader.elastic.ssh.changes import SyncedFiles
 from rpcloader.errors import DatasetMismatchError
 from rpcloader.net.addresses import WorkerList
 from rpcloader.net.pool_options import PoolOptions
-from rpcloader.system.text import first_few, plain
+from rpcloader.system.text import counted, first_few, plain
 from rpcloader.trainer.client.connections import Loop, PoolConnections
 from rpcloader.trainer.client.pool import WorkerPool, Workers
 from rpcloader.trainer.scheduling.records import ReceivedResult
@@ -115,7 +115,7 @@ class ElasticPool(WorkerPool):
     def summary(self) -> str:
         order, beside = self.connections.order, self.connections.beside.entries()
         source = PROVIDER_KINDS[order.provider].label
-        own = f"up to {order.max_nodes} {source} node" + "s" * (order.max_nodes > 1)
+        own = "up to " + counted(order.max_nodes, f"{source} node")
         hosts = [f"ssh://{login}" for login in order.hosts]
         return first_few([*(hosts or [own]), *beside], 4)
 

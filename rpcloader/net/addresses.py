@@ -142,15 +142,6 @@ def parse_logins(spec: str | Iterable[str]) -> tuple[Login, ...]:
     return tuple(collector.logins.values())
 
 
-def parse_address(text: str) -> Address:
-    """Parses one node's address: `host`, `host:port`, `tcp://host:port` or `[::1]:port`."""
-    entry = _without_invisibles(text).strip()
-    with _errors_prefixed(f"bad address {_shown(entry)}"):
-        if _LOCAL.fullmatch(entry) or entry.startswith("@") or _RANGE_GROUP.search(entry):
-            raise ValueError("one node's address is needed here; write host or host:port")
-        return _split_address(entry)
-
-
 def read_host_file(path: str | os.PathLike[str]) -> WorkerList:
     """Reads a file of entries. A relative @PATH in it starts from the file's own folder."""
     absolute = Path(path).absolute()

@@ -39,9 +39,7 @@ _MAX_HEARTBEAT_TIMEOUT_MS = (1 << 31) - 1
 
 
 class Unreachable(NodeUnavailableError):
-    def __init__(self, step: Literal["lookup", "connect", "answer"], message: str) -> None:
-        super().__init__(message)
-        self.step = step
+    """No launcher answers at the address. The message says at which step that showed."""
 
 
 @dataclass
@@ -118,7 +116,7 @@ class Dialer:
                 try:
                     control.send(messages.encode_frames([configure])[0], sockets.NOBLOCK)
                 except zmq.Again as error:
-                    raise Unreachable("answer", "it hung up while connecting") from error
+                    raise Unreachable("it hung up while connecting") from error
                 undo.pop_all()
                 return connection
         raise AuthenticationError(
@@ -131,7 +129,7 @@ class Dialer:
         """Waits in counted slices, so that time spent suspended is not held against a node."""
         for _ in range(int(limit_s / _SLICE_S)):
             if self._stop.is_set():
-                raise Unreachable("answer", "the pool was closed")
+                raise Unreachable("the pool was closed")
             if is_ready(int(_SLICE_S * 1000)):
                 return True
         return False
@@ -167,7 +165,7 @@ class Dialer:
             found: list[Any] = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)
         except (OSError, UnicodeError) as error:
             raise Unreachable(
-                "lookup", f"the name {address.host!r} is unknown here ({error}); check its spelling"
+                f"the name {address.host!r} is unknown here ({error}); check its spelling"
             ) from error
         problems = []
         # IPv4 addresses go first, since a launcher listens on those unless told otherwise.
@@ -191,19 +189,16 @@ class Dialer:
                     if isinstance(error, ConnectionRefusedError)
                     else "check that the machine is up and that no firewall blocks the port"
                 )
-                raise Unreachable("connect", f"{error.strerror}; {remedy}") from error
+                raise Unreachable(f"{error.strerror}; {remedy}") from error
             try:
                 signature = self._read(probe, _ZMTP_SIGNATURE_BYTES)
             except OSError as error:
                 raise Unreachable(
-                    "answer",
                     f"the port is open but {error.strerror}; the launcher is frozen, a tunnel "
                     "leads nowhere, or another program has the port",
                 ) from error
         if signature[0] != 0xFF or not signature[-1] & 1:
-            raise Unreachable(
-                "answer", "another program has this port; check the launcher's --port"
-            )
+            raise Unreachable("another program has this port; check the launcher's --port")
 
     def _greet(
         self, target: Address, hello: Hello, undo: ExitStack
@@ -218,16 +213,16 @@ class Dialer:
         undo.callback(dealer.disable_monitor)
         dealer.connect(sockets.tcp_endpoint(*target))
         if not self._wait(monitor.poll, _ANSWER_WAIT_S):
-            raise Unreachable("answer", "it doesn't finish the key exchange; is it frozen?")
+            raise Unreachable("it doesn't finish the key exchange; is it frozen?")
         if recv_monitor_message(monitor)["event"] != zmq.EVENT_HANDSHAKE_SUCCEEDED:
             return None
         try:
             dealer.send(handshake.encode_greeting(hello), sockets.NOBLOCK)
         except zmq.Again as error:
-            raise Unreachable("answer", "it hung up while connecting") from error
+            raise Unreachable("it hung up while connecting") from error
         self._wait(lambda ms: dealer.poll(ms) or monitor.poll(0), _ANSWER_WAIT_S)
         if not dealer.poll(0):
-            raise Unreachable("answer", "it took the key but doesn't answer; is it frozen?")
+            raise Unreachable("it took the key but doesn't answer; is it frozen?")
         return dealer, monitor, dealer.recv()
 
     def _dealer(self, target: Address) -> sockets.Socket:
@@ -291,7 +286,7 @@ def _check(reply: bytes, address: Address, role: str) -> Welcome:
             )
         welcome = handshake.read_welcome(reply)
     except messages.MALFORMED as error:
-        raise Unreachable("answer", f"its greeting is malformed ({error})") from error
+        raise Unreachable(f"its greeting is malformed ({error})") from error
     if role == "trainer" and welcome.python != PYTHON_VERSION:
         raise VersionMismatchError(
             f"{address} runs Python {welcome.python} ({welcome.executable}) and this side Python "

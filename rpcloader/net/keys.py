@@ -180,7 +180,7 @@ def _read(path: Path) -> Key | None:
             f"above it, or {_USE_ANOTHER_PATH}."
         ) from error
     key = _parse(path, content)
-    if os.name == "posix" and status.st_mode & (stat.S_IRWXG | stat.S_IRWXO):
+    if status.st_mode & (stat.S_IRWXG | stat.S_IRWXO):
         raise AuthenticationError(
             f"the key file {path} is open to other users (mode {stat.S_IMODE(status.st_mode):o}), "
             f"who could use it to run code as you. Run: {_chmod(path)}"

@@ -275,7 +275,7 @@ class Put(Message):
     sizes: list[Size]
 
 
-# "uncoded": a pool that has turned compression off gets its floats as they are.
+# "uncoded" is for a pool with compression off: the fast paths run, but images are sent as floats.
 FastPaths = Literal["off", "uncoded", "on"]
 
 

@@ -1,6 +1,5 @@
 """A pool's options: how they are checked, and how their secrets are kept out of pickles."""
 
-import math
 import os
 import re
 import uuid
@@ -12,6 +11,7 @@ from typing import Any, Literal
 
 from rpcloader.net.addresses import WorkerList
 from rpcloader.stored_names import stable_name
+from rpcloader.system.text import number_in
 
 CompressOption = Literal["auto"] | bool
 # Each pair is a variable's name and value, or a name or pattern and None for the trainer's values.
@@ -29,10 +29,7 @@ def default_connect_timeout() -> float:
     text = os.environ.get(_CONNECT_TIMEOUT_VARIABLE)
     if text is None:
         return DEFAULT_CONNECT_TIMEOUT_S
-    try:
-        seconds = float(text)
-    except ValueError:
-        seconds = math.nan
+    seconds = number_in(text)
     if not seconds > 0:
         raise ValueError(
             f"${_CONNECT_TIMEOUT_VARIABLE} is {text!r}; set it to seconds above 0, or to inf"

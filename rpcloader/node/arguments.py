@@ -1,7 +1,6 @@
 """The launcher's command line."""
 
 import argparse
-import math
 import os
 import re
 from collections.abc import Sequence
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from rpcloader.net.addresses import DEFAULT_PORT, MAX_WORKERS, checked_address
+from rpcloader.system.text import number_in
 from rpcloader.version import __version__
 
 _UNITS = {"": 0, "k": 10, "m": 20, "g": 30, "t": 40}
@@ -44,10 +44,7 @@ def worker_count(text: str) -> int:
 
 
 def _seconds(text: str) -> float:
-    try:
-        seconds = float(text)
-    except ValueError:
-        seconds = math.nan
+    seconds = number_in(text)
     if not seconds > 0:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
     return seconds

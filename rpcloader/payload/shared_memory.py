@@ -88,10 +88,9 @@ class SharedMemoryFinder:
     @functools.cached_property
     def _bounds(self) -> list[int]:
         """The start and the end of each shared mapping that is memory and not a file, in order."""
-        lines = _MAPPINGS.read_bytes().splitlines() if _MAPPINGS.exists() else []
         return [
             int(bound, 16)
-            for line in lines
+            for line in _MAPPINGS.read_bytes().splitlines()
             if b" rw-s " in line and (b" /dev/shm/" in line or line.endswith(b"(deleted)"))
             for bound in line.split()[0].split(b"-")
         ]

@@ -31,7 +31,7 @@ def _cgroup_folders(controller: str, root: Path, membership: Path) -> Iterator[P
 
 
 def usable_cpus(root: Path = _CGROUP_ROOT, membership: Path = _OWN_CGROUPS) -> int:
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cpus = len(os.sched_getaffinity(0))
     for folder in _cgroup_folders("cpu", root, membership):
         quota = _words(folder / "cpu.max") or (
             _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")

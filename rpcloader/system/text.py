@@ -1,5 +1,6 @@
 """Shows and splits text that comes from a user or another machine."""
 
+import math
 import os
 import shlex
 from collections.abc import Iterable, Sequence
@@ -21,6 +22,23 @@ def first_few(names: Sequence[str], most: int) -> str:
     """Lists at most `most` names, as in "a, b and 7 more"."""
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def number_in(text: str) -> float:
+    """Returns NaN for text that is no number, which then fails any check of its range."""
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
+
+
+def without_build(version: str) -> str:
+    """Drops the part of a version after +. It names the build, and CPU nodes may have another."""
+    return version.partition("+")[0]
 
 
 def byte_size(count: float) -> str:

@@ -155,7 +155,7 @@ def collates_as_usual() -> bool:
 
 
 def has_forward_hooks(transform: object) -> bool:
-    """Whether calling it would show its input or its output to a hook."""
+    """Whether calling the transform would show its input or its output to a hook."""
     modules = torch.nn.modules.module
     return isinstance(transform, torch.nn.Module) and bool(
         transform._forward_hooks

@@ -12,12 +12,12 @@ from rpcloader.cli import observer
 from rpcloader.cli.observer import Observer
 from rpcloader.cli.poll_nodes import NodePoller, NodeState
 from rpcloader.net import dialer
-from rpcloader.net.addresses import parse_address, parse_workers
+from rpcloader.net.addresses import parse_workers
 from rpcloader.net.discovery import Announcement
 from rpcloader.net.handshake import PYTHON_VERSION
 from rpcloader.net.keys import load_key
 from tests.cli.helpers import ESCAPED, HOSTILE, row, running, silent_port
-from tests.nodes import dialed, wait_until
+from tests.nodes import dialed, parse_address, wait_until
 
 
 def states(output):

@@ -12,7 +12,6 @@ from rpcloader.net.addresses import (
     Local,
     Login,
     WorkerList,
-    parse_address,
     parse_logins,
     parse_workers,
     read_host_file,
@@ -106,18 +105,12 @@ def test_largest_range_is_accepted():
     assert len(parse_workers(f"n[1-{MAX_NODES}]").addresses) == MAX_NODES
 
 
-@pytest.mark.parametrize("text", ["", "local", "local:4", "@hosts", "n[1-2]", "a,b"])
-def test_one_address_means_one(text):
-    with pytest.raises(ValueError, match="bad address"):
-        parse_address(text)
-
-
 @seeded
 @given(st.ip_addresses(v=4).map(str) | st.ip_addresses(v=6).map(str), st.integers(1, 65535))
 def test_printed_address_reads_back(host, port):
     address = Address(host, port)
-    assert parse_address(f" {address}\n") == address
     assert parse_workers(str(address)).addresses == (address,)
+    assert parse_workers(f" {address}\n").addresses == (address,)
 
 
 @seeded

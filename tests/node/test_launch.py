@@ -20,7 +20,6 @@ from rpcloader.node.arguments import parse_arguments
 from tests.nodes import ROOT, dialed, is_running, wait_until
 
 COMMAND = [sys.executable, "-m", "rpcloader.launch", "--port=0"]
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc or sets affinity")
 HANGING_FOLDER = """
 import threading
 from rpcloader.net import discovery
@@ -71,7 +70,6 @@ def test_the_log_has_the_keys_path_and_a_hint_about_loopback(launchers, key_file
     assert str(key_file) in log and "add --host 0.0.0.0" in log
 
 
-@linux_only
 def test_only_the_root_process_loads_torch(launchers):
     supervisor = psutil.Process(launchers[0].pid)
     assert "libtorch" not in Path(f"/proc/{supervisor.pid}/maps").read_text()
@@ -234,7 +232,6 @@ def test_it_serves_on_when_nobody_reads_its_output():
         assert "Traceback" not in process.communicate()[1] and process.returncode == 0
 
 
-@linux_only
 def test_default_workers_follow_affinity():
     allowed = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {min(allowed)})  # Of this thread only, and inherited.

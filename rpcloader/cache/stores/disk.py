@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from rpcloader.cache.stores import record
 from rpcloader.errors import RpcLoaderError
+from rpcloader.system.vectored_io import write_at
 
 _CHECKSUM_BYTES = 4
 _SUBFOLDERS = [f"{number:02x}" for number in range(256)]
@@ -32,7 +33,7 @@ class StoredFile(NamedTuple):
 
 
 def open_private_folder(parent: Path) -> int:
-    """A descriptor of this user's folder in `parent`. Both are made if they are missing."""
+    """Opens this user's folder in `parent`, and makes either folder if it is missing."""
     path = parent / f"rpcloader-cache-{os.geteuid()}"
     try:
         path.mkdir(0o700, parents=True, exist_ok=True)
@@ -93,13 +94,13 @@ class DiskStore:
             os.close(fd)
 
     def room_bytes(self) -> int:
-        """The bytes that may still be added. Negative if others have eaten into the reserve."""
+        """Returns how many bytes may be added, which is negative once the reserve is in use."""
         disk = os.fstatvfs(self.fd)
         reserve = min(disk.f_blocks * disk.f_frsize // 10, _MAX_RESERVE_BYTES)
         return disk.f_bavail * disk.f_frsize - reserve
 
     def room_files(self) -> float:
-        """The files that may still be added. Small entries run out of these long before bytes."""
+        """Returns how many files may be added. Small entries use up inodes long before bytes."""
         disk = os.fstatvfs(self.fd)
         # A file system that makes inodes as it needs them, such as Btrfs, reports none.
         return disk.f_favail - disk.f_files // 10 if disk.f_files else math.inf
@@ -113,7 +114,7 @@ class DiskStore:
             os.mkdir(os.path.dirname(name), 0o700, dir_fd=self.fd)
         fd = os.open(unfinished, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=self.fd)
         try:
-            record.write(fd, 0, [*pieces, memoryview(_checksum(parts))])
+            write_at(fd, 0, [*pieces, memoryview(_checksum(parts))])
             replaced = self._size_of(name)
             os.rename(unfinished, name, src_dir_fd=self.fd, dst_dir_fd=self.fd)
         except OSError:

@@ -26,6 +26,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import compress
 
 from rpcloader.cache.stores import record
+from rpcloader.system.vectored_io import write_at
 
 
 class CacheCounter(enum.IntEnum):
@@ -43,7 +44,7 @@ class CacheCounter(enum.IntEnum):
 _SLOTS, _ALLOWED_BYTES, _SPARE_BYTES, _HORIZON, _LEVELS_IN_USE = range(5)
 _MAX_LEVELS = 5
 _COUNTERS = _LEVELS_IN_USE + _MAX_LEVELS
-# A counter has a cell for each process, give or take, as adding to a shared one would lose counts.
+# Each process adds to the cell that its id picks, as two that added to one could lose counts.
 _CELLS = 256
 _INDEX = _COUNTERS + len(CacheCounter) * _CELLS
 _TAG, _OFFSET, _VOUCHED, _USERS = range(4)
@@ -71,7 +72,7 @@ def _marks_in(users: int) -> list[int]:
 
 
 def _levels(first_slots: int) -> list[range]:
-    """The positions of each level's slots. The last window of a level needs some beyond its end."""
+    """Returns the positions of each level's slots, with extra ones at its end for a window."""
     levels, start = [], _INDEX
     for number in range(_MAX_LEVELS):
         if first_slots * ((2 << number) - 1) <= _MAX_SLOTS_IN_ALL:
@@ -113,7 +114,7 @@ class MemoryStore:
 
     @property
     def held_bytes(self) -> int:
-        """The memory in use, index included. A killed writer can't spoil the kernel's count."""
+        """The memory in use, with the index. The kernel's count stays right if a writer dies."""
         return os.fstat(self.fd).st_blocks * 512
 
     @property
@@ -140,7 +141,7 @@ class MemoryStore:
         return has_room
 
     def has_seen(self, key: bytes) -> bool:
-        """Whether this was asked of `key` before. The table forgets a key to note another."""
+        """Notes `key`, and returns whether it was noted before. A new key may displace it."""
         place = int.from_bytes(key[8:16], "little") % (self._slots // _SLOTS_FOR_EACH_SIGHTING)
         place += self._levels[-1].stop
         tag = int.from_bytes(key[:8], "little", signed=True)
@@ -182,7 +183,7 @@ class MemoryStore:
             self.count(CacheCounter.REFUSED_BYTES, needed)
             return
         offset = os.lseek(self.fd, size, os.SEEK_CUR) - size
-        record.write(self.fd, offset, pieces)
+        write_at(self.fd, offset, pieces)
         if slot := self._slot_for(key):
             words = self._words
             is_new = not self._is_whole(slot, words[slot + _OFFSET])
@@ -267,7 +268,7 @@ class MemoryStore:
     def _free_empty_levels(
         self, kept: list[int], punch_hole: Callable[[int, int, int], None]
     ) -> None:
-        """An entry that is added there at this moment is lost, which costs only a miss."""
+        """Frees the levels above the last one in use. An entry being added there is only a miss."""
         last = max(kept, default=0)
         for number, level in enumerate(self._levels):
             if number and level.start > last and self._words[_LEVELS_IN_USE + number]:

@@ -3,32 +3,26 @@
 import os
 import struct
 from collections.abc import Callable, Sequence
-from functools import partial
 
-from rpcloader.system.vectored_io import move_all
+from rpcloader.system.vectored_io import read_at
 
 KEY_BYTES = 32
 # The key, the whole record's size and the number of parts.
 _HEADER = struct.Struct(f"<{KEY_BYTES}sQQ")
-# Enough for the header and the sizes of most records.
+# One read of this size is enough for the header and the sizes of most records.
 _USUAL_FRONT_BYTES = 1024
 
-# Given the sizes of a record's parts, returns the memory to read them into.
+# Such a function takes the sizes of a record's parts, and returns the memory to read them into.
 Allocate = Callable[[Sequence[int]], list[memoryview]]
-# A store asks this before it counts a record as used, or a stale one would never make way.
+# A store calls this before it counts a record as used. Otherwise a stale one would stay for ever.
 IsFresh = Callable[[list[memoryview]], bool]
 
 
 def pack(key: bytes, parts: Sequence[memoryview]) -> tuple[int, list[memoryview]]:
-    """The record's size, and its pieces in order."""
+    """Returns the record's size, and its pieces in order."""
     sizes = struct.pack(f"<{len(parts)}Q", *map(len, parts))
     size = _HEADER.size + len(sizes) + sum(map(len, parts))
     return size, [memoryview(_HEADER.pack(key, size, len(parts)) + sizes), *parts]
-
-
-def write(fd: int, offset: int, pieces: Sequence[memoryview]) -> None:
-    if not move_all(pieces, partial(os.pwritev, fd), offset):
-        raise OSError("a write made no progress")
 
 
 def size_at(fd: int, offset: int) -> int:
@@ -37,7 +31,7 @@ def size_at(fd: int, offset: int) -> int:
 
 
 def read(fd: int, offset: int, key: bytes, allocate: Allocate, end: int) -> list[memoryview] | None:
-    """None unless there is a record of that key at `offset`, and all of it lies before `end`."""
+    """Returns the parts of the key's record at `offset`, or None if none ends before `end`."""
     front = os.pread(fd, _USUAL_FRONT_BYTES, offset).ljust(_USUAL_FRONT_BYTES, b"\0")
     found, size, count = _HEADER.unpack_from(front)
     start = _HEADER.size + 8 * count
@@ -49,4 +43,8 @@ def read(fd: int, offset: int, key: bytes, allocate: Allocate, end: int) -> list
     if start + sum(sizes) != size:
         return None
     parts = allocate(sizes)
-    return parts if move_all(parts, partial(os.preadv, fd), offset + start) else None
+    try:
+        read_at(fd, offset + start, parts)
+    except EOFError:  # The record's writer has not finished, or the file was cut short.
+        return None
+    return parts

@@ -269,9 +269,8 @@ class HostSession:
                     self._say(f"copied {min(1, int(done[1]) / size):.0%} of {what}", False)
 
     def _open_tunnel(self, listening: Listening) -> Address:
-        # With a loopback address of its own, the tunnel can keep both ports' numbers. It must, as
-        # the
-        # node announces its data port. The address is drawn without the user's global generator.
+        # The tunnel must keep both ports' numbers, as the node announces its data port. So it gets
+        # a loopback address of its own, which is drawn without the user's global generator.
         own = "127." + ".".join(str(random.SystemRandom().randint(1, 254)) for _ in range(3))
         flags = []
         for port in (listening.port, listening.data_port):

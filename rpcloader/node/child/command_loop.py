@@ -165,13 +165,13 @@ class CommandLoop:
     def _unpacker(self, payload: InlinePayload | UploadedPayload) -> Callable[[], Any]:
         if isinstance(payload, InlinePayload):
             return partial(unpack_request, payload.head, payload.buffers)
-        return partial(self._unpack_stored, payload, self._channel.take_descriptor())
+        return partial(self._unpack_upload, payload, self._channel.take_descriptor())
 
-    def _unpack_stored(self, stored: UploadedPayload, fd: int) -> Any:
+    def _unpack_upload(self, upload: UploadedPayload, fd: int) -> Any:
         """Unpacks a copy of an upload, because the supervisor reuses the upload's file."""
         try:
-            head = bytearray(stored.head_size)
-            buffers = [self._allocate(size) for size in stored.sizes]
+            head = bytearray(upload.head_size)
+            buffers = [self._allocate(size) for size in upload.sizes]
             read_at(fd, 0, [memoryview(head), *(bytes_of(buffer).data for buffer in buffers)])
         finally:
             os.close(fd)

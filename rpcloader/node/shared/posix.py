@@ -11,7 +11,6 @@ import signal
 import stat
 import sys
 import tempfile
-import threading
 import time
 import warnings
 from collections.abc import Iterator
@@ -61,7 +60,7 @@ def resize_anonymous_file(fd: int, size: int) -> None:
 
 
 def punch_hole(fd: int, offset: int, size: int) -> None:
-    """Frees the memory of a part of a file, which then reads as zeros. Only Linux can do this."""
+    """Frees the memory of a part of a file, which then reads as zeros."""
     mode = _FALLOC_FL_PUNCH_HOLE | _FALLOC_FL_KEEP_SIZE
     if _libc.fallocate(fd, mode, ctypes.c_int64(offset), ctypes.c_int64(size)):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -80,8 +79,6 @@ def collapse_into_huge_pages() -> None:
     A fork mostly copies page tables. The kernel may decline, as Linux before 6.1 always does, and
     as any does that has no huge page free.
     """
-    if sys.platform != "linux":
-        return
     for mapping in Path("/proc/self/maps").read_bytes().splitlines():
         addresses, permissions, _, _, inode, *_ = mapping.split()
         if permissions == b"rw-p" and inode == b"0":
@@ -91,7 +88,7 @@ def collapse_into_huge_pages() -> None:
 
 def unshare_read_offsets() -> None:
     """Reopens a forked child's files, as workers that shared an offset would read wrong samples."""
-    for descriptor in map(int, os.listdir(_DESCRIPTORS) if os.path.isdir(_DESCRIPTORS) else ()):
+    for descriptor in map(int, os.listdir(_DESCRIPTORS)):
         path = f"{_DESCRIPTORS}/{descriptor}"
         if not os.path.lexists(path) or not stat.S_ISREG(os.fstat(descriptor).st_mode):
             continue  # A path that is gone was the listing's own descriptor.
@@ -117,7 +114,7 @@ def unshare_read_offsets() -> None:
 def thread_names() -> dict[str, str]:
     """Returns the names of this process's threads by their ids, native threads included."""
     names = {}
-    for thread in os.listdir(_THREADS) if os.path.isdir(_THREADS) else ():
+    for thread in os.listdir(_THREADS):
         with contextlib.suppress(OSError):  # The thread has ended since the listing.
             names[thread] = Path(_THREADS, thread, "comm").read_text(errors="replace").strip()
     return names
@@ -125,8 +122,7 @@ def thread_names() -> dict[str, str]:
 
 def adopt_orphans() -> None:
     """Makes this process reap any template that outlives the template that forked it."""
-    if sys.platform == "linux":
-        _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def reap() -> Iterator[tuple[int, int]]:
@@ -154,23 +150,15 @@ def describe_exit(code: int | None) -> str:
 def die_with_lifeline(read_end: int) -> None:
     """Arranges for this process and all that it starts to end when the pipe's write end closes.
 
-    On Linux the kernel sends the signal, so this works even while the user's code holds the GIL,
-    and after the supervisor has been killed.
+    The kernel sends the signal, so this works even while the user's code holds the GIL, and after
+    the supervisor has been killed.
     """
     os.setpgid(0, 0)
-    if sys.platform == "linux":
-        fcntl.fcntl(read_end, fcntl.F_SETOWN, -os.getpid())
-        fcntl.fcntl(read_end, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(read_end, fcntl.F_SETFL, fcntl.fcntl(read_end, fcntl.F_GETFL) | os.O_ASYNC)
-        if is_readable(read_end):
-            os._exit(0)
-    else:
-        threading.Thread(target=_watch_lifeline, args=(read_end,), daemon=True).start()
-
-
-def _watch_lifeline(read_end: int) -> None:
-    os.read(read_end, 1)
-    os.killpg(0, signal.SIGKILL)
+    fcntl.fcntl(read_end, fcntl.F_SETOWN, -os.getpid())
+    fcntl.fcntl(read_end, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(read_end, fcntl.F_SETFL, fcntl.fcntl(read_end, fcntl.F_GETFL) | os.O_ASYNC)
+    if is_readable(read_end):
+        os._exit(0)
 
 
 def do_nothing(*_: object) -> None:

@@ -5,7 +5,6 @@ import hmac
 import logging
 import socket
 import struct
-import sys
 import time
 from collections.abc import Callable, Iterator
 
@@ -48,8 +47,6 @@ def silent_for_s(descriptor: int) -> float:
     libzmq's own timer for a peer's heartbeats is not enough. Only a heartbeat starts that timer,
     any other message cancels it, and it wraps around after 65 s.
     """
-    if sys.platform != "linux":
-        return 0.0
     try:
         with _borrowed(descriptor) as connection:
             info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)

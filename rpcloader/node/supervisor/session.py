@@ -1,7 +1,6 @@
 """One trainer's connection to this node, and everything that the node holds for it."""
 
 import itertools
-import logging
 import os
 import secrets
 import socket
@@ -12,6 +11,7 @@ from functools import partial
 from typing import Protocol
 
 from rpcloader.net import messages
+from rpcloader.net.addresses import MAX_WORKERS
 from rpcloader.net.chunk_stream import CHUNK_BYTES, ChunkStream
 from rpcloader.net.encryption import KEY_BYTES
 from rpcloader.net.handshake import TOKEN_BYTES, Hello
@@ -31,10 +31,7 @@ from rpcloader.node.supervisor.shared_memory import (
 )
 from rpcloader.system.rate_limit import RateLimit
 
-logger = logging.getLogger(__name__)
-
 _MAX_ECHO_BYTES = 64 << 20
-_MAX_WORKERS = 4096
 _numbers = itertools.count(1)
 
 
@@ -229,7 +226,7 @@ class Session:
             self._close_data()
 
     def _open(self, request: messages.OpenReplica) -> None:
-        if request.replica in self.replicas or request.max_workers > _MAX_WORKERS:
+        if request.replica in self.replicas or request.max_workers > MAX_WORKERS:
             raise ProtocolError("a replica was opened twice, or with too many workers")
         workers = min(request.max_workers, self._limits.workers) or self._node.tuner.slots
         if self._limits.grows and request.max_workers:

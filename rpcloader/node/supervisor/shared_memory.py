@@ -91,8 +91,8 @@ class UploadFile:
 class Upload:
     """A large request. Its pickle and its buffers arrive apart, and may take different routes."""
 
-    def __init__(self, stored: commands.UploadedPayload, file: UploadFile) -> None:
-        self.stored, self.file = stored, file
+    def __init__(self, sizes: commands.UploadedPayload, file: UploadFile) -> None:
+        self.sizes, self.file = sizes, file
         self._parts_missing = 2
         self._waiter: Callable[[], None] | None = None
 

@@ -181,5 +181,5 @@ class Template:
 def for_child(payload: StepPayload) -> tuple[InlinePayload | commands.UploadedPayload, list[int]]:
     """Returns what stands for `payload` in a command, and the descriptors that go with it."""
     if isinstance(payload, Upload):
-        return payload.stored, [payload.file.fd]
+        return payload.sizes, [payload.file.fd]
     return payload, []

@@ -18,7 +18,7 @@ from rpcloader.payload.buffers.tensors import (
 
 @dataclass(eq=False)
 class CodedBatch:
-    """Arrives as a contiguous tensor of `shape`, or with `for_gpu` as an `ExpandsOnDevice`."""
+    """Is unpickled as a contiguous tensor of `shape`, or with `for_gpu` as an ExpandsOnDevice."""
 
     data: Bytes
     layout: palette.Layout
@@ -39,7 +39,7 @@ class CodedBatch:
 
 @dataclass(eq=False)
 class ExpandsOnDevice:
-    """Becomes the batch's tensor as the loader moves it, so a quarter of the bytes are copied."""
+    """Becomes the batch's tensor as the loader moves it, which copies only the codes."""
 
     # Each channel's 256 values, one channel after the other.
     values: torch.Tensor

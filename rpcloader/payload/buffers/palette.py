@@ -23,7 +23,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
-"""Flat and C-contiguous."""
+"""A flat, C-contiguous array."""
 
 Layout = tuple[int, ...]
 """itemsize, outer, channels, inner, strays: the data seen as (outer, channels, inner)."""
@@ -39,12 +39,12 @@ MAX_PAUSE_BATCHES = 64
 _ITEMSIZES = (2, 4, 8)
 _MAX_LEADING_CHANNELS = 4  # A longer first axis is the batch.
 _MAX_SOURCES = 8
-# By itemsize. Well short of where coding stops paying, since samples only estimate the share.
+# The share of strays allowed for each item size. It is cautious, as a sample only estimates it.
 _MAX_STRAY_SHARE = {2: 0.15, 4: 0.3, 8: 0.3}
 
-# Where a channel is sampled. Enough places for even bfloat16 noise to show as noise.
+# The places at which a channel is sampled. With this many, even bfloat16 noise shows as noise.
 _SAMPLE_FRACTIONS = np.sort(np.random.default_rng(0).random(640))
-# Where its most common values are counted. A small channel uses only every few of these.
+# The places at which a channel's values are counted. A small channel uses only some of them.
 _SURVEY_FRACTIONS = np.sort(np.random.default_rng(2).random(16 * 1024))
 _MAX_SURVEY_STEP = 8
 
@@ -130,7 +130,7 @@ class PaletteEncoder:
         ]
         chosen = next((source for source in alike if source.recognises(sampled)), None)
         if chosen is None:
-            # Failing data whose values change with every batch must not escape its pause.
+            # A source that is paused after failures stays paused, though its values are all new.
             chosen = next((source for source in alike if source.pause_batches), None)
         if chosen is None:
             chosen = _Source(itemsize, [_Palette(itemsize) for _ in sampled])
@@ -306,7 +306,7 @@ class _Source:
 def _encode_with_strays(
     bits: _Bits, layout: Layout, allocate: Callable[[int], Bytes]
 ) -> tuple[Layout, Bytes] | None:
-    """Its tables serve one batch only, as which values are common changes with the images."""
+    """Codes with tables for this batch alone, as the commonest values change with the images."""
     palettes = []
     for sample in _samples(bits, layout, _survey_fractions(layout)):
         values, counts = np.unique(sample, return_counts=True)

@@ -1,7 +1,7 @@
 """An epoch over an iterable dataset: a process per stream, read in turn as torch reads workers."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from rpcloader.payload.buffers.allocators import Allocator
@@ -79,6 +79,10 @@ class IterableEpoch:
         self._busy = False
 
     @property
+    def batches(self) -> "IterableEpoch":
+        return self
+
+    @property
     def finished(self) -> bool:
         return self.progress.finished
 
@@ -94,14 +98,6 @@ class IterableEpoch:
         if stream and stream.error:
             raise stream.error()
         return stream.reader.reads[0] if stream else None
-
-    def request_more(self, positions: Iterable[int] | None) -> None:
-        """Tells the streams that the feed has these batches now, or with None that it has ended."""
-        streams = self._streams
-        if streams and positions is not None:
-            streams = [streams[position % len(streams)] for position in positions]
-        for stream in streams:
-            stream.request_more()
 
     def ready_after(self, task: Task) -> Task | None:
         """Returns the read that will probably follow `task`, if it is here. Nothing is changed."""
@@ -209,7 +205,7 @@ class IterableEpoch:
         assert self._deployment
         heads = [stream.reader.reads[0] for stream in self._streams if stream.reader.reads]
         task = min(heads, key=lambda task: task.position)
-        return self.describe(task) + self._deployment.whereabouts(task)
+        return self._stream_of(task).describe(task) + self._deployment.whereabouts(task)
 
     def _note_repetition(self, records: DatasetRecords) -> None:
         """Two equal passes show that reading the source doesn't use it up."""

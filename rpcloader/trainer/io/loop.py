@@ -172,17 +172,17 @@ class IOLoop:
 
     def locate(self, task: Task) -> list[str]:
         """Asks the I/O thread for the names of the nodes that are working on the task."""
-        answer: queue.SimpleQueue[list[str]] = queue.SimpleQueue()
-        self._post(lambda: answer.put([attempt.load.node.name for attempt in task.attempts]))
-        try:
-            return answer.get(timeout=_CLOSE_WAIT_S)
-        except queue.Empty:
-            return []  # The pool is closing.
+        return self._ask(lambda answer: answer([a.load.node.name for a in task.attempts])) or []
 
     def find_stack(self, spec: DeploymentSpec) -> tuple[str, messages.Stack] | None:
         """Asks the node that has kept the deployment waiting longest for its process's stack."""
-        answer: queue.SimpleQueue[tuple[str, messages.Stack] | None] = queue.SimpleQueue()
-        self._post(self._ask_for_stack, spec, answer.put)
+        found: tuple[str, messages.Stack] | None = self._ask(partial(self._ask_for_stack, spec))
+        return found
+
+    def _ask(self, question: Callable[[Callable[[Any], None]], None]) -> Any:
+        """Runs `question` on the I/O thread, and waits for the answer that it passes back."""
+        answer: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._post(question, answer.put)
         try:
             return answer.get(timeout=_CLOSE_WAIT_S)
         except queue.Empty:

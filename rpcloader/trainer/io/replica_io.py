@@ -13,6 +13,7 @@ from rpcloader.net import messages
 from rpcloader.net.messages import Description, Fingerprint, InlinePayload
 from rpcloader.payload import exceptions
 from rpcloader.system.event_loop import EventLoop, Timer
+from rpcloader.system.text import without_build
 from rpcloader.trainer.io.node_link import NodeLink
 from rpcloader.trainer.io.warning_queue import WarningQueue
 from rpcloader.trainer.scheduling.deployment_spec import DeploymentSpec, Phase, Problem
@@ -183,8 +184,7 @@ class ReplicaIO:
     def _compare_libraries(self, link: NodeLink, description: Description | None) -> None:
         for name, theirs in (description.libraries if description else {}).items():
             ours = _OWN_LIBRARIES.get(name, theirs)
-            # The part after + names the build, and CPU nodes may well have another.
-            if ours.partition("+")[0] != theirs.partition("+")[0]:
+            if without_build(ours) != without_build(theirs):
                 self._warning_queue.warn(
                     f"a node has {name} {theirs} and the trainer {ours}, so batches may differ "
                     f"from local ones. First seen on {link}; install the same version there.",

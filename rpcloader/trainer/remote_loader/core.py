@@ -30,7 +30,6 @@ from rpcloader.trainer.remote_loader.dataset_versions import (
     LazyDeployment,
 )
 from rpcloader.trainer.remote_loader.device_transfer import DeviceTransfer
-from rpcloader.trainer.remote_loader.epoch_start import EpochOptions
 from rpcloader.trainer.remote_loader.iterator import LoaderIterator
 from rpcloader.trainer.remote_loader.progress import LoaderProgress
 from rpcloader.trainer.remote_loader.recorder import Limits, Recorder
@@ -121,9 +120,8 @@ class LoaderCore:
         look_again = partial(self.current_version, loader, options)
         used = EpochVersion(version, look_again if may_change_dataset else None)
         dataset = TrainersDataset(_serve_step(loader, options), look_again, served is not None)
-        own = {name: getattr(options, name) for name in EpochOptions._fields if name != "measured"}
-        epoch_options = EpochOptions(**own, measured=loader if served is None else served)
-        epoch = self.progress.start_epoch(loader, epoch_options, used, dataset, transfer.allocator)
+        measured, allocator = loader if served is None else served, transfer.allocator
+        epoch = self.progress.start_epoch(loader, measured, options, used, dataset, allocator)
         on_progress, recorder = self.progress.read_listener(loader), self.recorder
         limits = Limits(loader.prefetch_factor, options.lookahead, options.seeding == "sample")
 

@@ -23,7 +23,7 @@ _MAX_WALKED = 100_000
 # Each copy that has yet to finish holds a batch of pinned memory.
 _MAX_PENDING_COPIES = 2
 
-# By device, the streams that batches have been handed over on.
+# For each device, the CUDA streams on which batches have been handed over.
 _consumer_streams: defaultdict[int, dict[DeviceStream, None]] = defaultdict(dict)
 
 
@@ -70,7 +70,7 @@ class DeviceTransfer:
         self, device: torch.device | None, transform: Callable[[Any], Any] | None, pin: bool
     ) -> None:
         self._transform = transform
-        # Times CUDA calls and the transform, which wait for earlier steps and not for data.
+        # This times CUDA calls and the transform, whose waits are for the GPU and not for data.
         self.stopwatch = _Stopwatch()
         self.allocator: Allocator | None = None
         self._accelerator = gpu = accelerators.accelerator
@@ -129,7 +129,7 @@ class DeviceTransfer:
         return staged.batch
 
     def transformed(self, batch: Any) -> tuple[Any, Exception | None]:
-        """The batch after the user's transform, or that transform's error."""
+        """Returns the batch after the user's transform, or else that transform's error."""
         if self._transform is None:
             return batch, None
         try:
@@ -140,8 +140,8 @@ class DeviceTransfer:
 
 
 def _moved(batch: Any, device: torch.device, non_blocking: bool) -> Any:
-    """A copy of the batch's structure, with its tensors on `device`."""
-    # Keeps cycles finite, and a tensor that occurs twice one tensor.
+    """Returns a copy of the batch's structure, with its tensors on `device`."""
+    # Each object is moved once, so a cycle ends and a tensor that occurs twice stays one tensor.
     done: dict[int, Any] = {}
     originals = []  # A mapping may make its values on demand, and their ids would be used again.
 
@@ -157,12 +157,12 @@ def _moved(batch: Any, device: torch.device, non_blocking: bool) -> Any:
     def move_new(value: Any) -> Any:
         if is_a(value, torch.Tensor | torch.nn.utils.rnn.PackedSequence):
             return value.to(device, non_blocking=non_blocking)
-        # A container is asked by its type, since some make up an entry for any attribute's name.
+        # `to` is looked up on a container's type, as some containers invent any attribute.
         owner = type(value) if issubclass(type(value), _CONTAINERS) else value
         if callable(optional_attribute(owner, "to")) and not is_a(value, type):
             takes_it = non_blocking and _takes_non_blocking(value.to)
             result = value.to(device, **({"non_blocking": True} if takes_it else {}))
-            return value if result is None else result  # Some move themselves in place.
+            return value if result is None else result  # Some objects move themselves in place.
         if is_a(value, MutableMapping):
             moved = copy.copy(value)
             for key, item in list(value.items()):
@@ -193,7 +193,7 @@ def _moved(batch: Any, device: torch.device, non_blocking: bool) -> Any:
 def _takes_non_blocking(to: Callable[..., Any]) -> bool:
     try:
         parameters = inspect.signature(to).parameters
-    except ValueError:  # It is not written in Python.
+    except ValueError:  # A native function may have no signature.
         return False
     return "non_blocking" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 

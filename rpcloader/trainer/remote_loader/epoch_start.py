@@ -1,7 +1,6 @@
 """Numbers and seeds a loader's epochs, drawing from the trainer's generators just as torch does."""
 
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 import torch
 from torch.utils.data import IterableDataset
@@ -13,6 +12,7 @@ from rpcloader.trainer.epochs import rng_states
 from rpcloader.trainer.epochs.checkpoint_format import Draws, State
 from rpcloader.trainer.epochs.dealing import Deal, Places
 from rpcloader.trainer.epochs.epoch_indices import EpochIndices
+from rpcloader.trainer.epochs.loader_options import LoaderFields
 from rpcloader.trainer.epochs.map_style.generator_keys import GeneratorKeys
 from rpcloader.trainer.epochs.map_style.plan import MapPlan
 from rpcloader.trainer.epochs.sampling import Loader, Samplers, Seeding
@@ -25,17 +25,6 @@ from rpcloader.trainer.epochs.stream_cursor import (
 
 TORCH_PREFETCH_FACTOR = 2
 _DEFAULT_STREAM_DEPTH = 4
-
-
-class EpochOptions(NamedTuple):
-    """The options of an epoch that torch's loader lacks."""
-
-    lookahead: int | None
-    skip_errors: int
-    seeding: Seeding
-    trust_state: bool
-    # The loader whose `len()` the training loop sees.
-    measured: Loader
 
 
 @dataclass
@@ -109,7 +98,7 @@ def epoch_length(loader: Loader, samplers: Samplers) -> int | None:
 
 
 def map_plan(
-    loader: Loader, samplers: Samplers, seeds: EpochSeeds, options: EpochOptions, length: int | None
+    loader: Loader, samplers: Samplers, seeds: EpochSeeds, options: LoaderFields, length: int | None
 ) -> MapPlan:
     assert seeds.base_seed is not None
     return MapPlan(
@@ -132,7 +121,7 @@ def map_plan(
 def start_streams(
     loader: Loader,
     seeds: EpochSeeds,
-    options: EpochOptions,
+    options: LoaderFields,
     last_epoch: StreamProgress | None,
     loaded: State | None,
 ) -> StreamProgress:
@@ -178,7 +167,7 @@ def _draw_stream_seeds(loader: Loader, seeds: EpochSeeds) -> int | None:
 
 
 def _stream_plan(
-    loader: Loader, seeds: EpochSeeds, options: EpochOptions, shared_seed: int | None
+    loader: Loader, seeds: EpochSeeds, options: LoaderFields, shared_seed: int | None
 ) -> StreamPlan:
     assert seeds.base_seed is not None
     is_iterable, persists = isinstance(loader.dataset, IterableDataset), loader.persistent_workers

@@ -26,14 +26,9 @@ _PROFILER_LABEL = "enumerate(DataLoader)#RemoteDataLoaderIter.__next__"
 _NEXT = object()
 
 
-class Epoch(Protocol):
-    """A MapEpoch or an IterableEpoch. A task stays the next one until it is committed."""
+class Batches(Protocol):
+    """Holds an epoch's tasks. A task stays the next one until it is committed."""
 
-    bookmark: Bookmark
-
-    @property
-    def finished(self) -> bool: ...
-    def next_ready(self) -> Task | None: ...
     def ready_after(self, task: Task) -> Task | None: ...
     def commit(self, task: Task) -> None: ...
     def discard(self, task: Task) -> None:
@@ -41,20 +36,32 @@ class Epoch(Protocol):
 
     def explain(self, task: Task, error: Exception) -> None: ...
     def describe(self, task: Task) -> str: ...
+
+
+class Epoch(Protocol):
+    """A MapEpoch or an IterableEpoch. It has `batches` once `next_ready` has returned a task."""
+
+    bookmark: Bookmark
+
+    @property
+    def finished(self) -> bool: ...
+    @property
+    def batches(self) -> Batches | None: ...
+    def next_ready(self) -> Task | None: ...
     def close(self) -> None: ...
 
 
 class _Named:
     """Describes a batch lazily, since that is slow and only an error message needs it."""
 
-    def __init__(self, epoch: Epoch, task: Task) -> None:
-        self._epoch, self._task = epoch, task
+    def __init__(self, batches: Batches, task: Task) -> None:
+        self._batches, self._task = batches, task
 
     def __str__(self) -> str:
         outcome = self._task.outcome
         if isinstance(outcome, ReceivedResult) and outcome.failure and outcome.failure.index:
             return f"batch {self._task.position}, at index {outcome.failure.index}"
-        return self._epoch.describe(self._task)
+        return self._batches.describe(self._task)
 
 
 class LoaderIterator(IteratorSeam, StaysInTrainer, Iterator[Any]):
@@ -155,20 +162,22 @@ class LoaderIterator(IteratorSeam, StaysInTrainer, Iterator[Any]):
             self._recorder.end_epoch()
             self.close()
             raise StopIteration
+        batches = epoch.batches
+        assert batches
         outcome, before = task.outcome, epoch.bookmark.now  # A commit clears the task's outcome.
-        following = epoch.ready_after(task) if self._transfer.works_ahead else None
+        following = batches.ready_after(task) if self._transfer.works_ahead else None
         # An error is delivered in its batch's place, so iteration can go on after it. After Ctrl-C
         # nothing is delivered, as position.py explains.
         try:
-            batch, error = self._prepare(epoch, task, following)
+            batch, error = self._prepare(batches, task, following)
             can_be_replayed = error is not None and cause_of(outcome) is not None
             if error is None:
                 batch, error = self._transfer.transformed(batch)
             if error is None:
                 self._record(outcome, asked_at + on_device.total_s - before_s)
-            epoch.commit(task)
+            batches.commit(task)
             if self._history:
-                self._history.note(epoch, task)
+                self._history.note(batches, before, task)
             if error is None:
                 self._stop_reading()
                 return batch
@@ -176,9 +185,9 @@ class LoaderIterator(IteratorSeam, StaysInTrainer, Iterator[Any]):
             epoch.bookmark.reset(before)
             # A batch's own `to`, or the transform, may have changed the results in place.
             self._staged = None
-            epoch.discard(task)
+            batches.discard(task)
             if following:
-                epoch.discard(following)
+                batches.discard(following)
             raise
         try:
             if isinstance(error, StopIteration):
@@ -190,14 +199,14 @@ class LoaderIterator(IteratorSeam, StaysInTrainer, Iterator[Any]):
             del error  # The traceback refers to this frame, which would make a cycle.
 
     def _prepare(
-        self, epoch: Epoch, task: Task, following: Task | None
+        self, batches: Batches, task: Task, following: Task | None
     ) -> tuple[Any, Exception | None]:
         """Returns the batch on its device, or its error, and starts copying `following`."""
         staged = self._staged[1] if self._staged and self._staged[0] is task else None
-        staged = self._stage(epoch, task) if staged is None else staged
-        self._staged = (following, self._stage(epoch, following)) if following else None
+        staged = self._stage(batches, task) if staged is None else staged
+        self._staged = (following, self._stage(batches, following)) if following else None
         if isinstance(staged, Exception):
-            epoch.explain(task, staged)
+            batches.explain(task, staged)
             try:
                 return None, staged
             finally:
@@ -205,9 +214,9 @@ class LoaderIterator(IteratorSeam, StaysInTrainer, Iterator[Any]):
         self._check_length()
         return self._transfer.hand_over(staged), None
 
-    def _stage(self, epoch: Epoch, task: Task) -> Staged | Exception:
+    def _stage(self, batches: Batches, task: Task) -> Staged | Exception:
         try:
-            return self._transfer.stage(unpack(task.outcome, _Named(epoch, task)))
+            return self._transfer.stage(unpack(task.outcome, _Named(batches, task)))
         except Exception as error:
             return error
 

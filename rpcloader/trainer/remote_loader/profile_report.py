@@ -17,7 +17,7 @@ class TracedBatch(NamedTuple):
     node: str
     timing: Timing
     transfer_s: float
-    # The trainer's wait for it, by the trainer's clock.
+    # When the trainer's wait for the batch began and ended, by the trainer's clock.
     asked_at: float
     arrived_at: float
 
@@ -41,7 +41,7 @@ class ProfileRow(NamedTuple):
 
 
 class LoaderProfile:
-    """Printed, it is a short table. `rows` has all of it, slowest first."""
+    """A profile prints as a short table. `rows` has every part, slowest first."""
 
     def __init__(self, batches: list[TracedBatch]) -> None:
         self._batches = batches
@@ -86,7 +86,7 @@ class LoaderProfile:
         )
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
-        """In the Trace Event format, which Perfetto and chrome://tracing open."""
+        """Writes a file in the Trace Event format, which Perfetto and chrome://tracing open."""
         Path(path).write_text(json.dumps({"traceEvents": list(self._events())}))
 
     def _events(self) -> Iterator[dict[str, Any]]:
@@ -99,8 +99,8 @@ class LoaderProfile:
         for process, node in enumerate(nodes, start=2):
             own = {n: batch for n, batch in enumerate(self._batches) if batch.node == node}
             for pid in {batch.trace.pid for batch in own.values()}:
-                yield from _track(process, node, pid, "worker")  # Perfetto adds its number.
-            # Clocks differ, so a node's is set to put its promptest batch's end at its arrival.
+                yield from _track(process, node, pid, "worker")  # Perfetto appends the pid.
+            # Clocks differ. A node's times are shifted so that no batch ends after it arrived.
             shift_s = min(
                 b.arrived_at - b.transfer_s - b.timing.pack_s - b.trace.ended_at - origin
                 for b in own.values()

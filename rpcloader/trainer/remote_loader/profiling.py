@@ -30,7 +30,7 @@ _Work = tuple[Payload, DedicatedWorker | None]
 
 
 def profile(loader: Loader, version: LazyDeployment, batches: int, skips: bool) -> LoaderProfile:
-    """`skips`: leaves out the batches that have a bad sample, unless all have."""
+    """With `skips`, the batches that have a bad sample are left out, unless all have one."""
     if type(batches) is not int or batches < 1:
         raise ValueError(f"batches must be a whole number of at least 1; got {batches!r}")
     if isinstance(loader.dataset, IterableDataset):
@@ -40,7 +40,7 @@ def profile(loader: Loader, version: LazyDeployment, batches: int, skips: bool) 
     with contextlib.ExitStack() as stack:
         deployment = version.deployment
         if deployment is None or not deployment.usable:
-            # One of its own, as an epoch's gets that epoch's probes.
+            # The profile deploys apart, since an epoch's deployment must have that epoch's probes.
             deployment = replace(version, records=DatasetRecords(), imports=None).deploy()
             stack.callback(deployment.close)
         deployment.shared_workers.share(stack)
@@ -51,7 +51,7 @@ def profile(loader: Loader, version: LazyDeployment, batches: int, skips: bool) 
 
 
 def _batches(loader: Loader, version: LazyDeployment, count: int) -> list[_Work]:
-    """From a copy of the sampler. Any generator that it may draw from is put back."""
+    """Draws batches from a copy of the sampler, and restores the generators that it may use."""
     sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     try:
         sampler = copy.deepcopy(sampler, {id(loader.dataset): loader.dataset})
@@ -76,7 +76,7 @@ def _listed(indices: Any) -> Any:
 
 
 def _reads(streams: int, count: int) -> Iterator[_Work]:
-    """Each stream from its start, in a process of its own."""
+    """Yields reads that take each stream from its start, in a process of its own."""
     workers = [DedicatedWorker() for _ in range(max(1, streams))]
     for position in range(count):
         begin = None

@@ -15,6 +15,7 @@ from rpcloader.trainer.epochs import checkpoint_format, rng_states
 from rpcloader.trainer.epochs.checkpoint_format import State, Streams
 from rpcloader.trainer.epochs.epoch_indices import EpochIndices
 from rpcloader.trainer.epochs.iterable_epoch import IdleWorkers, IterableEpoch
+from rpcloader.trainer.epochs.loader_options import LoaderFields
 from rpcloader.trainer.epochs.map_style.epoch import Carried, MapEpoch
 from rpcloader.trainer.epochs.map_style.generator_keys import GeneratorKeys
 from rpcloader.trainer.epochs.map_style.trainer_check import TrainersDataset
@@ -94,11 +95,13 @@ class LoaderProgress:
     def start_epoch(
         self,
         loader: Loader,
-        options: epoch_start.EpochOptions,
+        measured: Loader,
+        options: LoaderFields,
         version: EpochVersion,
         own: TrainersDataset,
         allocator: Allocator | None,
     ) -> MapEpoch | IterableEpoch:
+        """`measured` is the loader whose `len()` the training loop sees."""
         samplers, loaded = samplers_of(loader), None
         self._skipped_earlier = self.skipped()
         if self.resume:
@@ -122,7 +125,7 @@ class LoaderProgress:
             saved = loaded["draws"] if loaded else None
             indices = epoch_start.new_indices(loader, samplers, options.seeding, seeds, saved)
             self._indices, deal = indices, indices.deal
-            length = deal.end if deal else epoch_start.epoch_length(options.measured, samplers)
+            length = deal.end if deal else epoch_start.epoch_length(measured, samplers)
             if saved is None:
                 epoch_start.start_sampler(loader, indices, seeds)
             plan = epoch_start.map_plan(loader, samplers, seeds, options, length)

@@ -81,7 +81,7 @@ class Recorder:
     nodes: defaultdict[str, _RecordedNode] = field(
         default_factory=lambda: defaultdict(_RecordedNode)
     )
-    # A report sets these two. `recent` records the same batches, and the report resets it.
+    # integrations/report.py sets the next two. It resets `recent`, which records the same batches.
     recent: "Recorder | None" = None
     # This is called after each batch, and with True at an epoch's end.
     listener: Callable[[bool], None] | None = None

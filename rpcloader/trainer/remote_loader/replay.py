@@ -12,7 +12,7 @@ from rpcloader.trainer.client.connections import PoolConnections
 from rpcloader.trainer.client.deployment import Deployment
 from rpcloader.trainer.client.result_queue import unpack
 from rpcloader.trainer.epochs.iterable_epoch import IterableEpoch
-from rpcloader.trainer.epochs.map_style.epoch import MapEpoch, WorkerBatches
+from rpcloader.trainer.epochs.position import Position
 from rpcloader.trainer.epochs.stream_cursor import (
     BatchFeed,
     StreamCursor,
@@ -51,17 +51,13 @@ class BatchHistory:
         self._sources: OrderedDict[int, Payload | _StreamPlace] = OrderedDict()
         self._bytes = 0
 
-    def note(self, epoch: object, task: Task) -> None:
-        """Remembers how to make the task's batch again. Call it just after the commit."""
-        position, source = task.position, task.request
-        if isinstance(epoch, MapEpoch) and isinstance(epoch.batches, WorkerBatches):
-            epoch = epoch.batches.streams
-        if isinstance(epoch, MapEpoch):
-            # The loop counts batches as they come, also with in_order=False.
-            position = epoch.bookmark.previous.total
-        elif isinstance(epoch, IterableEpoch):
-            progress, cursors = epoch.progress, epoch.bookmark.previous.cursors
-            stream, position = position % len(cursors), sum(each.delivered for each in cursors)
+    def note(self, batches: object, before: Position, task: Task) -> None:
+        """Remembers how to make the task's batch again. `before` is the Position without it."""
+        # The loop counts batches as they come, also with in_order=False.
+        position, source = before.total, task.request
+        if isinstance(batches, IterableEpoch):
+            progress, cursors = batches.progress, before.cursors
+            stream, position = task.position % len(cursors), sum(c.delivered for c in cursors)
             plan = replace(progress.plan, only=stream)
             source = _StreamPlace(plan, cursors[stream], progress.feed, progress.shared)
         self._sources[position] = source

@@ -11,6 +11,7 @@ import torch
 
 from rpcloader.introspection.object_graph import is_a
 from rpcloader.introspection.ownership import is_installed_path
+from rpcloader.system.text import without_build
 
 _MAX_FILES = 64
 _COMPARED_BYTES = 1 << 20
@@ -52,8 +53,7 @@ def installed_packages() -> dict[str, str]:
         variables = object.__getattribute__(module, "__dict__")  # getattr would load a lazy module.
         version, path = variables.get("__version__"), str(variables.get("__file__"))
         if is_a(version, str):
-            # The part after + names the build, and CPU nodes may well have another.
-            versions[name] = str(version).partition("+")[0]
+            versions[name] = without_build(str(version))
         elif is_installed_path(path) and path.endswith(".py"):
             versions[name] = f"with the checksum {_checksum_of_file(path) or 0:x}"
     return versions

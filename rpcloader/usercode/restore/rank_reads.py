@@ -54,7 +54,7 @@ def watching(listener: Callable[[], None]) -> Iterator[None]:
 
 def _shared_memory() -> set[bytes]:
     """Returns the shared mappings, but no semaphores. Those hold no data, and tqdm makes one."""
-    mappings = _MAPPINGS.read_bytes().splitlines() if _MAPPINGS.exists() else []
+    mappings = _MAPPINGS.read_bytes().splitlines()
     return {line for line in mappings if b" rw-s " in line and b"/sem." not in line}
 
 

@@ -15,7 +15,7 @@ import pytest
 
 from rpcloader import RpcLoaderError, RpcLoaderWarning
 from rpcloader.cache.node_cache import NodeCache
-from rpcloader.cache.stores import record
+from rpcloader.cache.stores import memory
 from rpcloader.cache.stores.disk import DiskStore, open_private_folder
 from rpcloader.cache.stores.memory import CacheCounter
 from rpcloader.node.shared.posix import punch_hole
@@ -151,7 +151,7 @@ def test_the_memory_is_still_tended_after_an_error(monkeypatch, caplog):
 
 
 def test_a_writer_that_wakes_after_a_sweep_leaves_no_entry(new_store, monkeypatch):
-    store, write = new_store(), record.write
+    store, write = new_store(), memory.write_at
 
     def frozen_halfway(fd, offset, pieces):
         write(fd, offset, pieces)
@@ -159,7 +159,7 @@ def test_a_writer_that_wakes_after_a_sweep_leaves_no_entry(new_store, monkeypatc
         write(fd, offset, pieces[:2])  # Its header is whole, and its data gone.
 
     with monkeypatch.context() as patch:
-        patch.setattr(record, "write", frozen_halfway)
+        patch.setattr(memory, "write_at", frozen_halfway)
         store.put(key(1), 1, parts(1))
     assert present(store, [1]) == []
     fill(store, [1], session=1)

@@ -10,11 +10,10 @@ import pytest
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from rpcloader import RemoteDataLoader, RpcLoaderWarning, WorkerPool
-from rpcloader.net.addresses import parse_address
 from rpcloader.net.discovery import Announcement
 from rpcloader.system.processes import start_of
 from rpcloader.trainer.epochs import stream_moves
-from tests.nodes import wait_until
+from tests.nodes import parse_address, wait_until
 from tests.toys import (
     Augmented,
     Resumable,

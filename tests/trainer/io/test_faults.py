@@ -23,9 +23,8 @@ from rpcloader import (
     WorkerCrashError,
     WorkerPool,
 )
-from rpcloader.net.addresses import parse_address
 from rpcloader.net.discovery import Announcement
-from tests.nodes import is_running, wait_until
+from tests.nodes import is_running, parse_address, wait_until
 from tests.relay import Relay
 from tests.toys import (
     BULKY,

@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 
 from rpcloader import RemoteDataLoader, RemoteDataset, WorkerPool
-from rpcloader.net.addresses import parse_address
 from rpcloader.net.discovery import Announcement
-from tests.nodes import wait_until
+from tests.nodes import parse_address, wait_until
 from tests.toys import Numbers
 
 MIB = 1 << 20

@@ -16,11 +16,10 @@ from torch.utils.data import DataLoader, get_worker_info
 
 import rpcloader
 from rpcloader import DatasetMismatchError, RemoteDataLoader, RpcLoaderWarning, WorkerPool
-from rpcloader.net.addresses import parse_address
 from rpcloader.net.discovery import Announcement
 from rpcloader.system.forks import ForkedCall
 from rpcloader.trainer.epochs.map_style import trainer_check
-from tests.nodes import wait_until
+from tests.nodes import parse_address, wait_until
 from tests.scripts import output_of, write_files
 from tests.toys import Made, Numbers, draws
 

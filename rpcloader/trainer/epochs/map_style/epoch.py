@@ -39,31 +39,40 @@ class Carried(NamedTuple):
     idle: IdleWorkers
 
 
-class WorkerBatches:
+class WorkerBatches(IterableEpoch):
     """Gives the batches in turn to torch's own workers, for `seeding="worker"`.
 
     Each worker is a stream whose reads carry their indices. So a lost one is replaced, and checked,
     as any stream is: by making its batches again.
     """
 
-    def __init__(self, streams: IterableEpoch, indices: EpochIndices, drawn: BatchRequests) -> None:
-        self.streams = streams
+    def __init__(
+        self,
+        deployment: Deployment,
+        indices: EpochIndices,
+        drawn: BatchRequests,
+        allocator: Allocator | None,
+        carried: Carried,
+    ) -> None:
+        super().__init__(lambda: deployment, carried.streams, allocator, carried.idle)
         self._indices, self._drawn = indices, drawn
-        feed = streams.progress.feed
-        assert feed
-        self._feed = feed
 
     def submit(self) -> None:
-        feed, pending = self._feed, self._drawn.pending
+        """Feeds the streams the batches that have been drawn since the last call."""
+        feed, pending, streams = self.progress.feed, self._drawn.pending, self._streams
+        assert feed
         first = len(feed.batches)
         while len(feed.batches) in pending:
             feed.batches.append(pending[len(feed.batches)].inline())
         has_just_ended = self._indices.exhausted and not feed.is_complete
         feed.is_complete = self._indices.exhausted
-        self.streams.request_more(None if has_just_ended else range(first, len(feed.batches)))
+        if streams and not has_just_ended:
+            streams = [streams[n % len(streams)] for n in range(first, len(feed.batches))]
+        for stream in streams:
+            stream.request_more()
 
     def next_ready(self) -> Task | None:
-        task, due = self.streams.next_ready(), self._indices.delivered
+        task, due = super().next_ready(), self._indices.delivered
         if due < self._indices.drawn and (task is None or task.position != due):
             raise RpcLoaderError(
                 f"the worker that was to make batch {due} has ended after an earlier error, and "
@@ -71,23 +80,8 @@ class WorkerBatches:
             )
         return task
 
-    def ready_after(self, task: Task) -> Task | None:
-        return self.streams.ready_after(task)
-
-    def commit(self, task: Task) -> None:
-        self.streams.commit(task)
-
-    def discard(self, task: Task) -> None:
-        self.streams.discard(task)
-
-    def explain(self, task: Task, error: Exception) -> None:
-        """These workers' errors need no note."""
-
     def describe(self, task: Task) -> str:
         return self._drawn.describe(task.position, self._drawn.pending[task.position])
-
-    def close(self) -> None:
-        self.streams.close()
 
 
 class MapEpoch:
@@ -222,10 +216,10 @@ class MapEpoch:
         if indices.seeding == "worker":
             if plan.skip_errors:
                 raise ValueError(NO_SKIPPING)
-            _, progress, idle = self._carried
             self.drawn.needed_ahead = plan.torch_lookahead or BATCHES_PER_WORKER
-            streams = IterableEpoch(lambda: deployment, progress, self._allocator, idle)
-            self.batches = WorkerBatches(streams, indices, self.drawn)
+            self.batches = WorkerBatches(
+                deployment, indices, self.drawn, self._allocator, self._carried
+            )
             return
         deployment.set_prefetch_factor(plan.prefetch_factor)
         deployment.wait_until_started(plan.timeout_s)
@@ -255,27 +249,7 @@ class MapEpoch:
     def look_ahead(self) -> None:
         """Learns, for a checkpoint, whether torch's own workers have ended their pass."""
         if isinstance(self.batches, WorkerBatches) and self.finished:
-            self.batches.streams.look_ahead()
-
-    def ready_after(self, task: Task) -> Task | None:
-        assert self.batches
-        return self.batches.ready_after(task)
-
-    def commit(self, task: Task) -> None:
-        assert self.batches
-        self.batches.commit(task)
-
-    def discard(self, task: Task) -> None:
-        assert self.batches
-        self.batches.discard(task)
-
-    def explain(self, task: Task, error: Exception) -> None:
-        assert self.batches
-        self.batches.explain(task, error)
-
-    def describe(self, task: Task) -> str:
-        assert self.batches
-        return self.batches.describe(task)
+            self.batches.look_ahead()
 
     def close(self) -> None:
         if self._check:
