@@ -31,10 +31,10 @@ test: lint
 
 # Pillow's versions resize in different ways, so the fast paths are tested on the oldest too.
 $(VENV)/old-pillow: | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --target $@ pillow==11.0.0
+	$(BIN)/python -m pip install --quiet --target $@/site-packages pillow==11.0.0
 
 test-libraries: $(VENV)/.has-libraries $(VENV)/old-pillow
-	PYTHONPATH=$(abspath $(VENV))/old-pillow $(BIN)/python -m pytest tests/fast
+	PYTHONPATH=$(abspath $(VENV))/old-pillow/site-packages $(BIN)/python -m pytest tests/fast
 	$(BIN)/python -m pytest -m libraries --numprocesses 2 --dist loadfile
 
 # Each `"name>=version",` among the required packages becomes `name==version`.

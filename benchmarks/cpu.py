@@ -4,8 +4,8 @@ import os
 import time
 import timeit
 import warnings
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -33,6 +33,20 @@ def hold_process_to(cores: Iterable[int]) -> None:
     """Set the affinity of every thread of this process. Later threads inherit it."""
     for thread in psutil.Process().threads():
         os.sched_setaffinity(thread.id, cores)
+
+
+@contextmanager
+def other_threads_apart(cores: Cores) -> Iterator[None]:
+    """Leave the trainer's core to this thread, so that the others compete only for the GIL.
+
+    On a machine with two cores, they then share the data side's core.
+    """
+    hold_process_to(cores.spare[:1] or cores.data)
+    os.sched_setaffinity(0, cores.trainer)
+    try:
+        yield
+    finally:
+        hold_process_to(cores.trainer)
 
 
 def cpu_seconds(processes: Iterable[psutil.Process]) -> float:

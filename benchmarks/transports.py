@@ -1,30 +1,35 @@
-"""Two bare ways to move a batch over loopback, from a memfd into a reused buffer.
+"""Two bare ways to move an encrypted batch over loopback, from memory into a reused buffer.
 
 Run as a module, this is the sender: it answers each one-byte request with the whole message.
 """
 
-import mmap
 import os
 import socket
 import struct
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import cycle
 
 import zmq
 
+from rpcloader.net.encryption import (
+    KEY_BYTES,
+    TAG_BYTES,
+    Decryptor,
+    Encryptor,
+    record_room,
+    records_of,
+    wire_size,
+)
+
 HOST = "127.0.0.1"
-CHUNK_BYTES = 1 << 20
+KEY = bytes(KEY_BYTES)
 TIMEOUT_S = 30
 REQUEST = b"?"
 
 
-def _chunks(buffer: memoryview) -> Iterator[memoryview]:
-    return (buffer[start : start + CHUNK_BYTES] for start in range(0, len(buffer), CHUNK_BYTES))
-
-
 class Tcp:
-    """One sendfile, and one recv_into that needs the GIL again only when all has arrived."""
+    """As the loader does it: one thread receives a whole record while another decrypts the last."""
 
     def __init__(self, port: int) -> None:
         self._socket = socket.create_connection((HOST, port))
@@ -32,11 +37,26 @@ class Tcp:
         # settimeout would make the socket non-blocking, and MSG_WAITALL would not wait.
         timeout = struct.pack("ll", TIMEOUT_S, 0)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeout)
+        self._decryptor, self._decrypting = Decryptor(KEY), ThreadPoolExecutor(1)
+        self._rooms = cycle([record_room(), record_room()])
 
     def request(self) -> None:
         self._socket.sendall(REQUEST)
 
     def receive(self, buffer: memoryview) -> None:
+        decrypted: list[Future] = []
+        for record in records_of([buffer]):
+            if len(decrypted) > 1:
+                decrypted[-2].result()  # That record's room is the one to be filled next.
+            sealed = next(self._rooms)[: wire_size(record)]
+            self._fill(sealed)
+            decrypted.append(
+                self._decrypting.submit(self._decryptor.decrypt_record, sealed, record)
+            )
+        for each in decrypted:
+            each.result()
+
+    def _fill(self, buffer: memoryview) -> None:
         while buffer:  # A signal can cut the wait short.
             received = self._socket.recv_into(buffer, 0, socket.MSG_WAITALL)
             if not received:
@@ -45,63 +65,61 @@ class Tcp:
 
     def close(self) -> None:
         self._socket.close()
+        self._decrypting.shutdown()
 
     @staticmethod
-    def serve(memfd: int, size: int) -> None:
+    def serve(message: memoryview) -> None:
+        encryptor = Encryptor(KEY)
         with socket.create_server((HOST, 0)) as listener:
             print(listener.getsockname()[1], flush=True)
             connection, _ = listener.accept()
         with connection:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while connection.recv(len(REQUEST)):
-                sent = 0
-                while sent < size:
-                    sent += os.sendfile(connection.fileno(), memfd, sent, size - sent)
+                for piece in encryptor.encrypt([message]):
+                    connection.sendall(piece)
 
 
 class ZeroMq:
-    """Zero-copy messages of 1 MiB, the size at which ZeroMQ is fastest."""
+    """A zero-copy message for each record. libzmq's thread receives while this one decrypts."""
 
     def __init__(self, port: int) -> None:
         self._context = zmq.Context()
         self._socket = self._context.socket(zmq.PAIR)
         self._socket.rcvtimeo = TIMEOUT_S * 1000
         self._socket.connect(f"tcp://{HOST}:{port}")
+        self._decryptor = Decryptor(KEY)
 
     def request(self) -> None:
         self._socket.send(REQUEST)
 
     def receive(self, buffer: memoryview) -> None:
-        for chunk in _chunks(buffer):
-            if self._socket.recv_into(chunk) != len(chunk):
-                raise ConnectionError("a message of the wrong size arrived")
+        for record in records_of([buffer]):
+            self._decryptor.decrypt_record(self._socket.recv(copy=False).buffer, record)
 
     def close(self) -> None:
         self._context.destroy(linger=0)
 
     @staticmethod
-    def serve(memfd: int, size: int) -> None:
-        message = memoryview(mmap.mmap(memfd, size))
-        with zmq.Context() as context, context.socket(zmq.PAIR) as sender:
+    def serve(message: memoryview) -> None:
+        encryptor, records = Encryptor(KEY), list(records_of([message]))
+        # The receiver asks one message ahead, so a room has been sent before its next turn.
+        rooms = cycle([record_room() for _ in range(2 * len(records))])
+        with zmq.Context() as sockets, sockets.socket(zmq.PAIR) as sender:
             sender.bind(f"tcp://{HOST}:*")
             print(sender.last_endpoint.decode().rpartition(":")[2], flush=True)
             while sender.recv():
-                for chunk in _chunks(message):
-                    sender.send(chunk, copy=False)
+                for [view] in records:
+                    sealed, cipher = next(rooms)[: wire_size([view])], encryptor._next_cipher()
+                    context = cipher.encryptor()
+                    context.update_into(view, sealed)
+                    context.finalize()
+                    sealed[-TAG_BYTES:] = context.tag
+                    sender.send(sealed, copy=False)
 
 
 TRANSPORTS = {"TCP": Tcp, "ZeroMQ": ZeroMq}
 
 
-@contextmanager
-def _random_memfd(size: int) -> Iterator[int]:
-    with open(os.memfd_create("message"), "w+b") as file:
-        file.write(os.urandom(size))
-        file.flush()
-        yield file.fileno()
-
-
 if __name__ == "__main__":
-    name, size = sys.argv[1], int(sys.argv[2])
-    with _random_memfd(size) as memfd:
-        TRANSPORTS[name].serve(memfd, size)
+    TRANSPORTS[sys.argv[1]].serve(memoryview(os.urandom(int(sys.argv[2]))))

@@ -10,22 +10,22 @@ from functools import partial
 
 from benchmarks.bench import Bench
 from benchmarks.consume import for_at_least
-from benchmarks.cpu import spin
+from benchmarks.cpu import other_threads_apart, spin
 from benchmarks.datasets import IMAGE_SHAPE
 from benchmarks.processes import read_ready_line, run_module
 from benchmarks.results import Row, Table
 from benchmarks.transports import TRANSPORTS
 
-TRANSPORT = Table("Bare transport over loopback, GB/s", tuple(TRANSPORTS))
+TRANSPORT = Table("Bare encrypted transport over loopback, GB/s", tuple(TRANSPORTS))
 IMAGE_BYTES = 4 * math.prod(IMAGE_SHAPE)
 
 
 def transport(bench: Bench) -> Iterator[Row]:
-    """sendfile and recv_into against ZeroMQ, with the main thread idle and busy in Python."""
+    """TCP against ZeroMQ, encrypted, with the main thread idle and busy in Python."""
     for size in (32 * IMAGE_BYTES, 128 * IMAGE_BYTES):
         contenders = {name: _connect(bench, name, size) for name in TRANSPORTS}
-        results = bench.compare(contenders, partial(_measure, seconds=bench.options.seconds / 2))
-        for main_thread in ("idle", "busy"):
+        results = bench.compare(contenders, partial(_measure, bench))
+        for main_thread in results:
             label = f"transport: {size / 1e6:.0f} MB, main thread {main_thread}"
             yield Row(TRANSPORT, label, results[main_thread])
 
@@ -54,10 +54,16 @@ def _connect(bench: Bench, name: str, size: int) -> Iterator[Callable[[float], f
         yield gigabytes_per_s
 
 
-def _measure(gigabytes_per_s: Callable[[float], float], seconds: float) -> dict[str, float]:
+def _measure(bench: Bench, gigabytes_per_s: Callable[[float], float]) -> dict[str, float]:
     with ThreadPoolExecutor(1) as background:
-        idle = background.submit(gigabytes_per_s, seconds).result()
-        busy = background.submit(gigabytes_per_s, seconds)
-        while not busy.done():
-            spin(10_000)
-        return {"idle": idle, "busy": busy.result()}
+        start = partial(background.submit, gigabytes_per_s, bench.options.seconds / 2)
+
+        def beside_a_busy_thread() -> float:
+            rate = start()
+            while not rate.done():
+                spin(10_000)
+            return rate.result()
+
+        rates = {"idle": start().result(), "busy on the same core": beside_a_busy_thread()}
+        with other_threads_apart(bench.cores):
+            return rates | {"busy on another core": beside_a_busy_thread()}

@@ -1,7 +1,6 @@
 """What encryption, distance and stray values cost, each against the same loader without."""
 
-import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 
@@ -9,7 +8,7 @@ from benchmarks import datasets
 from benchmarks.bench import Bench
 from benchmarks.consume import WARM_UP_S, measure_throughput
 from benchmarks.contenders import Workload, open_rpcloader
-from benchmarks.cpu import hold_process_to, step_lasting
+from benchmarks.cpu import other_threads_apart, step_lasting
 from benchmarks.delay import far_away
 from benchmarks.link import End, across_link
 from benchmarks.results import RPCLOADER, Row, Table, Target
@@ -42,27 +41,13 @@ def encrypted(bench: Bench) -> Iterator[Row]:
     def measure(loader: Iterable) -> dict[str, float]:
         rates = {"no step": measure_throughput(loader, bench.options.seconds)["samples_per_s"]}
         for case, step in steps.items():
-            with _other_threads_on(bench.cores.spare[:1] or bench.cores.data, bench):
+            with other_threads_apart(bench.cores):
                 stepping = (step() or batch for batch in loader)
                 rates[case] = measure_throughput(stepping, bench.options.seconds)["samples_per_s"]
         return rates
 
     for case, rates in bench.compare(contenders, measure).items():
         yield Row(WIRE, f"encrypted: bulk, {case}", rates, [Target("at least", 0.6, plain)])
-
-
-@contextmanager
-def _other_threads_on(cores: Sequence[int], bench: Bench) -> Iterator[None]:
-    """Leave the trainer's core to the step, so that the loader's threads compete only for the GIL.
-
-    On a machine with two cores, they then share the data side's core with the node.
-    """
-    hold_process_to(cores)
-    os.sched_setaffinity(0, bench.cores.trainer)
-    try:
-        yield
-    finally:
-        hold_process_to(bench.cores.trainer)
 
 
 def far(bench: Bench) -> Iterator[Row]:
