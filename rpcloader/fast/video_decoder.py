@@ -5,6 +5,7 @@ When the node is asked for the same stretch of a video for the second time, it d
 whole stretch, since clips with random starts would take hundreds of epochs to cover it.
 """
 
+import bisect
 import hashlib
 import inspect
 import io
@@ -14,6 +15,7 @@ import stat
 import sys
 import time
 import weakref
+import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -214,45 +216,70 @@ def _keep(
         return
     # An approximate seek may find another frame than reading on would, so it gets no stretches.
     span = _STRETCH_FRAMES if video.is_exact else 1
-    wanted: list[int] = []
+    has_kept = False
     for number in sorted({index // span for index in indices}):
         stretch = range(len(decoder))[number * span : (number + 1) * span]
+        # An entry under this key says that the stretch has frames which can't be kept.
         key = decoded.key_of(video.key, number)
-        if decoded.is_wanted(key, (len(wanted) + len(stretch)) * frame_bytes):
-            wanted += stretch
-    if not wanted:
-        return
-    if video.is_exact:
-        # The last group of pictures goes first, so that each is decoded from a seek, as a new
-        # decoder would do it. A damaged group could otherwise look like the one before it.
-        key_frames = torch.as_tensor(decoder._get_key_frame_indices(), device="cpu")
-        groups = torch.searchsorted(key_frames, torch.tensor(wanted, device="cpu"), right=True)
-        wanted = [index for _, index in sorted(zip((-groups).tolist(), wanted, strict=True))]
-    try:
-        for index in wanted:
-            if not _keep_frame(decoder, video, index, is_batch, expected.get(index)):
-                return
-    except (RuntimeError, IndexError, EOFError) as error:
-        # The caller has not asked for that frame. Whoever does will get the error.
-        logger.info("a video's frames are not all kept, as one can't be decoded: %s", error)
-        return
-    frames = _kept_frames(video, indices, is_batch)
+        is_wanted = decoded.is_wanted(key, len(stretch) * frame_bytes)
+        if is_wanted and decoded.get(key, lambda _: [], lambda _: True) is None:
+            has_kept = True
+            if not _keep_stretch(decoder, video, stretch, is_batch, expected):
+                decoded.put(key, [])
+    frames = _kept_frames(video, indices, is_batch) if has_kept else None
     if frames and _described(_result(method, frames)) != _described(result):
         switch.switch_off(PATH, "a clip from the cache is not laid out as torchcodec's is")
 
 
-def _keep_frame(
-    decoder: Any, video: _Video, index: int, is_batch: bool, expected: torch.Tensor | None
+def _keep_stretch(
+    decoder: Any, video: _Video, stretch: range, is_batch: bool, expected: dict[int, torch.Tensor]
 ) -> bool:
-    if is_batch:
-        data, start, duration = _own["get_frames_at"](decoder, [index])[0].__dict__.values()
-    else:
-        data, start, duration = _own["get_frame_at"](decoder, index)
-    if expected is not None and not torch.equal(data, expected):
-        switch.switch_off(PATH, "a frame depends on which frames were decoded before it")
+    """Keeps each frame that is the same however it is reached, and says whether all are.
+
+    What a decoder paints over damage depends on the frames that it has decoded before. So each
+    frame is decoded twice: by reading on from the group of pictures before, and from a seek.
+    """
+
+    def decode(index: int) -> Any:
+        if is_batch:
+            return vars(_own["get_frames_at"](decoder, [index])[0]).values()
+        return _own["get_frame_at"](decoder, index)
+
+    checksums = {index: {_checksum(expected[index])} for index in stretch if index in expected}
+    order = list(stretch)
+    try:
+        if video.is_exact:
+            key_frames = [0, *map(int, decoder._get_key_frame_indices())]
+            first = key_frames[bisect.bisect(key_frames, stretch.start) - 1]
+            for index in sorted({max(first - 1, 0), first, *stretch}):
+                data, *_ = decode(index)
+                checksums.setdefault(index, set()).add(_checksum(data))
+            # The last group goes first, so that each is reached by a seek.
+            order.sort(key=lambda index: -bisect.bisect(key_frames, index))
+        kept = [_keep_frame(video, at, is_batch, checksums[at], *decode(at)) for at in order]
+    except (RuntimeError, IndexError, EOFError) as error:
+        # The caller has not asked for that frame. Whoever does will get the error.
+        logger.info("a video's frames are not all kept, as one can't be decoded: %s", error)
         return False
-    is_dense = data.is_contiguous() or data.permute(1, 2, 0).is_contiguous()
-    if not is_dense or video.identify() != video.identity:
+    return all(kept)
+
+
+def _checksum(frame: torch.Tensor) -> int | None:
+    """None for a frame with gaps between its rows, which is not kept."""
+    is_dense = frame.is_contiguous() or frame.permute(1, 2, 0).is_contiguous()
+    return zlib.crc32(bytes_of(frame).data) if is_dense else None
+
+
+def _keep_frame(
+    video: _Video,
+    index: int,
+    is_batch: bool,
+    checksums: set[int | None],
+    data: torch.Tensor,
+    start: float,
+    duration: float,
+) -> bool:
+    if None in checksums or checksums != {_checksum(data)} or video.identify() != video.identity:
         return False
     layout = str(data.dtype).removeprefix("torch."), tuple(data.shape), data.stride()
     note = msgspec.msgpack.encode((layout, float(start), float(duration)))

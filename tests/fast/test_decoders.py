@@ -273,6 +273,26 @@ def test_videos_from_handles_and_bytes_with_approximate_seeks(open_video, tmp_pa
 
 
 @pytest.mark.libraries
+def test_a_damaged_video_gives_the_clips_that_it_would_have(open_video, tmp_path):
+    """What a decoder paints over the damage depends on which frames it has decoded before."""
+    whole, draws = write_video(tmp_path / "video.mp4").read_bytes(), np.random.default_rng(0)
+
+    def clips(data):
+        for start in range(0, 32, 3):
+            try:
+                yield described(open_video(data)[start : start + 8])
+            except RuntimeError as error:
+                yield str(error)
+
+    for at in range(len(whole) // 3, len(whole) - 3000, len(whole) // 16):
+        data = whole[:at] + draws.bytes(40) + whole[at + 40 :]
+        with switch.suspended():
+            expected = list(clips(data))
+        assert [list(clips(data)) == expected for _ in range(2)] == [True, True]
+    assert decoded.take_counts()[0] > 50 and switch.is_on(video_decoder.PATH)
+
+
+@pytest.mark.libraries
 def test_a_path_that_climbs_out_of_a_symbolic_link(open_video, tmp_path):
     (tmp_path / "far" / "inner").mkdir(parents=True)
     (tmp_path / "link").symlink_to(tmp_path / "far" / "inner")

@@ -5,7 +5,9 @@ import torch
 from PIL import Image
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, default_collate
 from torchvision import transforms as T
+from torchvision import tv_tensors
 from torchvision.datasets import ImageFolder
+from torchvision.transforms import v2
 
 from rpcloader import RemoteDataLoader, WorkerPool
 from rpcloader.fast import machine_code
@@ -77,6 +79,17 @@ def test_batches_are_torchs_and_come_coded(heavy_node, root, make):
 def test_code_that_looks_at_the_floats_gets_them(heavy_node, root):
     assert share_sent(heavy_node, Brighter(root, EVALUATION)) == 1
     assert share_sent(heavy_node, ImageFolder(root, EVALUATION), collate_fn=doubled) == 1
+
+
+def keep_tv_tensors(_):
+    tv_tensors.set_return_type("TVTensor")
+
+
+def test_a_batch_of_tv_tensors_keeps_its_class(heavy_node, root):
+    steps = [v2.Resize((80, 80)), v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]
+    dataset, options = ImageFolder(root, v2.Compose(steps)), {"worker_init_fn": keep_tv_tensors}
+    with RemoteDataLoader(dataset, 2, workers=heavy_node, **options) as loader:
+        assert {type(images) for images, _ in loader} == {tv_tensors.Image}
 
 
 def test_images_of_unequal_size_raise_torchs_error(heavy_node, root):

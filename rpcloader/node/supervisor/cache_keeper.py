@@ -32,6 +32,7 @@ class MemoryKeeper:
     The store grows only while a quarter of the node's memory is free. Once less than an eighth is
     free, any entry may be evicted. Otherwise only the entries of ended sessions are. Decoded images
     are kept only while half is free, since nobody asked for them and a trainer may share the node.
+    They also leave a quarter of `max_bytes` to the results of `cached` functions.
     """
 
     def __init__(self, store: MemoryStore, max_bytes: int, limit_bytes: int) -> None:
@@ -46,7 +47,8 @@ class MemoryKeeper:
         store, held = self._store, self._store.held_bytes
         allowed = max(0, min(self._max_bytes, held + free_bytes - self._reserve_bytes))
         store.allowed_bytes = allowed
-        store.spare_bytes = max(0, min(allowed, held + free_bytes - 2 * self._reserve_bytes))
+        spare = min(self._max_bytes * 3 // 4, held + free_bytes - 2 * self._reserve_bytes)
+        store.spare_bytes = max(0, spare)
         refused_before, asked_for = self._refused_bytes, store.total(CacheCounter.REFUSED_BYTES)
         self._refused_bytes = asked_for + store.total(CacheCounter.REFUSED_SPARE_BYTES)
         refused = self._refused_bytes - refused_before

@@ -109,6 +109,14 @@ def test_it_stops_growing_and_then_shrinks_as_memory_runs_out(new_store, caplog)
     assert 7.8 < held_beside(0) <= 8 and len(present(store, range(100))) > 75
 
 
+def test_decoded_images_leave_room_for_results_and_for_a_trainer(new_store):
+    store = new_store(8 * MIB)
+    keeper = MemoryKeeper(store, 8 * MIB, limit_bytes=16 * MIB)
+    for others, spare in [(0, 6 * MIB), (5 * MIB, 3 * MIB), (9 * MIB, 0)]:
+        keeper.tend({1: 0}, 16 * MIB - others - store.held_bytes)
+        assert store.spare_bytes == spare
+
+
 @pytest.mark.parametrize("size", [0, 64, 512, 4096])
 def test_entries_of_any_size_fill_the_store_and_then_make_way(new_store, size):
     store = new_store(MIB)
