@@ -16,6 +16,7 @@ import torch
 from benchmarks.cpu import Cores, hold_process_to, wait_until_children_rest
 from benchmarks.results import Rounds
 from benchmarks.servers import Servers
+from rpcloader.fast import machine_code
 
 T = TypeVar("T")
 
@@ -79,6 +80,7 @@ class Bench:
 def open_bench(options: Options, cores: Cores | None = None) -> Iterator[Bench]:
     """Make this process the trainer, with a key of its own, and clean up however it ends."""
     cores = cores or Cores.choose()
+    machine_code.compile_now()
     hold_process_to(cores.trainer)
     torch.set_num_threads(1)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

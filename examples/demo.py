@@ -23,15 +23,6 @@ RUN = [sys.executable, "-m", "rpcloader", "run", "--workers", "local"]
 COLD_EPOCHS = 2
 
 
-def compile_kernels() -> None:
-    """A node would compile them in the background, but these runs are too short to wait for it."""
-    path = machine_code.object_file()
-    if path and not path.exists():
-        print("Compiling the fast paths' kernels, which a machine does once.", flush=True)
-        path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        subprocess.run(machine_code.compile_command(path), check=True)
-
-
 def train(title: str, prefix: list[str], *arguments: str) -> dict[str, Any]:
     """Shows the script's progress bar, and returns the JSON that it prints."""
     print(f"\n$ {title}", flush=True)
@@ -44,7 +35,8 @@ def main() -> None:
     parser.add_argument("--per-class", type=int, default=64, help="JPEGs in each of 8 classes")
     args = parser.parse_args()
 
-    compile_kernels()
+    # A node would compile its kernels in the background, but these runs are too short for that.
+    machine_code.compile_now()
     with tempfile.TemporaryDirectory() as folder:
         write_image_folder(Path(folder), args.per_class)
         plain = train("python train_plain.py", [], folder)

@@ -2,7 +2,6 @@ import contextlib
 import gc
 import os
 import signal
-import subprocess
 import sys
 
 import psutil
@@ -32,9 +31,7 @@ def pytest_configure():
     """Compiles the kernels first, so that each node has them at once."""
     from rpcloader.fast import machine_code
 
-    if (path := machine_code.object_file()) and not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        subprocess.run(machine_code.compile_command(path), check=True)
+    machine_code.compile_now()
 
 
 @pytest.hookimpl(wrapper=True)

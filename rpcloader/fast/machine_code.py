@@ -80,7 +80,14 @@ def is_ready(may_compile: bool = True) -> bool:
     return bool(kernels)
 
 
-def compile_command(path: Path) -> list[str]:
+def compile_now() -> None:
+    """Waits for the kernels, for a test or a measurement that needs them from its first batch."""
+    if (path := object_file()) and not path.exists():
+        _FOLDER.mkdir(0o700, parents=True, exist_ok=True)
+        subprocess.run(_compile_command(path), check=True)
+
+
+def _compile_command(path: Path) -> list[str]:
     return [sys.executable, str(_SOURCE), str(path)]
 
 
@@ -96,7 +103,7 @@ def _start_compiling(path: Path) -> None:
         except BlockingIOError:
             return  # Another process is compiling them.
         # The compiler holds the lock as its input, and ends with this process's group.
-        compiler = subprocess.Popen(compile_command(path), stdin=lock, env=_ENVIRONMENT)
+        compiler = subprocess.Popen(_compile_command(path), stdin=lock, env=_ENVIRONMENT)
     os.setpriority(os.PRIO_PROCESS, compiler.pid, max(_NICENESS, os.nice(0)))
     _engines.append(compiler)
 
