@@ -111,6 +111,8 @@ def restore(failure: Failure, node: str, executable: str, doing: str) -> BaseExc
             error = RpcLoaderError(
                 f"{failure.summary} (raised on {node}; its type can't be rebuilt here: {problem!r})"
             )
+    if notes := getattr(error, "__notes__", None):  # The node didn't know how to word its advice.
+        vars(error)["__notes__"] = [worded(note) if type(note) is str else note for note in notes]
     error = with_origin(error, f"on {node}", doing)
     missing = error.filename if isinstance(error, FileNotFoundError) else None
     if isinstance(missing, str | bytes | os.PathLike) and os.path.exists(missing):

@@ -11,6 +11,7 @@ import contextlib
 import ctypes
 import functools
 import hashlib
+import math
 import mmap
 import pickle
 import time
@@ -32,7 +33,9 @@ from rpcloader.torch_compat.ranks import job_name
 
 # The smallest arrays are followed, up to these totals. They are compared for every batch.
 _MAX_FOLLOWED_BYTES, _MAX_FOLLOWED_ARRAYS = 64 << 10, 64
-# The others are compared only as often as this share of the time allows.
+# Larger arrays are compared for every batch too, while all of them together are within this size.
+_MAX_ALWAYS_COMPARED_BYTES = 1 << 20
+# Beyond it, they are compared when torch has counted a write, and for this share of the time.
 _SHARE_FOR_LARGE = 0.05
 _MAPPINGS = Path("/proc/self/maps")
 _MAX_DEPTH, _MAX_ITEMS, _MAX_PARTS = 12, 64, 20_000
@@ -52,6 +55,8 @@ class SharedPart(NamedTuple):
     items: NDArray[Any]
     # The index of its bytes among the payload's buffers.
     buffer: int
+    # The object itself, if it is a tensor.
+    tensor: torch.Tensor | None = None
     name: str = ""
     # The checksum of the bytes that were sent. It is taken with the payload's snapshot.
     checksum: int = 0
@@ -112,7 +117,7 @@ def part_for(obj: Any, buffer: int) -> SharedPart:
         # The ranks of one job choose the same keys, so that they can share a build.
         origin = f"{job_name() or uuid.uuid4()} {len(_keys)} {layout}"
         _keys[place] = hashlib.blake2b(origin.encode(), digest_size=8).hexdigest()
-    return SharedPart(_keys[place], items, buffer)
+    return SharedPart(_keys[place], items, buffer, obj if is_a(obj, torch.Tensor) else None)
 
 
 def reduce_as_copy(key: str, obj: Any, reduction: Reduction | None) -> Reduction:
@@ -152,27 +157,41 @@ def values_at(changes: ValueChanges | list[tuple[int, bytes]], position: int) ->
     return changes[index - 1][1] if index else b""
 
 
-class ComparisonBudget:
-    """Keeps the comparing of large arrays to a small share of the time. The first one is due."""
+class LargeArrays:
+    """Notices a change to arrays that may be too large to compare for every batch.
 
-    def __init__(self) -> None:
-        self.due_at = 0.0
+    torch counts the writes to a tensor, which shows most changes at once. Only a comparison shows a
+    write through NumPy or ctypes, or by another process.
+    """
 
-    def first_changed(self, arrays: Iterable[tuple[NDArray[Any], int]]) -> NDArray[Any] | None:
-        """Takes arrays with their former checksums, and returns None unless a look is due."""
-        if (began := time.monotonic()) < self.due_at:
+    def __init__(
+        self, arrays: Iterable[tuple[NDArray[Any], int]], tensors: Iterable[torch.Tensor | None]
+    ) -> None:
+        """`arrays` are paired with the checksums that they must keep."""
+        self._arrays = list(arrays)
+        self._tensors = [each for each in tensors if each is not None and not each.is_inference()]
+        size = sum(items.nbytes for items, _ in self._arrays)
+        self._is_cheap = size <= _MAX_ALWAYS_COMPARED_BYTES
+        self._writes, self._due_at = 0, -math.inf
+
+    def first_changed(self, now: bool = False) -> NDArray[Any] | None:
+        """With `now`, the arrays are compared whatever that costs."""
+        began, writes = time.monotonic(), sum(each._version for each in self._tensors)
+        if not (now or self._is_cheap or writes != self._writes or began >= self._due_at):
             return None
-        changed = next((a for a, checksum in arrays if checksum_of_items(a) != checksum), None)
-        if changed is None:
-            self.due_at = began + (time.monotonic() - began) / _SHARE_FOR_LARGE
-        return changed
+        for items, checksum in self._arrays:
+            if checksum_of_items(items) != checksum:
+                self._due_at = -math.inf
+                return items
+        self._writes, self._due_at = writes, began + (time.monotonic() - began) / _SHARE_FOR_LARGE
+        return None
 
 
 class _ReceivedArray:
     """A tensor or an array that a build step has brought."""
 
     def __init__(self, obj: Any) -> None:
-        self._tensor = obj if is_a(obj, torch.Tensor) else None
+        self.tensor = obj if is_a(obj, torch.Tensor) else None
         self._items = items_of(obj)
         self._address = self._items.ctypes.data
 
@@ -180,7 +199,7 @@ class _ReceivedArray:
     def items(self) -> NDArray[Any]:
         # A `__setstate__` may call `share_memory_()`, which moves the tensor. The node's workers
         # would then overwrite each other's values.
-        if (tensor := self._tensor) is not None and tensor.data_ptr() != self._address:
+        if (tensor := self.tensor) is not None and tensor.data_ptr() != self._address:
             self._items, self._address = items_of(tensor), tensor.data_ptr()
             if tensor.is_shared():
                 make_private(self._items)
@@ -194,11 +213,11 @@ class SharedCopies:
         # Several steps may each have brought a copy of one array.
         self._copies: dict[str, list[_ReceivedArray]] = {}
         self._checksums: dict[str, int] = {}
-        self._small: set[str] | None = None
+        # The keys of the small arrays, and all the others. They are sorted at the first check.
+        self._by_size: tuple[list[str], LargeArrays] | None = None
         # The values that are in force, and the contents that they have replaced.
         self._values = b""
         self._replaced: dict[str, bytes] = {}
-        self._budget = ComparisonBudget()
         self._written: NDArray[Any] | None = None
 
     def receive(self, key: str, make: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
@@ -209,7 +228,7 @@ class SharedCopies:
             *others, items = self._items(key)
             for earlier in others:
                 earlier[...] = items
-            self._checksums[key], self._small = checksum_of_items(items), None
+            self._checksums[key], self._by_size = checksum_of_items(items), None
         return copy
 
     def adopt(self, old: Iterable[tuple[str, Any]], new: Mapping[str, Any]) -> None:
@@ -256,18 +275,22 @@ class SharedCopies:
         for items in self._items(key):
             items[...] = np.frombuffer(data, items.dtype).reshape(items.shape)
         self._checksums[key] = zlib.crc32(data)
+        if self._by_size and key not in self._by_size[0]:
+            self._by_size = None  # The large arrays' checksums are outdated.
 
-    def refuse_writes(self, root: object) -> None:
-        """Raises, from then on, if the user's code has written to a copy that `root` holds."""
+    def refuse_writes(self, root: object, is_last: bool) -> None:
+        """Raises, from then on, if the user's code has written to a copy that `root` holds.
+
+        `is_last` says that no later check may come, so that this one must miss nothing.
+        """
         if not self._copies:
             return
-        if self._small is None:
-            self._small = set(followed_among({key: self._items(key)[0] for key in self._copies}))
+        small, large = self._by_size = self._by_size or self._sorted_by_size()
         if self._written is None:
-            small = self._with_checksums(self._small)
-            self._written = next((a for a, was in small if checksum_of_items(a) != was), None)
-        if self._written is None and len(self._small) < len(self._copies):
-            self._written = self._budget.first_changed(self._with_checksums(self._copies))
+            arrays = self._with_checksums(small)
+            self._written = next((a for a, was in arrays if checksum_of_items(a) != was), None)
+        if self._written is None:
+            self._written = large.first_changed(is_last)
         if self._written is not None:
             name = names_by_address(root, "").get(self._written.ctypes.data, "a global variable")
             raise DatasetMismatchError(
@@ -276,6 +299,12 @@ class SharedCopies:
                 "information with the sample, use rpcloader.cached in place of a shared cache, or "
                 "give the dataset a clone() if nobody else needs to see the write."
             )
+
+    def _sorted_by_size(self) -> tuple[list[str], LargeArrays]:
+        small = followed_among({key: self._items(key)[0] for key in self._copies})
+        large = [key for key in self._copies if key not in small]
+        tensors = (copy.tensor for key in large for copy in self._copies[key])
+        return small, LargeArrays(self._with_checksums(large), tensors)
 
     def _with_checksums(self, keys: Iterable[str]) -> Iterator[tuple[NDArray[Any], int]]:
         return ((items, self._checksums[key]) for key in keys for items in self._items(key))

@@ -1,6 +1,8 @@
 """Values in shared memory follow the trainer, and what can't be shared is refused."""
 
 import ctypes
+import gc
+import mmap
 import multiprocessing
 import os
 import pickle
@@ -10,10 +12,18 @@ from multiprocessing.shared_memory import ShareableList, SharedMemory
 import numpy as np
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import rpcloader
-from rpcloader import DatasetMismatchError, RemoteDataLoader, RemoteDataset, RpcLoaderWarning
+from rpcloader import (
+    DatasetMismatchError,
+    RemoteDataLoader,
+    RemoteDataset,
+    RpcLoaderWarning,
+    WorkerPool,
+)
+from rpcloader.payload import shared_memory
 from tests.scripts import output_of, write_files
 from tests.toys import Made, die, first_time, log_line, read_log
 
@@ -238,6 +248,63 @@ def test_a_large_array_may_change_between_epochs_but_not_within_one(pool, kind):
     assert [write(table, epoch) or set(loader) for epoch in range(2)] == [{0}, {1}]
     with pytest.raises(DatasetMismatchError, match=r"dataset\..*level is in shared.*too large"):
         read_while_counting(loader, table)
+
+
+def over_a_large_array():
+    return np.frombuffer(mmap.mmap(-1, 400_000), np.int32)
+
+
+def huge_tensor():
+    return torch.zeros(4_000_000).share_memory_()
+
+
+@pytest.mark.parametrize("kind", [Levels, LevelStream])
+@pytest.mark.parametrize("make", [over_a_large_array, huge_tensor])
+def test_no_stale_batch_comes_before_the_error_for_a_large_array(pool, monkeypatch, kind, make):
+    monkeypatch.setattr(shared_memory, "_SHARE_FOR_LARGE", 1e-9)
+    table, seen = make(), []
+    with pytest.raises(DatasetMismatchError, match="too large"):
+        for batch in loader_of(kind(table, 40), pool):
+            seen.append(batch)
+            write(table, len(seen) >= 3)
+    assert 3 <= len(seen) <= 3 + AHEAD
+
+
+@pytest.mark.parametrize(
+    ("kind", "make"),
+    [
+        (Levels, over_a_large_array),
+        (Levels, huge_tensor),
+        (LevelStream, lambda: huge_tensor().numpy()),
+    ],
+)
+def test_a_workers_very_last_write_to_a_large_array_is_an_error(nodes, kind, make):
+    table = make()
+    dataset = kind(table, 12, lambda index: index == 11 and write(table, 1))
+    with pytest.raises(DatasetMismatchError, match="a worker wrote to"):
+        list(loader_of(dataset, nodes))
+
+
+def test_a_stream_that_saw_a_value_change_refuses_to_resume(pool):
+    level = KINDS["tensor"]()
+    loader = loader_of(LevelStream(level, 40), pool)
+    for position, _ in zip(range(12), loader, strict=False):
+        write(level, position)
+        state = loader.state_dict()
+    (resumed := loader_of(LevelStream(level, 40), pool)).load_state_dict(state)
+    with pytest.raises(DatasetMismatchError, match="came out differently"):
+        next(iter(resumed))
+
+
+def test_a_closed_pool_keeps_no_shared_memory_of_a_loader_that_outlived_it(node):
+    level = KINDS["tensor"]()
+    storage = StorageWeakRef(level.untyped_storage())
+    with WorkerPool(node) as pool:
+        loader = loader_of(LevelStream(level), pool)
+        assert len(list(loader)) == 12
+    del loader, level
+    gc.collect()
+    assert storage.expired() and pool
 
 
 def test_locks_are_fresh_and_a_thread_has_ended_as_in_a_fork(pool):

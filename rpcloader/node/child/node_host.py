@@ -16,12 +16,13 @@ from rpcloader.usercode.restore import environment, importer, library_state
 
 _NO_DEBUGGER = (
     "a debugger was started on a data node, which has no terminal. To stop there, load in the "
-    'trainer\'s own process with workers="inline", or make one batch there with loader.replay().'
+    'trainer\'s own process with workers="inline" (for `rpcloader run`, --workers inline), or make '
+    "one batch there with a RemoteDataLoader's replay()."
 )
 _CUDA_IN_A_FORK = (
     "This worker is a fork of a process that had set up CUDA, which no fork survives. The "
     "dataset's constructor, `setup` or an import did that. Leave CUDA alone until the first sample "
-    'or call, or give the loader multiprocessing_context="spawn".'
+    'or call, or pass multiprocessing_context="spawn".'
 )
 _MAX_KNOWN_DEPTH, _MAX_KNOWN_PARTS = 5, 20_000
 

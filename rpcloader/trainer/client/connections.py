@@ -54,8 +54,8 @@ class PoolConnections:
         self.workers = workers
         self.options = options
         self.closed = False
-        # Iterators hold batches, which the I/O thread does not free as it stops.
-        self.iterators = CloseGroup()
+        # Iterators and warm starts hold memory that the I/O thread does not free as it stops.
+        self.dependents = CloseGroup()
         # Whether anything has run yet. From then on, a node that refuses us is only left out.
         self.has_run = False
         # The user's own pool stays connected until it is closed. An implied one counts its users.
@@ -141,7 +141,7 @@ class PoolConnections:
         with self._lock:
             self.closed = True
             io_loop, self._io_loop = self._io_loop, None
-        self.iterators.close()
+        self.dependents.close()
         if io_loop:
             io_loop.close()
 

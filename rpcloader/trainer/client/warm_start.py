@@ -61,7 +61,7 @@ class _Kept:
     """Holds a pool's connections, and one template if there is one, until both have been idle."""
 
     def __init__(self, pool: WorkerPool, imports: Imports | None, io_loop: IOLoop) -> None:
-        self.imports, self.io_loop = imports, io_loop
+        self.imports, self._io_loop = imports, weakref.ref(io_loop)
         # The deployments of the loaders that start from here.
         self.users: list[weakref.ref[Deployment]] = []
         self.used_at = time.monotonic()
@@ -73,18 +73,22 @@ class _Kept:
             self._release = weakref.finalize(self, connections.release, connections.acquire())
         self._keepers = connections.keepers
         self._keepers.add(id(self))
+        connections.dependents.add(self)
 
     @property
     def is_open(self) -> bool:
-        return self._release.alive and self._connections.running_loop() is self.io_loop
+        running = self._connections.running_loop()
+        return self._release.alive and running is not None and running is self._io_loop()
 
     @property
     def is_idle(self) -> bool:
         return not any(map(_is_usable, self.users))
 
     def close(self) -> None:
-        if self.imports and self._release.alive:
-            self.imports.is_kept = False
+        # The imports refer to the I/O thread, which once stopped never forgets its last datasets.
+        imports, self.imports = self.imports, None
+        if imports and self._release.alive:
+            imports.is_kept = False
         self._keepers.discard(id(self))
         self._release()
 
@@ -148,10 +152,12 @@ def release_all() -> None:
 def _check_later(
     find_pool: Callable[[], WorkerPool | None], find_kept: "weakref.ref[_Kept]", io_loop: IOLoop
 ) -> None:
-    io_loop.call_later(_KEEP_S / _CHECKS_PER_KEEP, partial(_check, find_pool, find_kept))
+    io_loop.call_later(_KEEP_S / _CHECKS_PER_KEEP, partial(_check, find_pool, find_kept, io_loop))
 
 
-def _check(find_pool: Callable[[], WorkerPool | None], find_kept: "weakref.ref[_Kept]") -> None:
+def _check(
+    find_pool: Callable[[], WorkerPool | None], find_kept: "weakref.ref[_Kept]", io_loop: IOLoop
+) -> None:
     """Runs on the I/O thread."""
     kept, now = find_kept(), time.monotonic()
     if kept is None or not kept.is_open:
@@ -159,6 +165,6 @@ def _check(find_pool: Callable[[], WorkerPool | None], find_kept: "weakref.ref[_
     if not kept.is_idle:
         kept.used_at = now
     if now < kept.used_at + _KEEP_S:
-        _check_later(find_pool, find_kept, kept.io_loop)
+        _check_later(find_pool, find_kept, io_loop)
     else:
         kept.close()

@@ -42,7 +42,8 @@ _FOR_UNREPEATABLE_STREAMS = (
 )
 _FOR_UNREPEATABLE_BATCHES = (
     "Seed every generator that the dataset uses, and keep times and process ids out of its "
-    'samples. If the samples don\'t depend on their worker, seeding="batch" needs no replay.'
+    'samples. If the samples don\'t depend on their worker, pass seeding="batch", which needs no '
+    "replay."
 )
 
 
@@ -209,7 +210,7 @@ class Stream:
         batches = 0 if cursor.ended else reader.seeks[0].skip
         took_s = self.replay_s * batches / max(1, cursor.delivered)
         if took_s > _CHEAP_REPLAY_S or (not took_s and batches > _CHEAP_REPLAY_BATCHES):
-            remedy = " A complete state_dict() and trust_state=True would avoid that."
+            remedy = " To avoid that, give it a complete state_dict() and pass trust_state=True."
             logger.warning(
                 "%s makes %d batches again to get back to its place, which takes %s.%s",
                 self._name,

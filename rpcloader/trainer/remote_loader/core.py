@@ -14,7 +14,7 @@ from typing import Any, get_args
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from rpcloader.errors import warn_user
+from rpcloader.errors import warn_user, worded
 from rpcloader.net.addresses import parse_workers
 from rpcloader.payload import steps
 from rpcloader.plugins import hook_frameworks
@@ -149,7 +149,7 @@ class LoaderCore:
             self._history,
         )
         self._iterators.add(iterator)
-        version.pool.connections.iterators.add(iterator)
+        version.pool.connections.dependents.add(iterator)
         return iterator
 
     def _count_streams(self, num_workers: int) -> None:
@@ -227,7 +227,7 @@ def _check_seeding(dataset: object, seeding: object, skip_errors: int) -> None:
     if seeding not in get_args(Seeding):
         raise ValueError(f'seeding must be "auto", "batch", "sample" or "worker"; got {seeding!r}')
     if skip_errors and seeding == "worker":
-        raise ValueError(NO_SKIPPING)
+        raise ValueError(worded(NO_SKIPPING))
     if skip_errors and isinstance(dataset, IterableDataset):
         raise ValueError(
             "skip_errors needs a map-style dataset, since an iterator that has raised can't be "

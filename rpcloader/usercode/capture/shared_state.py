@@ -4,7 +4,6 @@ Small values in shared memory follow the trainer, as `payload.shared_memory` des
 only processes on the trainer's machine can reach are refused.
 """
 
-import math
 import pickle
 from collections.abc import Iterable
 from functools import partial
@@ -63,7 +62,10 @@ class SharedValues:
         followed = shared_memory.followed_among({key: p.items for key, p in latest.items()})
         self.followed = [latest.pop(key) for key in followed]
         self._large = list(latest.values())
-        self._budget = shared_memory.ComparisonBudget()
+        self._watched = shared_memory.LargeArrays(
+            ((part.items, part.checksum) for part in self._large),
+            (part.tensor for part in self._large),
+        )
 
     def changed(self) -> bytes:
         """Returns the values that differ from those that were sent, as a request carries them."""
@@ -73,12 +75,7 @@ class SharedValues:
         return pickle.dumps(values) if values else b""
 
     def refuse_large_changes(self, now: bool = True) -> None:
-        if not self._large:
-            return
-        if now:
-            self._budget.due_at = -math.inf
-        changed = self._budget.first_changed((part.items, part.checksum) for part in self._large)
-        if changed is not None:
+        if (changed := self._watched.first_changed(now)) is not None:
             name = next(part.name for part in self._large if part.items is changed)
             raise DatasetMismatchError(
                 f"{name} is in shared memory and has changed since it was sent, but it is too "

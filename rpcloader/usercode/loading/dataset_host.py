@@ -145,9 +145,9 @@ class DatasetHost(abc.ABC):
             self.collating = None
             self.collate_s = time.perf_counter() - started
 
-    def refuse_shared_writes(self) -> None:
+    def refuse_shared_writes(self, is_last: bool = False) -> None:
         if self.loader:  # The methods of a RemoteDataset may write to its own copies.
-            self.shared_copies.refuse_writes(self.loader)
+            self.shared_copies.refuse_writes(self.loader, is_last)
 
     def get_attribute(self, name: str) -> tuple[bool, Any]:
         value = getattr(self.dataset, name)

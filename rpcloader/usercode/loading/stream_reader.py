@@ -93,7 +93,7 @@ class StreamReader:
             was_ended = self._ended
             payload = self._next_batch(True, request.shared)
             if not was_ended:
-                self._host.refuse_shared_writes()
+                self._host.refuse_shared_writes(is_last=self._ended)
         except Exception as error:
             self._note(_checksum_of_error(error), stream_report)
             stream_report.raised = ascii(error)[:200]

@@ -215,7 +215,7 @@ class MapEpoch:
             self._start_check(deployment)  # The fork works while the nodes build.
         if indices.seeding == "worker":
             if plan.skip_errors:
-                raise ValueError(NO_SKIPPING)
+                raise ValueError(worded(NO_SKIPPING))
             self.drawn.needed_ahead = plan.torch_lookahead or BATCHES_PER_WORKER
             self.batches = WorkerBatches(
                 deployment, indices, self.drawn, self._allocator, self._carried
