@@ -5,6 +5,7 @@ them, so that the sharding is Accelerate's own, and then put a RemoteDataLoader 
 """
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Iterator
 from inspect import BoundArguments
@@ -12,12 +13,12 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, RandomSampler
 
 from rpcloader.integrations import rebuild
 from rpcloader.integrations.find_handle import holds_handle
 from rpcloader.integrations.patch_function import intercept, warn_unsupported
-from rpcloader.integrations.serving import ServedIterator
+from rpcloader.integrations.torchdata import StatefulIterator
 from rpcloader.trainer.epochs import checkpoint_format, sampling
 from rpcloader.trainer.remote_loader.loader import RemoteDataLoader, core_of
 
@@ -26,6 +27,7 @@ _latest = rebuild.LatestLoaders()
 
 def install(module: ModuleType) -> None:
     sampling.share_readers.append(_share_of)
+    sampling.generator_owner_rules.append(_without_seedable)
     intercept(getattr(module, "data_loader", module), "prepare_data_loader", "dataloader", _prepare)
     intercept(module, "skip_first_batches", "dataloader", _skip)
     if adapter := getattr(getattr(module, "data_loader", None), "DataLoaderAdapter", None):
@@ -57,10 +59,20 @@ def _share_of(sampler: object) -> sampling.Share | None:
     return sampling.Share(number("process_index") or 0, ranks, run)
 
 
+def _without_seedable(samplers: list[Any]) -> list[Any]:
+    """The seedable sampler makes its generator on first use, and seeds it anew for each epoch."""
+    return [each for each in samplers if not _is_seedable(each)]
+
+
+def _is_seedable(sampler: object) -> bool:
+    return type(sampler).__name__ == "SeedableRandomSampler"
+
+
 def _prepare(prepare: Callable[..., Any], call: BoundArguments) -> Any:
     source = _source(call)
     if source is None or not (isinstance(source, RemoteDataLoader) or holds_handle(source.dataset)):
-        return _without_stale_epoch(prepare(*call.args, **call.kwargs), call)
+        given = [] if source is None else sampling.samplers_of(source).all
+        return _note_swapped_sampler(prepare(*call.args, **call.kwargs), given)
     stateful = bool(call.arguments.get("use_stateful_dataloader"))
     if stateful:
         # Accelerate would build a StatefulDataLoader, which starts loading on this machine at once.
@@ -81,17 +93,35 @@ def _prepare(prepare: Callable[..., Any], call: BoundArguments) -> Any:
     return _rebuilt(prepare, call, source, replace)
 
 
-def _without_stale_epoch(adapter: Any, call: BoundArguments) -> Any:
+def _note_swapped_sampler(adapter: Any, given: list[Any]) -> Any:
     """Accelerate starts a stateful loader's first epoch, and then swaps in its seedable sampler.
 
-    No checkpoint from that epoch could be resumed, so a served loader starts it again.
+    That epoch keeps the order of the sampler in `given`, so its checkpoints need that one too.
     """
     base: Any = getattr(adapter, "__dict__", {}).get("base_dataloader")
-    is_served = isinstance(getattr(base, "_iterator", None), ServedIterator)
-    if is_served and call.arguments.get("use_seedable_sampler"):
-        base.load_state_dict({})
+    iterator = getattr(base, "_iterator", None)
+    shuffle = next((each for each in given if isinstance(each, RandomSampler)), None)
+    if not isinstance(iterator, StatefulIterator) or shuffle is None or _is_seedable(shuffle):
+        return adapter
+    samplers = sampling.samplers_of(base)
+    if any(map(_is_seedable, samplers.all)):
+        if base.num_workers or type(samplers.outermost).__module__.startswith("torchdata."):
+            iterator.note_first_sampler(_before_swap(samplers.outermost, shuffle))
+        else:
+            # Without workers, torchdata has drawn nothing yet, and so uses the new sampler.
+            base.load_state_dict({})
         adapter.dl_state_dict = base.state_dict()
     return adapter
+
+
+def _before_swap(sampler: Any, shuffle: RandomSampler) -> Any:
+    """Returns a copy of nested samplers, with `shuffle` in the place of the seedable one."""
+    if _is_seedable(sampler):
+        return shuffle
+    earlier = copy.copy(sampler)
+    for name in {"batch_sampler", "sampler"} & vars(earlier).keys():
+        setattr(earlier, name, _before_swap(getattr(earlier, name), shuffle))
+    return earlier
 
 
 def _skip(skip: Callable[..., Any], call: BoundArguments) -> Any:

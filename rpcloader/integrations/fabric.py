@@ -14,6 +14,8 @@ from torch.utils.data import DataLoader
 
 from rpcloader.errors import warn_user
 from rpcloader.integrations.patch_function import intercept
+from rpcloader.introspection.object_graph import optional_attribute
+from rpcloader.trainer.epochs import sampling
 from rpcloader.trainer.remote_loader import training_loops
 from rpcloader.trainer.remote_loader.loader import RemoteDataLoader, core_of
 
@@ -22,6 +24,8 @@ _METHODS = ("state_dict", "load_state_dict", "skipped", "stats", "replay", "prof
 
 
 def install(module: ModuleType) -> None:
+    if _with_wrapped_samplers not in sampling.generator_owner_rules:  # Fabric has two packages.
+        sampling.generator_owner_rules.append(_with_wrapped_samplers)
     kind: Any = getattr(module.wrappers, "_FabricDataLoader", None)
     if kind is None or not {"_dataloader", "_num_iter_calls"} <= {*kind.__init__.__code__.co_names}:
         warn_user(
@@ -41,6 +45,13 @@ def install(module: ModuleType) -> None:
 
     kind.__iter__, kind.__getattr__ = __iter__, _method_of_loader
     intercept(module.utilities.data, "_update_dataloader", "dataloader", _rebuild)
+
+
+def _with_wrapped_samplers(samplers: list[Any]) -> list[Any]:
+    """Lightning's distributed sampler hides the one that it wraps, such as torchdata's shuffle."""
+    wrappers = (each for each in samplers if type(each).__name__ == "DistributedSamplerWrapper")
+    inner = (optional_attribute(optional_attribute(w, "dataset"), "_sampler") for w in wrappers)
+    return samplers + [each for each in inner if type(each).__module__.startswith("torchdata.")]
 
 
 def _method_of_loader(wrapper: object, name: str) -> Any:

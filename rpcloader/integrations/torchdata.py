@@ -7,18 +7,20 @@ step resumes with an empty pass, unless the loop had seen that epoch end.
 
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
+import wrapt
 from torch.utils.data import DataLoader, IterableDataset
 
 from rpcloader.errors import DatasetMismatchError, RpcLoaderError
 from rpcloader.integrations import torchdata_state
 from rpcloader.integrations.fallback import StandInLoader
 from rpcloader.integrations.serving import ServedIterator, ServedLoader, served_loader
-from rpcloader.integrations.torchdata_state import FINISHED, OURS, Checkpoint
+from rpcloader.integrations.torchdata_state import FINISHED, FIRST_SAMPLER, OURS, Checkpoint
+from rpcloader.introspection.object_graph import is_stateful
 from rpcloader.torch_compat import torch_internals
 from rpcloader.torch_compat.seeding import global_states, set_global_states
 from rpcloader.trainer.epochs.sampling import samplers_of
@@ -55,6 +57,45 @@ def install(module: ModuleType) -> None:
 
 class _UnsendableError(RpcLoaderError):
     """The dataset can't be sent. This reaches the user only from an epoch that starts late."""
+
+
+class _UnsavedStateError(DatasetMismatchError):
+    """The index sampler has returned an iterator with a state that we would not save."""
+
+    iterator: Iterator[Any]
+
+
+def _refuse_unsaved_state(sampler: object, iterator: Any) -> None:
+    state = iterator.state_dict() if is_stateful(iterator) else None
+    if cause := torchdata_state.iterator_obstacle(sampler, state):
+        error = _UnsavedStateError(cause)
+        error.iterator = iterator
+        raise error
+
+
+class _Begun(wrapt.ObjectProxy):  # type: ignore[type-arg]
+    """A sampler on which iter() has been called already. Another call could advance a shuffle."""
+
+    def __init__(self, sampler: Iterable[Any], iterator: Iterator[Any]) -> None:
+        super().__init__(sampler)
+        self._self_begun = [iterator]
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._self_begun.pop() if self._self_begun else iter(self.__wrapped__)
+
+
+def _with_first_pass(
+    get_iterator: Callable[[Any], Any], loader: Any, sampler: Iterable[Any]
+) -> Iterator[Any]:
+    """Starts torchdata's workers, with `sampler` as the index sampler for just one epoch."""
+    name = torchdata_state.index_sampler_name(loader)
+    own, vars(loader)[name] = getattr(loader, name), sampler
+    try:
+        iterator = get_iterator(loader)
+    finally:
+        vars(loader)[name] = own
+    iterator._index_sampler = loader._index_sampler
+    return cast(Iterator[Any], iterator)
 
 
 class _MadeRemote:
@@ -108,11 +149,17 @@ def _start(loader: Any, get_iterator: Callable[[Any], Any], keeps_workers: bool)
     if not is_ours and (state or has_new_workers):
         core.start_over()  # torchdata would start new workers, with new seeds.
     loader.next_iter_state = None
-    iterator = _StatefulIterator(host, loader, get_iterator, None if is_ours else state)
-    if cause := torchdata_state.obstacle(iterator.plain, iterator.given):
-        host.leave_local(loader, cause)
-    elif iterator.resume(loader, state) if is_ours else iterator.start(loader):
-        return iterator
+    iterator = StatefulIterator(host, loader, get_iterator, None if is_ours else state)
+    try:
+        if cause := torchdata_state.obstacle(iterator.plain, iterator.given):
+            host.leave_local(loader, cause)
+        elif iterator.resume(loader, state) if is_ours else iterator.start(loader):
+            return iterator
+    except _UnsavedStateError as error:
+        host.refuse(loader, error)
+        core.close()
+        begun = _Begun(samplers_of(iterator.plain).outermost, error.iterator)
+        get_iterator = functools.partial(_with_first_pass, get_iterator, sampler=begun)
     if core.progress.resume and not iterator.given:
         raise RpcLoaderError(_CANNOT_RESUME)
     core.start_over()
@@ -120,7 +167,7 @@ def _start(loader: Any, get_iterator: Callable[[Any], Any], keeps_workers: bool)
     return get_iterator(loader)
 
 
-class _StatefulIterator(ServedIterator):
+class StatefulIterator(ServedIterator):
     """One epoch, with the `_finished` and `state_dict()` that torchdata expects of an iterator."""
 
     def __init__(
@@ -129,11 +176,18 @@ class _StatefulIterator(ServedIterator):
         """`given` is a checkpoint that torchdata wrote, if the epoch is to go on from one."""
         super().__init__(iter(()), None)
         self.plain, self.given = host.copy_of(loader), given
+        # Only the sampler's real iterator shows whether it has a state.
+        vars(self.plain)["check_index_iterator"] = _refuse_unsaved_state
         self._host, self._core, self._get_iterator = host, host.core(loader), get_iterator
         self._loader = weakref.ref(loader)  # The loader holds this iterator.
-        # The checkpoint of torchdata's that gives this epoch's indices, if one does.
+        # The checkpoint of torchdata's that gives this epoch's indices, or FIRST_SAMPLER.
         self._origin: Checkpoint | None = None
         self._finished = self._is_read = False
+
+    def note_first_sampler(self, sampler: Iterable[Any]) -> None:
+        """Takes a copy of the index sampler as this epoch found it, since it has been changed."""
+        torchdata_state.first_samplers[samplers_of(self.plain).outermost] = sampler
+        self._origin = FIRST_SAMPLER
 
     def resume(self, loader: Any, state: Checkpoint) -> bool:
         """Goes on from a checkpoint of ours, which the core has loaded already."""
@@ -200,7 +254,8 @@ class _StatefulIterator(ServedIterator):
         error: DatasetMismatchError,
     ) -> Iterator[Any]:
         """torchdata must draw the indices itself to save their state, so the epoch starts again."""
-        samplers = samplers_of(self.plain)
+        origin = None if self.given else self._origin
+        samplers = samplers_of(torchdata_state.for_rest_of_epoch(self.plain, origin))
         can_rewind = samplers.epoch == epoch and all(
             type(each).__module__.partition(".")[0] in _REWINDABLE
             and not isinstance(each, Iterator)
@@ -213,7 +268,7 @@ class _StatefulIterator(ServedIterator):
         present = global_states()
         samplers.generators.set_states(generators)
         loader.next_iter_state = self.given
-        iterator: Iterator[Any] = self._get_iterator(loader)
+        iterator = _with_first_pass(self._get_iterator, loader, samplers.outermost)
         set_global_states(present)
         return iterator
 

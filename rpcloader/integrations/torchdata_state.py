@@ -1,7 +1,8 @@
 """The checkpoints of a served StatefulDataLoader: ours, and those that torchdata wrote.
 
-Ours is the core's checkpoint, with three more keys:
+Ours is the core's checkpoint, with four more keys:
 
+    _IF_MISSING          comes first, for torch.distributed.checkpoint to name if its files lack it
     rpcloader            NOTICE, which marks the checkpoint as ours
     _iterator_finished   whether the loop had seen the epoch end, as in torchdata's
     _snapshot            makes torchdata fail with NOTICE, if it is given this checkpoint
@@ -9,17 +10,17 @@ Ours is the core's checkpoint, with three more keys:
 Each rank's state in it has a `torchdata` entry:
 
     is_spent   whether the epoch's last batch had been delivered
-    origin     the checkpoint of torchdata's that gives this epoch's indices, if one does
+    origin     the checkpoint of torchdata's that gives this epoch's indices, if one does,
+               or FIRST_SAMPLER
 """
 
 import copy
-import inspect
-import sys
+import weakref
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice, repeat
+from itertools import islice, repeat
 from typing import Any, NamedTuple
 
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
+from torch.utils.data import DataLoader, IterableDataset
 
 from rpcloader.integrations.fallback import StandInLoader
 from rpcloader.introspection.object_graph import is_stateful
@@ -38,6 +39,14 @@ NOTICE = (
     "`rpcloader run -- COMMAND`, which needs no other machine, with the flags of the saved run. "
     "To go on without rpcloader, don't load the state of this loader: its epoch then starts again."
 )
+_IF_MISSING = (
+    "If this key is missing, torchdata wrote these files. Load them once without rpcloader, and "
+    "save the state of the loader with torch.save, in which form rpcloader can load it"
+)
+# The origin of a first epoch whose sampler was replaced after it had begun.
+FIRST_SAMPLER: Checkpoint = {"first_sampler": True}
+# For the index sampler of such a loader: a copy of it from before the replacement.
+first_samplers: weakref.WeakKeyDictionary[Any, Iterable[Any]] = weakref.WeakKeyDictionary()
 
 
 def save(
@@ -58,7 +67,8 @@ def wrap(state: State, is_spent: bool = False, origin: Checkpoint | None = None)
     # `is_spent` stands in for `last_step`, with which the core would guess where the loop resumes.
     state = {**state, "last_step": None, "torchdata": {"is_spent": is_spent, "origin": origin}}
     # torchdata checks the names of the workers first, and shows any that it doesn't expect.
-    return pack(state) | {OURS: NOTICE, "_snapshot": {"_worker_snapshots": {NOTICE: 0}}}
+    notices = {_IF_MISSING: 0, OURS: NOTICE, "_snapshot": {"_worker_snapshots": {NOTICE: 0}}}
+    return notices | pack(state)
 
 
 def entry_in(ours: Checkpoint, plain: DataLoader[Any]) -> dict[str, Any]:
@@ -75,34 +85,25 @@ def obstacle(plain: DataLoader[Any], given: Checkpoint | None) -> str | None:
             return f"its checkpoint is for {saved_workers} workers, and it has {plain.num_workers}."
     elif is_stateful(plain.dataset):
         return "its map-style dataset has a state_dict(), which only torchdata's workers save."
-    elif name := next(_stateful_iterators(samplers_of(plain).all), None):
-        return (
-            f"its sampler may keep its state in a {name}, which rpcloader would not save. Move "
-            "state_dict() and load_state_dict() to the sampler."
-        )
+    elif given:
+        state = _parse(given).main["_sampler_iter_state"]
+        return iterator_obstacle(samplers_of(plain).outermost, state)
     return None
 
 
-def _stateful_iterators(samplers: list[Any]) -> Iterator[str]:
-    """Names the iterator classes with a state that a sampler's `__iter__` could return.
-
-    It looks at the code around that method, since calling it could advance a shuffle.
-    """
-    for sampler in samplers:
-        method = getattr(type(sampler), "__iter__", None)
-        module = getattr(method, "__module__", None) or ""
-        is_plain = inspect.isgeneratorfunction(method) or isinstance(sampler, Iterator)
-        # torchdata's own iterators hold only a position and the sampler's generator.
-        if is_plain or module.startswith("torchdata."):
-            continue
-        for found in chain(vars(type(sampler)).values(), _globals_of(module)):
-            is_iterator = isinstance(found, type) and hasattr(found, "__next__")
-            if is_iterator and not issubclass(found, Dataset | Sampler) and is_stateful(found):
-                yield found.__name__
-
-
-def _globals_of(module: str) -> list[Any]:
-    return list(vars(sys.modules[module]).values()) if module in sys.modules else []
+def iterator_obstacle(sampler: Any, state: Any) -> str | None:
+    """Like `obstacle`, for the `state_dict()` of a sampler's iterator. None is for no state."""
+    # An iterator that is the sampler itself is saved as a sampler.
+    if state is None or (isinstance(sampler, Iterator) and is_stateful(sampler)):
+        return None
+    if getattr(type(sampler).__iter__, "__module__", "").startswith("torchdata."):
+        # These iterators hold only a position, the sampler's generator and an inner iterator.
+        inner = getattr(sampler, "sampler", None)
+        return iterator_obstacle(inner, state.get("sampler_iter_state"))
+    return (
+        f"the iterator of its {type(sampler).__name__} has a state, which rpcloader would not "
+        "save. Move state_dict() and load_state_dict() to the sampler."
+    )
 
 
 class _Snapshot(NamedTuple):
@@ -142,9 +143,22 @@ def for_rest_of_epoch(plain: DataLoader[Any], given: Checkpoint | None) -> DataL
     """Returns a copy of the loader whose epoch is what `given` has left. None leaves it whole."""
     if given is None:
         return plain
-    rest, name = StandInLoader(plain), "sampler" if plain.batch_sampler is None else "batch_sampler"
-    vars(rest)[name] = _RestOfEpoch(getattr(plain, name), _parse(given))
+    rest, name = StandInLoader(plain), index_sampler_name(plain)
+    sampler = getattr(plain, name)
+    if given.keys() != FIRST_SAMPLER.keys():
+        vars(rest)[name] = _RestOfEpoch(sampler, _parse(given))
+    elif sampler in first_samplers:
+        vars(rest)[name] = first_samplers[sampler]
+    else:
+        raise ValueError(
+            "can't load this state: it is from the first epoch of a loader that Accelerate had "
+            "prepared with use_seedable_sampler=True. Prepare this one in the same way first."
+        )
     return rest
+
+
+def index_sampler_name(loader: DataLoader[Any]) -> str:
+    return "sampler" if loader.batch_sampler is None else "batch_sampler"
 
 
 class _RestOfEpoch:

@@ -242,6 +242,14 @@ def test_torch_distributed_checkpoint_saves_and_loads_it(served, tmp_path):
     assert np.concatenate(list(resumed)).tolist() == np.concatenate(list(batches)).tolist()
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_torchdatas_own_distributed_checkpoint_fails_saying_what_to_do(unverified, tmp_path):
+    dcp.save({"loader": (local := new())}, checkpoint_id=tmp_path)
+    shut_down(local)
+    with rpcloader.install(unverified), pytest.raises(dcp.CheckpointException, match="wrote these"):
+        dcp.load({"loader": new()}, checkpoint_id=tmp_path)
+
+
 def test_make_remote_serves_it_and_so_do_its_copies(unverified):
     expected, theirs = train(new(), epochs=1)
     original = new()
@@ -286,19 +294,83 @@ class StatefulTable(Made):
 
 
 class SamplerOfStatefulIterators:
+    """Its module doesn't show the iterator's class. Each call of iter() gives another order."""
+
+    def __init__(self):
+        self.kind, self.calls = Position, 0
+
     def __iter__(self):
-        return Position(range(SIZE), int)
+        self.calls += 1
+        return self.kind(np.roll(range(SIZE), self.calls).tolist(), int)
+
+    __iter__.__module__ = "elsewhere"
 
 
-@pytest.mark.parametrize(
-    ("dataset", "sampler", "cause"),
-    [
-        (StatefulTable(SIZE, sample), None, "map-style dataset has a state_dict"),
-        (table(), SamplerOfStatefulIterators(), "state in a Position"),
-    ],
-)
-def test_state_that_we_would_not_save_keeps_it_local(served, nodes, dataset, sampler, cause):
-    loader = StatefulDataLoader(dataset, 2, sampler=sampler, num_workers=1, collate_fn=np.array)
+@pytest.mark.parametrize("batch_size", [2, None])
+def test_a_stateful_iterator_keeps_it_local_in_torchdatas_order(unverified, batch_size):
+    def loader():
+        options = {"sampler": SamplerOfStatefulIterators(), "collate_fn": np.array}
+        torch.manual_seed(0)
+        return StatefulDataLoader(table(), batch_size, num_workers=1, **options)
+
+    def resumed(state):
+        (later := loader()).load_state_dict(state)
+        return train(later, save=False, epochs=2)[0]
+
+    expected, theirs = train(loader(), epochs=2)
+    expected_rest, cause = resumed(theirs[0][2]), "iterator of its SamplerOfStatefulIterators"
+    with rpcloader.install(unverified), pytest.warns(RpcLoaderWarning, match=cause):
+        rows, saved = train(loader(), epochs=2)
+        assert rows == expected and resumed(saved[0][2]) == expected_rest
+    with pytest.raises(RpcLoaderError, match=cause):
+        iter(make_remote(loader(), workers=unverified))
+
+
+def test_an_iterator_class_that_the_sampler_does_not_use_is_no_obstacle(served):
+    class Backwards:
+        def __iter__(self):
+            return reversed(range(SIZE))
+
+    loader = StatefulDataLoader(table(), 2, sampler=Backwards(), num_workers=1, collate_fn=np.array)
+    assert places(train(loader, epochs=1)[0]) == {"node"}
+
+
+@pytest.mark.libraries
+@pytest.mark.parametrize(("num_workers", "falls_back"), [(2, False), (2, True), (0, False)])
+def test_accelerates_seedable_sampler_takes_effect_as_with_torchdata(
+    nodes, unverified, num_workers, falls_back
+):
+    from accelerate.data_loader import prepare_data_loader
+
+    def loader(seed=0):
+        torch.manual_seed(seed)
+        plain = torch.utils.data.DataLoader(
+            table(), 2, shuffle=True, num_workers=num_workers, collate_fn=np.array
+        )
+        options = {"use_seedable_sampler": True, "use_stateful_dataloader": True, "data_seed": 5}
+        return prepare_data_loader(plain, num_processes=1, process_index=0, **options)
+
+    def epochs_of(adapter, first=0):
+        adapter.set_epoch(first)
+        return train(adapter, first, epochs=2)
+
+    expected, _ = epochs_of(loader())
+    if falls_back:
+        with rpcloader.install(nodes), pytest.warns(RpcLoaderWarning, match="not those that torch"):
+            assert column(epochs_of(loader())[0], 0) == column(expected, 0)
+        return
+    with rpcloader.install(unverified, all_loaders=True):
+        at_start = (first := loader()).state_dict()
+        rows, saved = epochs_of(first)
+        assert column(rows, 0) == column(expected, 0) and places(rows) == {"node"}
+        for epoch, done, state in [(0, 0, at_start), saved[1], saved[5], saved[7]]:
+            (resumed := loader(seed=1)).load_state_dict(state)
+            assert column(epochs_of(resumed, epoch)[0], 0) == column(rest(rows, epoch, done), 0)
+
+
+def test_a_stateful_map_style_dataset_keeps_it_local(served, nodes):
+    loader = StatefulDataLoader(StatefulTable(SIZE, sample), 2, num_workers=1, collate_fn=np.array)
+    cause = "map-style dataset has a state_dict"
     with pytest.warns(RpcLoaderWarning, match=cause):
         rows, saved = train(loader, epochs=1)
     loader.load_state_dict(saved[0][2])
@@ -318,7 +390,7 @@ def test_after_a_mismatch_torchdata_gives_its_own_batches_and_checkpoints(nodes)
 
 
 @pytest.mark.libraries
-def test_a_hugging_face_stream_moves_over_and_then_resumes(nodes):
+def test_a_hugging_face_stream_moves_over_and_then_resumes(unverified):
     import datasets
 
     def loader():
@@ -327,8 +399,7 @@ def test_a_hugging_face_stream_moves_over_and_then_resumes(nodes):
         return StatefulDataLoader(stream, 2, num_workers=2, collate_fn=stack_rows)
 
     expected, theirs = train(loader(), epochs=2)
-    # The pool is the test's own, so that nothing keeps the stream's shared tensor afterwards.
-    with WorkerPool(nodes, verify=False) as pool, rpcloader.install(pool):
+    with rpcloader.install(unverified):
         (moved := loader()).load_state_dict(theirs[2][2])
         rows, ours = train(moved, epochs=2)
         assert column(rows, 0) == column(rest(expected, 0, 6), 0) and places(rows) == {"node"}

@@ -106,10 +106,8 @@ def test_stateful_loaders_keep_their_order_and_resume_at_two_ranks(run_and_lose_
         for scenario in range(4):
             unbroken, resumed = runs[scenario, 0], runs[scenario, 1]
             assert 0 < len(resumed) < len(unbroken) and resumed == unbroken[-len(resumed) :]
-            # Accelerate's seedable sampler takes effect an epoch late without rpcloader.
-            first = len(unbroken) // 3 if scenario == 3 else 0
             order = [indices for indices, _ in expected[scenario, 0]]
-            assert [indices for indices, _ in unbroken][first:] == order[first:]
+            assert [indices for indices, _ in unbroken] == order
 
 
 def test_lightning_resumes_a_stateful_loader_exactly(run_and_lose_a_node):

@@ -101,7 +101,7 @@ class EpochIndices:
             self._take_snapshot()
         self._snapshot_at_start = self._snapshots[0][1] if self._snapshots else None
         epoch = self.samplers.epoch
-        self.iterator = iter(self.deal or self.samplers.outermost)
+        self.iterator = iter(self.deal) if self.deal else self.samplers.start_pass()
         self.counts_epochs |= self.samplers.epoch != epoch
         self.used_generators |= self._used_since(self._at_iter)
 

@@ -52,16 +52,6 @@ def is_epochal(holder: object) -> bool:
     return has_setter and whole_number(holder, "epoch") is not None
 
 
-def _generator_owners(samplers: list[Any]) -> list[Any]:
-    """Returns the samplers whose `generator` a checkpoint must hold."""
-    # Accelerate's sampler makes its generator on first use, and seeds it anew for each epoch.
-    owners = [each for each in samplers if type(each).__name__ != "SeedableRandomSampler"]
-    # Lightning's distributed sampler hides the one that it wraps, such as torchdata's shuffle.
-    wrappers = (each for each in samplers if type(each).__name__ == "DistributedSamplerWrapper")
-    inner = (optional_attribute(optional_attribute(w, "dataset"), "_sampler") for w in wrappers)
-    return owners + [each for each in inner if type(each).__module__.startswith("torchdata.")]
-
-
 class Share(NamedTuple):
     """A sampler's part of an order that the ranks take from in turn, `run` samples at a time."""
 
@@ -72,6 +62,9 @@ class Share(NamedTuple):
 
 # An integration adds a function here that returns the Share of its framework's samplers.
 share_readers: list[Callable[[object], Share | None]] = []
+# An integration adds a function here that corrects the list of the samplers whose `generator` a
+# checkpoint must hold.
+generator_owner_rules: list[Callable[[list[Any]], list[Any]]] = []
 
 
 class Samplers:
@@ -87,7 +80,11 @@ class Samplers:
                     self.all.append(inner)
         self.stateful = [sampler for sampler in self.all if is_stateful(sampler)]
         self.snapshot_error = ""
-        self.generators = Generators([loader, *_generator_owners(self.all)])
+        owners = self.all
+        for rule in generator_owner_rules:
+            owners = rule(owners)
+        self.generators = Generators([loader, *owners])
+        self._check_iterator = optional_attribute(loader, "check_index_iterator")
         # The sampler that a training loop calls set_epoch on, if any.
         self.epochal: Any = next(filter(is_epochal, self.all), None)
 
@@ -100,6 +97,13 @@ class Samplers:
         kinds = (type(sampler).__module__ for sampler in self.all)
         is_generator = any(isinstance(sampler, Iterator) for sampler in self.all)
         return is_generator or not all(k.startswith(("torch.", "builtins")) for k in kinds)
+
+    def start_pass(self) -> Iterator[Any]:
+        """Calls iter() on the index sampler. An integration's loader may refuse the result."""
+        iterator = iter(self.outermost)
+        if self._check_iterator:
+            self._check_iterator(self.outermost, iterator)
+        return iterator
 
     def snapshot(self) -> bytes | None:
         """Pickles the samplers' states. A `state_dict` that raises must not stop the epoch."""
