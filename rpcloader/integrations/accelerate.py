@@ -20,6 +20,7 @@ from rpcloader.integrations.find_handle import holds_handle
 from rpcloader.integrations.patch_function import intercept, warn_unsupported
 from rpcloader.integrations.torchdata import StatefulIterator
 from rpcloader.trainer.epochs import checkpoint_format, sampling
+from rpcloader.trainer.epochs.iterable_epoch import IdleWorkers
 from rpcloader.trainer.remote_loader.loader import RemoteDataLoader, core_of
 
 _latest = rebuild.LatestLoaders()
@@ -169,10 +170,12 @@ def _stand_in(
     if isinstance(source, RemoteDataLoader):
         remote = rebuild.remote_copy(plain, adapter, rebuild.own_options(source))
         core_of(remote).share_workers_of(core_of(source))
+        if source.persistent_workers:  # Those have the source's seeds, and are in its epoch.
+            core_of(remote).progress.idle_workers = IdleWorkers()
     else:
         options = {"num_workers": source.num_workers, "prefetch_factor": source.prefetch_factor}
         remote = rebuild.remote_copy(plain, adapter, options)
-        _latest.add(source.dataset, core_of(remote))
+        _latest.add(source, core_of(remote))
     return remote
 
 

@@ -48,13 +48,17 @@ class LatestLoaders:
     """Makes all the loaders of one dataset share their workers.
 
     A Trainer makes a new loader for each evaluation and keeps them all, so each would otherwise
-    leave a set of workers on the nodes.
+    leave a set of workers on the nodes. Persistent workers hold their own loader's state and seeds,
+    so those are never shared.
     """
 
     def __init__(self) -> None:
         self._by_id: weakref.WeakValueDictionary[int, LoaderCore] = weakref.WeakValueDictionary()
 
-    def add(self, dataset: object, core: LoaderCore) -> None:
+    def add(self, loader: DataLoader[Any], core: LoaderCore) -> None:
+        if loader.persistent_workers:
+            return
+        dataset = loader.dataset
         if (donor := self._by_id.get(id(dataset))) is not None:
             core.share_workers_of(donor)
         self._by_id[id(dataset)] = core

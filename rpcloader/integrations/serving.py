@@ -165,7 +165,7 @@ class ServedLoader(StaysInTrainer):
         if self._core is None:
             self._core = LoaderCore()
             if not isinstance(loader.dataset, IterableDataset):
-                self.installation.latest.add(loader.dataset, self._core)
+                self.installation.latest.add(loader, self._core)
         return self._core
 
     def copy_of(self, loader: DataLoader[Any]) -> DataLoader[Any]:

@@ -250,3 +250,26 @@ def test_make_remote_keeps_attributes_whose_names_we_use_through_copies_and_rebu
     for loader in (remote, *copies):
         assert isinstance(loader, OnDevice) and loader.device == "somewhere"
         assert all_on_nodes(loader) and loader.stats().nodes == [nodes[1]]
+
+
+class CountsItsCalls:
+    calls = 0
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        self.calls += 1
+        return self.calls, int(torch.randint(1 << 20, ()))
+
+
+def test_two_loaders_of_one_dataset_each_keep_their_own_persistent_workers(nodes):
+    def in_turn():
+        torch.manual_seed(0)
+        dataset = CountsItsCalls()
+        loaders = [DataLoader(dataset, None, num_workers=2, persistent_workers=True) for _ in "ab"]
+        return [list(loader) for loader in loaders * 2]
+
+    expected = in_turn()
+    with rpcloader.install(nodes):
+        assert in_turn() == expected

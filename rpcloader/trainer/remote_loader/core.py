@@ -200,8 +200,10 @@ class LoaderCore:
 
     def continue_from(self, donor: "LoaderCore") -> None:
         """Goes on with the donor's next epoch, or with a checkpoint that the donor has loaded."""
-        idle_workers, self.progress = self.progress.idle_workers, copy.copy(donor.progress)
-        self.progress.idle_workers = idle_workers
+        theirs, ours = donor.progress, copy.copy(donor.progress)
+        # The copy has no idle workers, and only one of the two loaders may go on in the donor's.
+        ours.idle_workers, theirs.idle_workers = theirs.idle_workers, ours.idle_workers
+        self.progress = ours
 
 
 def _device_transfer(loader: DataLoader[Any], options: LoaderOptions) -> DeviceTransfer:
