@@ -1,11 +1,10 @@
 """Collates images that came out of one table as their bytes and that table.
 
-That is the palette coding, at a quarter of the size, and the trainer expands it. It is used only
-with torch's default `collate_fn`, since any other would want to see the floats.
+That is the palette coding, at a quarter of the size, and the trainer expands it.
 
-A dataset's own code gets real tensors. Each is compared with its bytes before those are sent in
-its place, as that code may have changed it. `ImageFolder` is known to pass its transform's result
-straight on, so there the floats are never made.
+The user's code always gets real floats, and may change them. So they are compared with the bytes
+before those are sent in their place. Floats that nobody would see are not made: torch's default
+`collate_fn` need not stack them, and `ImageFolder` passes its transform's result straight on.
 """
 
 import contextlib
@@ -20,6 +19,9 @@ from torch.utils.data import default_collate
 from rpcloader.payload.buffers import palette
 from rpcloader.payload.buffers.allocators import Bytes, bytes_of
 from rpcloader.payload.buffers.coded_batch import CodedBatch
+from rpcloader.payload.buffers.tensors import Buffer
+from rpcloader.payload.pickling import Payload
+from rpcloader.payload.steps import Serve
 from rpcloader.torch_compat import torch_internals
 from rpcloader.usercode.loading.dataset_host import DatasetHost
 
@@ -44,24 +46,44 @@ class _Unexpanded:
 
 
 class BatchCoder:
-    """Collates one batch, having heard of each image that a pipeline has ended with."""
+    """Codes one request's result, having heard of each image that a pipeline has ended with."""
 
-    def __init__(self, allocate: Callable[[int], Bytes], max_bytes: int, for_gpu: bool) -> None:
-        self._allocate, self._max_bytes, self._for_gpu = allocate, max_bytes, for_gpu
+    def __init__(
+        self, loader: Serve, is_stream: bool, allocate: Callable[[int], Bytes], max_bytes: int
+    ) -> None:
+        self._collate_fn, self._for_gpu = loader.collate_fn, loader.for_gpu
+        self._allocate, self._max_bytes = allocate, max_bytes
+        # A stream's checksums are of the floats, as they must be the same on every node.
+        self._skips_floats = (
+            loader.batched and loader.collate_fn is default_collate and not is_stream
+        )
         self._thread = threading.get_ident()
         # By the id of the tensor that each became. An id that is used again fails the comparison.
         self._images: dict[int, CodedImage] = {}
         self._has_unexpanded = False
+        # If the floats are stacked: the images so far of this batch, and those of the last.
+        self._made: list[CodedImage] = []
+        self._last_batch: list[CodedImage] = []
 
     def sample_of(self, image: "CodedImage", compose: object, caller: FrameType) -> Any:
-        if threading.get_ident() == self._thread and _is_passed_on(compose, caller):
+        is_ours = self._skips_floats and threading.get_ident() == self._thread
+        if is_ours and _is_passed_on(compose, caller):
             self._has_unexpanded = True
             return _Unexpanded(image)
         tensor = image.expand()
-        self._images[id(tensor)] = image
+        if self._skips_floats:
+            self._images[id(tensor)] = image
+        else:
+            self._made.append(image)
         return tensor
 
     def collate(self, samples: Any) -> Any:
+        if self._skips_floats:
+            return self._collate_coded(samples)
+        self._last_batch, self._made = self._made, []
+        return self._collate_fn(samples)
+
+    def _collate_coded(self, samples: Any) -> Any:
         """What `default_collate` gives, with a `CodedBatch` for each field that can be one."""
         coded = {}
         if (self._images or self._has_unexpanded) and type(samples) is list and samples:
@@ -85,40 +107,64 @@ class BatchCoder:
             if image is None:
                 return None
             images.append(image)
-        (width, height), table = images[0].size, images[0].table
-        layout = table.dtype.itemsize, len(images), table.channels, width * height, 0
+        layout, ((width, height), table) = self._layout_of(images), images[0][1:]
+        pairs = zip(column, images, strict=True)
         if not (
-            all(image.table is table and image.size == (width, height) for image in images)
-            and table.dtype.is_floating_point
+            layout
             and table.stacks_plainly()
-            and palette.pays(layout)
-            and palette.decoded_size(layout) <= self._max_bytes
-            and all(
-                type(value) is _Unexpanded or image.equals(value)
-                for value, image in zip(column, images, strict=True)
-            )
+            and all(type(value) is _Unexpanded or image.equals(value) for value, image in pairs)
         ):
             return None
+        shape = len(images), table.channels, height, width
+        return CodedBatch(self._write(images, layout), layout, table.dtype, shape, self._for_gpu)
+
+    def recode(self, payload: Payload) -> Payload:
+        """The same result, with each stack of the last batch's images in palette coding."""
+        if not self._last_batch:
+            return payload
+        return Payload(payload.head, list(map(self._recoded, payload.buffers)), payload.classes)
+
+    def _recoded(self, buffer: Buffer) -> Buffer:
+        images = self._last_batch[-buffer.shape[0] :] if len(buffer.shape) == 4 else []
+        layout = self._layout_of(images) if images else None
+        if not layout or layout[:3] != (buffer.float_size, *buffer.shape[:2]):
+            return buffer
+        if len(buffer.data) != palette.decoded_size(layout):
+            return buffer
+        start, step = buffer.data.__array_interface__["data"][0], len(buffer.data) // len(images)
+        if not all(image.is_at(start + row * step) for row, image in enumerate(images)):
+            return buffer
+        return Buffer(self._write(images, layout), is_array=buffer.is_array, palette=layout)
+
+    def _layout_of(self, images: "list[CodedImage]") -> palette.Layout | None:
+        """None unless the images can be stacked, and coding them pays."""
+        (width, height), table = images[0].size, images[0].table
+        layout = table.dtype.itemsize, len(images), table.channels, width * height, 0
+        is_codable = (
+            all(image.table is table and image.size == (width, height) for image in images)
+            and table.dtype.is_floating_point
+            and palette.pays(layout)
+            and palette.decoded_size(layout) <= self._max_bytes
+        )
+        return layout if is_codable else None
+
+    def _write(self, images: "list[CodedImage]", layout: palette.Layout) -> Bytes:
         data = self._allocate(palette.coded_size(layout))
         tables, codes, _ = palette.split(layout, data)
-        tables[:] = bytes_of(table.values).view(tables.dtype).reshape(tables.shape)
+        tables[:] = bytes_of(images[0].table.values).view(tables.dtype).reshape(tables.shape)
         for row, image in zip(codes.reshape(len(images), -1), images, strict=True):
             row[:] = image.planes.data
-        shape = len(images), table.channels, height, width
-        return CodedBatch(data, layout, table.dtype, shape, self._for_gpu)
+        return data
 
 
 _coder: BatchCoder | None = None
 
 
 @contextlib.contextmanager
-def coding(host: DatasetHost, allocate: Callable[[int], Bytes], max_bytes: int) -> Iterator[None]:
-    """Has `host` code the images of the one batch that it makes meanwhile, where it can."""
+def coding(host: DatasetHost, coder: BatchCoder) -> Iterator[None]:
+    """Has `coder` hear of the images that `host` makes meanwhile, and collate them."""
     global _coder
-    loader = host.loader
-    if loader and loader.batched and loader.collate_fn is default_collate:
-        _coder = BatchCoder(allocate, max_bytes, loader.for_gpu)
-        host.collate_instead = _coder.collate
+    _coder, host.collate_instead = coder, coder.collate
     try:
         yield
     finally:

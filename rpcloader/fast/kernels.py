@@ -110,16 +110,24 @@ def _blend(source: Any, out: Any, size: int, taps: Any, width: int, count: int, 
             b, c, d = min(a + size, last), min(a + 2 * size, last), min(a + 3 * size, last)
             wa, wb = taps[at + done + 2], taps[at + done + 3]
             wc, wd = taps[at + done + 4], taps[at + done + 5]
-            is_first, is_last = done == 0, done + 4 >= rows
-            if is_first and is_last:
+            if rows <= 2:  # The usual case in enlarging, at half the multiplications.
+                for x in range(size):
+                    out[target + x] = _rounded(source[a + x] * wa + source[b + x] * wb)
+                continue
+            if rows == 3:
+                for x in range(size):
+                    pair = source[a + x] * wa + source[b + x] * wb
+                    out[target + x] = _rounded(pair + source[c + x] * wc)
+                continue
+            if rows == 4:
                 for x in range(size):
                     pair = source[a + x] * wa + source[b + x] * wb
                     out[target + x] = _rounded(pair + source[c + x] * wc + source[d + x] * wd)
                 continue
             for x in range(size):
-                pair = source[a + x] * wa + source[b + x] * wb + (0 if is_first else sums[x])
+                pair = source[a + x] * wa + source[b + x] * wb + (sums[x] if done else 0)
                 sums[x] = pair + source[c + x] * wc + source[d + x] * wd
-            if is_last:
+            if done + 4 >= rows:
                 for x in range(size):
                     out[target + x] = _rounded(sums[x])
 

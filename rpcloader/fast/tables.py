@@ -80,6 +80,12 @@ class CodedImage(NamedTuple):
             and not self._call("differs", tensor)
         )
 
+    def is_at(self, address: int) -> bool:
+        """Whether the memory there holds this image's values, one channel after the other."""
+        table, count = self.table, self.size[0] * self.size[1]
+        addresses = self.planes.address, table.values.data_ptr(), address
+        return not kernels[f"differs{table.dtype.itemsize}"](*addresses, table.channels, count, 1)
+
     def _call(self, kernel: str, tensor: torch.Tensor) -> Any:
         (width, height), table = self.size, self.table
         addresses = self.planes.address, table.values.data_ptr(), tensor.data_ptr()
@@ -125,7 +131,9 @@ class _UsersCode(BaseException):
 
 
 def _stop_at_users_code(frame: FrameType, event: str, _: object) -> None:
-    if event == "call" and not patches.is_librarys(frame.f_globals.get("__name__")):
+    module = str(frame.f_globals.get("__name__"))
+    # A named tuple's constructor is generated code, with a module name that is made up.
+    if event == "call" and not (patches.is_librarys(module) or module.startswith("namedtuple_")):
         raise _UsersCode
 
 

@@ -11,6 +11,7 @@ import inspect
 import io
 import logging
 import os
+import pickle
 import stat
 import sys
 import time
@@ -34,6 +35,11 @@ logger = logging.getLogger(__name__)
 PATH = "torchcodec's frames"
 PROFILED_AS = {"_kept_frames": "video frames from the cache (fast path)"}
 
+_FSSPEC_FILE = ("fsspec.implementations.local", "LocalFileOpener")
+# The attribute in which a `VideoDecoder` has FFmpeg's decoder.
+_NATIVE = "_decoder"
+# The verdicts on a stretch. Its frames are used only once it has been found sound.
+_SOUND, _DAMAGED = b"sound", b"damaged"
 _STRETCH_FRAMES = 256
 # Where a container that holds all of its frames names itself. A playlist, say, holds only paths.
 _SIGNATURES = [(4, b"ftyp"), (0, b"\x1a\x45\xdf\xa3"), (8, b"AVI ")]
@@ -43,10 +49,22 @@ _SETTINGS = {"stream_index", "dimension_order", "num_ffmpeg_threads", "seek_mode
 
 class _Video(NamedTuple):
     key: bytes
-    # Gives what stood for the file's contents in `key`, for as long as those are unchanged.
-    identify: Callable[[], object]
+    # A path that leads to the very file that the user's decoder has open, or the video's bytes.
+    source: str | bytes
+    settings: dict[str, Any]
+    # What stood for the source's contents in `key`.
     identity: object
-    is_exact: bool
+
+    def is_unchanged(self) -> bool:
+        return type(self.source) is bytes or _file_identity(self.source) == self.identity
+
+    def open(self, decoder: Any) -> None:
+        _own["__init__"](decoder, self.source, device="cpu", **self.settings)
+
+    @property
+    def stretch_frames(self) -> int:
+        """An approximate seek may find another frame than reading on would, so it gets one."""
+        return 1 if "approximate" in self.settings.values() else _STRETCH_FRAMES
 
 
 class _Frames(NamedTuple):
@@ -59,38 +77,43 @@ _videos: "weakref.WeakKeyDictionary[Any, _Video]" = weakref.WeakKeyDictionary()
 _own: dict[str, Callable[..., Any]] = {}
 
 
-def _file_identity(where: Any) -> object:
+def _file_identity(path: str | bytes | Path) -> object:
     """None for a file that has changed so lately that a further change might not show."""
     now_ns = time.time_ns()
     try:
-        found = os.stat(where() if callable(where) else where)
+        found = os.stat(path)
     except (OSError, ValueError):
-        return None  # The source may be a URL, or a file that has been removed or closed.
+        return None  # The source may be a URL.
     stamp = Stamp(stat.S_IFMT(found.st_mode), found.st_size, found.st_mtime_ns, found.st_ctime_ns)
     is_usable = stamp.kind == stat.S_IFREG and are_settled({"": stamp}, now_ns)
     return (found.st_dev, found.st_ino, *stamp) if is_usable else None
 
 
-def _identifier(source: Any) -> Callable[[], object] | None:
-    """A way to tell the source's contents from any others, if it is a video in one piece."""
+def _path_of(source: Any) -> str | Path | None:
     if (type(source).__module__, type(source).__name__) == _FSSPEC_FILE:
         source = source.f
-    if type(source) is bytes:
-        digest = hashlib.sha256(source).digest()
-        return (lambda: digest) if _is_container(source) else None
     if type(source) is io.BufferedReader:
         source = source.raw
-    if type(source) is io.FileIO and _file_identity(source.fileno) and source.readable():
-        is_container = _is_container(os.pread(source.fileno(), 12, 0))
-        return (lambda: _file_identity(source.fileno)) if is_container else None
-    if isinstance(source, str | Path) and _file_identity(source) and os.access(source, os.R_OK):
-        path = Path(source).absolute()  # `abspath` would misread ".." after a symbolic link.
-        with open(path, "rb", buffering=0) as file:
-            return (lambda: _file_identity(path)) if _is_container(file.read(12)) else None
-    return None
+    if type(source) is io.FileIO and not source.closed:
+        return f"/proc/self/fd/{source.fileno()}"
+    return source if isinstance(source, str | Path) else None
 
 
-_FSSPEC_FILE = ("fsspec.implementations.local", "LocalFileOpener")
+def _video_of(decoder: Any, source: Any, settings: dict[str, Any]) -> _Video | None:
+    """None unless the source is a video in one piece, which can be told from any other."""
+    identity: object
+    if type(source) is bytes:
+        start, identity = source, hashlib.sha256(source).digest()
+    elif (path := _path_of(source)) and _file_identity(path) and os.access(path, os.R_OK):
+        # As with the decoder's own descriptor, the file stays readable if it is removed.
+        fd = os.open(path, os.O_RDONLY)
+        weakref.finalize(decoder, os.close, fd)
+        source = f"/proc/self/fd/{fd}"
+        start, identity = os.pread(fd, 12, 0), _file_identity(source)
+    else:
+        return None
+    key = decoded.key_of(sys.modules["torchcodec"].__version__, identity, sorted(settings.items()))
+    return _Video(key, source, settings, identity) if identity and _is_container(start) else None
 
 
 def _is_container(start: bytes) -> bool:
@@ -103,16 +126,43 @@ def _construct(own: Callable[..., None], decoder: Any, args: Any, kwargs: Any) -
     settings = {name: value for name, value in kwargs.items() if value is not None}
     source = args[0] if args else settings.pop("source", None)
     is_on_cpu = str(settings.pop("device", None) or torch.get_default_device()) == "cpu"
-    identify = None
-    if is_on_cpu and settings.keys() <= _SETTINGS and _is_on():
-        identify = _identifier(source)
-    identity = identify and identify()
+    is_usual = is_on_cpu and len(args) <= 1 and settings.keys() <= _SETTINGS and _is_on()
     _videos.pop(decoder, None)
-    own(*args, **kwargs)
-    if identify and identity:
-        version = sys.modules["torchcodec"].__version__
-        key = decoded.key_of(version, identity, sorted(settings.items()))
-        _videos[decoder] = _Video(key, identify, identity, "approximate" not in settings.values())
+    video = _video_of(decoder, source, settings) if is_usual else None
+    # Opening a video decodes a frame, which would be most of what a clip from the cache costs.
+    attributes = _note(video.key) if video and isinstance(source, str | Path) else None
+    if attributes:
+        vars(decoder).pop(_NATIVE, None)
+        vars(decoder).update(pickle.loads(attributes))
+    else:
+        own(*args, **kwargs)
+        path = _path_of(source)
+        if video is None or (path and _file_identity(path) != video.identity):
+            return None  # The file may have been replaced since we opened it.
+        if decoded.is_wanted(video.key, decoded.MIN_PIXEL_BYTES):
+            facts = {name: value for name, value in vars(decoder).items() if name != _NATIVE}
+            decoded.put(video.key, [memoryview(pickle.dumps(facts))])
+    if video:
+        _videos[decoder] = video
+    return None
+
+
+def _note(key: bytes) -> bytes | None:
+    parts = decoded.get(key, lambda sizes: [memoryview(bytearray(sizes[0]))])
+    return bytes(parts[0]) if parts else None
+
+
+def _native_decoder(decoder: Any) -> Any:
+    """Takes the place of the attribute through which every method of a decoder decodes."""
+    if _NATIVE not in vars(decoder):
+        if not (_is_torchcodecs(decoder) and decoder in _videos):
+            raise AttributeError(_NATIVE)
+        _videos[decoder].open(decoder)
+    return vars(decoder)[_NATIVE]
+
+
+def _set_native_decoder(decoder: Any, native: Any) -> None:
+    vars(decoder)[_NATIVE] = native
 
 
 def _is_torchcodecs(decoder: Any) -> bool:
@@ -193,48 +243,57 @@ def _read(method: str) -> Callable[..., Any]:
         given = dict(zip(names, args, strict=False), **kwargs)
         is_complete = given.keys() | {"step"} == {*names, "step"}
         asked = _indices(method, given, len(decoder)) if video and is_complete else None
-        if not (video and asked and video.identify() == video.identity):
+        if not (video and asked and video.is_unchanged()):
             return own(*args, **kwargs)
-        frames = _kept_frames(video, *asked)
+        indices, is_batch = asked
+        stretches = sorted({index // video.stretch_frames for index in indices})
+        verdicts = [_note(decoded.key_of(video.key, n, is_batch)) for n in stretches]
+        frames = _kept_frames(video, *asked) if set(verdicts) == {_SOUND} else None
         decoded.count(frames is not None)
         if frames:
             return _result(method, frames)
         result = own(*args, **kwargs)
-        _keep(decoder, video, *asked, method, result)
+        if _DAMAGED not in verdicts:
+            _keep(decoder, video, stretches, *asked, method, result)
         return result
 
     return call
 
 
 def _keep(
-    decoder: Any, video: _Video, indices: list[int], is_batch: bool, method: str, result: Any
+    decoder: Any,
+    video: _Video,
+    stretches: list[int],
+    indices: list[int],
+    is_batch: bool,
+    method: str,
+    result: Any,
 ) -> None:
     data = result if method == "__getitem__" else result.data
-    expected = dict(zip(indices, data if is_batch else [data], strict=True))
-    frame_bytes = data.nbytes // len(indices)
+    frame_bytes, span = data.nbytes // len(indices), video.stretch_frames
     if frame_bytes < decoded.MIN_PIXEL_BYTES:
         return
-    # An approximate seek may find another frame than reading on would, so it gets no stretches.
-    span = _STRETCH_FRAMES if video.is_exact else 1
-    has_kept = False
-    for number in sorted({index // span for index in indices}):
+    expected = dict(zip(indices, data if is_batch else [data], strict=True))
+    # Our reading must not move the user's decoder, whose next frames could depend on its place.
+    ours, verdicts = object.__new__(type(decoder)), {}
+    for number in stretches:
         stretch = range(len(decoder))[number * span : (number + 1) * span]
-        # An entry under this key says that the stretch has frames which can't be kept.
-        key = decoded.key_of(video.key, number)
-        is_wanted = decoded.is_wanted(key, len(stretch) * frame_bytes)
-        if is_wanted and decoded.get(key, lambda _: [], lambda _: True) is None:
-            has_kept = True
-            if not _keep_stretch(decoder, video, stretch, is_batch, expected):
-                decoded.put(key, [])
-    frames = _kept_frames(video, indices, is_batch) if has_kept else None
+        key = decoded.key_of(video.key, number, is_batch)
+        if decoded.is_wanted(key, len(stretch) * frame_bytes):
+            is_sound = _keep_stretch(ours, video, stretch, is_batch, expected)
+            verdicts[key] = _SOUND if is_sound else _DAMAGED
+    frames = _kept_frames(video, indices, is_batch) if verdicts else None
     if frames and _described(_result(method, frames)) != _described(result):
         switch.switch_off(PATH, "a clip from the cache is not laid out as torchcodec's is")
+    elif video.is_unchanged():
+        for key, verdict in verdicts.items():
+            decoded.put(key, [memoryview(verdict)])
 
 
 def _keep_stretch(
     decoder: Any, video: _Video, stretch: range, is_batch: bool, expected: dict[int, torch.Tensor]
 ) -> bool:
-    """Keeps each frame that is the same however it is reached, and says whether all are.
+    """Keeps the frames, and says whether each of them is the same however it is reached.
 
     What a decoder paints over damage depends on the frames that it has decoded before. So each
     frame is decoded twice: by reading on from the group of pictures before, and from a seek.
@@ -248,7 +307,9 @@ def _keep_stretch(
     checksums = {index: {_checksum(expected[index])} for index in stretch if index in expected}
     order = list(stretch)
     try:
-        if video.is_exact:
+        if _NATIVE not in vars(decoder):
+            video.open(decoder)
+        if video.stretch_frames > 1:
             key_frames = [0, *map(int, decoder._get_key_frame_indices())]
             first = key_frames[bisect.bisect(key_frames, stretch.start) - 1]
             for index in sorted({max(first - 1, 0), first, *stretch}):
@@ -256,12 +317,11 @@ def _keep_stretch(
                 checksums.setdefault(index, set()).add(_checksum(data))
             # The last group goes first, so that each is reached by a seek.
             order.sort(key=lambda index: -bisect.bisect(key_frames, index))
-        kept = [_keep_frame(video, at, is_batch, checksums[at], *decode(at)) for at in order]
-    except (RuntimeError, IndexError, EOFError) as error:
+        return all(_keep_frame(video, at, is_batch, checksums[at], *decode(at)) for at in order)
+    except (RuntimeError, IndexError, EOFError, ValueError) as error:
         # The caller has not asked for that frame. Whoever does will get the error.
-        logger.info("a video's frames are not all kept, as one can't be decoded: %s", error)
+        logger.info("some of a video's frames are not kept, as one can't be decoded: %s", error)
         return False
-    return all(kept)
 
 
 def _checksum(frame: torch.Tensor) -> int | None:
@@ -279,7 +339,7 @@ def _keep_frame(
     start: float,
     duration: float,
 ) -> bool:
-    if None in checksums or checksums != {_checksum(data)} or video.identify() != video.identity:
+    if None in checksums or checksums != {_checksum(data)}:
         return False
     layout = str(data.dtype).removeprefix("torch."), tuple(data.shape), data.stride()
     note = msgspec.msgpack.encode((layout, float(start), float(duration)))
@@ -296,8 +356,9 @@ def _described(result: Any) -> object:
 def install(module: ModuleType) -> None:
     kind = module.VideoDecoder
     methods = ("__getitem__", "get_frame_at", "get_frames_at", "get_frames_in_range")
-    _own.update({name: getattr(kind, name) for name in methods})
+    _own.update({name: getattr(kind, name) for name in ("__init__", *methods)})
     if patches.is_unpatched(kind) and hasattr(kind, "_get_key_frame_indices"):
+        setattr(kind, _NATIVE, property(_native_decoder, _set_native_decoder))
         wrapt.wrap_function_wrapper(kind, "__init__", _construct)
         for name in methods:
             wrapt.wrap_function_wrapper(kind, name, _read(name))

@@ -226,6 +226,7 @@ def open_video(decode_cache, monkeypatch):
 
     for name in ("__init__", "__getitem__", "get_frame_at", "get_frames_at", "get_frames_in_range"):
         monkeypatch.setattr(VideoDecoder, name, getattr(VideoDecoder, name))
+    monkeypatch.setattr(VideoDecoder, "_decoder", None, raising=False)
     video_decoder.install(_video_decoder)
     return VideoDecoder
 
@@ -273,14 +274,17 @@ def test_videos_from_handles_and_bytes_with_approximate_seeks(open_video, tmp_pa
 
 
 @pytest.mark.libraries
-def test_a_damaged_video_gives_the_clips_that_it_would_have(open_video, tmp_path):
+@pytest.mark.parametrize("reopens", [True, False])
+def test_a_damaged_video_gives_the_clips_that_it_would_have(open_video, tmp_path, reopens):
     """What a decoder paints over the damage depends on which frames it has decoded before."""
     whole, draws = write_video(tmp_path / "video.mp4").read_bytes(), np.random.default_rng(0)
 
     def clips(data):
-        for start in range(0, 32, 3):
+        video = None
+        for start in (0, 9, 3, 27, 30, 12, 21, 6, 15, 24, 18):
             try:
-                yield described(open_video(data)[start : start + 8])
+                video = open_video(data) if reopens or video is None else video
+                yield described(video[start : start + 8])
             except RuntimeError as error:
                 yield str(error)
 
@@ -321,6 +325,7 @@ def test_a_video_decoder_with_a_patched_constructor_is_left_alone(monkeypatch):
 
     patch = functools.partialmethod(VideoDecoder.__init__, dimension_order="NHWC")
     monkeypatch.setattr(VideoDecoder, "__init__", patch)
+    monkeypatch.setattr(VideoDecoder, "_decoder", None, raising=False)
     video_decoder.install(_video_decoder)
     assert vars(VideoDecoder)["__init__"] is patch
 
@@ -333,3 +338,16 @@ def test_a_rewritten_video_is_decoded_again(open_video, tmp_path):
     path.write_bytes(write_video(tmp_path / "other.mp4", "smptebars").read_bytes())
     os.utime(path, ns=times)
     assert_kept(lambda: open_video(path)[:4])
+
+
+@pytest.mark.libraries
+def test_a_video_that_is_opened_late_is_the_one_that_was_asked_for(open_video, tmp_path):
+    path = write_video(tmp_path / "video.mp4")
+    assert_kept(lambda: open_video(path)[:4])
+    with switch.suspended():
+        theirs = open_video(path)
+    ours = open_video(path)
+    assert "_decoder" not in vars(ours) and (len(ours), ours.metadata) == (40, theirs.metadata)
+    write_video(tmp_path / "other.mp4", "smptebars").replace(path)
+    for call in (lambda video: video[3:9], lambda video: video.get_frame_played_at(0.5)):
+        assert described(frames(call(ours))) == described(frames(call(theirs)))

@@ -22,6 +22,16 @@ TRAINING = T.Compose(
 )
 
 
+V2_PRESET = v2.Compose(
+    [
+        v2.Resize((80, 80)),
+        v2.PILToTensor(),
+        v2.ToDtype(torch.float32, True),
+        v2.Normalize(MEAN, STD),
+    ]
+)
+
+
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     return write_folder(tmp_path_factory.mktemp("photos"), count=16)
@@ -54,9 +64,9 @@ def doubled(samples):
     return default_collate(samples)[0] * 2
 
 
-def share_sent(workers, dataset, **options):
+def share_sent(workers, dataset, seeding="auto", **options):
     """Holds the batches to torch's, and gives the share of their bytes that crossed the wire."""
-    with RemoteDataLoader(dataset, 2, workers=workers, **options) as loader:
+    with RemoteDataLoader(dataset, 2, workers=workers, seeding=seeding, **options) as loader:
         ours, stats = list(loader), loader.stats()
     assert described(ours) == described(list(DataLoader(dataset, 2, **options)))
     return stats["wire_bytes"] / stats["decoded_bytes"]
@@ -67,6 +77,7 @@ def share_sent(workers, dataset, **options):
     [
         lambda root: ImageFolder(root, EVALUATION),
         lambda root: Subset(ConcatDataset([ImageFolder(root, EVALUATION)] * 2), range(3, 22)),
+        lambda root: ImageFolder(root, V2_PRESET),
         Photos,
         lambda root: Photos(root, changes_one_value_unseen),
     ],
@@ -74,6 +85,16 @@ def share_sent(workers, dataset, **options):
 def test_batches_are_torchs_and_come_coded(heavy_node, root, make):
     # Each worker's first batch has the image that proves the table, and is sent as floats.
     assert share_sent(heavy_node, make(root)) < 0.6
+
+
+def stacked(samples):
+    return {"pixels": torch.stack([sample["image"] for sample in samples])}
+
+
+def test_floats_that_a_stream_or_a_collate_fn_has_stacked_come_coded(heavy_node, root):
+    dataset = Photos(root, changes_one_value_unseen)
+    assert share_sent(heavy_node, dataset, collate_fn=stacked) < 0.7
+    assert share_sent(heavy_node, dataset, num_workers=1, seeding="worker") < 0.7
 
 
 def test_code_that_looks_at_the_floats_gets_them(heavy_node, root):

@@ -1,6 +1,5 @@
 """Runs requests, and leaves each result inline or in a region for the supervisor to send."""
 
-import contextlib
 import os
 import time
 from collections.abc import Callable
@@ -124,16 +123,17 @@ class Worker:
         elif board:
             self._place(responder.answer(request, ready, board.gather), run, done)
         else:
-            with self._coding_images(request):
-                payload = responder.answer(request, ready)
-            self._place(payload, run, done)
+            self._place(self._answer_with_coded_images(request, ready), run, done)
 
-    def _coding_images(self, request: object) -> contextlib.AbstractContextManager[object]:
-        """A stream's batches stay floats, as their checksums must be the same on every node."""
+    def _answer_with_coded_images(self, request: object, ready: Ready) -> Payload:
         inner = request.request if isinstance(request, requests.Profiled) else request
-        if not (isinstance(inner, requests.Batch) and self._role.fast_paths == "on"):
-            return contextlib.nullcontext()
-        return batches.coding(self._host, self._take, self._role.max_message_bytes)
+        loader, is_stream = self._host.loader, isinstance(inner, requests.Read)
+        is_for_a_batch = is_stream or isinstance(inner, requests.Batch)
+        if not (loader and is_for_a_batch and self._role.fast_paths == "on"):
+            return self._responder.answer(request, ready)
+        coder = batches.BatchCoder(loader, is_stream, self._take, self._role.max_message_bytes)
+        with batches.coding(self._host, coder):
+            return coder.recode(self._responder.answer(request, ready))
 
     def _place(self, payload: Payload, run: RunAttempt, done: Done) -> None:
         size, limit = payload.size, self._role.max_message_bytes
