@@ -141,12 +141,15 @@ class MemoryStore:
         return has_room
 
     def has_seen(self, key: bytes) -> bool:
-        """Notes `key`, and returns whether it was noted before. A new key may displace it."""
-        place = int.from_bytes(key[8:16], "little") % (self._slots // _SLOTS_FOR_EACH_SIGHTING)
-        place += self._levels[-1].stop
-        tag = int.from_bytes(key[:8], "little", signed=True)
-        before, self._words[place] = self._words[place], tag
-        return before == tag
+        """Notes `key`, and returns whether it was noted before. Later keys may displace it."""
+        # Keys share a pair of words, so that two which take turns don't displace each other.
+        pairs = self._slots // _SLOTS_FOR_EACH_SIGHTING // 2
+        place = self._levels[-1].stop + int.from_bytes(key[8:16], "little") % pairs * 2
+        words, tag = self._words, int.from_bytes(key[:8], "little", signed=True)
+        if tag in words[place : place + 2]:
+            return True
+        words[place + 1], words[place] = words[place], tag
+        return False
 
     def count(self, counter: CacheCounter, amount: int = 1) -> None:
         self._words[_COUNTERS + counter * _CELLS + os.getpid() % _CELLS] += amount
