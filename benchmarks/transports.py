@@ -7,8 +7,9 @@ import os
 import socket
 import struct
 import sys
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle
+from queue import SimpleQueue
 
 import zmq
 
@@ -38,23 +39,23 @@ class Tcp:
         timeout = struct.pack("ll", TIMEOUT_S, 0)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeout)
         self._decryptor, self._decrypting = Decryptor(KEY), ThreadPoolExecutor(1)
-        self._rooms = cycle([record_room(), record_room()])
+        self._free_rooms: SimpleQueue[memoryview] = SimpleQueue()
+        for _ in range(2):
+            self._free_rooms.put(record_room())
 
     def request(self) -> None:
         self._socket.sendall(REQUEST)
 
     def receive(self, buffer: memoryview) -> None:
-        decrypted: list[Future] = []
+        """As in the loader, the last records are decrypted while the next message arrives."""
         for record in records_of([buffer]):
-            if len(decrypted) > 1:
-                decrypted[-2].result()  # That record's room is the one to be filled next.
-            sealed = next(self._rooms)[: wire_size(record)]
-            self._fill(sealed)
-            decrypted.append(
-                self._decrypting.submit(self._decryptor.decrypt_record, sealed, record)
-            )
-        for each in decrypted:
-            each.result()
+            room = self._free_rooms.get(timeout=TIMEOUT_S)
+            self._fill(room[: wire_size(record)])
+            self._decrypting.submit(self._decrypt, room, record)
+
+    def _decrypt(self, room: memoryview, record: list[memoryview]) -> None:
+        self._decryptor.decrypt_record(room[: wire_size(record)], record)
+        self._free_rooms.put(room)
 
     def _fill(self, buffer: memoryview) -> None:
         while buffer:  # A signal can cut the wait short.
