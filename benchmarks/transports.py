@@ -9,7 +9,7 @@ import struct
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle
-from queue import SimpleQueue
+from queue import LifoQueue
 
 import zmq
 
@@ -22,6 +22,7 @@ from rpcloader.net.encryption import (
     records_of,
     wire_size,
 )
+from rpcloader.trainer.io.data_connection import RECORD_BUFFERS
 
 HOST = "127.0.0.1"
 KEY = bytes(KEY_BYTES)
@@ -39,8 +40,8 @@ class Tcp:
         timeout = struct.pack("ll", TIMEOUT_S, 0)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeout)
         self._decryptor, self._decrypting = Decryptor(KEY), ThreadPoolExecutor(1)
-        self._free_rooms: SimpleQueue[memoryview] = SimpleQueue()
-        for _ in range(2):
+        self._free_rooms: LifoQueue[memoryview] = LifoQueue()
+        for _ in range(RECORD_BUFFERS):
             self._free_rooms.put(record_room())
 
     def request(self) -> None:

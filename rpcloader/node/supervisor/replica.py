@@ -42,7 +42,8 @@ _ALL_CLAIMED = 1 << 40
 # A process that is stuck in the kernel, on a mount that hangs, may never exit.
 _EXIT_WAIT_S = 0.5
 _EXIT_POLL_S = 0.001
-_LOWEST_PRIORITY = 19
+# At the lowest priority, 19, a worker on a busy node would hold its memory for many seconds more.
+_EXIT_NICENESS = 10
 _RATE_WINDOW_S = 5.0
 _NEVER_STARTED = "a failure to fork (a limit on memory, processes or open files?)"
 
@@ -437,7 +438,7 @@ class NodeReplica:
                 # Each exit takes milliseconds of CPU. Nobody waits for this one, and many of them
                 # at once would keep the supervisor from answering the trainer.
                 with suppress(ProcessLookupError, PermissionError):
-                    os.setpriority(os.PRIO_PROCESS, pid, _LOWEST_PRIORITY)
+                    os.setpriority(os.PRIO_PROCESS, pid, _EXIT_NICENESS)
         child.process.kill()
         self._node.spare_regions.forget(child.process)
         if child.lent_region:

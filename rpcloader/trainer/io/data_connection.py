@@ -25,6 +25,9 @@ from rpcloader.payload.buffers.allocators import Allocator, Bytes, bytes_of
 from rpcloader.system.vectored_io import move_all
 from rpcloader.trainer.scheduling.records import ReceivedResult
 
+# One record is received while another is decrypted. Beside a step that is busy in Python, two more
+# keep each thread from waiting for the GIL again whenever the other has had to.
+RECORD_BUFFERS = 4
 _MAX_STALL_S = (1 << 31) - 1
 
 
@@ -139,10 +142,10 @@ class Transfers:
         self._decrypting = Pump("rpcloader-decrypt", on_error)
         self._outbound = Pump("rpcloader-send", on_error)
         self._free_at = 0.0
-        # With two buffers, one record is received while another is decrypted. A None in this queue
-        # means that the connection is closing.
-        self._free_rooms: queue.SimpleQueue[memoryview | None] = queue.SimpleQueue()
-        for _ in range(2 if self._decryptor else 0):
+        # The last buffer to come free is used first, so the others take memory only if they are
+        # needed. A None in this queue means that the connection is closing.
+        self._free_rooms: queue.LifoQueue[memoryview | None] = queue.LifoQueue()
+        for _ in range(RECORD_BUFFERS if self._decryptor else 0):
             self._free_rooms.put(record_room())
         # The decrypting thread's CPU seconds since it last completed a download.
         self._decrypting_s = 0.0
