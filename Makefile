@@ -59,7 +59,7 @@ DOWNLOAD = $(PYTHON) -m pip download --quiet --dest wheels --only-binary :all: \
 
 wheels:
 	rm -rf wheels
-	$(DOWNLOAD) cloudpickle cryptography hypothesis msgspec numba psutil pytest pytest-timeout pyzmq tblib \
+	$(DOWNLOAD) cloudpickle cryptography hypothesis msgspec psutil pytest pytest-timeout pyzmq tblib \
 		tqdm wrapt exceptiongroup tomli
 	$(DOWNLOAD) --no-deps rpcdataloader scikit-image torchdata
 
