@@ -156,10 +156,9 @@ def test_torchvision(install, tmp_path):
         assert_kept(lambda path=path: decode_image(str(path), mode="GRAY"))
     data = torch.frombuffer(bytearray(FILES["jpeg"]()), dtype=torch.uint8)
     assert_kept(lambda: torchvision.io.decode_jpeg(data))
-    assert torch.equal(
-        torch.jit.script(torchvision.io.decode_png)(torchvision.io.read_file(str(path))),
-        decode_image(str(path)),
-    )
+    if hasattr(torch.jit, "script"):  # torch 2.16 has no TorchScript.
+        scripted = torch.jit.script(torchvision.io.decode_png)
+        assert torch.equal(scripted(torchvision.io.read_file(str(path))), decode_image(str(path)))
 
 
 @pytest.mark.libraries

@@ -36,7 +36,9 @@ if "rpcloader.node.child" in sys.orig_argv:
     from rpcloader import RemoteDataLoader, RemoteModule, install  # noqa: F401
 
     # This imports what torch needs to unpickle a tensor, which differs between its versions.
-    pickle.loads(pickle.dumps(torch.empty(0)))
+    # From Python 3.15 on, torch aborts if it frees a storage this early in the start-up.
+    if sys.version_info < (3, 15):
+        pickle.loads(pickle.dumps(torch.empty(0)))
 
     for name in os.environ.get("ALSO_PRELOAD", "").split():
         importlib.import_module(name)

@@ -406,13 +406,18 @@ class Digest:
         # Reading a class's annotations leaves an empty dict here. A native class has a descriptor.
         annotations = vars(kind).get("__annotations__")
         self.say(*(annotations if type(annotations) is dict else ()))
+        # From Python 3.14 on a function makes them. It holds the class's line number, so only its
+        # constants, which have the annotated names, go into the key.
+        if isinstance(annotate := vars(kind).get("__annotate_func__"), types.FunctionType):
+            self.say(*(name for name in annotate.__code__.co_consts if type(name) is str))
         if isinstance(kind, type(msgspec.Struct)):  # A Struct keeps its defaults in native code.
             self.add(getattr(kind, "__struct_defaults__", ()), kind.__name__)
         self.add((type(kind), *kind.__bases__), kind.__name__)
         # Python and pickle keep notes of their own in a class, some of them from first use on.
         own = dict(sorted(vars(kind).items()))
         notes = {n for n, v in own.items() if is_special(n) and not hasattr(type(v), "__get__")}
-        self._add_members(own, vars(kind), kind.__name__, notes | {"_abc_impl", "__slotnames__"})
+        notes |= {"_abc_impl", "__slotnames__", "__annotate_func__"}
+        self._add_members(own, vars(kind), kind.__name__, notes)
 
     def _add_module(self, module: types.ModuleType, name: str) -> None:
         own = vars(module)
