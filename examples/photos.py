@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator
-from importlib.metadata import distribution
+from importlib.metadata import files
 from pathlib import Path
 
 from PIL import Image
@@ -24,11 +24,10 @@ TYPICAL_IMAGENET_SIZE = (500, 375)
 def cut_photos(per_class: int, size: tuple[int, int]) -> Iterator[tuple[str, Image.Image]]:
     """Yield (class name, picture) for random parts of each photograph, the same on every call."""
     rng = random.Random(0)
+    # Their folder depends on scikit-image's version.
+    installed = {file.name: file for file in files("scikit-image")}
     for name, file_name in PHOTOGRAPHS.items():
-        with open(
-            distribution("scikit-image").locate_file(f"skimage/data/{file_name}"), "rb"
-        ) as file:
-            photo = Image.open(file).convert("RGB")
+        photo = Image.open(installed[file_name].locate()).convert("RGB")
         largest_scale = min(photo.width / size[0], photo.height / size[1])
         for _ in range(per_class):
             scale = largest_scale * rng.uniform(0.5, 1)

@@ -1,5 +1,6 @@
 """Pickles any object, with the bytes of its tensors and arrays kept out of the pickle."""
 
+import dis
 import hashlib
 import io
 import math
@@ -17,6 +18,7 @@ import numpy as np
 import torch
 
 from rpcloader import stored_names
+from rpcloader.errors import RpcLoaderError
 from rpcloader.introspection.functions import SCRIPT_NAMES, module_of
 from rpcloader.introspection.object_graph import is_a, optional_attribute
 from rpcloader.net.messages import InlinePayload
@@ -254,8 +256,23 @@ def register_copy(token: str, copy: type) -> None:
 
 
 def _code_from(
-    make: Callable[..., types.CodeType], arguments: tuple[Any, ...], filename: str
+    make: Callable[..., types.CodeType],
+    arguments: tuple[Any, ...],
+    filename: str,
+    python: tuple[int, int] | None = None,
 ) -> types.CodeType:
+    """Refuses another Python's bytecode, which would crash the process or compute nonsense."""
+    if python is None:
+        # Older pickles name no version. All code has a RESUME, whose number most versions change.
+        opcodes = next(each for each in arguments if type(each) is bytes)[::2]
+        is_foreign = "RESUME" in dis.opmap and dis.opmap["RESUME"] not in opcodes
+    else:
+        is_foreign = python != sys.version_info[:2]
+    if is_foreign:
+        raise RpcLoaderError(
+            f"code from {filename} was pickled by another minor version of Python, and can't run "
+            "in this one. Open the pickle with the Python that wrote it, or make the object again."
+        )
     return make(*arguments).replace(co_filename=filename)
 
 
@@ -335,7 +352,11 @@ class RequestPickler(_Pickler):
             self.globals_ref.setdefault(id(obj.__globals__), _SharedGlobals(obj.__globals__))
         if kind is types.CodeType:
             # cloudpickle drops the file's name, which tracebacks and debuggers need.
-            return _code_from, (*self.dispatch_table[kind](obj), obj.co_filename)
+            return _code_from, (
+                *self.dispatch_table[kind](obj),
+                obj.co_filename,
+                sys.version_info[:2],
+            )
         reduction = super().reduce_other(obj)
         if reduction is NotImplemented:
             if issubclass(kind, _CODE):

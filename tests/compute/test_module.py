@@ -395,7 +395,7 @@ def test_a_result_that_cannot_travel_is_named(twins):
     for call in (remote, lambda: remote.run(lambda module: module())):
         with pytest.raises(TypeError, match="lock") as caught:
             call()
-        assert "result['guard']" in caught.value.__notes__[0]
+        assert "result['guard']" in "".join(caught.value.__notes__)
 
 
 def test_code_imported_later_is_sent(twins, tmp_path, monkeypatch):

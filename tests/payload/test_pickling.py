@@ -204,3 +204,11 @@ def test_the_plain_tensors_inside_any_other_are_found():
             for parts in (strided_parts(tensor), inside)
         )
         assert found == expected
+
+
+def test_code_from_another_version_of_python_is_refused(monkeypatch):
+    payload = pickling.pack_request(lambda: 7)
+    assert pickling.unpack_request(payload.head, [])() == 7
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="another minor version"):
+        patch.setattr("sys.version_info", (3, 99, 0))
+        pickling.unpack_request(payload.head, [])

@@ -9,6 +9,7 @@ import atexit
 import ctypes
 import functools
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -26,10 +27,11 @@ _PR_SET_CHILD_SUBREAPER = 36
 @functools.cache
 def _server():
     """Starts the server, and returns its socket's path and its process."""
-    folder = tempfile.TemporaryDirectory(prefix="rpcloader-preloaded-")
-    atexit.register(folder.cleanup)
+    # A TemporaryDirectory would remove itself in a forked worker, which clears the exit handlers.
+    folder = tempfile.mkdtemp(prefix="rpcloader-preloaded-")
+    atexit.register(shutil.rmtree, folder)
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
-        listener.bind(f"{folder.name}/socket")
+        listener.bind(f"{folder}/socket")
         listener.listen()
         process = subprocess.Popen(
             [sys.executable, "-u", FOLDER / "server.py", str(listener.fileno())],

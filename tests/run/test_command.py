@@ -97,7 +97,8 @@ def test_a_module_edited_since_its_import_is_left_to_torchs_workers(node, tmp_pa
         import labels
 
         Path("labels.py").write_text("def collate(batch):\\n    return batch[0] + 2000\\n")
-        print(*DataLoader(range(3), num_workers=1, collate_fn=labels.collate))
+        options = {"num_workers": 1, "multiprocessing_context": "fork"}
+        print(*DataLoader(range(3), collate_fn=labels.collate, **options))
     """
     labels = "def collate(batch):\n    return batch[0] + 10\n"
     write_files(tmp_path, {"train.py": script, "labels.py": labels})

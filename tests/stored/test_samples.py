@@ -72,7 +72,9 @@ def test_a_checkpoint_is_refused_if_its_dataset_would_be_built_with_other_draws(
 
 
 @pytest.mark.parametrize(("name", "sample"), stored_in("objects.pt"))
-def test_a_pickled_object_opens(nodes, key_file, shapes, tmp_path, monkeypatch, name, sample):
+def test_a_pickled_object_opens(
+    nodes, key_file, shapes, tmp_path, monkeypatch, request, name, sample
+):
     pytest.importorskip(
         "numpy._core", reason="this NumPy can't read the arrays that NumPy 2 pickled"
     )
@@ -80,6 +82,13 @@ def test_a_pickled_object_opens(nodes, key_file, shapes, tmp_path, monkeypatch, 
     (tmp_path / "nodes").write_text("\n".join(nodes))
     monkeypatch.chdir(tmp_path)
     shapes.SETTINGS["scale"], shapes.adjust = 3, shapes.make_offset(0.5)
+    has_code = "handle" in name and "iterable" not in name
+    if has_code and sys.version_info[:2] != (3, 11):  # The samples hold Python 3.11's bytecode.
+        if sys.version_info < (3, 13) or "a05e4bf" in request.node.name:
+            pytest.skip("nothing in this sample shows that it is another Python's")
+        with pytest.raises(RuntimeError, match="pickled by another minor version of Python"):
+            read_through(pickle.loads(sample["pickle"].numpy().tobytes()))
+        return
     batches, expected = (
         read_through(pickle.loads(sample["pickle"].numpy().tobytes())),
         sample["gives"],
