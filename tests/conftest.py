@@ -25,7 +25,7 @@ settings.load_profile("seeded")
 # A shell's background job ignores Ctrl-C, and so would every process that the tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # The tests compare with torch's forked workers, which are no longer the default in Python 3.14.
-multiprocessing.set_start_method("fork")
+multiprocessing.set_start_method("fork", force=True)
 # Nodes keep their compiled kernels under this folder, which is the user's home by default.
 os.environ["XDG_CACHE_HOME"] = str(ROOT / ".pytest_cache" / "home")
 

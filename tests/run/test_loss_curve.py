@@ -11,6 +11,7 @@ TRAIN = """
     from torch import nn
     from torchvision import datasets, transforms
 
+    torch.multiprocessing.set_start_method("fork")
     torch.manual_seed(0)
     steps = [transforms.RandomResizedCrop(32), transforms.RandomHorizontalFlip()]
     steps += [transforms.ColorJitter(0.3, 0.3), transforms.ToTensor()]

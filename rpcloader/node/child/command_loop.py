@@ -20,6 +20,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 import torch
+import wrapt
 
 from rpcloader.cache import node_cache
 from rpcloader.fast import hooks as fast_hooks
@@ -252,6 +253,10 @@ def main(channel_fd: int, lifeline_fd: int) -> NoReturn:
     os.register_at_fork(after_in_child=posix.obey_termination)
     if os.environ.get("PYTHONBREAKPOINT") is None:
         sys.breakpointhook = refuse_breakpoint
+        # From Python 3.14 on, a pdb that finds no input ends the process instead of raising.
+        wrapt.register_post_import_hook(
+            lambda pdb: setattr(pdb, "set_trace", refuse_breakpoint), "pdb"
+        )
     # Collapsing can take a second, so skip it if a trainer's command is already waiting.
     if not posix.is_readable(channel_fd):
         posix.collapse_into_huge_pages()
