@@ -35,8 +35,10 @@ from rpcloader.torch_compat.ranks import job_name
 _MAX_FOLLOWED_BYTES, _MAX_FOLLOWED_ARRAYS = 64 << 10, 64
 # Larger arrays are compared for every batch too, while all of them together are within this size.
 _MAX_ALWAYS_COMPARED_BYTES = 1 << 20
-# Beyond it, they are compared when torch has counted a write, and for this share of the time.
+# Beyond it, they are compared at any sign of a write, and for this share of the time.
 _SHARE_FOR_LARGE = 0.05
+# One such sign is a change among this many random items of each of the largest arrays.
+_SAMPLED_ITEMS, _SAMPLED_ARRAYS = 512, 16
 _MAPPINGS = Path("/proc/self/maps")
 _MAX_DEPTH, _MAX_ITEMS, _MAX_PARTS = 12, 64, 20_000
 
@@ -160,8 +162,8 @@ def values_at(changes: ValueChanges | list[tuple[int, bytes]], position: int) ->
 class LargeArrays:
     """Notices a change to arrays that may be too large to compare for every batch.
 
-    torch counts the writes to a tensor, which shows most changes at once. Only a comparison shows a
-    write through NumPy or ctypes, or by another process.
+    torch counts the writes to a tensor, and a sample of the items shows a write to many of them.
+    Only a comparison shows a write to a few items through NumPy or ctypes, or by another process.
     """
 
     def __init__(
@@ -172,18 +174,28 @@ class LargeArrays:
         self._tensors = [each for each in tensors if each is not None and not each.is_inference()]
         size = sum(items.nbytes for items, _ in self._arrays)
         self._is_cheap = size <= _MAX_ALWAYS_COMPARED_BYTES
-        self._writes, self._due_at = 0, -math.inf
+        largest = sorted((items for items, _ in self._arrays), key=lambda items: -items.nbytes)
+        draws = np.random.default_rng(0)
+        self._samples = [
+            (items, np.unravel_index(draws.integers(items.size, size=_SAMPLED_ITEMS), items.shape))
+            for items in ([] if self._is_cheap else largest[:_SAMPLED_ARRAYS])
+            if items.size > _SAMPLED_ITEMS
+        ]
+        self._signs: object = None
+        self._due_at = -math.inf
 
     def first_changed(self, now: bool = False) -> NDArray[Any] | None:
         """With `now`, the arrays are compared whatever that costs."""
-        began, writes = time.monotonic(), sum(each._version for each in self._tensors)
-        if not (now or self._is_cheap or writes != self._writes or began >= self._due_at):
+        writes = sum(each._version for each in self._tensors)
+        signs = writes, [items[places].tobytes() for items, places in self._samples]
+        began = time.monotonic()
+        if not (now or self._is_cheap or signs != self._signs or began >= self._due_at):
             return None
         for items, checksum in self._arrays:
             if checksum_of_items(items) != checksum:
                 self._due_at = -math.inf
                 return items
-        self._writes, self._due_at = writes, began + (time.monotonic() - began) / _SHARE_FOR_LARGE
+        self._signs, self._due_at = signs, began + (time.monotonic() - began) / _SHARE_FOR_LARGE
         return None
 
 

@@ -270,6 +270,17 @@ def test_no_stale_batch_comes_before_the_error_for_a_large_array(pool, monkeypat
     assert 3 <= len(seen) <= 3 + AHEAD
 
 
+@pytest.mark.parametrize("kind", [Levels, LevelStream])
+def test_a_huge_array_that_numpy_rewrites_is_refused_as_soon(pool, monkeypatch, kind):
+    monkeypatch.setattr(shared_memory, "_SHARE_FOR_LARGE", 1e-9)
+    table, seen = np.frombuffer(mmap.mmap(-1, 16 << 20), np.int32), []
+    with pytest.raises(DatasetMismatchError, match="too large"):
+        for batch in loader_of(kind(table, 40), pool):
+            seen.append(batch)
+            table[: len(table) // 10] = len(seen) >= 3
+    assert 3 <= len(seen) <= 3 + AHEAD
+
+
 @pytest.mark.parametrize(
     ("kind", "make"),
     [
