@@ -22,6 +22,13 @@ MIN_PIXEL_BYTES = 48 << 10
 _SAMPLED_BYTES = 256
 
 _counts = [0, 0]
+# The number of requests so far that could as well have gone to another worker.
+unordered_requests = 0
+
+
+def begin_unordered_request() -> None:
+    global unordered_requests
+    unordered_requests += 1
 
 
 def is_on() -> bool:

@@ -6,6 +6,7 @@ whole stretch, since clips with random starts would take hundreds of epochs to c
 """
 
 import bisect
+import collections
 import hashlib
 import inspect
 import io
@@ -41,6 +42,8 @@ _NATIVE = "_decoder"
 # The verdicts on a stretch. Its frames are used only once it has been found sound.
 _SOUND, _DAMAGED = b"sound", b"damaged"
 _STRETCH_FRAMES = 256
+# A decoder remembers fewer frames than this: H.264 and HEVC refer to at most 16.
+_REMEMBERED_FRAMES = 64
 # Where a container that holds all of its frames names itself. A playlist, say, holds only paths.
 _SIGNATURES = [(4, b"ftyp"), (0, b"\x1a\x45\xdf\xa3"), (8, b"AVI ")]
 # The decoder's arguments that a key can stand for. It is left alone if it is given any other.
@@ -54,6 +57,10 @@ class _Video(NamedTuple):
     settings: dict[str, Any]
     # What stood for the source's contents in `key`.
     identity: object
+    # The latest frames that the cache has given in the decoder's place, and that it has yet to see.
+    skipped: collections.deque[int]
+    # The value of `decoded.unordered_requests` when the decoder was made.
+    made_in: int
 
     def is_unchanged(self) -> bool:
         return type(self.source) is bytes or _file_identity(self.source) == self.identity
@@ -113,7 +120,9 @@ def _video_of(decoder: Any, source: Any, settings: dict[str, Any]) -> _Video | N
     else:
         return None
     key = decoded.key_of(sys.modules["torchcodec"].__version__, identity, sorted(settings.items()))
-    return _Video(key, source, settings, identity) if identity and _is_container(start) else None
+    skipped: collections.deque[int] = collections.deque(maxlen=_REMEMBERED_FRAMES)
+    video = _Video(key, source, settings, identity, skipped, decoded.unordered_requests)
+    return video if identity and _is_container(start) else None
 
 
 def _is_container(start: bytes) -> bool:
@@ -154,11 +163,26 @@ def _note(key: bytes) -> bytes | None:
 
 def _native_decoder(decoder: Any) -> Any:
     """Takes the place of the attribute through which every method of a decoder decodes."""
+    video = _videos.get(decoder) if _is_torchcodecs(decoder) else None
     if _NATIVE not in vars(decoder):
-        if not (_is_torchcodecs(decoder) and decoder in _videos):
+        if video is None:
             raise AttributeError(_NATIVE)
-        _videos[decoder].open(decoder)
+        video.open(decoder)
+    if video and video.skipped:
+        _catch_up(decoder, video)
     return vars(decoder)[_NATIVE]
+
+
+def _catch_up(decoder: Any, video: _Video) -> None:
+    """Decodes the frames that came from the cache, as a decoder hides damage with what it has seen.
+
+    A decoder that is kept from batch to batch has no past to restore: which batches it has served
+    depends on which worker was free.
+    """
+    skipped = list(video.skipped) if video.made_in == decoded.unordered_requests else []
+    video.skipped.clear()
+    for index in skipped:
+        _own["get_frame_at"](decoder, index)
 
 
 def _set_native_decoder(decoder: Any, native: Any) -> None:
@@ -251,8 +275,14 @@ def _read(method: str) -> Callable[..., Any]:
         frames = _kept_frames(video, *asked) if set(verdicts) == {_SOUND} else None
         decoded.count(frames is not None)
         if frames:
+            video.skipped.extend(sorted(set(indices)))
             return _result(method, frames)
-        result = own(*args, **kwargs)
+        try:
+            result = own(*args, **kwargs)
+        except RuntimeError:
+            # After a failure the decoder may give other frames than a fresh one, even sound ones.
+            del _videos[decoder]
+            raise
         if _DAMAGED not in verdicts:
             _keep(decoder, video, stretches, *asked, method, result)
         return result

@@ -296,6 +296,30 @@ def test_a_damaged_video_gives_the_clips_that_it_would_have(open_video, tmp_path
 
 
 @pytest.mark.libraries
+def test_damage_after_a_hit_is_hidden_as_it_would_have_been(open_video, tmp_path, monkeypatch):
+    """The video has several stretches, of which the sound ones come from the cache."""
+    monkeypatch.setattr(video_decoder, "_STRETCH_FRAMES", 12)
+    whole, draws = write_video(tmp_path / "video.mp4").read_bytes(), np.random.default_rng(0)
+
+    def reads(data):
+        for starts in (range(0, 40, 4), (36, 0, 24, 4, 12, 28, 8, 16), (8, 12, 32, 20, 0, 24)):
+            video = open_video(data)
+            for start in starts:
+                try:
+                    yield described(video[start : start + 4])
+                    yield described(video.get_frame_played_at(start / 25).data) if start % 8 else 0
+                except RuntimeError as error:
+                    yield str(error)
+
+    for at in range(len(whole) // 3, len(whole) - 3000, len(whole) // 24):
+        data = whole[:at] + draws.bytes(40) + whole[at + 40 :]
+        with switch.suspended():
+            expected = list(reads(data))
+        assert [list(reads(data)) == expected for _ in range(2)] == [True, True]
+    assert decoded.take_counts()[0] > 50 and switch.is_on(video_decoder.PATH)
+
+
+@pytest.mark.libraries
 def test_a_path_that_climbs_out_of_a_symbolic_link(open_video, tmp_path):
     (tmp_path / "far" / "inner").mkdir(parents=True)
     (tmp_path / "link").symlink_to(tmp_path / "far" / "inner")

@@ -111,6 +111,8 @@ class Worker:
         self, request: object, run: RunAttempt, done: Done, board: SampleBoard | None
     ) -> None:
         responder, ready = self._responder, done.ready
+        if isinstance(request, requests.Batch | requests.GetItem | requests.GetItems):
+            decoded.begin_unordered_request()
         if self._failure:
             ready.result = self._failure
         elif run.helps:
