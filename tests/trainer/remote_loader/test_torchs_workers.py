@@ -16,6 +16,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader, get_worker_info
 
+import rpcloader
 from rpcloader import (
     DatasetMismatchError,
     RemoteDataLoader,
@@ -183,7 +184,7 @@ def test_addresses_in_a_tensors_notes_dont_fail_a_replay(pool):
         tensor.applied_in = os.getpid()
         return {"nested": {"image": tensor}}
 
-    loader = RemoteDataLoader(Made(6, noted), None, seeding="worker", workers=pool)
+    loader = RemoteDataLoader(Made(6, noted), None, num_workers=1, seeding="worker", workers=pool)
     iterator = iter(loader)
     list(islice(iterator, 3))
     state, rest = loader.state_dict(), list(iterator)
@@ -487,3 +488,20 @@ def test_a_slow_worker_init_fn_runs_in_all_workers_at_once(node, tmp_path):
         (tmp_path / "log").unlink()
         list(loader)
     assert read_log(tmp_path / "log") == [["began"]] * 3 + [["ended"]] * 3
+
+
+def test_torchs_draws_without_workers_are_refused_or_left_to_torch(pool):
+    dataset = Made(6, lambda index: torch.rand(()).item())
+    with pytest.raises(ValueError, match=r"can't repeat torch's draws.*Set num_workers=1"):
+        iter(RemoteDataLoader(dataset, None, workers=pool, seeding="worker"))
+
+    def draws():
+        torch.manual_seed(0)
+        return list(DataLoader(dataset, None))
+
+    with (
+        rpcloader.install(pool, all_loaders=True, seeding="worker"),
+        pytest.warns(RpcLoaderWarning, match="stays on torch's workers.*can't repeat"),
+    ):
+        served = draws()
+    assert served == draws()

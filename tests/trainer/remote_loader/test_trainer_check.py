@@ -42,7 +42,8 @@ def test_a_patched_library_is_an_error_that_names_the_field_and_both_values(
     pool, patch_library, seeding
 ):
     patch_library()
-    iterator = iter(RemoteDataLoader(Made(9, encoded), workers=pool, seeding=seeding))
+    options = {"seeding": seeding, "num_workers": int(seeding == "worker")}
+    iterator = iter(RemoteDataLoader(Made(9, encoded), workers=pool, **options))
     finding = r"at index 0, sample\[0\] is '00' in a fork of the trainer but 'AA==' on .*patched"
     for _ in range(2):
         with pytest.raises(DatasetMismatchError, match=finding):
