@@ -33,26 +33,29 @@ def train(title: str, prefix: list[str], *arguments: str) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--per-class", type=int, default=64, help="JPEGs in each of 8 classes")
+    parser.add_argument("--epochs", default="30")
     args = parser.parse_args()
 
     # A node would compile its kernels in the background, but these runs are too short for that.
     machine_code.compile_now()
     with tempfile.TemporaryDirectory() as folder:
         write_image_folder(Path(folder), args.per_class)
-        plain = train("python train_plain.py", [], folder)
-        served = train("rpcloader run -- python train_plain.py", [*RUN, "--"], folder)
+        arguments = folder, "--epochs", args.epochs
+        plain = train("python train_plain.py", [], *arguments)
+        served = train("rpcloader run -- python train_plain.py", [*RUN, "--"], *arguments)
         exact = train(
             "rpcloader run --seeding worker -- python train_plain.py",
             [*RUN, "--seeding", "worker", "--"],
-            folder,
+            *arguments,
         )
 
-    print(f"\n{'Images a second':<32}{'first epoch':>12}{'from the third':>16}")
+    print(f"\n{'Images a second':<32}{'first epoch':>12}{'from the third':>16}{'whole run':>11}")
     runs = {"torch": plain, "rpcloader run": served, "rpcloader run --seeding worker": exact}
-    later = {name: statistics.median(run["rates"][COLD_EPOCHS:]) for name, run in runs.items()}
+    whole = {name: statistics.harmonic_mean(run["rates"]) for name, run in runs.items()}
     for name, run in runs.items():
-        gain = later[name] / later["torch"]
-        print(f"{name:<32}{run['rates'][0]:>12,.0f}{later[name]:>16,.0f}  ({gain:.1f}x)")
+        first, later = run["rates"][0], statistics.median(run["rates"][COLD_EPOCHS:])
+        gain = whole[name] / whole["torch"]
+        print(f"{name:<32}{first:>12,.0f}{later:>16,.0f}{whole[name]:>11,.0f}  ({gain:.1f}x)")
     print("The first epoch includes starting the workers, and for rpcloader a local node.\n")
 
     if exact["images"] != plain["images"] or served["labels"] != plain["labels"]:

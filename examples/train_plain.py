@@ -26,7 +26,7 @@ MAX_WORKERS = 4
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train a tiny classifier on an ImageFolder.")
     parser.add_argument("data", help="the ImageFolder's root")
-    parser.add_argument("--epochs", type=int, default=6)
+    parser.add_argument("--epochs", type=int, default=30)
     args = parser.parse_args()
 
     torch.manual_seed(0)

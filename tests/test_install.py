@@ -36,5 +36,5 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
 
     assert str(tmp_path) in run("-c", "import rpcloader; print(rpcloader.__file__)")
     assert "Bound by" in run("examples/train_imagefolder.py", "--epochs=1")
-    demo = run("examples/demo.py", "--per-class=5")
+    demo = run("examples/demo.py", "--per-class=5", "--epochs=6")
     assert demo.count("x)\n") == 3 and "every batch equals torch's" in demo
