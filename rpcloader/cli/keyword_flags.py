@@ -13,6 +13,17 @@ from rpcloader.run.options import KEYWORDS, Keyword, flag_of
 # A keyword without an entry gets a pointer to the reference.
 _HELP = {
     "all_loaders": "also serve loaders with num_workers=0",
+    "key_file": "default: $RPCLOADER_KEY_FILE, else rpcloader/key in your config folder",
+    "compress": "default: compress batches without loss when that helps",
+    "fast_paths": "run the libraries' own decoders and transforms, and keep no decoded images",
+    "forward_output": "leave the workers' output in the launchers' logs",
+    "min_nodes": "how many nodes the first batch waits for (default: 1)",
+    "connect_timeout": "how long to wait while there is no node; it may be inf (default: "
+    "$RPCLOADER_CONNECT_TIMEOUT, else 60)",
+    "node_timeout": "the silence after which a node or the trainer is given up (default: 15)",
+    "max_buffer_bytes": "the trainer's memory for batches (default: 2G)",
+    "prefetch_factor": "the batches in flight for each worker (default: as the link needs)",
+    "multiprocessing_context": "with 'spawn', each worker builds its own dataset",
     "env": "an environment variable to send as well, or a pattern such as 'AWS_*'; repeatable",
     "per_node": "an environment variable, or a global such as config.ROOT, that keeps each node's "
     "own value; repeatable",

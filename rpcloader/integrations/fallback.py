@@ -1,4 +1,4 @@
-"""Gives an epoch back to torch's own workers, when the nodes turn out unable to serve it.
+"""Gives an epoch back to torch's local workers, when the nodes turn out unable to serve it.
 
 By then the epoch has drawn its base seed and its first indices. torch's iterator is given both, so
 it makes the batches that it would have made if it had run the epoch from the start.

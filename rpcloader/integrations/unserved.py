@@ -1,4 +1,4 @@
-"""Notices when a loader that should be on the nodes starts torch's own workers."""
+"""Notices when a loader that should be on the nodes starts torch's local workers."""
 
 import functools
 from collections.abc import Callable

@@ -127,7 +127,8 @@ def parse_arguments(
     add(
         "--workers",
         type=worker_count,
-        help="batches to work on at once (default: the CPUs that affinity and the cgroup allow)",
+        help="batches to work on at once (default: one for each CPU that affinity and the cgroup "
+        "allow, and more while they mostly wait for storage)",
     )
     add("--data-port", type=_port, default=0, help="port for tensor bytes (default: a free one)")
     add(
@@ -169,8 +170,8 @@ def parse_arguments(
         "--cache-bytes",
         type=_byte_count_or_zero,
         metavar="SIZE",
-        help="memory for the results of cached functions; 0 keeps none there (default: half of "
-        "the memory limit, as far as that is free)",
+        help="memory for decoded images and the results of cached functions; 0 keeps none there "
+        "(default: half of the memory limit, as far as that is free)",
     )
     add(
         "--cache-dir",

@@ -315,7 +315,7 @@ class IOLoop:
             self.warning_queue.warn(
                 f"can't reach {node.name} on its {connection.data_problem}. Batches take the "
                 "encrypted control connection, which is slower. Open that port (--data-port fixes "
-                "its number), or pass WorkerPool(encrypt=True), which accepts a single port.",
+                "its number). To use one port without this warning, pass WorkerPool(encrypt=True).",
                 topic="data port",
             )
         link = NodeLink(

@@ -61,11 +61,13 @@ def judge(totals: Recorder) -> tuple[Bottleneck, str]:
         )
     overlap = max(1.0, used.busy_share)
     if totals.streams and streams_share >= workers_share * _NEARLY:
-        return _more_cpus(totals, totals.streams, "streams (num_workers)", totals.work_s / overlap)
-    return _more_cpus(totals, totals.workers(), "workers", (totals.work_s + rivals_s) / overlap)
+        return _more_cpus(totals, totals.streams, totals.work_s / overlap, " Raise num_workers.")
+    return _more_cpus(totals, totals.workers(), (totals.work_s + rivals_s) / overlap)
 
 
-def _more_cpus(totals: Recorder, workers: int, unit: str, work_s: float) -> tuple[Bottleneck, str]:
+def _more_cpus(
+    totals: Recorder, workers: int, work_s: float, remedy: str = ""
+) -> tuple[Bottleneck, str]:
     training_s = totals.elapsed_s - totals.wait_s - totals.first_batches_s
     wanted = max(1, round(work_s / max(training_s, 1e-9) - workers))
     # Each batch of an epoch occupies one worker, or with seeding="sample" each sample does.
@@ -75,12 +77,16 @@ def _more_cpus(totals: Recorder, workers: int, unit: str, work_s: float) -> tupl
         return "trainer", _short_epoch(totals)
     if totals.longest_epoch and usable < min(wanted, workers * _MAX_TOLD_GROWTH + 1):
         return "cpu", (
-            f"Bound by the nodes' CPUs: about {usable} more {unit} would shorten the wait, and an "
-            f"epoch of {totals.longest_epoch} batches can use no more."
+            f"Bound by the nodes' CPUs: about {_more(usable)} would shorten the wait, and an "
+            f"epoch of {totals.longest_epoch} batches can use no more.{remedy}"
         )
     most = workers * _MAX_TOLD_GROWTH
-    needed = f"over {most}" if wanted > most else f"about {wanted}"
-    return "cpu", f"Bound by the nodes' CPUs: {needed} more {unit} would end the wait."
+    needed = f"over {_more(most)}" if wanted > most else f"about {_more(wanted)}"
+    return "cpu", f"Bound by the nodes' CPUs: {needed} would end the wait.{remedy}"
+
+
+def _more(workers: int) -> str:
+    return "1 more worker" if workers == 1 else f"{workers} more workers"
 
 
 def _why_nodes_idle(totals: Recorder) -> tuple[Bottleneck, str]:

@@ -46,10 +46,13 @@ def test_nodes_that_stay_and_have_little_to_do_are_idle():
 
 @pytest.mark.parametrize(
     ("streams", "fetch_s", "advice"),
-    [(32, 0.8, "about 4 more workers"), (1, 0.2, "about 1 more streams")],
+    [
+        (32, 0.8, "about 4 more workers would end the wait."),
+        (1, 0.2, "about 1 more worker would end the wait. Raise num_workers."),
+    ],
 )
 def test_the_scarcer_of_streams_and_workers_is_the_limit(streams, fetch_s, advice):
-    assert advice in stats_of("a", fetch_s=fetch_s, streams=streams).verdict
+    assert stats_of("a", fetch_s=fetch_s, streams=streams).verdict.endswith(advice)
 
 
 def verdict_on(limits, batches, fetch_s, every_s, round_trip_s=0.0):

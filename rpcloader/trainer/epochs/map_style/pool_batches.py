@@ -211,7 +211,10 @@ class PoolBatches:
         )
         for each in left_out:
             logger.warning(
-                "skipping sample %r of epoch %d: %s", each["index"], plan.epoch, each["cause"]
+                "rpcloader: skipping sample %r of epoch %d: %s",
+                each["index"],
+                plan.epoch,
+                each["cause"],
             )
         places = None if batch.places is None else skipping.without(batch.places, causes)
         self._replace(task, self._seeded(pack_batch(batch.seed, good, places), position), left_out)
