@@ -1,9 +1,11 @@
 """Pickles any object, with the bytes of its tensors and arrays kept out of the pickle."""
 
 import dis
+import functools
 import hashlib
 import io
 import math
+import operator
 import pickle
 import sys
 import types
@@ -57,6 +59,10 @@ _classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 _classes_named: Counter[str] = Counter()
 # Buffers are compared in pieces of this size, because comparing needs as much memory again.
 _COMPARED_BYTES = 1 << 20
+# This stands in the pickle for each buffer that we have set aside. Other libraries' buffers may
+# hold anything, so they stay in the pickle, and so on the encrypted channel.
+_PLACEHOLDER = pickle.PickleBuffer(bytearray())
+_stays_in_band = functools.partial(operator.is_not, _PLACEHOLDER)
 
 
 @stored_names.stable_name
@@ -153,17 +159,17 @@ class _Pickler(reducers.Pickler):
             self._file.limit_bytes = limit_bytes
         self._aside = _Aside(limit_bytes)
         self._classes: list[type] = []
-        super().__init__(self._file, protocol=5, buffer_callback=self._aside.stays_in_band)
+        super().__init__(self._file, protocol=5, buffer_callback=_stays_in_band)
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
         if (kind is types.FunctionType or kind is type) and _is_ours(obj):
             return NotImplemented  # This skips cloudpickle's slow check that the name works.
         reduction = None
-        if issubclass(kind, torch.Tensor):
-            reduction = reduce_tensor(obj, self._aside.add, self.compact)
-        elif kind is np.ndarray:
+        if kind is np.ndarray:
             reduction = reduce_array(obj, self._aside.add)
+        elif issubclass(kind, torch.Tensor):
+            reduction = reduce_tensor(obj, self._aside.add, self.compact)
         elif kind in reducers.BY_TYPE:
             reduction = reducers.BY_TYPE[kind](obj)
         elif id(obj) in _GENERATOR_NAMES:
@@ -191,7 +197,6 @@ class _Aside:
     def __init__(self, limit_bytes: float) -> None:
         self.buffers: list[Buffer] = []
         self._room_bytes = limit_bytes
-        self._placeholder: pickle.PickleBuffer | None = None
 
     def add(self, buffer: Buffer) -> object:
         self._room_bytes -= len(buffer.data)
@@ -200,12 +205,7 @@ class _Aside:
         if len(self.buffers) >= _MAX_BUFFERS:
             return bytearray(buffer.data.data)
         self.buffers.append(buffer)
-        self._placeholder = pickle.PickleBuffer(bytearray())
-        return self._placeholder
-
-    def stays_in_band(self, buffer: pickle.PickleBuffer) -> bool:
-        # Other libraries' buffers may hold anything, so they stay on the encrypted channel.
-        return buffer is not self._placeholder
+        return _PLACEHOLDER
 
 
 class ResultPickler(_Pickler):

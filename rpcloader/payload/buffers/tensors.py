@@ -35,6 +35,7 @@ DTYPE_NAMES = {
     if isinstance(dtype, torch.dtype)
 }
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+_BYTE = np.dtype(np.uint8)
 _ROW_COMPRESSED = (torch.sparse_csr, torch.sparse_bsr)
 _COLUMN_COMPRESSED = (torch.sparse_csc, torch.sparse_bsc)
 
@@ -215,14 +216,16 @@ def _check_indices(indices: torch.Tensor, size: int) -> None:
 
 
 def reduce_array(array: NDArray[Any], set_aside: SetAside) -> Reduction | None:
+    """A batch may hold thousands of small arrays, so each call here is the quickest of its kind."""
     dtype = array.dtype
-    if dtype.kind not in "biufc" or dtype.metadata or dtype.isbuiltin == 2:
+    kind = dtype.kind
+    if kind not in "biufc" or dtype.metadata or dtype.isbuiltin == 2:
         return None
-    transposed = array.flags.f_contiguous and not array.flags.c_contiguous
-    dense = array.T if transposed else np.asarray(array, order="C")
-    float_size = dtype.itemsize if dtype.kind == "f" else 0
-    buffer = Buffer(dense.reshape(-1).view(np.uint8), float_size, dense.shape, is_array=True)
-    return _rebuild_array, (set_aside(buffer), dtype.str, dense.shape, transposed)
+    transposed = array.flags.fnc  # In Fortran's order, and not in C's as well.
+    dense = array.T if transposed else array
+    shape, float_size = dense.shape, dtype.itemsize if kind == "f" else 0
+    buffer = tuple.__new__(Buffer, (dense.ravel().view(_BYTE), float_size, shape, True, None))
+    return _rebuild_array, (set_aside(buffer), dtype.str, shape, transposed)
 
 
 @pickled_under("rpcloader.wire.tensors")
