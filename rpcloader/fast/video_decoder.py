@@ -11,6 +11,7 @@ import hashlib
 import inspect
 import io
 import logging
+import numbers
 import os
 import pickle
 import stat
@@ -48,6 +49,8 @@ _REMEMBERED_FRAMES = 64
 _SIGNATURES = [(4, b"ftyp"), (0, b"\x1a\x45\xdf\xa3"), (8, b"AVI ")]
 # The decoder's arguments that a key can stand for. It is left alone if it is given any other.
 _SETTINGS = {"stream_index", "dimension_order", "num_ffmpeg_threads", "seek_mode", "output_dtype"}
+# The arguments for which None is the same as leaving them out.
+_OPTIONAL = {"stream_index", "device", "transforms", "custom_frame_mappings"}
 
 
 class _Video(NamedTuple):
@@ -66,7 +69,10 @@ class _Video(NamedTuple):
         return type(self.source) is bytes or _file_identity(self.source) == self.identity
 
     def open(self, decoder: Any) -> None:
-        _own["__init__"](decoder, self.source, device="cpu", **self.settings)
+        """Gives `decoder` the attributes that it lacks. The user may have changed the others."""
+        opened = object.__new__(type(decoder))
+        _own["__init__"](opened, self.source, device="cpu", **self.settings)
+        vars(decoder).update(vars(opened) | vars(decoder))
 
     @property
     def stretch_frames(self) -> int:
@@ -132,7 +138,9 @@ def _is_container(start: bytes) -> bool:
 def _construct(own: Callable[..., None], decoder: Any, args: Any, kwargs: Any) -> None:
     if not _is_torchcodecs(decoder):
         return own(*args, **kwargs)
-    settings = {name: value for name, value in kwargs.items() if value is not None}
+    settings = {
+        name: value for name, value in kwargs.items() if value is not None or name not in _OPTIONAL
+    }
     source = args[0] if args else settings.pop("source", None)
     is_on_cpu = str(settings.pop("device", None) or torch.get_default_device()) == "cpu"
     is_usual = is_on_cpu and len(args) <= 1 and settings.keys() <= _SETTINGS and _is_on()
@@ -189,6 +197,12 @@ def _set_native_decoder(decoder: Any, native: Any) -> None:
     vars(decoder)[_NATIVE] = native
 
 
+def _reduce(own: Callable[..., Any], decoder: Any, args: Any, kwargs: Any) -> Any:
+    """A copy gets only the attributes, so it couldn't open the video or catch up by itself."""
+    getattr(decoder, _NATIVE, None)
+    return own(*args, **kwargs)
+
+
 def _is_torchcodecs(decoder: Any) -> bool:
     """A subclass may give other frames, and may not even be hashable."""
     return type(decoder).__module__.startswith("torchcodec.")
@@ -208,6 +222,8 @@ def _indices(method: str, given: dict[str, Any], length: int) -> tuple[list[int]
             return None
         is_forwards = asked.step is None or asked.step > 0
         indices, is_batch = list(range(length)[asked]) if is_forwards else [], True
+    elif method == "__getitem__" and not isinstance(asked, numbers.Integral):
+        return None
     else:
         asked = asked.tolist() if hasattr(asked, "tolist") else asked
         is_batch = method == "get_frames_at"
@@ -390,5 +406,6 @@ def install(module: ModuleType) -> None:
     if patches.is_unpatched(kind) and hasattr(kind, "_get_key_frame_indices"):
         setattr(kind, _NATIVE, property(_native_decoder, _set_native_decoder))
         wrapt.wrap_function_wrapper(kind, "__init__", _construct)
+        wrapt.wrap_function_wrapper(kind, "__reduce_ex__", _reduce)
         for name in methods:
             wrapt.wrap_function_wrapper(kind, name, _read(name))

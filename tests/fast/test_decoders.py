@@ -1,5 +1,6 @@
 """From the cache, a decoder's caller gets all that the decoder would have given."""
 
+import copy
 import dataclasses
 import functools
 import io
@@ -223,7 +224,8 @@ def write_video(path, source="testsrc2"):
 def open_video(decode_cache, monkeypatch):
     from torchcodec.decoders import VideoDecoder, _video_decoder
 
-    for name in ("__init__", "__getitem__", "get_frame_at", "get_frames_at", "get_frames_in_range"):
+    reads = "__getitem__", "get_frame_at", "get_frames_at", "get_frames_in_range"
+    for name in ("__init__", "__reduce_ex__", *reads):
         monkeypatch.setattr(VideoDecoder, name, getattr(VideoDecoder, name))
     monkeypatch.setattr(VideoDecoder, "_decoder", None, raising=False)
     video_decoder.install(_video_decoder)
@@ -374,3 +376,34 @@ def test_a_video_that_is_opened_late_is_the_one_that_was_asked_for(open_video, t
     write_video(tmp_path / "other.mp4", "smptebars").replace(path)
     for call in (lambda video: video[3:9], lambda video: video.get_frame_played_at(0.5)):
         assert described(frames(call(ours))) == described(frames(call(theirs)))
+
+
+@pytest.mark.libraries
+def test_a_video_that_is_opened_late_keeps_the_callers_attributes(open_video, tmp_path):
+    path = write_video(tmp_path / "video.mp4")
+    assert_kept(lambda: open_video(path)[:4])
+    video = open_video(path)
+    metadata = video.metadata
+    metadata.path, metadata.average_fps_from_header = path, 50.0  # Hugging Face sets the path.
+    video.get_frame_played_at(0.5)
+    assert video.metadata is metadata
+
+
+@pytest.mark.libraries
+def test_a_video_that_is_yet_to_be_opened_can_be_copied(open_video, tmp_path):
+    path = write_video(tmp_path / "video.mp4")
+    assert_kept(lambda: open_video(path)[:4])
+    assert_kept(lambda: copy.copy(open_video(path))[:4], hits=0)
+
+
+@pytest.mark.libraries
+def test_arguments_that_torchcodec_refuses_do_not_hit(open_video, tmp_path):
+    path = write_video(tmp_path / "video.mp4")
+    assert_kept(lambda: open_video(path)[3])
+    assert_kept(lambda: open_video(path, stream_index=None, transforms=None)[3], hits=4)
+    for name in ("seek_mode", "dimension_order", "num_ffmpeg_threads"):
+        with pytest.raises(ValueError, match="None"):
+            open_video(path, **{name: None})
+    for index in (torch.tensor(3), np.array(3)):
+        with pytest.raises(TypeError, match="Unsupported key type"):
+            open_video(path)[index]
