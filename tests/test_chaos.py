@@ -188,8 +188,9 @@ def run_chaos(start_node, steady, folder, faults):
             assert list(islice(stream, BATCHES_PER_FAULT - 10)) == wanted[10:], fault.__name__
             if mend:
                 mend()
-            if number % (len(faults) // 10 or 1) == 0:
-                print(f"{number} faults so far")
+            # Each hundredth fault ends with an epoch, when no prefetched batch is in memory.
+            if (number + 1) % (len(faults) // 10 or 1) == 0:
+                print(f"{number + 1} faults so far")
                 footprints.append((*footprint(psutil.Process()), *footprint(node)))
         # Most faults end the session, and so free what it has leaked. These don't.
         for _ in range(len(faults) // 5):
