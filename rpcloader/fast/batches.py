@@ -9,6 +9,7 @@ before those are sent in their place. Floats that nobody would see are not made:
 
 import contextlib
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -36,6 +37,8 @@ _PASSING_ON = {
 }
 _WRAPPERS = ("torch.utils.data.dataset", "__getitem__")
 _UNCHANGING = (torch.utils.data.Subset, torch.utils.data.ConcatDataset)
+# A stream may drop any number of images between two batches, so only the latest are remembered.
+_MAX_STACKED = 1024
 
 
 class _Unexpanded:
@@ -62,7 +65,7 @@ class BatchCoder:
         self._images: dict[int, CodedImage] = {}
         self._has_unexpanded = False
         # If the floats are stacked: the images so far of this batch, and those of the last.
-        self._made: list[CodedImage] = []
+        self._made: deque[CodedImage] = deque(maxlen=max(loader.batch_size or 0, _MAX_STACKED))
         self._last_batch: list[CodedImage] = []
 
     def sample_of(self, image: "CodedImage", compose: object, caller: FrameType) -> Any:
@@ -80,7 +83,8 @@ class BatchCoder:
     def collate(self, samples: Any) -> Any:
         if self._skips_floats:
             return self._collate_coded(samples)
-        self._last_batch, self._made = self._made, []
+        self._last_batch = list(self._made)
+        self._made.clear()
         return self._collate_fn(samples)
 
     def _collate_coded(self, samples: Any) -> Any:

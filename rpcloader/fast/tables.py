@@ -140,6 +140,7 @@ def _stop_at_users_code(frame: FrameType, event: str, _: object) -> None:
 def _fill(steps: Steps, mode: str) -> Table | None:
     values = np.arange(256, dtype=np.uint8).repeat(len(mode))
     ramp: Any = Image.frombytes(mode, _RAMP_SIZE, values.tobytes())
+    ramp.tobytes()  # Its first call imports a module, and an import hook would count as user code.
     profiler = sys.getprofile()
     if not (profiler is None or callable(profiler)):
         return None  # cProfile is running, and `setprofile` could not put it back.

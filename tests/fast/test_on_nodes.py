@@ -1,9 +1,18 @@
 """Unedited image datasets on a real node: torch's batches, from a quarter of the bytes."""
 
+import gc
+
 import pytest
 import torch
 from PIL import Image
-from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, default_collate
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    Subset,
+    default_collate,
+)
 from torchvision import transforms as T
 from torchvision import tv_tensors
 from torchvision.datasets import ImageFolder
@@ -95,6 +104,22 @@ def test_floats_that_a_stream_or_a_collate_fn_has_stacked_come_coded(heavy_node,
     dataset = Photos(root, changes_one_value_unseen)
     assert share_sent(heavy_node, dataset, collate_fn=stacked) < 0.7
     assert share_sent(heavy_node, dataset, num_workers=1, seeding="worker") < 0.7
+
+
+class Dropping(IterableDataset):
+    """Transforms and drops 1,500 images, and then yields how many coded ones its worker holds."""
+
+    def __iter__(self):
+        image, transform = Image.new("RGB", (80, 80)), T.Compose([T.ToTensor()])
+        for _ in range(1500):
+            transform(image)
+        yield sum(type(each).__name__ == "CodedImage" for each in gc.get_objects())
+
+
+def test_a_stream_that_drops_images_does_not_pile_them_up(heavy_node):
+    with WorkerPool(heavy_node, verify=False) as pool:
+        [held] = RemoteDataLoader(Dropping(), None, num_workers=1, workers=pool)
+    assert 0 < held <= 1024
 
 
 def test_code_that_looks_at_the_floats_gets_them(heavy_node, root):
