@@ -3,6 +3,7 @@
 from typing import Literal
 
 from rpcloader.net.addresses import INLINE
+from rpcloader.system.text import counted
 from rpcloader.trainer.remote_loader.recorder import Recorder
 from rpcloader.trainer.scheduling.bottleneck import (
     BUSY_SHARE,
@@ -76,17 +77,15 @@ def _more_cpus(
     if totals.longest_epoch and usable <= 0:
         return "trainer", _short_epoch(totals)
     if totals.longest_epoch and usable < min(wanted, workers * _MAX_TOLD_GROWTH + 1):
+        more = counted(usable, "more worker")
         return "cpu", (
-            f"Bound by the nodes' CPUs: about {_more(usable)} would shorten the wait, and an "
+            f"Bound by the nodes' CPUs: about {more} would shorten the wait, and an "
             f"epoch of {totals.longest_epoch} batches can use no more.{remedy}"
         )
     most = workers * _MAX_TOLD_GROWTH
-    needed = f"over {_more(most)}" if wanted > most else f"about {_more(wanted)}"
+    more = counted(min(wanted, most), "more worker")
+    needed = f"over {more}" if wanted > most else f"about {more}"
     return "cpu", f"Bound by the nodes' CPUs: {needed} would end the wait.{remedy}"
-
-
-def _more(workers: int) -> str:
-    return "1 more worker" if workers == 1 else f"{workers} more workers"
 
 
 def _why_nodes_idle(totals: Recorder) -> tuple[Bottleneck, str]:
