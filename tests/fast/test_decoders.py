@@ -274,11 +274,21 @@ def test_videos_from_handles_and_bytes_with_approximate_seeks(open_video, tmp_pa
     assert_kept(lambda: open_video(path.read_bytes())[2:6])
 
 
+def assert_same_despite_damage(read, folder, parts):
+    """Damages a video at one place after another, `1 / parts` of its length apart."""
+    whole, draws = write_video(folder / "video.mp4").read_bytes(), np.random.default_rng(0)
+    for at in range(len(whole) // 3, len(whole) - 3000, len(whole) // parts):
+        data = whole[:at] + draws.bytes(40) + whole[at + 40 :]
+        with switch.suspended():
+            expected = list(read(data))
+        assert [list(read(data)) == expected for _ in range(2)] == [True, True]
+    assert decoded.take_counts()[0] > 50 and switch.is_on(video_decoder.PATH)
+
+
 @pytest.mark.libraries
 @pytest.mark.parametrize("reopens", [True, False])
 def test_a_damaged_video_gives_the_clips_that_it_would_have(open_video, tmp_path, reopens):
     """What a decoder paints over the damage depends on which frames it has decoded before."""
-    whole, draws = write_video(tmp_path / "video.mp4").read_bytes(), np.random.default_rng(0)
 
     def clips(data):
         video = None
@@ -289,19 +299,13 @@ def test_a_damaged_video_gives_the_clips_that_it_would_have(open_video, tmp_path
             except RuntimeError as error:
                 yield str(error)
 
-    for at in range(len(whole) // 3, len(whole) - 3000, len(whole) // 16):
-        data = whole[:at] + draws.bytes(40) + whole[at + 40 :]
-        with switch.suspended():
-            expected = list(clips(data))
-        assert [list(clips(data)) == expected for _ in range(2)] == [True, True]
-    assert decoded.take_counts()[0] > 50 and switch.is_on(video_decoder.PATH)
+    assert_same_despite_damage(clips, tmp_path, 16)
 
 
 @pytest.mark.libraries
 def test_damage_after_a_hit_is_hidden_as_it_would_have_been(open_video, tmp_path, monkeypatch):
     """The video has several stretches, of which the sound ones come from the cache."""
     monkeypatch.setattr(video_decoder, "_STRETCH_FRAMES", 12)
-    whole, draws = write_video(tmp_path / "video.mp4").read_bytes(), np.random.default_rng(0)
 
     def reads(data):
         for starts in (range(0, 40, 4), (36, 0, 24, 4, 12, 28, 8, 16), (8, 12, 32, 20, 0, 24)):
@@ -313,12 +317,7 @@ def test_damage_after_a_hit_is_hidden_as_it_would_have_been(open_video, tmp_path
                 except RuntimeError as error:
                     yield str(error)
 
-    for at in range(len(whole) // 3, len(whole) - 3000, len(whole) // 24):
-        data = whole[:at] + draws.bytes(40) + whole[at + 40 :]
-        with switch.suspended():
-            expected = list(reads(data))
-        assert [list(reads(data)) == expected for _ in range(2)] == [True, True]
-    assert decoded.take_counts()[0] > 50 and switch.is_on(video_decoder.PATH)
+    assert_same_despite_damage(reads, tmp_path, 24)
 
 
 @pytest.mark.libraries
