@@ -206,8 +206,8 @@ class Dialer:
         """Returns the socket, its monitor and the reply, or None if the key exchange broke off."""
         dealer = self._dealer(target)
         undo.callback(dealer.close)
-        monitor = dealer.get_monitor_socket(
-            events=zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
+        monitor = sockets.monitor_of(
+            dealer, zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
         )
         undo.callback(monitor.close, 0)
         undo.callback(dealer.disable_monitor)

@@ -87,7 +87,7 @@ class ControlPort:
         router.set(_ZAP_ENFORCE_DOMAIN, 1)
         router.router_mandatory = True
         router.ipv6 = listener.family == socket.AF_INET6
-        self._monitor = router.get_monitor_socket(zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
+        self._monitor = sockets.monitor_of(router, zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
         endpoint = sockets.tcp_endpoint(*listener.getsockname()[:2])
         router.set(zmq.USE_FD, listener.detach())
         router.bind(endpoint)

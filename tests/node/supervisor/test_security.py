@@ -22,7 +22,7 @@ from rpcloader import (
     VersionMismatchError,
     WorkerPool,
 )
-from rpcloader.net import dialer, handshake, messages
+from rpcloader.net import dialer, handshake, messages, sockets
 from rpcloader.net.handshake import PROTOCOL_VERSION, PYTHON_VERSION
 from rpcloader.net.keys import load_key
 from tests.nodes import dialed, end_warm_starts, receive, send, wait_until
@@ -56,13 +56,13 @@ def test_the_tripwire_works_for_a_holder_of_the_key(node, tmp_path):
 
 @pytest.mark.parametrize("holds", ["no key", "another key", "the node's public key"])
 def test_a_client_without_the_key_gets_nothing_unpickled(node, tmp_path, holds):
-    with zmq.Context() as context, context.socket(zmq.DEALER) as client:
+    with sockets.new_context() as context, context.socket(zmq.DEALER) as client:
         client.linger = 0
         if holds != "no key":
             theirs = load_key(tmp_path / "other" if holds == "another key" else None)
             client.curve_serverkey = theirs.node_public
             client.curve_publickey, client.curve_secretkey = zmq.curve_keypair()
-        with client.get_monitor_socket(zmq.EVENT_DISCONNECTED) as monitor:
+        with sockets.monitor_of(client, zmq.EVENT_DISCONNECTED) as monitor:
             client.connect(f"tcp://{node}")
             hello = handshake.Hello(PROTOCOL_VERSION, PYTHON_VERSION, "trainer", "x", 1 << 20)
             client.send(handshake.encode_greeting(hello))
@@ -78,7 +78,7 @@ def test_a_client_without_the_key_gets_nothing_unpickled(node, tmp_path, holds):
 def pretend_node(key, replies):
     """Answers each frame that gets through the key exchange with `replies(frame)`."""
     stop = threading.Event()
-    with zmq.Context() as context, context.socket(zmq.ROUTER) as router:
+    with sockets.new_context() as context, context.socket(zmq.ROUTER) as router:
         router.linger, router.curve_server, router.curve_secretkey = 0, True, key.node_secret
         port = router.bind_to_random_port("tcp://127.0.0.1")
 
