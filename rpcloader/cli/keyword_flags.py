@@ -7,6 +7,7 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
+from rpcloader.net.pool_options import PoolOptions
 from rpcloader.node.arguments import byte_count, worker_count
 from rpcloader.run.options import KEYWORDS, Keyword, flag_of
 
@@ -17,11 +18,13 @@ _HELP = {
     "compress": "default: compress batches without loss when that helps",
     "fast_paths": "run the libraries' own decoders and transforms, and keep no decoded images",
     "forward_output": "leave the workers' output in the launchers' logs",
-    "min_nodes": "how many nodes the first batch waits for (default: 1)",
+    "min_nodes": f"how many nodes the first batch waits for (default: {PoolOptions.min_nodes})",
     "connect_timeout": "how long to wait while there is no node; it may be inf (default: "
-    "$RPCLOADER_CONNECT_TIMEOUT, else 60)",
-    "node_timeout": "the silence after which a node or the trainer is given up (default: 15)",
-    "max_buffer_bytes": "the trainer's memory for batches (default: 2G)",
+    f"$RPCLOADER_CONNECT_TIMEOUT, else {PoolOptions.connect_timeout:g})",
+    "node_timeout": "the silence after which a node or the trainer is given up "
+    f"(default: {PoolOptions.node_timeout:g})",
+    "max_buffer_bytes": "the trainer's memory for batches "
+    f"(default: {PoolOptions.max_buffer_bytes / 2**30:g}G)",
     "prefetch_factor": "the batches in flight for each worker (default: as the link needs)",
     "multiprocessing_context": "with 'spawn', each worker builds its own dataset",
     "env": "an environment variable to send as well, or a pattern such as 'AWS_*'; repeatable",
@@ -31,7 +34,8 @@ _HELP = {
     "setup": "a function of no arguments, to run on each node before the dataset is unpickled",
     "encrypt": "default: encrypt, except to a node that this run starts on this machine",
     "verify": "don't compare the nodes' samples with the trainer's, or with each other",
-    "max_message_bytes": "the largest batch or dataset (default: 4G); launchers have the same flag",
+    "max_message_bytes": "the largest batch or dataset "
+    f"(default: {PoolOptions.max_message_bytes / 2**30:g}G); launchers have the same flag",
     "seeding": "'worker' gives exactly torch's random draws, on num_workers workers; 'batch' uses "
     "the whole pool; 'sample' also lets workers share a batch (default: auto, which is 'worker' "
     "for a dataset that depends on its worker, and otherwise 'batch')",
