@@ -284,6 +284,52 @@ def test_a_copy_from_one_remote_module_to_another_is_refused(twins):
         target.state_dict()
 
 
+def step_remotely(remote):
+    optimizer = remote.optimizer(torch.optim.SGD, lr=0.1)
+    remote(torch.ones(4, dtype=remote.stand_in.dtype)).sum().backward()
+    optimizer.step()
+
+
+CHANGES = {
+    "a step": step_remotely,
+    "a checkpoint": lambda remote: remote.load_state_dict(nn.Linear(4, 4).state_dict()),
+    "run": lambda remote: remote.run(nn.Linear.reset_parameters),
+    "apply": lambda remote: remote.apply(lambda layer: layer.requires_grad_()),
+}
+
+
+def test_putting_back_an_earlier_copy_of_all_parameters_is_refused(twins):
+    """A program does this to evaluate its best weights, or their moving average."""
+    _, remote = twins(nn.Linear(4, 4))
+
+    def put_back(copies):
+        for weight, earlier in zip(remote.parameters(), copies, strict=True):
+            weight.data.copy_(earlier)
+
+    for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
+        remote.to(dtype)
+        for change in CHANGES.values():
+            copies = [weight.detach().clone() for weight in remote.parameters()]
+            remote(torch.ones(4, dtype=dtype))
+            put_back(copies)  # The weights are unchanged, so this misses nothing.
+            change(remote)
+            put_back(copies)
+            with pytest.raises(RpcLoaderError, match="misses the remote weights"):
+                remote(torch.ones(4, dtype=dtype))
+
+
+def test_no_conversion_of_the_placeholders_values_counts_as_a_write(twins):
+    _, remote = twins(nn.Linear(4, 4))
+    seen = set()
+    for _ in range(200):
+        with torch.inference_mode():
+            remote.bfloat16().float()
+        seen.add(tuple(remote.stand_in.flatten().tolist()))
+        remote.half().float()
+        remote.run(repr)
+    assert len(seen) == 200
+
+
 def test_a_write_that_reaches_the_node_too_is_allowed(twins):
     def fill(layer):
         for weight in layer.parameters(recurse=False):

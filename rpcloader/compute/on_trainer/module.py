@@ -116,7 +116,7 @@ class RemoteModule(nn.Module):
         modes = Modes.current(self._proxy.device.type, "cpu")
         self._proxy.call("apply", fn, modes)
         super().apply(fn)
-        self._proxy.placeholder.restore_values()  # The remote weights have had `fn` already.
+        self._proxy.placeholder.renew_values()  # The remote weights have had `fn` already.
         return self
 
     def clip_grad_norm_(

@@ -7,6 +7,7 @@ the placeholder's values can't be passed on, so it is refused.
 
 import itertools
 import math
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -21,10 +22,12 @@ from rpcloader.errors import RpcLoaderError
 # scaling or a narrow dtype rounds it away, its sign is left.
 _MARK = -1e-30
 # The placeholder holds two values. The first is so small that a step along the mark changes it. The
-# second is large enough for clamping to change it, and differs between modules so that a copy from
-# one to another shows. Any floating dtype holds them exactly, but float16 turns the first into -0.
-_TINY = -(2.0**-123)
-_large_values = itertools.cycle(2 + n / 32 for n in range(64))
+# second is large enough for clamping to change it. Any floating dtype holds them exactly, but
+# float16 turns the first into -0. Each module takes a new pair whenever its weights may change, so
+# that a copy from another module, or from an earlier time, shows. The two cycles have coprime
+# lengths, so a pair comes back only after 128 * 127 others.
+_tiny_values = itertools.cycle([-(2.0**-123) * (1 + n / 128) for n in range(128)])
+_large_values = itertools.cycle([2 + n / 64 for n in range(127)])
 
 # Calls one of HostedModule's methods by name.
 RemoteCall = Callable[..., Any]
@@ -79,8 +82,9 @@ class PlaceholderParameter:
         with torch.inference_mode(False):
             # It is a matrix, because many initializers pass over parameters of one dimension.
             self.parameter = nn.Parameter(torch.zeros(1, 2, dtype=dtype, device="cpu"))
-        self._large = next(_large_values)
-        self.restore_values()
+        # A local optimizer may check the values while another thread's remote step renews them.
+        self._values_lock = threading.RLock()
+        self.renew_values()
         # A local optimizer may write to the placeholder. Proxy checks that a remote one steps too.
         self._is_being_stepped = False
         hook: Any = self.parameter.register_hook  # torch leaves it untyped.
@@ -96,8 +100,11 @@ class PlaceholderParameter:
     def resend_requires_grad(self) -> None:
         self._requires_grad = None
 
-    def restore_values(self) -> None:
-        self.parameter.data[0, 0], self.parameter.data[0, 1] = _TINY, self._large
+    def renew_values(self) -> None:
+        # Inference mode allows the write even if a parent's to() ran in that mode.
+        with self._values_lock, torch.inference_mode():
+            self._values = next(_tiny_values), next(_large_values)
+            self.parameter.data[0, 0], self.parameter.data[0, 1] = self._values
 
     def before_local_step(self, optimizer: torch.optim.Optimizer) -> None:
         self._refuse_write()
@@ -109,20 +116,24 @@ class PlaceholderParameter:
                 state[name] = value.expand_as(self.parameter).clone()
 
     def after_local_step(self) -> None:
-        self.restore_values()
-        self._is_being_stepped = False
+        with self._values_lock:
+            self.renew_values()
+            self._is_being_stepped = False
 
     def _refuse_write(self) -> None:
-        [[tiny, large]] = self.parameter.tolist()
-        is_intact = large == self._large and tiny in (_TINY, 0) and not _is_positive_zero(tiny)
-        if not (is_intact or self._is_being_stepped):
-            self.restore_values()
-            raise RpcLoaderError(
-                "something has written to a RemoteModule's placeholder, `stand_in`, as nn.init or "
-                "a hand-written update does in a loop over parameters(). That misses the remote "
-                "weights. Leave `stand_in` out of the loop, and run the loop on the node as well, "
-                "with module.run(fn). To train the remote weights, use module.optimizer(...)."
-            )
+        with self._values_lock:
+            [[tiny, large]], (own_tiny, own_large) = self.parameter.tolist(), self._values
+            is_intact = large == own_large and tiny in (own_tiny, 0) and not _is_positive_zero(tiny)
+            if is_intact or self._is_being_stepped:
+                return
+            self.renew_values()
+        raise RpcLoaderError(
+            "something has written to a RemoteModule's placeholder, `stand_in`, as a loop over "
+            "parameters() does to initialize them, update them or put back earlier or averaged "
+            "values. That misses the remote weights. Leave `stand_in` out of the loop, and run the "
+            "loop on the node as well, with module.run(fn). To train the remote weights, use "
+            "module.optimizer(...), and to save and restore them, use state_dict()."
+        )
 
     def changes(self) -> Iterator[DeferredCall]:
         """Yields the calls that pass on what has been done to the placeholder."""
@@ -141,10 +152,12 @@ class PlaceholderParameter:
 
     def _note_zeroing(self) -> None:
         gradient = self.parameter.grad
-        if gradient is None or _is_positive_zero(gradient.tolist()[0][0]):
+        value = 0.0 if gradient is None else gradient.tolist()[0][0]
+        if _is_positive_zero(value):
             self._zeroed = self._zeroed or gradient is None
-            self._mark()
-        elif type(gradient) is not PlaceholderGradient:  # A parent's to() may replace it.
+        # A parent's to() may replace the gradient, or round the mark away on its way through a
+        # narrow dtype. A hand-written step along such a mark would then change nothing.
+        if value == 0 or type(gradient) is not PlaceholderGradient:
             self._mark()
 
     def _mark(self) -> None:

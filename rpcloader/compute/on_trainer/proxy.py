@@ -27,6 +27,9 @@ from rpcloader.trainer.client.pool import WorkerPool
 from rpcloader.trainer.client.result_queue import unpack
 from rpcloader.trainer.scheduling.records import ReceivedResult, next_number
 
+# These methods of HostedModule may change the remote weights.
+_WRITING_CALLS = frozenset({"step", "load_state_dict", "run", "apply"})
+
 # The live proxies, by the ids of their placeholders. A proxy keeps its placeholder alive.
 _proxies: "weakref.WeakValueDictionary[int, Proxy]" = weakref.WeakValueDictionary()
 
@@ -185,6 +188,8 @@ class Proxy:
 
     def _exchange(self, name: str, args: tuple[object, ...]) -> Any:
         started, what = time.perf_counter(), f"{name} of {self._name}"
+        if name in _WRITING_CALLS:
+            self.placeholder.renew_values()
         for deferred in self._deferred.copy():
             self._unconfirmed.append((next_number(), deferred))
             self._deferred.pop(deferred, None)
