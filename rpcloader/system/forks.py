@@ -37,7 +37,12 @@ class ForkedCall:
             if pid == 0:
                 try:
                     _isolate(but=write_end)
-                    made = make()
+                    try:
+                        made = make()
+                    finally:
+                        # An exit frees memory before it closes files, so the fork of a large
+                        # process would keep its locks well after its answer.
+                        _give_up_descriptors(but=write_end)
                     with open(write_end, "wb") as pipe:
                         pipe.write(len(made).to_bytes(_LENGTH_BYTES, "little") + made)
                 finally:
@@ -111,13 +116,22 @@ def _isolate(but: int) -> None:
     sys.breakpointhook = lambda *_, **__: None
     logging.disable()
     warnings.simplefilter("ignore")
-    sys.stdin = sys.stdout = sys.stderr = nowhere = open(os.devnull, "r+")  # noqa: SIM115
+    sys.stdin = sys.stdout = sys.stderr = open(os.devnull, "r+")  # noqa: SIM115
     if debugger := sys.modules.get("pdb"):
         vars(debugger)["set_trace"] = sys.breakpointhook
     # The fork gives up the parent's pipes and sockets. Otherwise subprocess.Popen, which waits for
     # a pipe to close, would wait for the fork, and the fork could write to the parent's peers.
+    _give_up_descriptors(but, kinds=("pipe:", "socket:"))
+
+
+def _give_up_descriptors(but: int, kinds: tuple[str, ...] = ("",)) -> None:
+    """Turns the standard streams, and the descriptors of these kinds, into /dev/null.
+
+    Closing them would free their numbers for other files, while their owners still use them.
+    """
+    nowhere = os.open(os.devnull, os.O_RDWR)
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(FileNotFoundError):  # This was the listing's own descriptor.
-            is_channel = os.readlink(f"/proc/self/fd/{descriptor}").startswith(("pipe:", "socket:"))
-            if descriptor <= 2 or (is_channel and descriptor != but):
-                os.dup2(nowhere.fileno(), descriptor)
+            is_of_kind = os.readlink(f"/proc/self/fd/{descriptor}").startswith(kinds)
+            if descriptor <= 2 or (is_of_kind and descriptor != but):
+                os.dup2(nowhere, descriptor)
