@@ -76,6 +76,8 @@ class ChildProcess:
         try:
             ours, theirs = socket.socketpair()
             self._channel = self._closing.enter_context(closing(Channel(ours, commands.REPORTS)))
+            ours.setblocking(False)
+            self._closing.callback(self._read_pid)
             with theirs:
                 # Closing the write end kills the process's group. We keep the read end open too, so
                 # that this still ends whatever a crashed process has left running.
@@ -86,9 +88,18 @@ class ChildProcess:
         except OSError as error:
             self.give_up(error)
             return
-        ours.setblocking(False)
         self._children.members[self.number] = self
         self._children.event_loop.watch(ours, self._read)
+
+    def _read_pid(self) -> None:
+        """Learns the pid of a process that was killed before its first report had been read.
+
+        It runs after the lifeline has closed, so a process with no report has run no user code.
+        """
+        if self._channel and self.pid is None:
+            with suppress(BlockingIOError, EOFError, ProtocolError):  # It has said nothing of use.
+                reports = self._channel.receive()
+                self.pid = next((r.pid for r in reports if isinstance(r, commands.Started)), None)
 
     def give_up(self, error: Exception) -> None:
         """Ends the process as if its fork had failed, in the event loop's next turn."""

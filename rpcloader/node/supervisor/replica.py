@@ -431,15 +431,17 @@ class NodeReplica:
     def _stop_worker(self, worker: WorkerState, reason: str, is_busy: bool) -> None:
         child = self._workers.pop(worker)
         logger.debug("stopping worker %s after %s", child.process.pid, reason)
-        if pid := child.process.pid:
-            if is_busy or _may_hold_files(pid):
-                self._exiting = [*filter(is_present, self._exiting), pid]
-            else:
-                # Each exit takes milliseconds of CPU. Nobody waits for this one, and many of them
-                # at once would keep the supervisor from answering the trainer.
-                with suppress(ProcessLookupError, PermissionError):
-                    os.setpriority(os.PRIO_PROCESS, pid, _EXIT_NICENESS)
+        pid = child.process.pid
+        is_awaited = is_busy or bool(pid and _may_hold_files(pid))
+        if pid and not is_awaited:
+            # Each exit takes milliseconds of CPU. Nobody waits for this one, and many of them at
+            # once would keep the supervisor from answering the trainer.
+            with suppress(ProcessLookupError, PermissionError):
+                os.setpriority(os.PRIO_PROCESS, pid, _EXIT_NICENESS)
         child.process.kill()
+        # A worker that has only just started may not have had a known pid until now.
+        if is_awaited and child.process.pid:
+            self._exiting = [*filter(is_present, self._exiting), child.process.pid]
         self._node.spare_regions.forget(child.process)
         if child.lent_region:
             child.lent_region.close()
