@@ -11,10 +11,8 @@ import contextlib
 import ctypes
 import functools
 import hashlib
-import math
 import mmap
 import pickle
-import time
 import uuid
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -28,17 +26,12 @@ from numpy.typing import NDArray
 from rpcloader.errors import DatasetMismatchError
 from rpcloader.introspection.object_graph import Parts, code_parts, data_parts, is_a, walk
 from rpcloader.payload.buffers.tensors import Reduction
+from rpcloader.payload.large_arrays import LargeArrays, checksum_of_items
 from rpcloader.payload.reducers import is_raw_value
 from rpcloader.torch_compat.ranks import job_name
 
 # The smallest arrays are followed, up to these totals. They are compared for every batch.
 _MAX_FOLLOWED_BYTES, _MAX_FOLLOWED_ARRAYS = 64 << 10, 64
-# Larger arrays are compared for every batch too, while all of them together are within this size.
-_MAX_ALWAYS_COMPARED_BYTES = 1 << 20
-# Beyond it, they are compared at any sign of a write, and for this share of the time.
-_SHARE_FOR_LARGE = 0.05
-# One such sign is a change among this many random items of each of the largest arrays.
-_SAMPLED_ITEMS, _SAMPLED_ARRAYS = 512, 16
 _MAPPINGS = Path("/proc/self/maps")
 _MAX_DEPTH, _MAX_ITEMS, _MAX_PARTS = 12, 64, 20_000
 
@@ -73,10 +66,6 @@ def items_of(obj: Any) -> NDArray[Any]:
     size = obj.itemsize
     strides = [step * size for step in obj.stride()]
     return np.ndarray(obj.shape, f"V{size}", storage, obj.storage_offset() * size, strides)
-
-
-def checksum_of_items(items: NDArray[Any]) -> int:
-    return zlib.crc32(np.ascontiguousarray(items).view(np.uint8).data)
 
 
 def _address_of(obj: Any) -> int | None:
@@ -157,46 +146,6 @@ def followed_among(arrays: Mapping[str, NDArray[Any]]) -> list[str]:
 def values_at(changes: ValueChanges | list[tuple[int, bytes]], position: int) -> bytes:
     index = bisect.bisect(changes, position, key=lambda change: change[0])
     return changes[index - 1][1] if index else b""
-
-
-class LargeArrays:
-    """Notices a change to arrays that may be too large to compare for every batch.
-
-    torch counts the writes to a tensor, and a sample of the items shows a write to many of them.
-    Only a comparison shows a write to a few items through NumPy or ctypes, or by another process.
-    """
-
-    def __init__(
-        self, arrays: Iterable[tuple[NDArray[Any], int]], tensors: Iterable[torch.Tensor | None]
-    ) -> None:
-        """`arrays` are paired with the checksums that they must keep."""
-        self._arrays = list(arrays)
-        self._tensors = [each for each in tensors if each is not None and not each.is_inference()]
-        size = sum(items.nbytes for items, _ in self._arrays)
-        self._is_cheap = size <= _MAX_ALWAYS_COMPARED_BYTES
-        largest = sorted((items for items, _ in self._arrays), key=lambda items: -items.nbytes)
-        draws = np.random.default_rng(0)
-        self._samples = [
-            (items, np.unravel_index(draws.integers(items.size, size=_SAMPLED_ITEMS), items.shape))
-            for items in ([] if self._is_cheap else largest[:_SAMPLED_ARRAYS])
-            if items.size > _SAMPLED_ITEMS
-        ]
-        self._signs: object = None
-        self._due_at = -math.inf
-
-    def first_changed(self, now: bool = False) -> NDArray[Any] | None:
-        """With `now`, the arrays are compared whatever that costs."""
-        writes = sum(each._version for each in self._tensors)
-        signs = writes, [items[places].tobytes() for items, places in self._samples]
-        began = time.monotonic()
-        if not (now or self._is_cheap or signs != self._signs or began >= self._due_at):
-            return None
-        for items, checksum in self._arrays:
-            if checksum_of_items(items) != checksum:
-                self._due_at = -math.inf
-                return items
-        self._signs, self._due_at = signs, began + (time.monotonic() - began) / _SHARE_FOR_LARGE
-        return None
 
 
 class _ReceivedArray:

@@ -23,7 +23,7 @@ from rpcloader import (
     RpcLoaderWarning,
     WorkerPool,
 )
-from rpcloader.payload import shared_memory
+from rpcloader.payload import large_arrays
 from tests.scripts import output_of, write_files
 from tests.toys import Made, die, first_time, log_line, read_log
 
@@ -261,7 +261,7 @@ def huge_tensor():
 @pytest.mark.parametrize("kind", [Levels, LevelStream])
 @pytest.mark.parametrize("make", [over_a_large_array, huge_tensor])
 def test_no_stale_batch_comes_before_the_error_for_a_large_array(pool, monkeypatch, kind, make):
-    monkeypatch.setattr(shared_memory, "_SHARE_FOR_LARGE", 1e-9)
+    monkeypatch.setattr(large_arrays, "_SHARE_OF_TIME", 1e-9)
     table, seen = make(), []
     with pytest.raises(DatasetMismatchError, match="too large"):
         for batch in loader_of(kind(table, 40), pool):
@@ -272,7 +272,7 @@ def test_no_stale_batch_comes_before_the_error_for_a_large_array(pool, monkeypat
 
 @pytest.mark.parametrize("kind", [Levels, LevelStream])
 def test_a_huge_array_that_numpy_rewrites_is_refused_as_soon(pool, monkeypatch, kind):
-    monkeypatch.setattr(shared_memory, "_SHARE_FOR_LARGE", 1e-9)
+    monkeypatch.setattr(large_arrays, "_SHARE_OF_TIME", 1e-9)
     table, seen = np.frombuffer(mmap.mmap(-1, 16 << 20), np.int32), []
     with pytest.raises(DatasetMismatchError, match="too large"):
         for batch in loader_of(kind(table, 40), pool):

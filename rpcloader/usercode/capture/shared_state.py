@@ -13,8 +13,9 @@ from multiprocessing.shared_memory import ShareableList, SharedMemory
 from rpcloader.errors import DatasetMismatchError
 from rpcloader.introspection.object_graph import data_parts, is_a, walk
 from rpcloader.payload import shared_memory
+from rpcloader.payload.large_arrays import LargeArrays, checksum_of_items
 from rpcloader.payload.pickling import Payload
-from rpcloader.payload.shared_memory import SharedPart, ValueChanges, checksum_of_items
+from rpcloader.payload.shared_memory import SharedPart, ValueChanges
 
 _MAX_DEPTH, _MAX_PARTS = 12, 20_000
 
@@ -62,7 +63,7 @@ class SharedValues:
         followed = shared_memory.followed_among({key: p.items for key, p in latest.items()})
         self.followed = [latest.pop(key) for key in followed]
         self._large = list(latest.values())
-        self._watched = shared_memory.LargeArrays(
+        self._watched = LargeArrays(
             ((part.items, part.checksum) for part in self._large),
             (part.tensor for part in self._large),
         )
