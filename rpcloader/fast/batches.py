@@ -37,8 +37,9 @@ _PASSING_ON = {
 }
 _WRAPPERS = ("torch.utils.data.dataset", "__getitem__")
 _UNCHANGING = (torch.utils.data.Subset, torch.utils.data.ConcatDataset)
-# A stream may drop any number of images between two batches, so only the latest are remembered.
-_MAX_STACKED = 1024
+# A dataset may drop any number of images between two batches, so only the latest are remembered: a
+# batch's worth, and as many more as fit in this size. A batch with an older one is sent as floats.
+_MAX_REMEMBERED_BYTES = 128 << 20
 
 
 class _Unexpanded:
@@ -61,12 +62,14 @@ class BatchCoder:
             loader.batched and loader.collate_fn is default_collate and not is_stream
         )
         self._thread = threading.get_ident()
-        # By the id of the tensor that each became. An id that is used again fails the comparison.
-        self._images: dict[int, CodedImage] = {}
-        self._has_unexpanded = False
-        # If the floats are stacked: the images so far of this batch, and those of the last.
-        self._made: deque[CodedImage] = deque(maxlen=max(loader.batch_size or 0, _MAX_STACKED))
+        self._batch_size = loader.batch_size or 0
+        # The images so far of this batch, each with the id of the tensor that it became.
+        self._made: deque[tuple[int, CodedImage]] = deque()
+        self._made_bytes = 0
+        # The images of the last batch. An id that has been used again fails the comparison.
         self._last_batch: list[CodedImage] = []
+        self._by_id: dict[int, CodedImage] = {}
+        self._has_unexpanded = False
 
     def sample_of(self, image: "CodedImage", compose: object, caller: FrameType) -> Any:
         is_ours = self._skips_floats and threading.get_ident() == self._thread
@@ -74,25 +77,26 @@ class BatchCoder:
             self._has_unexpanded = True
             return _Unexpanded(image)
         tensor = image.expand()
-        if self._skips_floats:
-            self._images[id(tensor)] = image
-        else:
-            self._made.append(image)
+        self._made.append((id(tensor), image))
+        self._made_bytes += image.planes.data.nbytes
+        while self._made_bytes > _MAX_REMEMBERED_BYTES and len(self._made) > self._batch_size:
+            self._made_bytes -= self._made.popleft()[1].planes.data.nbytes
         return tensor
 
     def collate(self, samples: Any) -> Any:
+        made, self._made, self._made_bytes = list(self._made), deque(), 0
         if self._skips_floats:
+            self._by_id = dict(made)
             return self._collate_coded(samples)
-        self._last_batch = list(self._made)
-        self._made.clear()
+        self._last_batch = [image for _, image in made]
         return self._collate_fn(samples)
 
     def _collate_coded(self, samples: Any) -> Any:
         """What `default_collate` gives, with a `CodedBatch` for each field that can be one."""
         coded = {}
-        if (self._images or self._has_unexpanded) and type(samples) is list and samples:
+        if (self._by_id or self._has_unexpanded) and type(samples) is list and samples:
             is_usual = torch_internals.collates_as_usual()
-            if is_usual and self._images and (whole := self._code(samples)):
+            if is_usual and self._by_id and (whole := self._code(samples)):
                 return whole
             for field in _fields_of(samples) if is_usual else ():
                 if batch := self._code([sample[field] for sample in samples]):
@@ -107,7 +111,7 @@ class BatchCoder:
     def _code(self, column: list[Any]) -> CodedBatch | None:
         images = []
         for value in column:
-            image = value.image if type(value) is _Unexpanded else self._images.get(id(value))
+            image = value.image if type(value) is _Unexpanded else self._by_id.get(id(value))
             if image is None:
                 return None
             images.append(image)

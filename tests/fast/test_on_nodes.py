@@ -106,20 +106,31 @@ def test_floats_that_a_stream_or_a_collate_fn_has_stacked_come_coded(heavy_node,
     assert share_sent(heavy_node, dataset, num_workers=1, seeding="worker") < 0.7
 
 
-class Dropping(IterableDataset):
-    """Transforms and drops 1,500 images, and then yields how many coded ones its worker holds."""
+def images_held_after_dropping_300():
+    image, transform = Image.new("RGB", (591, 591)), T.Compose([T.ToTensor()])  # 1 MiB.
+    for _ in range(300):
+        transform(image)
+    return sum(type(each).__name__ == "CodedImage" for each in gc.get_objects())
 
+
+class DroppingStream(IterableDataset):
     def __iter__(self):
-        image, transform = Image.new("RGB", (80, 80)), T.Compose([T.ToTensor()])
-        for _ in range(1500):
-            transform(image)
-        yield sum(type(each).__name__ == "CodedImage" for each in gc.get_objects())
+        yield images_held_after_dropping_300()
 
 
-def test_a_stream_that_drops_images_does_not_pile_them_up(heavy_node):
+class Dropping(Dataset):
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, _):
+        return images_held_after_dropping_300()
+
+
+@pytest.mark.parametrize("kind", [Dropping, DroppingStream])
+def test_a_dataset_that_drops_images_does_not_pile_them_up(heavy_node, kind):
     with WorkerPool(heavy_node, verify=False) as pool:
-        [held] = RemoteDataLoader(Dropping(), None, num_workers=1, workers=pool)
-    assert 0 < held <= 1024
+        [held] = RemoteDataLoader(kind(), 1, num_workers=1, workers=pool)
+    assert 0 < held <= 128
 
 
 def test_code_that_looks_at_the_floats_gets_them(heavy_node, root):
