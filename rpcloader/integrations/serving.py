@@ -18,7 +18,12 @@ from rpcloader.plugins import hook_frameworks
 from rpcloader.torch_compat import torch_internals
 from rpcloader.trainer.client.building import StaysInTrainer
 from rpcloader.trainer.client.pool import WorkerPool, Workers, pool_for
-from rpcloader.trainer.remote_loader.core import LoaderCore, LoaderOptions, epoch_listeners
+from rpcloader.trainer.remote_loader.core import (
+    NO_WORKERS_DRAWS,
+    LoaderCore,
+    LoaderOptions,
+    epoch_listeners,
+)
 from rpcloader.trainer.remote_loader.epoch_start import TORCH_PREFETCH_FACTOR
 from rpcloader.trainer.remote_loader.iterator import LoaderIterator
 from rpcloader.trainer.remote_loader.loader import RemoteDataLoader
@@ -107,7 +112,8 @@ class Installation:
             served = vars(loader)[_ATTRIBUTE] = ServedLoader(self, holds_handle(loader.dataset))
         num_workers = self.overrides.get("num_workers") or loader.num_workers
         if not (num_workers or self._all_loaders or served.is_remote_data):
-            self.report.name_local(unserved.name_of(loader), _NO_WORKERS)
+            cause = NO_WORKERS_DRAWS if self.options.seeding == "worker" else _NO_WORKERS
+            self.report.name_local(unserved.name_of(loader), cause)
             return None
         return None if served.is_refused else served
 

@@ -169,6 +169,13 @@ def test_it_reports_and_ends_with_its_block(nodes, capsys):
     assert "DataLoader(Made of 2) stayed on this machine: it has num_workers=0" in left
 
 
+def test_all_loaders_is_not_advised_where_it_would_not_serve(nodes, capsys):
+    with rpcloader.install(nodes[0], seeding="worker"):
+        assert not all_on_nodes(DataLoader(placed(2)))
+    advice = capsys.readouterr().err
+    assert "Set num_workers=1 or more" in advice and "all_loaders" not in advice
+
+
 def test_the_snippet(nodes):
     batches = []
     names = {"nodes": nodes, "train_set": placed(), "train_step": batches.append, "torch": torch}

@@ -36,9 +36,10 @@ from rpcloader.trainer.remote_loader.recorder import Limits, Recorder
 from rpcloader.trainer.remote_loader.replay import BatchHistory
 from rpcloader.trainer.remote_loader.stats import LoaderStats
 
-_NO_WORKERS_DRAWS = (
+NO_WORKERS_DRAWS = (
     "the nodes can't repeat torch's draws for a loader with num_workers=0, as those come from the "
-    "trainer's own generators. Set num_workers=1 or more, or leave seeding at its default."
+    "trainer's own generators. Set num_workers=1 or more, also in any run that you compare with, "
+    "or leave seeding at its default."
 )
 _REPLAY_ADVICE = "To make this batch again in this process: loader.replay({position})"
 # A loader that `install()` serves has no `replay` method.
@@ -100,7 +101,7 @@ class LoaderCore:
     def current_version(self, loader: DataLoader[Any], options: LoaderOptions) -> LazyDeployment:
         """Pickles the dataset, and raises if it can't be sent. No random number is drawn."""
         if options.seeding == "worker" and not loader.num_workers:
-            raise ValueError(worded(_NO_WORKERS_DRAWS))
+            raise ValueError(worded(NO_WORKERS_DRAWS))
         serve, context = _serve_step(loader, options), loader.multiprocessing_context
         isolated = context is not None and context.get_start_method() != "fork"
         return self._versions.current(
