@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from rpcloader.net.addresses import DEFAULT_PORT, MAX_WORKERS, checked_address
+from rpcloader.net.pool_options import PoolOptions
 from rpcloader.system.text import number_in
 from rpcloader.version import __version__
 
@@ -162,9 +163,9 @@ def parse_arguments(
     add(
         "--max-message-bytes",
         type=byte_count,
-        default=4 << 30,
+        default=PoolOptions.max_message_bytes,
         metavar="SIZE",
-        help="the largest batch or upload (default: 4G)",
+        help=f"the largest batch or upload (default: {PoolOptions.max_message_bytes / 2**30:g}G)",
     )
     add(
         "--cache-bytes",
