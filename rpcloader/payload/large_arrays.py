@@ -47,7 +47,7 @@ class _Sample:
         words = np.unique(np.concatenate(addresses) // 8)
         self._offsets = words - words[0]
         span = (ctypes.c_uint64 * int(self._offsets[-1] + 1)).from_address(int(words[0]) * 8)
-        self._span = np.frombuffer(span, np.uint64)
+        self._span: NDArray[np.uint64] = np.frombuffer(memoryview(span), np.uint64)
 
     def read(self) -> bytes:
         return self._span[self._offsets].tobytes()
