@@ -45,7 +45,7 @@ class _Sample:
             addresses.append(items.ctypes.data + np.dot((*items.strides, 1), indices))
         # An aligned word never reaches into another page, which might not be mapped.
         words = np.unique(np.concatenate(addresses) // 8)
-        self._offsets = words - words[0]
+        self._offsets: NDArray[np.int64] = words - words[0]
         span = (ctypes.c_uint64 * int(self._offsets[-1] + 1)).from_address(int(words[0]) * 8)
         self._span: NDArray[np.uint64] = np.frombuffer(memoryview(span), np.uint64)
 

@@ -35,10 +35,11 @@ from rpcloader.payload.buffers.tensors import (
     reduce_array,
     reduce_tensor,
 )
+from rpcloader.payload.large_arrays import checksum_of_items
 from rpcloader.payload.long_lists import RequestUnpickler
 from rpcloader.payload.mapped_files import MappedFiles
 from rpcloader.payload.requests import Batch, unchanged
-from rpcloader.payload.shared_memory import SharedPart, checksum_of_items
+from rpcloader.payload.shared_memory import SharedPart
 from rpcloader.torch_compat.ranks import job_name
 from rpcloader.torch_compat.seeding import GLOBAL_GENERATORS, global_generator
 
