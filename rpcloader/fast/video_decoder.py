@@ -25,6 +25,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 import torch
 import wrapt
 
@@ -142,7 +143,7 @@ def _construct(own: Callable[..., None], decoder: Any, args: Any, kwargs: Any) -
         name: value for name, value in kwargs.items() if value is not None or name not in _OPTIONAL
     }
     source = args[0] if args else settings.pop("source", None)
-    is_on_cpu = str(settings.pop("device", None) or torch.get_default_device()) == "cpu"
+    is_on_cpu = str(settings.pop("device", torch.get_default_device())) == "cpu"
     is_usual = is_on_cpu and len(args) <= 1 and settings.keys() <= _SETTINGS and _is_on()
     _videos.pop(decoder, None)
     video = _video_of(decoder, source, settings) if is_usual else None
@@ -212,6 +213,16 @@ def _is_on() -> bool:
     return decoded.is_on() and switch.is_on(PATH)
 
 
+def _as_python(asked: Any) -> Any:
+    """Makes a list or an int of only those arrays and numbers that torchcodec is sure to take."""
+    if type(asked) is np.ndarray and asked.ndim == 1 and asked.dtype == np.int64:
+        (stride,) = asked.strides
+        return asked.tolist() if stride > 0 and stride % asked.itemsize == 0 else None
+    if type(asked) is torch.Tensor and asked.is_cpu and asked.layout == torch.strided:
+        return asked.tolist()
+    return int(asked) if isinstance(asked, np.integer) else asked
+
+
 def _indices(method: str, given: dict[str, Any], length: int) -> tuple[list[int], bool] | None:
     """The frames that a call asks for and whether it gives a batch. None if it is unusual."""
     asked: Any = given.get("key", given.get("index", given.get("indices")))
@@ -225,9 +236,8 @@ def _indices(method: str, given: dict[str, Any], length: int) -> tuple[list[int]
     elif method == "__getitem__" and not isinstance(asked, numbers.Integral):
         return None
     else:
-        asked = asked.tolist() if hasattr(asked, "tolist") else asked
         is_batch = method == "get_frames_at"
-        indices = asked if is_batch else [asked]
+        indices = _as_python(asked) if is_batch else [_as_python(asked)]
     is_usual = type(indices) is list and all(type(i) is int and 0 <= i < length for i in indices)
     return (indices, is_batch) if is_usual and indices else None
 
@@ -276,13 +286,15 @@ def _result(method: str, frames: _Frames) -> Any:
 
 
 def _read(method: str) -> Callable[..., Any]:
-    names = list(inspect.signature(_own[method]).parameters)[1:]
+    signature = inspect.signature(_own[method])
 
     def call(own: Callable[..., Any], decoder: Any, args: Any, kwargs: Any) -> Any:
         video = _videos.get(decoder) if _is_torchcodecs(decoder) and _is_on() else None
-        given = dict(zip(names, args, strict=False), **kwargs)
-        is_complete = given.keys() | {"step"} == {*names, "step"}
-        asked = _indices(method, given, len(decoder)) if video and is_complete else None
+        try:
+            given = signature.bind(decoder, *args, **kwargs).arguments if video else None
+        except TypeError:
+            given = None  # The method itself refuses the call below, in its own words.
+        asked = _indices(method, given, len(decoder)) if given else None
         if not (video and asked and video.is_unchanged()):
             return own(*args, **kwargs)
         indices, is_batch = asked
@@ -342,7 +354,7 @@ def _keep_stretch(
     """Keeps the frames, and says whether each of them is the same however it is reached.
 
     What a decoder paints over damage depends on the frames that it has decoded before. So each
-    frame is decoded twice: by reading on from the group of pictures before, and from a seek.
+    frame is decoded twice: by reading on from long before its group of pictures, and from a seek.
     """
 
     def decode(index: int) -> Any:
@@ -358,7 +370,7 @@ def _keep_stretch(
         if video.stretch_frames > 1:
             key_frames = [0, *map(int, decoder._get_key_frame_indices())]
             first = key_frames[bisect.bisect(key_frames, stretch.start) - 1]
-            for index in sorted({max(first - 1, 0), first, *stretch}):
+            for index in range(max(first - _REMEMBERED_FRAMES, 0), stretch.stop):
                 data, *_ = decode(index)
                 checksums.setdefault(index, set()).add(_checksum(data))
             # The last group goes first, so that each is reached by a seek.

@@ -1,13 +1,16 @@
 """From the cache, a decoder's caller gets all that the decoder would have given."""
 
+import array
 import copy
 import dataclasses
 import functools
 import io
+import json
 import os
 import subprocess
 import sys
 import types
+from operator import methodcaller
 
 import numpy as np
 import pytest
@@ -213,10 +216,10 @@ def test_torchcodecs_images(install):
         assert_kept(lambda name=name: decode_image(FILES[name]()))
 
 
-def write_video(path, source="testsrc2"):
+def write_video(path, source="testsrc2", length=40, group=12):
     command = ["ffmpeg", "-nostdin", "-y", "-v", "error", "-f", "lavfi"]
-    command += ["-i", f"{source}=size=192x128", "-frames:v", "40", "-g", "12", "-bf", "2"]
-    subprocess.run([*command, "-pix_fmt", "yuv420p", str(path)], check=True)
+    command += ["-i", f"{source}=size=192x128", "-frames:v", str(length), "-g", str(group)]
+    subprocess.run([*command, "-bf", "2", "-pix_fmt", "yuv420p", str(path)], check=True)
     return path
 
 
@@ -240,6 +243,7 @@ CLIPS = [
     lambda video: video[5:30:3],
     lambda video: video.get_frames_at([33, 2, 2, 17]),
     lambda video: video.get_frames_at(indices=torch.tensor([39])),
+    lambda video: video.get_frames_at(np.arange(20)[::4]),
     lambda video: video.get_frames_in_range(10, stop=99),
 ]
 SINGLE_FRAMES = [lambda video: video[np.int64(13)], lambda video: video.get_frame_at(24)]
@@ -318,6 +322,31 @@ def test_damage_after_a_hit_is_hidden_as_it_would_have_been(open_video, tmp_path
                     yield str(error)
 
     assert_same_despite_damage(reads, tmp_path, 24)
+
+
+@pytest.mark.libraries
+def test_damage_that_shows_only_after_a_long_read_is_found(open_video, tmp_path, monkeypatch):
+    """The damage is in the first frames of the last stretch, which begins at a key frame."""
+    monkeypatch.setattr(video_decoder, "_STRETCH_FRAMES", 32)
+    path = write_video(tmp_path / "video.mp4", length=288, group=16)
+    command = ["ffprobe", "-v", "error", "-show_entries", "packet=pos,size", "-of", "json", path]
+    packets, whole = json.loads(subprocess.check_output(command))["packets"], path.read_bytes()
+
+    def clip(data, start, stop):
+        try:
+            return described(open_video(data)[start:stop])
+        except RuntimeError as error:
+            return str(error)
+
+    for packet in packets[257:264]:
+        at = int(packet["pos"]) + int(packet["size"]) // 2
+        data = whole[:at] + np.random.default_rng(0).bytes(8) + whole[at + 8 :]
+        with switch.suspended():
+            expected = clip(data, 238, 272)
+        for start in (224, 256) * 2:  # This has the last two stretches kept.
+            clip(data, start, start + 1)
+        assert clip(data, 238, 272) == expected
+    assert_kept(lambda: clip(whole, 238, 272))
 
 
 @pytest.mark.libraries
@@ -406,3 +435,43 @@ def test_arguments_that_torchcodec_refuses_do_not_hit(open_video, tmp_path):
     for index in (torch.tensor(3), np.array(3)):
         with pytest.raises(TypeError, match="Unsupported key type"):
             open_video(path)[index]
+
+
+@pytest.mark.libraries
+def test_unusual_calls_end_as_they_do_without_the_cache(open_video, tmp_path):
+    path = write_video(tmp_path / "video.mp4")
+    assert_kept(lambda: open_video(path)[3])
+    assert_kept(lambda: open_video(path)[3:5])
+    arrays = [np.array([1, 2], dtype) for dtype in ("u1", "u2", "i4", "i8", "u8", ">i8", "f8", "O")]
+    arrays += [np.arange(4)[::-1], np.arange(1)[::-1], np.arange(4)[::2], torch.arange(4)[::2]]
+    arrays += [np.ma.array([1, 2]), np.zeros(2, "i1,i8")["f1"], array.array("q", [1, 2])]
+    arrays += [torch.tensor([1, 2], dtype=dtype) for dtype in (torch.uint8, torch.uint16)]
+    arrays += [torch.tensor([1, 2]).to_sparse(), torch.tensor([1, 2], device="meta"), (1, 2)]
+    numbers = [np.uint64(3), np.int8(3), np.array(3), np.array(3, "O"), torch.tensor(3), True, 3.0]
+    calls = [methodcaller("get_frames_at", each) for each in arrays + numbers]
+    calls += [methodcaller(name, n) for name in ("get_frame_at", "__getitem__") for n in numbers]
+    calls += [
+        methodcaller("get_frame_at", 3, 4),
+        methodcaller("get_frame_at", 3, index=4),
+        methodcaller("get_frame_at", 3, step=1),
+        methodcaller("get_frames_at", [3], step=1),
+        methodcaller("get_frames_in_range", 3),
+        methodcaller("get_frames_in_range", 3, 5, 1, 1),
+        methodcaller("get_frames_in_range", 3, 5, 1, step=2),
+    ]
+
+    def outcome(call=len, *args, **options):
+        try:
+            result = call(open_video(*args or [path], **options))
+        except Exception as error:
+            return type(error), str(error)
+        return result if call is len else described(frames(result))
+
+    def outcomes():
+        made = [outcome(device=0), outcome(device=""), outcome(len, path, source=path)]
+        made += [outcome(num_ffmpeg_threads=each) for each in (1, 1, 1, 1.0, True, "1")]
+        return dict(enumerate(made)) | {repr(call): outcome(call) for call in calls}
+
+    with switch.suspended():
+        expected = outcomes()
+    assert outcomes() == expected
