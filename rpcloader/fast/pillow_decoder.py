@@ -7,13 +7,14 @@ the pixels in place.
 
 import functools
 import io
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import PIL
 from PIL import Image, ImageFile
 
-from rpcloader.fast import decoded, pixels
+from rpcloader.fast import decoded, pixels, switch
 from rpcloader.fast.decoded import EncodedImage
 from rpcloader.fast.machine_code import Scratch
 from rpcloader.fast.pixels import PIXEL_BYTES
@@ -43,25 +44,44 @@ def _can_be_kept(image: Any) -> bool:
         is_local
         and not file.closed
         and file.seekable()
-        and len(image.tile) == 1
-        and image.tile[0][0] not in Image.DECODERS
-        and image.width * image.height * PIXEL_BYTES.get(image.mode, 0) >= decoded.MIN_PIXEL_BYTES
-        and tuple(image.tile[0][1]) == (0, 0, *image.size)
-        and not getattr(image, "is_animated", False)
+        and _pixel_bytes(image) >= decoded.MIN_PIXEL_BYTES
+        and _is_one_tile(image)
         and decoded.is_on()
     )
 
 
-def _load(image: Any) -> Any:
-    file, size = image.fp, image.width * image.height * PIXEL_BYTES[image.mode]
+def _pixel_bytes(image: Image.Image) -> int:
+    return image.width * image.height * PIXEL_BYTES.get(image.mode, 0)
+
+
+def _is_one_tile(image: Any) -> bool:
+    """Whether one of Pillow's native decoders makes the whole image, in one go."""
+    if len(image.tile) != 1 or getattr(image, "is_animated", False):
+        return False
+    decoder, extent, *_ = image.tile[0]
+    # From Pillow 13.1 on, a tile that covers the image has no extent.
+    return decoder not in Image.DECODERS and (not extent or tuple(extent) == (0, 0, *image.size))
+
+
+def _entry_of(image: Any) -> EncodedImage:
     settings = *image.tile[0], image.decoderconfig, ImageFile.LOAD_TRUNCATED_IMAGES
-    interlace = image.info.get("interlace")
-    encoded = EncodedImage.in_file(file, PIL.__version__, image.mode, interlace, *settings)
+    layout = image.mode, image.size, image.info.get("interlace")
+    return EncodedImage.in_file(image.fp, PIL.__version__, *layout, *settings)
+
+
+def _load(image: Any) -> Any:
+    encoded = _entry_of(image)
     if kept := encoded.get(lambda size: _scratch.block(size).data.data[:size]):
         return _load_kept(image, *kept)
-    digest = decoded.is_wanted(encoded.key, size) and encoded.digest()
+    digest = decoded.is_wanted(encoded.key, _pixel_bytes(image)) and encoded.digest()
     if not digest:
         return _own_load(image)
+    return _load_and_keep(image, functools.partial(encoded.put, digest))
+
+
+def _load_and_keep(image: Any, keep: Callable[[bytes, memoryview], None]) -> Any:
+    """Calls `keep` with the note and the pixels that `_load_kept` needs, if they can be kept."""
+    file, size = image.fp, _pixel_bytes(image)
     # Pillow's buffer may hold bytes from before the file was rewritten. This seek drops them.
     file.seek(0, io.SEEK_END)
     # Pillow would close a file that it has opened, which we have yet to read again.
@@ -73,7 +93,7 @@ def _load(image: Any) -> Any:
         file.seek(position - 4)
         if image.format != "PNG" or file.read(4) == b"IEND":
             pixels.copy_out(image, (0, 0, image.width, image.height), data)
-            encoded.put(digest, position.to_bytes(8, "little"), data.data[:size])
+            keep(position.to_bytes(8, "little"), data.data[:size])
         file.seek(position)
     finally:
         image._exclusive_fp = is_pillows
@@ -82,7 +102,7 @@ def _load(image: Any) -> Any:
     return access
 
 
-def _load_kept(image: Any, note: memoryview, data: memoryview) -> Any:
+def _load_kept(image: Any, note: bytes | memoryview, data: memoryview) -> Any:
     file, (_, extent, offset, _) = image.fp, image.tile[0]
     image.im = pixels.copy_in(data, image.mode, image.size)
     image.tile = [ImageFile._Tile(_DECODER, extent, offset, ())]
@@ -90,6 +110,25 @@ def _load_kept(image: Any, note: memoryview, data: memoryview) -> Any:
     if not file.closed:
         file.seek(int.from_bytes(note, "little"))  # Where the real decoder would have stopped.
     return access
+
+
+def _gives_pillows_image(plugin: Any, kind: Any) -> bool:
+    """Compares a made-up file as Pillow alone loads it, as a miss does and as a hit does."""
+    picture: Any = Image.frombytes("RGB", (16, 5), bytes(range(240)))
+    # `save` would import further plugins, which changes the order in which formats are tried.
+    picture.encoderinfo, picture.encoderconfig = {}, ()
+    plugin._save(picture, saved := io.BytesIO(), "")
+    files = [io.BytesIO(saved.getvalue()) for _ in range(3)]
+    own, missed, hit = images = list(map(kind, files))
+    if not (_is_one_tile(missed) and _entry_of(missed).digest()):
+        return False
+    _own_load(own)
+    _load_and_keep(missed, functools.partial(_load_kept, hit))
+    expected, *others = (
+        (image.tile, image.fp, image.readonly, image.info, file.tell(), image.tobytes())
+        for image, file in zip(images, files, strict=True)
+    )
+    return others == [expected, expected]
 
 
 def install(plugin: ModuleType) -> None:
@@ -104,4 +143,6 @@ def install(plugin: ModuleType) -> None:
 
     if kind.load is _own_load and pixels.is_pillows(_own_load):
         Image.register_decoder(_DECODER, _AlreadyDecoded)
-        kind.load = load
+        difference = f"it differs from Pillow {PIL.__version__} on a test image"
+        if switch.prove(plugin.__name__, lambda: _gives_pillows_image(plugin, kind), difference):
+            kind.load = load

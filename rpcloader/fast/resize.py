@@ -162,6 +162,21 @@ def _is_pillows(result: Block, job: Resize) -> bool:
 @functools.cache
 def _proven(mode: str, kind: int) -> "tuple[_Order, itertools.count[int]] | None":
     """The order of passes with which the kernels give what the installed Pillow does, if any."""
+    orders: list[_Order] = []
+
+    def has_order() -> bool:
+        jobs = _test_jobs(mode, kind)
+        for order in _ORDERS:
+            if all(_is_pillows(_compute(job, order), job) for job in jobs):
+                orders.append(order)
+                break
+        return bool(orders)
+
+    switch.prove(PATH, has_order, f"it differs from Pillow {PIL.__version__} on test images")
+    return (orders[0], itertools.count()) if orders else None
+
+
+def _test_jobs(mode: str, kind: int) -> list[Resize]:
     draws = random.Random(0)
     # Each pair is on either side of a change of order.
     sizes = [((30, 31), (26, 23)), ((30, 32), (26, 23)), ((9, 14), (20, 14)), ((9, 15), (20, 14))]
@@ -172,11 +187,7 @@ def _proven(mode: str, kind: int) -> "tuple[_Order, itertools.count[int]] | None
         source = Image.Image()._new(pixels.copy_in(memoryview(noise), mode, old))
         box = (1.3, 0.7, old[0] - 0.4, old[1] - 2.1) if number >= len(sizes) else None
         jobs.append(Resize(source, (0, 0, *old), new, kind, range(new[0]), range(new[1]), box))
-    for order in _ORDERS:
-        if all(_is_pillows(_compute(job, order), job) for job in jobs):
-            return order, itertools.count()
-    switch.switch_off(PATH, f"it differs from Pillow {PIL.__version__} on test images")
-    return None
+    return jobs
 
 
 @functools.wraps(_own_resize)

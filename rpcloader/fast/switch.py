@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from rpcloader.cache import recording
 
@@ -25,6 +25,20 @@ def switch_off(path: str, difference: str) -> None:
             path,
             difference,
         )
+
+
+def prove(path: str, is_same: Callable[[], bool], difference: str) -> bool:
+    """Runs a comparison with the library, and switches the path off unless it passes.
+
+    The paths use their libraries' private names, so on a new version the comparison may also raise.
+    """
+    try:
+        if is_same():
+            return True
+    except Exception as error:
+        difference = f"it does not fit the installed library ({error!r})"
+    switch_off(path, difference)
+    return False
 
 
 @contextlib.contextmanager

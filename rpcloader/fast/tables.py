@@ -163,15 +163,14 @@ def prove(table: Table, steps: Steps, image: PlannedImage) -> torch.Tensor:
     expected: Any = image.real()
     for step in steps:
         expected = step(expected)
-    made = planes_of(image, table).expand()
-    table.is_proven = all(
-        describe(made) == describe(expected)
-        for describe in (type, _layout, lambda tensor: bytes_of(tensor).tobytes())
+    table.is_proven = switch.prove(
+        PATH,
+        lambda: _described(planes_of(image, table).expand()) == _described(expected),
+        "its table differs from the installed transforms on an image",
     )
-    if not table.is_proven:
-        switch.switch_off(PATH, "its table differs from the installed transforms on an image")
     return expected  # type: ignore[no-any-return]
 
 
-def _layout(tensor: torch.Tensor) -> object:
-    return tensor.dtype, tensor.shape, tensor.stride(), tensor.requires_grad
+def _described(tensor: torch.Tensor) -> object:
+    layout = type(tensor), tensor.dtype, tensor.shape, tensor.stride(), tensor.requires_grad
+    return layout, bytes_of(tensor).tobytes()
