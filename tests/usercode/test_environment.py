@@ -25,6 +25,7 @@ from rpcloader import (
     WorkerPool,
 )
 from rpcloader.payload import mapped_files
+from tests.nodes import wait_until
 from tests.scripts import output_of, write_files
 from tests.toys import Made, Numbers, log_line, read_log
 
@@ -356,8 +357,13 @@ def test_any_view_of_a_large_memmap_travels_as_a_path(node, large_file, mode):
 @pytest.mark.parametrize("mode", ["r+", "w+", "c"])
 def test_a_memmap_that_the_trainer_has_changed_travels_as_its_contents(node, large_file, mode):
     whole = np.memmap(large_file, "i4", mode, shape=1 << 18)
-    whole[1 << 17] = -1
-    assert not on_node(node, large_file, whole[5:])
+
+    def travels_as_contents_after_a_write():
+        whole[1 << 17] = -1
+        return not on_node(node, large_file, whole[5:])
+
+    # The kernel may flush the write before we look. The next test covers that case.
+    wait_until(travels_as_contents_after_a_write)
     whole.flush()
     assert not on_node(node, large_file, whole[5:])
 
