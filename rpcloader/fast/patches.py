@@ -32,4 +32,5 @@ def _is_patch(member: Any) -> bool:
         return True
     # `functools.wraps` copies a function's `__module__`, but not its globals.
     home = getattr(member, "__globals__", {}).get("__name__", "builtins")
-    return callable(member) and not (is_librarys(home) and is_librarys(type(member).__module__))
+    is_trusted = is_librarys(home) or str(home).startswith("rpcloader.fast.")
+    return callable(member) and not (is_trusted and is_librarys(type(member).__module__))

@@ -17,13 +17,16 @@ from PIL import Image, ImageFile
 from rpcloader.fast import decoded, pixels, switch
 from rpcloader.fast.decoded import EncodedImage
 from rpcloader.fast.machine_code import Scratch
+from rpcloader.fast.patches import is_unpatched
 from rpcloader.fast.pixels import PIXEL_BYTES
 
 PROFILED_AS = {"_load_kept": "decoded image from the cache (fast path)"}
 
 _CLASSES = {"PIL.JpegImagePlugin": "JpegImageFile", "PIL.PngImagePlugin": "PngImageFile"}
 _DECODER = "rpcloader"
-_own_load = ImageFile.ImageFile.load
+# The methods that Pillow's `load()` calls.
+_STEPS = ("load_prepare", "load_seek", "load_read", "load_end")
+_own_load, _own_get_decoder = ImageFile.ImageFile.load, Image._getdecoder
 _scratch = Scratch()
 
 
@@ -47,6 +50,17 @@ def _can_be_kept(image: Any) -> bool:
         and _pixel_bytes(image) >= decoded.MIN_PIXEL_BYTES
         and _is_one_tile(image)
         and decoded.is_on()
+        and _loads_as_shipped(image)
+    )
+
+
+def _loads_as_shipped(image: Any) -> bool:
+    """A user's step would change the pixels that are kept, and then change them again on a hit."""
+    return (
+        (ImageFile.ImageFile.load, Image._getdecoder) == (_own_load, _own_get_decoder)
+        and is_unpatched(type(image))
+        and is_unpatched(ImageFile.ImageFile)
+        and vars(image).keys().isdisjoint(_STEPS)
     )
 
 
@@ -120,7 +134,7 @@ def _gives_pillows_image(plugin: Any, kind: Any) -> bool:
     plugin._save(picture, saved := io.BytesIO(), "")
     files = [io.BytesIO(saved.getvalue()) for _ in range(3)]
     own, missed, hit = images = list(map(kind, files))
-    if not (_is_one_tile(missed) and _entry_of(missed).digest()):
+    if not (kind.load is _own_load and _is_one_tile(missed) and _entry_of(missed).digest()):
         return False
     _own_load(own)
     _load_and_keep(missed, functools.partial(_load_kept, hit))
@@ -136,12 +150,11 @@ def install(plugin: ModuleType) -> None:
 
     @functools.wraps(_own_load)
     def load(self: Any) -> Any:
-        is_unread = self.tile and type(self) is kind
-        if is_unread and ImageFile.ImageFile.load is _own_load and _can_be_kept(self):
+        if self.tile and type(self) is kind and _can_be_kept(self):
             return _load(self)
         return ImageFile.ImageFile.load(self)
 
-    if kind.load is _own_load and pixels.is_pillows(_own_load):
+    if all(map(pixels.is_pillows, (kind.load, _own_load, _own_get_decoder))):
         Image.register_decoder(_DECODER, _AlreadyDecoded)
         difference = f"it differs from Pillow {PIL.__version__} on a test image"
         if switch.prove(plugin.__name__, lambda: _gives_pillows_image(plugin, kind), difference):

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 import torch
 import torchvision.io
-from PIL import Image, ImageFile, PngImagePlugin
+from PIL import Image, ImageFile, JpegImagePlugin, PngImagePlugin
 
 import rpcloader
 from rpcloader.fast import array_decoders, decoded, hooks, switch, video_decoder
@@ -100,6 +100,39 @@ def test_a_truncated_file_raises_although_it_was_once_allowed(decode_cache, monk
     for _ in range(3):
         with pytest.raises(OSError, match="truncated"):
             Image.open(io.BytesIO(data)).load()
+
+
+def flipping(own):
+    def patch(image):
+        own(image)
+        image.im = image.im.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
+
+    return patch
+
+
+@pytest.mark.parametrize("name", ["load_prepare", "load_end"])
+@pytest.mark.parametrize("owner", [ImageFile.ImageFile, JpegImagePlugin.JpegImageFile, "image"])
+def test_a_patched_step_of_loading_runs_as_written(decode_cache, monkeypatch, owner, name):
+    data, patch = FILES["jpeg"](), flipping(getattr(ImageFile.ImageFile, name))
+    assert_kept(lambda: Image.open(io.BytesIO(data)).convert("RGB"))
+    if owner != "image":
+        monkeypatch.setattr(owner, name, patch)
+
+    def decode():
+        image = Image.open(io.BytesIO(data))
+        if owner == "image":
+            setattr(image, name, types.MethodType(patch, image))
+        return image.convert("RGB")
+
+    assert_kept(decode, hits=0)
+
+
+def test_a_replaced_choice_of_decoder_does_not_share_pillows_entries(decode_cache, monkeypatch):
+    data, own = FILES["jpeg"](), Image._getdecoder
+    assert_kept(lambda: Image.open(io.BytesIO(data)).convert("RGB"))
+    # The last argument asks libjpeg for its quick and inexact mode.
+    monkeypatch.setattr(Image, "_getdecoder", lambda *args: own(*args[:3], (1, 1)))
+    assert_kept(lambda: Image.open(io.BytesIO(data)).convert("RGB"), hits=0)
 
 
 def test_a_png_that_lacks_only_its_last_bytes_still_loads(decode_cache):

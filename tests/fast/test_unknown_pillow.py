@@ -40,6 +40,13 @@ def test_decoding(decode_cache, monkeypatch, caplog, plugin, form, owner, name, 
     assert decoded.take_counts() == (0, 0)
 
 
+def test_a_format_with_a_load_of_its_own(fast_paths, monkeypatch, caplog):
+    monkeypatch.setattr(PngImagePlugin.PngImageFile, "load", Image.Image.load)
+    pillow_decoder.install(PngImagePlugin)
+    assert PngImagePlugin.PngImageFile.load is Image.Image.load
+    assert "is switched off" in caplog.text
+
+
 @pytest.mark.parametrize(
     "step",
     [transforms.Resize(70), transforms.Compose([transforms.CenterCrop(70), transforms.ToTensor()])],
