@@ -2,6 +2,7 @@
 
 import gc
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -104,6 +105,22 @@ def test_floats_that_a_stream_or_a_collate_fn_has_stacked_come_coded(heavy_node,
     dataset = Photos(root, changes_one_value_unseen)
     assert share_sent(heavy_node, dataset, collate_fn=stacked) < 0.7
     assert share_sent(heavy_node, dataset, num_workers=1, seeding="worker") < 0.7
+
+
+def remove_map_buffer(_):
+    del Image.core.map_buffer
+
+
+def test_a_path_that_is_off_is_named_once_for_all_workers_and_epochs(heavy_node, root, caplog):
+    dataset = ImageFolder(root, T.Compose([T.Resize((80, 80)), np.array]), loader=blank)
+    options = {"num_workers": 2, "worker_init_fn": remove_map_buffer}
+    with RemoteDataLoader(dataset, 2, workers=heavy_node, **options) as loader:
+        assert [len(list(loader)) for _ in range(3)] == [8] * 3
+    assert caplog.text.count("Pillow's resize is switched off") == 1
+
+
+def blank(_):
+    return Image.new("RGB", (100, 100))
 
 
 def images_held_after_dropping_300():

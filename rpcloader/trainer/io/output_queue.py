@@ -14,6 +14,8 @@ from rpcloader.system.text import plain
 
 _MAX_PENDING = 10 * BURST_LINES
 _COUNT_INTERVAL_S = 5.0
+# Every new worker finds out anew that a fast path doesn't fit, and logs that here.
+_SHOWN_ONCE_LOGGER = "rpcloader.fast.switch"
 
 
 class OutputQueue:
@@ -28,8 +30,13 @@ class OutputQueue:
         # Only the I/O thread writes `_limit.dropped`, and only the caller's thread writes this.
         self._dropped_reported = 0
         self._next_count_at = 0.0
+        self._shown_once: set[tuple[str, str]] = set()
 
     def add(self, node: str, output: Output) -> None:
+        if isinstance(output, Logged) and output.logger == _SHOWN_ONCE_LOGGER:
+            if (node, output.text) in self._shown_once:
+                return
+            self._shown_once.add((node, output.text))
         if isinstance(output, Dropped):
             self._limit.dropped += output.count
         elif len(self.pending) >= _MAX_PENDING:
