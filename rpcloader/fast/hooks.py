@@ -41,10 +41,8 @@ def prepare_for_workers() -> None:
 
 def _prepare(name: str, module: ModuleType | None = None) -> None:
     """Imports the path for the module called `name`, and installs it if given that module."""
-    try:
+    # This runs inside the user's import, which must succeed whatever the library's version.
+    with switch.off_on_error(name):
         path = importlib.import_module(f"rpcloader.fast.{_PATHS[name]}")
         if module:
             path.install(module)
-    except Exception as error:
-        # This runs inside the user's import, which must succeed whatever the library's version.
-        switch.switch_off(name, f"it does not fit the installed module ({error!r})")

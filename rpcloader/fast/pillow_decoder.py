@@ -156,6 +156,8 @@ def install(plugin: ModuleType) -> None:
 
     if all(map(pixels.is_pillows, (kind.load, _own_load, _own_get_decoder))):
         Image.register_decoder(_DECODER, _AlreadyDecoded)
-        difference = f"it differs from Pillow {PIL.__version__} on a test image"
-        if switch.prove(plugin.__name__, lambda: _gives_pillows_image(plugin, kind), difference):
+        if _gives_pillows_image(plugin, kind):
             kind.load = load
+        else:
+            difference = f"it differs from Pillow {PIL.__version__} on a test image"
+            switch.switch_off(plugin.__name__, difference)

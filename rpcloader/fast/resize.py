@@ -162,18 +162,13 @@ def _is_pillows(result: Block, job: Resize) -> bool:
 @functools.cache
 def _proven(mode: str, kind: int) -> "tuple[_Order, itertools.count[int]] | None":
     """The order of passes with which the kernels give what the installed Pillow does, if any."""
-    orders: list[_Order] = []
-
-    def has_order() -> bool:
+    with switch.off_on_error(PATH):
         jobs = _test_jobs(mode, kind)
         for order in _ORDERS:
             if all(_is_pillows(_compute(job, order), job) for job in jobs):
-                orders.append(order)
-                break
-        return bool(orders)
-
-    switch.prove(PATH, has_order, f"it differs from Pillow {PIL.__version__} on test images")
-    return (orders[0], itertools.count()) if orders else None
+                return order, itertools.count()
+        switch.switch_off(PATH, f"it differs from Pillow {PIL.__version__} on test images")
+    return None
 
 
 def _test_jobs(mode: str, kind: int) -> list[Resize]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from rpcloader.cache import recording
 
@@ -27,18 +27,16 @@ def switch_off(path: str, difference: str) -> None:
         )
 
 
-def prove(path: str, is_same: Callable[[], bool], difference: str) -> bool:
-    """Runs a comparison with the library, and switches the path off unless it passes.
+@contextlib.contextmanager
+def off_on_error(path: str) -> Iterator[None]:
+    """Switches the path off if installing or proving it raises.
 
-    The paths use their libraries' private names, so on a new version the comparison may also raise.
+    The paths use their libraries' private names, which a new version may have changed.
     """
     try:
-        if is_same():
-            return True
+        yield
     except Exception as error:
-        difference = f"it does not fit the installed library ({error!r})"
-    switch_off(path, difference)
-    return False
+        switch_off(path, f"it does not fit the installed library ({error!r})")
 
 
 @contextlib.contextmanager

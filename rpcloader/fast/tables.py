@@ -163,11 +163,10 @@ def prove(table: Table, steps: Steps, image: PlannedImage) -> torch.Tensor:
     expected: Any = image.real()
     for step in steps:
         expected = step(expected)
-    table.is_proven = switch.prove(
-        PATH,
-        lambda: _described(planes_of(image, table).expand()) == _described(expected),
-        "its table differs from the installed transforms on an image",
-    )
+    with switch.off_on_error(PATH):
+        table.is_proven = _described(planes_of(image, table).expand()) == _described(expected)
+        if not table.is_proven:
+            switch.switch_off(PATH, "its table differs from the installed transforms on an image")
     return expected  # type: ignore[no-any-return]
 
 
